@@ -1,0 +1,44 @@
+# Needs only Python 3.11 or later, and make.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+# torch for CUDA 13, or for CUDA 12 where the driver or the card is too old for that.
+CONSTRAINTS ?= $(shell $(PYTHON) -I src/lmkiln/hardware/nvidia.py)
+UV = $(or $(shell command -v uv),.tools/bin/uv)
+
+.PHONY: setup run test test-all lint constraints uv
+
+setup: $(VENV)/$(CONSTRAINTS)
+
+# A copy of the pins marks what is installed.
+$(VENV)/$(CONSTRAINTS): $(CONSTRAINTS) pyproject.toml | uv
+	test -x "$(BIN)/python" || "$(UV)" venv --python "$(PYTHON)" "$(VENV)"
+	"$(UV)" pip install --quiet --python "$(VENV)" --compile-bytecode -c $(CONSTRAINTS) -e ".[dev]"
+	rm -f "$(VENV)"/constraints*.txt && cp $(CONSTRAINTS) "$@"
+
+uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "lmkiln needs Python 3.11 or later: make PYTHON=python3.12")'
+	@test -x "$(UV)" || $(PYTHON) -m pip install --quiet --target .tools uv \
+		|| { $(PYTHON) -m venv .tools && .tools/bin/pip install --quiet uv; }
+
+run: setup
+	"$(BIN)/lmkiln" run
+
+test: setup
+	"$(BIN)/pytest" -n 2 -m "not slow"
+
+# The slow checks: other programs, other installs, and compilation.
+test-all: test
+	UV="$(UV)" "$(BIN)/pytest" -n 2 -m slow
+
+lint: setup
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-cache
+
+PIN = "$(UV)" pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
+	--no-header --no-annotate --quiet -c -
+constraints: uv
+	echo torch==2.14.1 | $(PIN) -o constraints.txt
+	echo torch==2.10.0 | $(PIN) -o constraints-cuda12.txt

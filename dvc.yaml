@@ -1,0 +1,102 @@
+# A stage depends on its recipe file, which holds its settings and the hashes of its code.
+# docs/pipeline.md says why. `exec` makes the stage DVC's own child, so that it ends with DVC.
+stages:
+  recipe:
+    desc: Validate params.yaml, and write each stage's recipe
+    cmd: exec python -m stages.recipe
+    always_changed: true
+    params:
+      - params.yaml:
+    outs:
+      - artifacts/recipe/download.json: {cache: false}
+      - artifacts/recipe/tokenizer.json: {cache: false}
+      - artifacts/recipe/tokenize.json: {cache: false}
+      - artifacts/recipe/tune.json: {cache: false}
+      - artifacts/recipe/train.json: {cache: false}
+      - artifacts/recipe/evaluate.json: {cache: false}
+      - artifacts/recipe/sample.json: {cache: false}
+
+  download:
+    desc: Fetch the text, and split it into training and validation documents
+    cmd: exec python -m stages.download
+    deps:
+      - artifacts/recipe/download.json
+    outs:
+      - artifacts/text
+
+  tokenizer:
+    desc: Train a tokenizer, or fetch a published one
+    cmd: exec python -m stages.tokenizer
+    deps:
+      - artifacts/recipe/tokenizer.json
+      - artifacts/text
+    outs:
+      - artifacts/tokenizer
+
+  tokenize:
+    desc: Encode the text into shards
+    cmd: exec python -m stages.tokenize
+    deps:
+      - artifacts/recipe/tokenize.json
+      - artifacts/text
+      - artifacts/tokenizer
+    outs:
+      - artifacts/shards/train
+      - artifacts/shards/val
+
+  probe:
+    desc: Describe and measure this machine
+    cmd: exec python -m stages.probe
+    always_changed: true
+    outs:
+      - artifacts/probe.json: {cache: false}
+
+  tune:
+    desc: Choose how this machine will compute the recipe
+    cmd: exec python -m stages.tune
+    deps:
+      - artifacts/recipe/tune.json
+      - artifacts/probe.json
+      - artifacts/tokenizer
+    outs:
+      - artifacts/plan.json
+      - artifacts/workload.json  # the same on every machine, so train depends on this one
+
+  train:
+    desc: Train the model under torchrun
+    cmd: exec python -m stages.train
+    deps:
+      - artifacts/recipe/train.json
+      - artifacts/tokenizer
+      - artifacts/shards/train
+      - artifacts/shards/val
+      - artifacts/workload.json
+    outs:
+      - artifacts/model
+      - artifacts/train/log.jsonl
+      - artifacts/train/loss.csv
+      - artifacts/train/plans.json
+    metrics:
+      - artifacts/train/metrics.json
+
+  evaluate:
+    desc: Score the model
+    cmd: exec python -m stages.evaluate
+    deps:
+      - artifacts/recipe/evaluate.json
+      - artifacts/model
+      - artifacts/shards/val
+    metrics:
+      - artifacts/eval/metrics.json
+
+  sample:
+    desc: Continue the prompts
+    cmd: exec python -m stages.sample
+    deps:
+      - artifacts/recipe/sample.json
+      - artifacts/model
+    outs:
+      - artifacts/samples.json
+
+plots:
+  - artifacts/train/loss.csv: {x: step, y: loss, title: Training loss}

@@ -1,0 +1,63 @@
+# Edit this file, or use `lmkiln set KEY=VALUE` and `lmkiln preset NAME`.
+# Counts may be written 250M, 10B, 1e6 or 1_000_000.
+
+# The recipe: what is computed. It gives the same result on every machine.
+data:
+  source: demo            # 12 MB of State of the Union addresses
+  tokens: all             # how much training text to prepare: all, or a count
+  val_tokens: 100K        # about this much is held out, in whole documents
+
+tokenizer:
+  source: train           # train | gpt2
+  vocab_size: 4096        # read only when the tokenizer is trained
+
+model:
+  arch: modern            # modern | gpt2 | llama
+  init: scratch           # the starting weights
+  layers: 4               # transformer blocks
+  heads: 2                # attention heads; aim for width / heads of 64 or 128
+  kv_heads: auto          # fewer than heads is grouped-query attention; auto is heads
+  width: 128              # of the residual stream
+  context: 256            # tokens in a sequence
+
+train:
+  tokens: 1M              # length of the run; past the data's end, it takes more epochs
+  batch_tokens: 2048      # in one step, on any hardware; a multiple of model.context
+  optimizer: muon         # muon (with AdamW for embeddings, head and norms) | adamw
+  lr: auto                # peak rate of the blocks' matrices; auto is 0.015 for muon
+  adam_lr: auto           # peak rate of all other weights; auto falls with model.width
+  momentum: auto          # Muon's; auto is 0.9, or 0.95 from 65,536 tokens a step
+  beta1: auto             # AdamW's; auto is 0.8 beside muon, or else 0.9
+  beta2: 0.95             # AdamW's
+  weight_decay: auto      # auto is 0.01 for muon, 0.1 for adamw
+  clip: 1.0               # largest gradient norm; 0 turns clipping off
+  schedule: linear        # the decay's curve: linear | cosine
+  warmup: auto            # share of the run; auto is 0 for muon, 0.05 for adamw
+  decay: 0.6              # share of the run, at its end, over which the rates fall
+  final_lr: 0.0           # where they end, as a share of the peak
+  seed: 0                 # of the starting weights and the data order
+
+eval:
+  tasks: []               # beyond validation loss and bits per byte
+
+sample:
+  max_tokens: 100         # in each continuation
+  temperature: 0.8        # 0 always takes the likeliest token
+  top_k: 50               # draw among this many; 0 is all
+  seed: 0                 # of the draws
+  prompts:                # each is continued once
+  - The state of our Union is
+  - We must
+
+# Not the recipe: changing what follows never retrains. Each `auto` is measured; a value pins it.
+hardware:
+  device: auto            # cuda (also for ROCm) | mps | cpu
+  processes: auto         # one for each card; on a CPU, they share the cores
+  micro_batch: auto       # sequences in one forward pass
+  precision: auto         # bf16 | fp16 | fp32
+  attention: auto         # flash | cudnn | efficient | varlen | flex | flex-small | math
+  loss: auto              # triton | torch
+  compile: auto           # true | false
+  recompute: auto         # true | false: activations are computed twice to save memory
+  memory_gb: auto         # bound on one process's tensors
+  tune_seconds: auto      # time for trials; auto is a tenth of the run, at most 600

@@ -1,0 +1,21 @@
+# GPT-2 small's size, as `modern` with Muon. Its untied head adds 39M parameters and no arithmetic.
+data:
+  source: fineweb
+  tokens: 2.5B
+  val_tokens: 10M
+tokenizer:
+  source: gpt2
+model:
+  layers: 12
+  heads: 6
+  width: 768
+  context: 1024
+train:
+  tokens: 2.5B
+  batch_tokens: 524288
+  lr: 0.02
+  decay: 0.4
+sample:
+  prompts:
+  - The meaning of life is
+  - In a surprising discovery, scientists

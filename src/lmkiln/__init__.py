@@ -1,0 +1,1 @@
+"""Pretrain small language models: one recipe, any hardware."""

@@ -1,0 +1,54 @@
+"""The command line's grammar. Commands are imported when they run, so --help is instant."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from lmkiln.errors import EXIT_REFUSED, LmkilnError
+from lmkiln.processes import NO_TELEMETRY
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lmkiln", description="Pretrain small language models: one recipe, any hardware."
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, function: str, summary: str) -> argparse.ArgumentParser:
+        """`function` is MODULE:NAME within lmkiln.cli, and takes the arguments by keyword."""
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(function=function)
+        return sub
+
+    sub = command("init", "setup:init", "make a workspace, with git and DVC set up")
+    sub.add_argument("folder", metavar="DIR", type=Path)
+    sub.add_argument("--preset", metavar="NAME", default="demo", help="default: demo")
+
+    sub = command("preset", "setup:apply_preset", "replace the recipe in params.yaml by a preset")
+    sub.add_argument("name", metavar="NAME", help="a file in presets/, without .yaml")
+
+    sub = command("set", "setup:set_values", "change values in params.yaml")
+    sub.add_argument("assignments", metavar="KEY=VALUE", nargs="+", help="values are YAML")
+
+    sub = command("run", "run:run", "run the stages that are stale")
+    sub.add_argument("stage", metavar="STAGE", nargs="?", help="stop after this one")
+
+    command("status", "run:status", "say which stages are stale, and why")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(build_parser().parse_args(argv))
+    module, name = arguments.pop("function").split(":")
+    os.environ.update(NO_TELEMETRY)
+    try:
+        return int(getattr(import_module(f"lmkiln.cli.{module}"), name)(**arguments) or 0)
+    except (LmkilnError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return EXIT_REFUSED
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

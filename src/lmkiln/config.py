@@ -1,0 +1,33 @@
+"""Building blocks of the config classes, each of which lives beside its component."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+_COUNT = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?) ?([kmbt]?)", re.IGNORECASE)
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+
+
+class Config(BaseModel):
+    """Immutable, and strict: unknown keys are refused, and `true` is not the number 1."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+def parse_count(value: object) -> int:
+    """Read a positive whole number written as 1000000, 1_000_000, 1e6 or 1M."""
+    if match := _COUNT.fullmatch(str(value).strip().replace("_", "")):
+        number = Decimal(match[1]) * _SUFFIXES[match[2].lower()]
+        if number >= 1 and number == int(number):
+            return int(number)
+    raise ValueError("should be a positive whole number, such as 2048, 250M, 10B or 1e6")
+
+
+Auto = Literal["auto"]
+Count = Annotated[int, BeforeValidator(parse_count)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]

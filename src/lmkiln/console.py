@@ -1,0 +1,98 @@
+"""What a person sees: bars and tables on a terminal, plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+
+class Report(Protocol):
+    def __call__(self, done: int, note: str = "") -> None: ...
+
+
+def say(text: str = "") -> None:
+    print(text, flush=True)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}")
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that generated text cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def count(number: float) -> str:
+    for suffix, unit in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("K", 1e3)):
+        if number >= 0.9995 * unit:
+            return f"{number / unit:.3g}{suffix}"
+    return f"{number:.3g}"
+
+
+def flops(per_second: float) -> str:
+    if per_second >= 1e12:
+        return f"{per_second / 1e12:.1f} TFLOP/s"
+    return f"{per_second / 1e9:.0f} GFLOP/s"
+
+
+def size(n_bytes: float) -> str:
+    """Memory and disk in the binary units that cards are sold in: 24 GB is 24 * 2**30 bytes."""
+    return f"{n_bytes / 2**30:.1f} GB" if n_bytes >= 2**30 else f"{n_bytes / 2**20:.1f} MB"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def table(rows: Sequence[Sequence[str]]) -> None:
+    """Print aligned columns. Nothing is wrapped or cut, so a log file holds every word."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip())
+
+
+@contextmanager
+def progress(title: str, total: int, *, show: bool = True) -> Iterator[Report]:
+    """Yield a function that takes the amount done so far, and a note to show beside it."""
+    if not show:
+        yield lambda done, note="": None
+    elif not sys.stdout.isatty():
+        yield _Lines(title, total)
+    else:
+        columns = (
+            TextColumn(title),
+            BarColumn(bar_width=20),
+            TaskProgressColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(elapsed_when_finished=True),
+        )
+        with Progress(*columns, refresh_per_second=2) as bar:
+            task = bar.add_task("", total=total)
+            yield lambda done, note="": bar.update(task, completed=done, description=note)
+
+
+class _Lines:
+    """Progress for a log file: a line each tenth of the way, and at least one a minute."""
+
+    def __init__(self, title: str, total: int) -> None:
+        self.title, self.total = title, total
+        self.shown_at, self.shown_done = time.monotonic(), 0
+
+    def __call__(self, done: int, note: str = "") -> None:
+        now = time.monotonic()
+        waited, advanced = now - self.shown_at, done - self.shown_done
+        if advanced <= 0:
+            return
+        if done >= self.total or waited >= 60 or (waited >= 2 and advanced >= self.total / 10):
+            left = duration(max(0, self.total - done) * waited / advanced)
+            share = min(1, done / self.total)
+            parts = (f"{self.title} {share:4.0%}", note, f"{left} left" if share < 1 else "")
+            say("  ".join(filter(None, parts)))
+            self.shown_at, self.shown_done = now, done

@@ -1,0 +1,1 @@
+"""From text to the tokens of each step."""

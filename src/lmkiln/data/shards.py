@@ -1,0 +1,104 @@
+"""Tokens on disk, in llm.c's format: a header of 256 int32, then the ids."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lmkiln.errors import LmkilnError
+from lmkiln.files import read_versioned, replacing_folder, write_versioned
+
+VERSION = 1
+SHARD_TOKENS = 100_000_000
+HEADER_BYTES = 1024
+FORMATS = {(20240520, 1): np.dtype("<u2"), (20240801, 7): np.dtype("<u4")}  # (magic, version)
+
+Ids = NDArray[np.integer[Any]]
+
+
+def write_shards(
+    pieces: Iterable[Ids],
+    folder: Path,
+    vocab_size: int,
+    tokenizer_hash: str,
+    shard_tokens: int = SHARD_TOKENS,
+) -> int:
+    """Write the pieces as one stream, in the narrowest format that fits. Returns its length."""
+    magic, dtype = next((m, d) for m, d in FORMATS.items() if vocab_size <= np.iinfo(d).max + 1)
+    lengths: dict[str, int] = {}
+    with replacing_folder(folder) as new:
+        for index, ids in enumerate(_regroup(pieces, shard_tokens, dtype)):
+            name = f"{folder.name}_{index:06d}.bin"
+            header = np.zeros(HEADER_BYTES // 4, "<i4")
+            header[:3] = (*magic, len(ids))
+            with (new / name).open("wb") as file:
+                file.write(header.data)
+                file.write(ids.data)
+            lengths[name] = len(ids)
+        manifest = {"tokenizer": tokenizer_hash, "shards": lengths}
+        write_versioned(new / "manifest.json", VERSION, manifest)
+    return sum(lengths.values())
+
+
+def _regroup(pieces: Iterable[Ids], length: int, dtype: np.dtype[Any]) -> Iterator[Ids]:
+    """The same ids in runs of `length`, each valid until the next is asked for."""
+    buffer, filled = np.empty(length, dtype), 0
+    for piece in pieces:
+        while len(piece):
+            head, piece = piece[: length - filled], piece[length - filled :]
+            buffer[filled : filled + len(head)] = head
+            filled += len(head)
+            if filled == length:
+                yield buffer
+                filled = 0
+    if filled:
+        yield buffer[:filled]
+
+
+def open_shard(path: Path) -> Ids:
+    """Map a shard's ids into memory, after checking its header against its length."""
+    if not path.is_file() or (n_bytes := path.stat().st_size) < HEADER_BYTES:
+        raise LmkilnError(f"{path} is missing, or too short to be a shard.")
+    magic, version, length = np.fromfile(path, "<i4", count=3).tolist()
+    if (dtype := FORMATS.get((magic, version))) is None:
+        raise LmkilnError(f"{path} is not an llm.c shard: it starts with {magic}, {version}.")
+    if n_bytes != HEADER_BYTES + length * dtype.itemsize:
+        raise LmkilnError(
+            f"{path} is damaged: its header counts {length:,} tokens, "
+            f"and it holds {(n_bytes - HEADER_BYTES) // dtype.itemsize:,}."
+        )
+    return np.asarray(np.memmap(path, dtype, "r", offset=HEADER_BYTES))
+
+
+class TokenStream:
+    """Shards read as one sequence, so nothing downstream depends on where they were cut."""
+
+    def __init__(self, shards: Iterable[Ids]) -> None:
+        self.shards = list(shards)
+        self.starts = [0, *accumulate(map(len, self.shards))]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def read(self, start: int, length: int) -> Ids:
+        """`length` ids from `start`, or fewer where the stream ends."""
+        parts, index = [], bisect_right(self.starts, start) - 1
+        while length and index < len(self.shards):
+            offset = max(0, start - self.starts[index])
+            parts.append(self.shards[index][offset : offset + length])
+            length, index = length - len(parts[-1]), index + 1
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def open_stream(folder: Path, tokenizer_hash: str) -> TokenStream:
+    manifest = read_versioned(folder / "manifest.json", VERSION)
+    if manifest["tokenizer"] != tokenizer_hash:
+        raise LmkilnError(
+            f"The shards in {folder} were made by another tokenizer "
+            f"({manifest['tokenizer'][:12]}, not {tokenizer_hash[:12]}). `lmkiln run` remakes them."
+        )
+    return TokenStream(open_shard(folder / name) for name in manifest["shards"])

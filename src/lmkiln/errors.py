@@ -1,0 +1,16 @@
+"""The one error that is shown to people without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+EXIT_REFUSED = 2
+
+
+class LmkilnError(Exception):
+    """Something the user can mend. The message names the cause and the remedy."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return " Did you mean X?" for the nearest choice, or "" if none is near."""
+    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,50 @@
+"""Loss and bits per byte on the validation text, in fp32."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from lmkiln.console import progress, say
+from lmkiln.data.batches import Batch, count_windows, validation_batches
+from lmkiln.data.shards import TokenStream, open_stream
+from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.files import write_versioned
+from lmkiln.hardware.inference import inference_rank
+from lmkiln.model.scoring import total_loss
+from lmkiln.model.store import load_model
+from lmkiln.model.transformer import Transformer
+
+VERSION = 1
+BATCH_TOKENS = 4096  # without gradients, this fits wherever the model does
+
+
+def evaluate(model_folder: Path, shards: Path, out: Path) -> None:
+    tokenizer = Tokenizer.load(model_folder)
+    model = load_model(model_folder, tokenizer.hash, inference_rank().device)
+    metrics = score(model, tokenizer, open_stream(shards, tokenizer.hash))
+    write_versioned(out, VERSION, metrics)
+    say(f"Validation loss {metrics['val_loss']:.4f}, {metrics['val_bpb']:.4f} bits per byte.")
+
+
+def score(model: Transformer, tokenizer: Tokenizer, stream: TokenStream) -> dict[str, float]:
+    """Bits per byte divides the same nats by the text's bytes, so it compares across tokenizers."""
+    nats, targets = total_loss(model, _batches(model, stream)), stream.read(1, len(stream) - 1)
+    n_bytes = int(np.bincount(targets, minlength=tokenizer.vocab_size) @ tokenizer.byte_lengths())
+    return {
+        "val_loss": nats / len(targets),
+        "val_bpb": nats / math.log(2) / n_bytes,
+        "val_tokens": len(targets),
+        "val_bytes": n_bytes,
+    }
+
+
+def _batches(model: Transformer, stream: TokenStream) -> Iterator[Batch]:
+    context = model.shape.context
+    windows, size = count_windows(stream, context), max(1, BATCH_TOKENS // context)
+    batches = validation_batches(stream, context, range(windows), size, model.device)
+    with progress("evaluate", windows) as report:
+        for index, batch in enumerate(batches, start=1):
+            yield batch
+            report(min(windows, index * size))

@@ -1,0 +1,81 @@
+"""Atomic writes, and JSON files that carry a format version."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lmkiln.errors import LmkilnError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary name for a file or folder, which becomes `path` if the block succeeds.
+
+    Nothing is ever written in place: an output may be a hard link into DVC's cache.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    _remove(temporary)
+    try:
+        yield temporary
+        if temporary.is_dir():
+            _remove(path)
+        temporary.replace(path)
+    finally:
+        _remove(temporary)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    with replacing(path) as temporary:
+        temporary.mkdir()
+        yield temporary
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(text.encode())
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def write_versioned(path: Path, version: int, content: Mapping[str, object]) -> None:
+    write_text(path, to_json({"version": version, **content}))
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """Return what `write_versioned` stored, refusing any format version but the given one."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise LmkilnError(f"{path} is missing. `lmkiln run` makes it.") from None
+    except ValueError as error:
+        raise LmkilnError(f"{path} is damaged ({error}). `lmkiln run` restores it.") from None
+    if not isinstance(content, dict) or "version" not in content:
+        raise LmkilnError(f"{path} has no format version, so lmkiln did not write it.")
+    if (found := content.pop("version")) != version:
+        raise LmkilnError(
+            f"{path} has format version {found}, and this lmkiln reads version {version}. "
+            "Upgrade lmkiln."
+        )
+    return content
+
+
+def cache_folder() -> Path:
+    """Where this machine keeps measurements and compiled kernels. Always safe to delete."""
+    if chosen := os.environ.get("LMKILN_CACHE"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lmkiln"

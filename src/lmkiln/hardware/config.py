@@ -1,0 +1,23 @@
+"""The `hardware` section of params.yaml. Each key is measured when it is `auto`, or else pinned."""
+
+from typing import Literal
+
+from lmkiln.config import Auto, Config, Count, NonNegative, Positive
+
+DeviceType = Literal["cuda", "mps", "cpu"]  # to torch, a ROCm card is "cuda" too
+Precision = Literal["bf16", "fp16", "fp32"]
+Attention = Literal["flash", "cudnn", "efficient", "varlen", "flex", "flex-small", "math"]
+LossKernel = Literal["triton", "torch"]
+
+
+class HardwareConfig(Config):
+    device: Auto | DeviceType = "auto"
+    processes: Auto | Count = "auto"
+    micro_batch: Auto | Count = "auto"
+    precision: Auto | Precision = "auto"
+    attention: Auto | Attention = "auto"
+    loss: Auto | LossKernel = "auto"
+    compile: Auto | bool = "auto"
+    recompute: Auto | bool = "auto"
+    memory_gb: Auto | Positive = "auto"
+    tune_seconds: Auto | NonNegative = "auto"

@@ -1,0 +1,110 @@
+"""Run work in processes of its own, so that a crash, a hang or a full card costs only that work."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from lmkiln.hardware.memory import is_out_of_memory
+from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.ranks import Rank, joined
+
+T = TypeVar("T")
+FailureKind = Literal["out of memory", "failed", "hung", "wrong"]
+
+
+class Failure(Exception):
+    """Why isolated work gave no result. The work may raise one itself."""
+
+    def __init__(self, kind: FailureKind, reason: str) -> None:
+        super().__init__(kind, reason)
+        self.kind, self.reason = kind, reason
+
+
+def run_isolated(work: Callable[[Rank], T], plan: Plan, deadline: float) -> list[T]:
+    """Every rank's result, or the first `Failure`. `work` must pickle; no process survives."""
+    # Forking from a server that has imported torch saves seconds, but no GPU driver survives it.
+    forking = plan.device == "cpu" and sys.platform == "linux"
+    server = multiprocessing.get_context("forkserver")
+    server.set_forkserver_preload(["__main__", __name__, "torch._dynamo"])
+    context = server if forking else multiprocessing.get_context("spawn")
+
+    children: dict[Connection, BaseProcess] = {}
+    with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
+        try:
+            for index in range(plan.processes):
+                reader, writer = context.Pipe(duplex=False)
+                child = context.Process(
+                    target=_child, args=(work, plan, index, Path(folder), writer)
+                )
+                child.start()
+                writer.close()
+                children[reader] = child
+            return _collect(children, deadline, Path(folder, "output"))
+        finally:
+            for reader, process in children.items():
+                process.kill()
+                process.join()
+                reader.close()
+
+
+def _collect(children: dict[Connection, BaseProcess], deadline: float, output: Path) -> list[T]:
+    results: dict[Connection, T] = {}
+    end = time.monotonic() + deadline
+    while waiting := [reader for reader in children if reader not in results]:
+        ready = wait(waiting, max(0, end - time.monotonic()))
+        if not ready:
+            raise Failure("hung", f"no answer within {deadline:.0f} s")
+        for reader in (reader for reader in waiting if reader in ready):
+            try:
+                result = reader.recv()
+            except EOFError:
+                raise _death(children[reader], output) from None
+            if isinstance(result, Failure):
+                raise result
+            results[reader] = result
+    return [results[reader] for reader in children]
+
+
+def _death(child: BaseProcess, output: Path) -> Failure:
+    child.join()
+    code = child.exitcode or 0
+    if code == -signal.SIGKILL:
+        return Failure("out of memory", "killed by the system")
+    ending = signal.Signals(-code).name if code < 0 else f"exit code {code}"
+    said = output.read_text(errors="replace").strip().splitlines() if output.exists() else []
+    return Failure("failed", ": ".join([f"crashed with {ending}", *said[-1:]]))
+
+
+def _child(
+    work: Callable[[Rank], object], plan: Plan, index: int, folder: Path, answer: Connection
+) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    with (folder / "output").open("ab") as output:  # libraries print at length as they fail
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    try:
+        with joined(plan, index, folder / "meeting") as rank:
+            result = work(rank)
+    except Failure as failure:
+        result = failure
+    except Exception as error:
+        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        result = Failure("out of memory" if is_out_of_memory(error) else "failed", reason)
+    answer.send(result)
+    threading.Event().wait()  # leaving now would make the other ranks fail, and hide the cause
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,0 +1,88 @@
+"""The facts about a machine that plans are made from. They are plain data, so that a card which is
+absent can be described, planned for and tested."""
+
+import hashlib
+from pathlib import Path
+
+from lmkiln.config import Config
+from lmkiln.files import read_versioned, write_versioned
+from lmkiln.hardware.config import DeviceType, Precision
+
+VERSION = 1
+
+
+class Device(Config):
+    type: DeviceType
+    name: str
+    memory_bytes: int
+    capability: int | None = None  # NVIDIA's, with 8.9 as 89
+    gfx: str | None = None  # AMD's, such as gfx942
+    shared_memory_bytes: int | None = None  # the most that one block may ask for
+    driver: str | None = None
+    native_bf16: bool = False
+
+    @property
+    def precisions(self) -> list[Precision]:
+        """Those that the hardware itself has, the likely fastest first."""
+        if self.type == "cpu":
+            return ["fp32", "bf16"] if self.native_bf16 else ["fp32"]
+        return ["bf16" if self.native_bf16 else "fp16", "fp32"]
+
+
+class Machine(Config):
+    system: str
+    torch: str
+    triton: str | None
+    compiler: str | None  # None if torch.compile and Triton could not build their glue code
+    cores: int
+    cpu: Device
+    accelerators: list[Device] = []
+    peer_access: list[list[bool]] = []
+    problems: list[str] = []  # each with its remedy
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
+
+    @property
+    def best_device(self) -> DeviceType:
+        return self.accelerators[0].type if self.accelerators else "cpu"
+
+    def devices(self, kind: DeviceType) -> list[Device]:
+        return [device for device in (*self.accelerators, self.cpu) if device.type == kind]
+
+
+class Speed(Config):
+    name: str
+    free_memory_bytes: int
+    matmul_flops: dict[Precision, float]
+    memory_bytes_per_second: float
+
+
+class AllReduce(Config):
+    peer_to_peer: bool = True
+    bytes_per_second: float | None = None
+    failures: list[str] = []  # why each earlier attempt was given up
+
+
+class Probe(Config):
+    machine: Machine
+    free_disk_bytes: int
+    cpu: Speed
+    accelerators: list[Speed] = []
+    all_reduce: AllReduce | None = None  # with several cards
+
+    def matmul_ceiling(self, kind: DeviceType, precision: Precision, processes: int) -> float:
+        """Measured FLOP/s of all that such a plan runs on; 0 if the precision is emulated."""
+        speeds = [self.cpu] if kind == "cpu" else self.accelerators[:processes]
+        return sum(speed.matmul_flops.get(precision, 0.0) for speed in speeds)
+
+    def write(self, path: Path) -> None:
+        content = {"fingerprint": self.machine.fingerprint, **self.model_dump()}
+        write_versioned(path, VERSION, content)
+
+
+def read_probe(path: Path) -> Probe:
+    content = read_versioned(path, VERSION)
+    del content["fingerprint"]
+    return Probe(**content)

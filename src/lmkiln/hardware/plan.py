@@ -1,0 +1,41 @@
+"""How this machine computes a recipe. No field changes the mathematics."""
+
+from typing import Self
+
+from lmkiln.config import Config
+from lmkiln.hardware.config import Attention, DeviceType, LossKernel, Precision
+
+
+class Plan(Config):
+    device: DeviceType = "cpu"
+    processes: int = 1
+    micro_batch: int = 1  # sequences
+    precision: Precision = "fp32"
+    attention: Attention = "math"
+    loss: LossKernel = "torch"
+    compile: bool = False
+    recompute: bool = False
+    memory_limit: int | None = None  # bytes of tensors in one process, if the user set a bound
+    peer_to_peer: bool = True
+
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
+
+    def leaner(self) -> Self | None:
+        """The next plan to try when this one runs out of memory, if there is one."""
+        if self.micro_batch > 1:
+            return self.but(micro_batch=-(-self.micro_batch // 2))
+        return None if self.recompute else self.but(recompute=True)
+
+    def __str__(self) -> str:
+        switches = {"compiled": self.compile, "recomputing": self.recompute}
+        return ", ".join(
+            [
+                f"{self.processes} x {self.device}",
+                f"micro-batch {self.micro_batch}",
+                self.precision,
+                f"{self.attention} attention",
+                f"{self.loss} loss",
+                *(word for word, on in switches.items() if on),
+            ]
+        )

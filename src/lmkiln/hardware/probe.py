@@ -1,0 +1,131 @@
+"""Measure this machine, once for each fingerprint. Data sheets are never used: cards of one name
+differ, and a wrong peak gives a utilisation of 104%."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from lmkiln.console import flops, say, size, warn
+from lmkiln.errors import LmkilnError
+from lmkiln.files import cache_folder
+from lmkiln.hardware.discovery import discover
+from lmkiln.hardware.host import COMPILER_REMEDY
+from lmkiln.hardware.isolation import Failure, run_isolated
+from lmkiln.hardware.machine import AllReduce, Device, Machine, Probe, Speed, read_probe
+from lmkiln.hardware.memory import free_bytes
+from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.ranks import DTYPES, Rank
+from lmkiln.hardware.timing import seconds_each
+
+DEADLINE = 120.0  # seconds
+
+
+def cache_path(machine: Machine) -> Path:
+    return cache_folder() / "probes" / f"{machine.fingerprint}.json"
+
+
+def probe() -> Probe:
+    """This machine's first measurements, so that probe.json changes only when the machine does."""
+    machine = discover()
+    with suppress(LmkilnError):  # absent, or of another version: measured again below
+        return read_probe(cache_path(machine))
+    say("Measuring this machine, once.")
+    result = measure(machine)
+    if result.all_reduce is None or result.all_reduce.bytes_per_second:  # a fault may get mended
+        result.write(cache_path(machine))
+    return result
+
+
+def measure(machine: Machine) -> Probe:
+    cards = Plan(device=machine.best_device, processes=len(machine.accelerators))
+    return Probe(
+        machine=machine,
+        free_disk_bytes=shutil.disk_usage(".").free,
+        cpu=_speeds([machine.cpu])[0],
+        accelerators=_speeds(machine.accelerators) if machine.accelerators else [],
+        all_reduce=check_all_reduce(cards) if cards.processes > 1 else None,
+    )
+
+
+def _speeds(devices: list[Device]) -> list[Speed]:
+    try:
+        return run_isolated(partial(_measure_all, devices), Plan(device=devices[0].type), DEADLINE)[
+            0
+        ]
+    except Failure as failure:
+        raise LmkilnError(
+            f"The {devices[0].name} cannot run a matmul ({failure.kind}: {failure.reason}). "
+            "Free it or mend its driver, or hide it with CUDA_VISIBLE_DEVICES."
+        ) from None
+
+
+def _measure_all(devices: list[Device], _: Rank) -> list[Speed]:
+    return [
+        measure_speed(device, Rank(torch.device(device.type, index)))
+        for index, device in enumerate(devices)
+    ]
+
+
+def measure_speed(device: Device, rank: Rank) -> Speed:
+    def rate(amount: int, work: Callable[[], object]) -> float:
+        work()
+        return float(f"{amount / seconds_each(work, rank, budget=0.3):.3g}")
+
+    free = free_bytes(rank.device)
+    side, rates = {"cpu": 1024, "mps": 4096, "cuda": 8192}[device.type], {}
+    for precision in device.precisions:
+        a, b, out = torch.randn(3, side, side, device=rank.device, dtype=DTYPES[precision])
+        rates[precision] = rate(2 * side**3, partial(torch.mm, a, b.T, out=out))
+    source, target = torch.ones(2, 2**25 if device.type == "cpu" else 2**27, device=rank.device)
+    return Speed(
+        name=device.name,
+        free_memory_bytes=free,
+        matmul_flops=rates,
+        memory_bytes_per_second=rate(2 * source.nbytes, lambda: target.copy_(source)),
+    )
+
+
+def timed_all_reduce(rank: Rank) -> float:
+    """Bytes a second, if the sum is right. Some cards claim peer access and then copy zeros."""
+    pattern = (torch.arange(2**24, device=rank.device) % 251 + 1).float()
+    values = pattern * (rank.index + 1)
+    dist.all_reduce(values)
+    if not torch.equal(values, pattern * sum(range(rank.world_size + 1))):
+        raise Failure("wrong", "the sum came back wrong")
+    values.zero_()
+    return values.nbytes / seconds_each(lambda: dist.all_reduce(values), rank, budget=0.3)
+
+
+def check_all_reduce(
+    plan: Plan, work: Callable[[Rank], float] = timed_all_reduce, deadline: float = DEADLINE
+) -> AllReduce:
+    """Try with peer-to-peer copies, then once without. The result has no speed if both fail."""
+    failures: list[str] = []
+    for peer_to_peer in (True, False):
+        try:
+            speed = min(run_isolated(work, plan.but(peer_to_peer=peer_to_peer), deadline))
+        except Failure as failure:
+            failures.append(f"peer-to-peer {'on' if peer_to_peer else 'off'}: {failure.reason}")
+        else:
+            return AllReduce(peer_to_peer=peer_to_peer, bytes_per_second=speed, failures=failures)
+    return AllReduce(peer_to_peer=False, failures=failures)
+
+
+def show(result: Probe) -> None:
+    machine = result.machine
+    devices = (*machine.accelerators, machine.cpu)
+    for device, speed in zip(devices, (*result.accelerators, result.cpu), strict=True):
+        cores = f", {machine.cores} cores" if device.type == "cpu" else ""
+        rates = ", ".join(f"{p} {flops(rate)}" for p, rate in speed.matmul_flops.items())
+        say(f"{device.type}: {device.name}{cores}, {size(device.memory_bytes)}; {rates}")
+    for problem in machine.problems:
+        warn(problem)
+    if machine.compiler is None:
+        warn(f"Without a compiler, training runs uncompiled, which is slower. {COMPILER_REMEDY}")
+    for failure in result.all_reduce.failures if result.all_reduce else []:
+        warn(f"The cards failed an all-reduce with {failure}.")

@@ -1,0 +1,22 @@
+"""Timing work on a device."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+from lmkiln.hardware.ranks import Rank, synchronize
+
+
+def seconds_each(work: Callable[[], object], rank: Rank, *, budget: float) -> float:
+    """The median time of work that is already warm, repeated for about `budget` seconds.
+
+    All ranks repeat it equally often, so it may communicate.
+    """
+    times: list[float] = []
+    while len(times) < 2 or rank.sum(sum(times)) < budget * rank.world_size:
+        synchronize(rank.device)
+        start = time.perf_counter()
+        work()
+        synchronize(rank.device)
+        times.append(time.perf_counter() - start)
+    return statistics.median_low(times)

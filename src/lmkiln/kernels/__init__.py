@@ -1,0 +1,1 @@
+"""Hot operations: each has a plain reference, and fast versions beside it."""

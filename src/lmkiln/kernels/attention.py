@@ -1,0 +1,62 @@
+"""Causal attention: the reference, and PyTorch's fused kernels behind the same signature.
+
+Queries are [batch, heads, time, head_size]. Keys and values may have fewer heads.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+SDPA_BACKENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+
+
+def reference_attention(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None = None) -> Tensor:
+    """The definition. `allowed[..., i, j]` says whether query i sees key j; causal by default."""
+    k, v = _repeat_heads(k, q), _repeat_heads(v, q)
+    if allowed is None:
+        allowed = _causal(q, k)
+    scores = q @ k.mT / q.size(-1) ** 0.5
+    return scores.masked_fill(~allowed, -torch.inf).softmax(-1) @ v
+
+
+def inference_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """PyTorch's own pick of kernel, for queries that are the last positions of the keys."""
+    k, v = _repeat_heads(k, q), _repeat_heads(v, q)
+    if q.size(2) == k.size(2):
+        return scaled_dot_product_attention(q, k, v, is_causal=True)
+    return scaled_dot_product_attention(q, k, v, _causal(q, k) if q.size(2) > 1 else None)
+
+
+def sdpa(backend: str, allowed: Tensor | None = None) -> Attend:
+    """Exactly the named kernel: where it cannot run, it raises and never swaps in another."""
+    return partial(_sdpa, backend=backend, allowed=allowed)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, backend: str, allowed: Tensor | None) -> Tensor:
+    if backend != "flash":  # only flash takes grouped heads on every device and version
+        k, v = _repeat_heads(k, q), _repeat_heads(v, q)
+    with sdpa_kernel(SDPA_BACKENDS[backend]):
+        return scaled_dot_product_attention(
+            q, k, v, allowed, is_causal=allowed is None, enable_gqa=k.size(1) != q.size(1)
+        )
+
+
+def _repeat_heads(x: Tensor, q: Tensor) -> Tensor:
+    groups = q.size(1) // x.size(1)
+    return x if groups == 1 else x.repeat_interleave(groups, dim=1)
+
+
+def _causal(q: Tensor, k: Tensor) -> Tensor:
+    everything = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device)
+    return everything.tril(k.size(2) - q.size(2))

@@ -1,0 +1,113 @@
+"""The output head and cross-entropy together, a chunk of rows at a time.
+
+Logits are the largest tensor of a small model's step: 16 sequences of 1,024 tokens make 3 GB of
+them in fp32. Here each chunk's logits become their own gradient, which is multiplied out at once,
+so no more than one chunk exists at any time.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+IGNORE = -1  # a target that is not scored
+
+# (logits [rows, padded_vocab], targets [rows], vocab_size, softcap)
+#   -> (losses [rows] in fp32, their gradient with respect to the logits)
+# The logits may be overwritten. A softcap of 0 is none.
+RowKernel = Callable[[Tensor, Tensor, int, float], tuple[Tensor, Tensor]]
+
+
+def capped_logits(hidden: Tensor, head: Tensor, vocab_size: int, softcap: float) -> Tensor:
+    """Logits of the real vocabulary in fp32: padding ids can be neither scored nor sampled."""
+    logits = F.linear(hidden, head.to(hidden.dtype))[..., :vocab_size].float()
+    return softcap * torch.tanh(logits / softcap) if softcap else logits
+
+
+def reference_loss(
+    hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, softcap: float
+) -> Tensor:
+    """The definition: summed cross-entropy of hidden [rows, width] under head [vocab, width]."""
+    logits = capped_logits(hidden, head, vocab_size, softcap)
+    return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
+
+
+def torch_rows(
+    logits: Tensor, targets: Tensor, vocab_size: int, softcap: float
+) -> tuple[Tensor, Tensor]:
+    """The row kernel for every device. It works in place, to stay in the CPU's cache."""
+    z = logits.float()
+    if softcap:
+        z.mul_(1 / softcap).tanh_()
+        slope = (z * z).neg_().add_(1)
+        z.mul_(softcap)
+    if vocab_size < z.size(1):
+        z[:, vocab_size:] = -torch.inf
+    scored = (targets != IGNORE).float()[:, None]
+    index = targets.clamp(min=0)[:, None]
+    z.sub_(z.amax(1, keepdim=True))
+    picked = z.gather(1, index)
+    total = z.exp_().sum(1, keepdim=True)
+    z.mul_(scored / total).scatter_add_(1, index, -scored)  # softmax minus one-hot
+    if softcap:
+        z.mul_(slope)
+    return ((total.log() - picked) * scored)[:, 0], z.to(logits.dtype)
+
+
+def chunk_rows(device_type: str) -> int:
+    """A CPU wants chunks that stay in cache; a GPU wants matmuls that fill it."""
+    return 256 if device_type == "cpu" else 4096
+
+
+def chunked_loss(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    vocab_size: int,
+    softcap: float,
+    kernel: RowKernel = torch_rows,
+) -> Tensor:
+    """`reference_loss` without ever holding all the logits."""
+    rows = chunk_rows(hidden.device.type)
+    if torch.is_grad_enabled():
+        loss: Tensor = _ChunkedLoss.apply(hidden, head, targets, vocab_size, softcap, kernel, rows)
+        return loss
+    head = head.to(hidden.dtype)
+    chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
+    return torch.stack([reference_loss(h, head, t, vocab_size, softcap) for h, t in chunks]).sum()
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        vocab_size: int,
+        softcap: float,
+        kernel: RowKernel,
+        rows: int,
+    ) -> Tensor:
+        weight = head.to(hidden.dtype)
+        grad_head = torch.zeros_like(head)  # summed in fp32, whatever the precision
+        losses, grad_hidden = [], []
+        for h, t in zip(hidden.split(rows), targets.split(rows), strict=True):
+            loss, grad_logits = kernel(h @ weight.T, t, vocab_size, softcap)
+            losses.append(loss)
+            grad_hidden.append(grad_logits @ weight)
+            if h.dtype == head.dtype:
+                grad_head.addmm_(grad_logits.T, h)
+            else:
+                grad_head.add_(grad_logits.T @ h)
+            del grad_logits  # or it would live on beside the next chunk's logits
+        ctx.save_for_backward(torch.cat(grad_hidden), grad_head)
+        return torch.cat(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, grad_head = ctx.saved_tensors
+        scaled = (grad_hidden.float() * grad).to(grad_hidden.dtype)
+        return scaled, grad_head * grad, None, None, None, None, None

@@ -1,0 +1,107 @@
+"""Which keys a query may see, stated once and translated for each attention kernel."""
+
+import inspect
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmkiln.kernels.attention import SDPA_BACKENDS, Attend, sdpa
+
+# FlexAttention's default tiles can need more shared memory than consumer cards' 101,376 bytes.
+SMALL_TILES = {
+    "BLOCK_M": 64,
+    "BLOCK_N": 64,
+    "BLOCK_M1": 32,
+    "BLOCK_N1": 64,
+    "BLOCK_M2": 64,
+    "BLOCK_N2": 32,
+}
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Always causal; optionally also within a window, and within a document."""
+
+    length: int
+    window: int | None = None  # how many positions a query sees, its own included
+    documents: Tensor | None = None  # [batch, length]: ids that rise along each row
+
+    def allows(self, batch: Tensor, head: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
+        allowed = key <= query
+        if self.window is not None:
+            allowed = allowed & (query - key < self.window)
+        if self.documents is not None:
+            allowed = allowed & (self.documents[batch, query] == self.documents[batch, key])
+        return allowed
+
+    def dense(self, device: torch.device) -> Tensor | None:
+        """As booleans that broadcast to [batch, heads, query, key]; None if it is just causal."""
+        if self.window is None and self.documents is None:
+            return None
+        rows = torch.arange(1 if self.documents is None else len(self.documents), device=device)
+        positions = torch.arange(self.length, device=device)
+        return self.allows(rows.view(-1, 1, 1, 1), None, positions[:, None], positions[None, :])
+
+    def boundaries(self, batch: int, device: torch.device) -> Tensor:
+        """Where each document starts when the rows are laid end to end, then the total length."""
+        if self.documents is None:
+            return torch.arange(batch + 1, dtype=torch.int32, device=device) * self.length
+        starts = torch.ones(batch * self.length + 1, dtype=torch.bool, device=device)
+        starts[:-1].view(batch, -1)[:, 1:] = self.documents[:, 1:] != self.documents[:, :-1]
+        return starts.nonzero()[:, 0].int()
+
+
+def attention_kernel(name: str, mask: Mask, device: torch.device) -> Attend:
+    """The named kernel, computing exactly `mask`. One that cannot raises; none approximates."""
+    if name in SDPA_BACKENDS:
+        return sdpa(name, mask.dense(device))
+    if name == "varlen":
+        return _varlen(mask)
+    return _flex(mask, device, {"flex": None, "flex-small": SMALL_TILES}[name])
+
+
+@cache
+def _compiled_flex() -> Any:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return torch.compile(flex_attention, dynamic=False)  # eager flex builds the whole score matrix
+
+
+def _flex(mask: Mask, device: torch.device, tiles: dict[str, int] | None) -> Attend:
+    from torch.nn.attention.flex_attention import create_block_mask  # imports the compiler
+
+    def allows(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return mask.allows(batch, head, query, key)
+
+    rows = None if mask.documents is None else len(mask.documents)
+    blocks = create_block_mask(allows, rows, None, mask.length, mask.length, device)
+    return partial(_compiled_flex(), block_mask=blocks, enable_gqa=True, kernel_options=tiles)
+
+
+def _varlen(mask: Mask) -> Attend:
+    from torch.nn.attention.varlen import varlen_attn
+
+    options: dict[str, Any] = {"window_size": (-1 if mask.window is None else mask.window - 1, 0)}
+    if "window_size" not in inspect.signature(varlen_attn).parameters:
+        if mask.window is not None:
+            raise NotImplementedError("varlen attention has sliding windows from torch 2.11")
+        options = {"is_causal": True}
+    known = (
+        None
+        if mask.documents is None
+        else mask.boundaries(len(mask.documents), mask.documents.device)
+    )
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        batch, heads, length, _ = q.shape
+        starts = mask.boundaries(batch, q.device) if known is None else known
+        k, v = (x.repeat_interleave(heads // x.size(1), dim=1) for x in (k, v))
+        q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))  # [tokens, heads, size]
+        out = varlen_attn(q, k, v, starts, starts, length, length, **options)
+        assert isinstance(out, Tensor)
+        return out.view(batch, length, heads, -1).transpose(1, 2)
+
+    return attend

@@ -1,0 +1,1 @@
+"""One transformer: its shapes, storage, scoring and decoding."""

@@ -1,0 +1,17 @@
+"""The loss of a model on held-out tokens."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from lmkiln.model.transformer import PLAIN, Execution, Transformer
+
+
+@torch.no_grad()
+def total_loss(
+    model: Transformer, batches: Iterable[tuple[Tensor, Tensor]], execution: Execution = PLAIN
+) -> float:
+    """Nats over all targets. It is a sum, so it does not depend on how they were batched."""
+    losses = [model.loss(inputs, targets, execution) for inputs, targets in batches]
+    return torch.stack(losses).cpu().double().sum().item() if losses else 0.0

@@ -1,0 +1,1 @@
+"""Parameters, recipes, the workspace and calls to DVC."""

@@ -1,0 +1,91 @@
+"""Calls to DVC, always as a program, and the graph as dvc.yaml states it."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from lmkiln.errors import EXIT_REFUSED, LmkilnError, suggest
+from lmkiln.pipeline import paths
+from lmkiln.pipeline.params_file import read_yaml
+from lmkiln.pipeline.stage import REFUSAL_VARIABLE
+from lmkiln.processes import NO_TELEMETRY, run_child
+
+DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
+
+
+@dataclass(frozen=True)
+class Stage:
+    deps: list[str]
+    outs: list[str]
+    always_runs: bool
+
+
+def read_graph(root: Path) -> dict[str, Stage]:
+    """The stages, each after those that it depends on."""
+    stages = {}
+    for name, entry in read_yaml(root / paths.GRAPH)["stages"].items():
+        outs = [out for kind in ("outs", "metrics", "plots") for out in entry.get(kind, [])]
+        outs = [out if isinstance(out, str) else next(iter(out)) for out in outs]
+        stages[name] = Stage(entry.get("deps", []), outs, entry.get("always_changed", False))
+    order = TopologicalSorter({name: upstream(stages, name) for name in stages}).static_order()
+    return {name: stages[name] for name in order}
+
+
+def upstream(graph: dict[str, Stage], stage: str) -> list[str]:
+    """The stages whose outputs this one reads."""
+    return [name for name, other in graph.items() if set(other.outs) & set(graph[stage].deps)]
+
+
+def require_stage(graph: dict[str, Stage], stage: str) -> None:
+    if stage not in graph:
+        raise LmkilnError(
+            f"There is no stage {stage}.{suggest(stage, graph)} The stages are: {', '.join(graph)}."
+        )
+
+
+def environment() -> dict[str, str]:
+    """Stages say `python`, which must be this one even if its environment is not activated."""
+    path = os.pathsep.join((str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)))
+    return {"PATH": path, **NO_TELEMETRY}
+
+
+def ask(root: Path, *arguments: str) -> str:
+    """The output of a DVC command that is expected to succeed."""
+    answer = subprocess.run(
+        [*DVC, *arguments], cwd=root, env=os.environ | environment(), capture_output=True, text=True
+    )
+    if answer.returncode:
+        raise LmkilnError(f"`dvc {arguments[0]}` failed: {answer.stderr.strip()}")
+    return answer.stdout
+
+
+def allow_missing_git(root: Path) -> None:
+    """A downloaded archive has no repository, and DVC must be told to do without."""
+    local = root / ".dvc/config.local"
+    in_git = any((folder / ".git").exists() for folder in (root, *root.parents))
+    told = local.exists() and "no_scm" in local.read_text()
+    if not in_git and not told:
+        ask(root, "config", "--local", "core.no_scm", "true")
+    elif in_git and told:
+        ask(root, "config", "--local", "--unset", "core.no_scm")
+
+
+def repro(root: Path, *arguments: str) -> int:
+    """Run `dvc repro` in view. Returns 0, EXIT_REFUSED if a stage refused its input, or else 1."""
+    with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
+        marker = Path(folder, "refused")
+        variables = environment() | {REFUSAL_VARIABLE: str(marker)}
+        if run_child([*DVC, "repro", *arguments], variables, cwd=root) == 0:
+            return 0
+        return EXIT_REFUSED if marker.exists() else 1
+
+
+def status(root: Path) -> dict[str, list[Any]]:
+    changes: dict[str, list[Any]] = json.loads(ask(root, "status", "--json"))
+    return changes

@@ -1,0 +1,119 @@
+"""All of params.yaml: its sections, the rules between them, and errors that name the key."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, Self, get_args, get_origin
+
+from pydantic import ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from lmkiln.config import Config
+from lmkiln.data.config import DataConfig, TokenizerConfig
+from lmkiln.errors import LmkilnError, suggest
+from lmkiln.evaluation.config import EvalConfig, SampleConfig
+from lmkiln.hardware.config import HardwareConfig
+from lmkiln.model.config import ModelConfig
+from lmkiln.training.config import TrainConfig
+
+
+class Params(Config):
+    data: DataConfig = DataConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    sample: SampleConfig = SampleConfig()
+    hardware: HardwareConfig = HardwareConfig()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        context, batch = self.model.context, self.train.batch_tokens
+        if batch % context:
+            raise ValueError(
+                f"train.batch_tokens ({batch}) must be a multiple of model.context ({context}). "
+                f"The nearest is {max(1, round(batch / context)) * context}."
+            )
+        if self.train.tokens < batch:
+            raise ValueError(
+                f"train.tokens ({self.train.tokens}) must be at least one step, which is "
+                f"train.batch_tokens ({batch})."
+            )
+        if self.data.tokens != "all" and self.data.tokens <= context:
+            raise ValueError(
+                f"data.tokens ({self.data.tokens}) must be at least {context + 1}: one sequence "
+                "of model.context, and its last target."
+            )
+        if self.hardware.processes != "auto" and self.hardware.processes > batch // context:
+            raise ValueError(
+                f"hardware.processes ({self.hardware.processes}) must be at most "
+                f"{batch // context}, the sequences in a step (train.batch_tokens / model.context)."
+            )
+        return self
+
+
+KEYS = {
+    f"{name}.{key}": field.annotation
+    for name, section in Params()
+    for key, field in type(section).model_fields.items()
+}
+
+
+def validate(content: object, origin: str) -> Params:
+    """Check what was read from `origin`, and report all that is wrong with it at once."""
+    if not isinstance(content, Mapping):
+        raise LmkilnError(f"{origin} should hold sections of keys, such as `train:`.")
+    # A section whose keys are all commented out is read as null.
+    content = {name: {} if keys is None else keys for name, keys in content.items()}
+    try:
+        return Params.model_validate(content)
+    except ValidationError as invalid:
+        by_key: dict[str, list[ErrorDetails]] = {}
+        for error in invalid.errors():  # a value that fits no side of a union has several
+            by_key.setdefault(".".join(map(str, error["loc"][:2])), []).append(error)
+        problems = [_explain(key, errors) for key, errors in by_key.items()]
+        raise LmkilnError("\n".join(f"{origin}: {problem}" for problem in problems)) from None
+
+
+def unknown_key(key: str) -> str:
+    section, _, leaf = key.rpartition(".")
+    elsewhere = [known for known in KEYS if known.endswith(f".{leaf}")]
+    if section in Params.model_fields:
+        siblings = [known.split(".")[1] for known in KEYS if known.startswith(f"{section}.")]
+        hint = suggest(leaf, siblings).replace("mean ", f"mean {section}.")
+        listing = f" {section} has: {', '.join(siblings)}."
+    else:
+        hint = suggest(key, KEYS if section else Params.model_fields)
+        listing = f" The sections are: {', '.join(Params.model_fields)}."
+    if len(elsewhere) == 1 or (elsewhere and not hint):
+        hint = f" Did you mean {' or '.join(elsewhere)}?"
+    return f"{key} is not a key.{hint or listing}"
+
+
+def _explain(key: str, errors: list[ErrorDetails]) -> str:
+    first = errors[0]
+    if first["type"] in ("extra_forbidden", "invalid_key"):
+        return unknown_key(key)
+    if first["type"] == "model_type":
+        return f"{key} should be a section of indented keys, not {first['input']!r}."
+    if key not in KEYS:  # a rule between keys, which names them itself
+        return first["msg"].removeprefix("Value error, ")
+
+    words = list(_words(KEYS[key]))
+    others = [
+        error["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("should be ")
+        for error in errors
+        if error["type"] != "literal_error"
+    ]
+    wanted = [*words, *(["true", "false"] if others == ["a valid boolean"] else others[:1])]
+    choices = " or ".join(filter(None, (", ".join(wanted[:-1]), wanted[-1])))
+    value = "empty" if first["input"] is None else repr(first["input"])
+    subject = f"an item of {key}" if first["loc"][2:] and isinstance(first["loc"][2], int) else key
+    return f"{subject} is {value}, and should be {choices}.{suggest(str(first['input']), words)}"
+
+
+def _words(annotation: Any) -> Iterator[str]:
+    """The literal choices within a type."""
+    if get_origin(annotation) is Literal:
+        yield from get_args(annotation)
+    else:
+        for part in get_args(annotation):
+            yield from _words(part)

@@ -1,0 +1,126 @@
+"""Reading and rewriting params.yaml. Comments and layout are kept."""
+
+import io
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.error import MarkedYAMLError
+
+from lmkiln.errors import LmkilnError, suggest
+from lmkiln.files import write_text
+from lmkiln.pipeline import paths
+from lmkiln.pipeline.params import KEYS, Params, unknown_key, validate
+
+MACHINE_SECTIONS = ("hardware",)  # they describe no result, so a preset leaves them alone
+
+
+def _yaml(*, keep_layout: bool) -> YAML:
+    """YAML 1.2, as DVC reads it. To PyYAML, `1e-4` would be text."""
+    yaml = YAML(typ="rt" if keep_layout else "safe", pure=True)
+    yaml.width, yaml.preserve_quotes = 1000, True
+    return yaml
+
+
+def _parse(text: str | bytes, origin: str, *, keep_layout: bool = False) -> Any:
+    try:
+        return _yaml(keep_layout=keep_layout).load(text)
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise LmkilnError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+    except (YAMLError, ValueError, RecursionError) as error:
+        reason = str(error).partition("\n")[0]
+        raise LmkilnError(f"{origin}: not valid YAML in UTF-8: {reason}.") from None
+
+
+def read_yaml(path: Path, *, keep_layout: bool = False) -> Any:
+    try:
+        text = path.read_bytes().replace(b"\r\n", b"\n")
+    except OSError as error:
+        raise LmkilnError(f"Cannot read {path}: {error.strerror}.") from None
+    content = _parse(text, path.name, keep_layout=keep_layout)
+    return {} if content is None else content
+
+
+def load_params(root: Path) -> Params:
+    return validate(read_yaml(root / paths.PARAMS), str(paths.PARAMS))
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise LmkilnError(f"{assignment!r} should be KEY=VALUE, such as train.lr=0.02.")
+        if key not in KEYS:
+            raise LmkilnError(unknown_key(key))
+        values[key] = _parse(text, f"The value of {key}", keep_layout=True)
+    return values
+
+
+def set_params(root: Path, values: Mapping[str, Any]) -> None:
+    """Write the values, by dotted key, if the file is valid with all of them; else none."""
+    document = read_yaml(root / paths.PARAMS, keep_layout=True)
+    for key, value in values.items():
+        name, leaf = key.split(".")
+        if isinstance(document, dict) and document.get(name) is None:
+            document[name] = {}
+        if isinstance(document, dict) and isinstance(document[name], dict):  # else refused below
+            _assign(document[name], leaf, value)
+    text = io.StringIO()
+    _yaml(keep_layout=True).dump(document, text)
+    validate(_parse(text.getvalue(), str(paths.PARAMS)), str(paths.PARAMS))
+    write_text((root / paths.PARAMS).resolve(), text.getvalue())
+
+
+def _assign(section: dict[str, Any], key: str, value: Any) -> None:
+    """ruamel hangs the comments that follow a block list on its last item. Move them along."""
+    old = section.get(key)
+    if old == value and isinstance(old, bool) == isinstance(value, bool):
+        return
+    if isinstance(value, list) and isinstance(old, CommentedSeq):
+        trailing = old.ca.items.get(len(old) - 1)
+        value = CommentedSeq(list(value))
+        if old.fa.flow_style() or not value:
+            value.fa.set_flow_style()
+        if trailing and value:
+            value.ca.items[len(value) - 1] = trailing
+        elif trailing and isinstance(section, CommentedMap):
+            note = section.ca.items.setdefault(key, [None] * 4)
+            if note[2]:
+                note[2].value = note[2].value.rstrip("\n") + trailing[0].value
+            else:
+                note[2] = trailing[0]
+    section[key] = value
+
+
+def preset_values(name: str, root: Path, template: Path) -> dict[str, Any]:
+    """Every recipe key: the preset's value or the default, so that no earlier edit lingers."""
+    found = {
+        path.stem: path
+        for folder in (template, root)
+        for path in (folder / paths.PRESETS).glob("*.yaml")
+    }
+    if name not in found:
+        raise LmkilnError(
+            f"There is no preset {name}.{suggest(name, found)} "
+            f"The presets are: {', '.join(sorted(found))}."
+        )
+    validate(read_yaml(found[name]), found[name].name)
+    defaults = _flatten(read_yaml(template / paths.PRESETS / "demo.yaml", keep_layout=True))
+    builtin = {
+        key: value
+        for key, value in _flatten(Params().model_dump()).items()
+        if key.split(".")[0] not in MACHINE_SECTIONS
+    }
+    return builtin | defaults | _flatten(read_yaml(found[name], keep_layout=True))
+
+
+def _flatten(sections: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        f"{name}.{key}": value
+        for name, section in sections.items()
+        for key, value in (section or {}).items()
+    }

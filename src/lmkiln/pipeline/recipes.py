@@ -1,0 +1,58 @@
+"""One recipe file for each stage: the settings and the code that its result depends on.
+
+DVC records a stage's parameters after the stage ends, so an edit made during training would be
+filed as that run's. Recipes are written before anything runs, and stages read nothing else.
+"""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from lmkiln.files import to_json, write_text
+from lmkiln.pipeline import paths
+from lmkiln.pipeline.code import code_hashes
+from lmkiln.pipeline.params import Params
+
+VERSION = 1
+
+
+def stage_settings(params: Params) -> dict[str, dict[str, Any]]:
+    """Values in canonical form: `1M` for `1000000`, or `auto` for its value, is no change."""
+    model = params.model.resolved().model_dump()
+    train = params.train.resolved(params.model.width).model_dump()
+    return {
+        "download": {"data": params.data.model_dump()},
+        "tokenizer": {"tokenizer": params.tokenizer.resolved().model_dump()},
+        "tokenize": {"data": params.data.model_dump()},
+        "tune": {
+            "model": model,
+            "train": {key: train[key] for key in ("tokens", "batch_tokens", "optimizer")},
+            "hardware": params.hardware.model_dump(),
+        },
+        "train": {"model": model, "train": train},
+        "evaluate": {"eval": params.eval.model_dump()},
+        "sample": {"sample": params.sample.model_dump()},
+    }
+
+
+def recipe_texts(params: Params, root: Path) -> dict[str, str]:
+    return {
+        stage: to_json({"version": VERSION, "settings": settings, "code": code_hashes(stage, root)})
+        for stage, settings in stage_settings(params).items()
+    }
+
+
+def recipe_path(stage: str) -> Path:
+    return paths.RECIPES / f"{stage}.json"
+
+
+def dvc_hash(text: str) -> str:
+    """What dvc.lock would record for a file with this text."""
+    return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
+
+
+def write_recipes(params: Params, root: Path) -> None:
+    for stage, text in recipe_texts(params, root).items():
+        write_text(root / recipe_path(stage), text)
+        # dvc.lock keeps only the hash. This copy lets `lmkiln status` name the key that differs.
+        write_text(root / paths.PAST_RECIPES / f"{dvc_hash(text)}.json", text)

@@ -1,0 +1,50 @@
+"""What every module in stages/ shares: reading its recipe, and ending without a traceback."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from lmkiln.config import Config
+from lmkiln.errors import EXIT_REFUSED, LmkilnError
+from lmkiln.files import read_versioned
+from lmkiln.pipeline.code import code_hashes
+from lmkiln.pipeline.recipes import VERSION, recipe_path
+from lmkiln.processes import NO_TELEMETRY, die_with_parent
+
+C = TypeVar("C", bound=Config)
+
+# DVC has one exit code for every failed stage. A stage that refused its input touches this file.
+REFUSAL_VARIABLE = "LMKILN_REFUSAL_FILE"
+
+
+class Recipe:
+    def __init__(self, stage: str) -> None:
+        content = read_versioned(recipe_path(stage), VERSION)
+        self.settings = content["settings"]
+        now, then = code_hashes(stage, Path()), content["code"]
+        if changed := sorted({name for name, _ in now.items() ^ then.items()}):
+            raise LmkilnError(
+                f"{', '.join(changed)} changed after the recipe for {stage} was written, so the "
+                "result would be filed under other code. Run again, with the recipe stage."
+            )
+
+    def section(self, name: str, kind: type[C]) -> C:
+        return kind.model_validate(self.settings[name])
+
+
+def run_stage(main: Callable[[], None]) -> None:
+    os.environ.update(NO_TELEMETRY)
+    die_with_parent(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, and so stop any children
+    try:
+        main()
+    except LmkilnError as error:
+        print(f"error: {error}", file=sys.stderr)
+        if marker := os.environ.get(REFUSAL_VARIABLE):
+            Path(marker).touch()
+        sys.exit(EXIT_REFUSED)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,75 @@
+"""Which stages the next run will redo, and why.
+
+`dvc status` cannot know: it sees the recipe files as they were last written, not as they will be.
+"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lmkiln.files import to_json
+from lmkiln.pipeline import dvc, paths
+from lmkiln.pipeline.params import Params
+from lmkiln.pipeline.params_file import read_yaml
+from lmkiln.pipeline.recipes import dvc_hash, recipe_path, recipe_texts
+
+
+def stale_reasons(params: Params, root: Path, fingerprint: str) -> dict[str, list[str]]:
+    """For each stage that does not always run, why it is stale; nothing if it is up to date."""
+    graph, recipes, changes = dvc.read_graph(root), recipe_texts(params, root), dvc.status(root)
+    locked = read_yaml(root / paths.LOCK).get("stages", {}) if (root / paths.LOCK).exists() else {}
+    reasons: dict[str, list[str]] = {}
+    for name, stage in graph.items():
+        if stage.always_runs:
+            continue
+        if name not in locked:
+            reasons[name] = ["has not run"]
+            continue
+        found = reasons[name] = list(_file_changes(changes.get(name, [])))
+        if name in recipes:
+            found += _recipe_changes(root, name, locked[name], recipes[name])
+        if str(paths.PROBE) in stage.deps and _probed_fingerprint(root) != fingerprint:
+            found.append("this is another machine")
+        for earlier in dvc.upstream(graph, name):
+            # Train reads only tune's workload, and that changes only with train's own recipe.
+            if reasons.get(earlier) and (earlier, name) != ("tune", "train"):
+                found.append(f"follows {earlier}")
+    return reasons
+
+
+def _probed_fingerprint(root: Path) -> str | None:
+    path = root / paths.PROBE
+    return json.loads(path.read_bytes())["fingerprint"] if path.exists() else None
+
+
+def _file_changes(entries: list[Any]) -> Iterator[str]:
+    for entry in entries:
+        if isinstance(entry, str):
+            yield entry
+            continue
+        for files in entry.values():
+            for path, change in files.items():
+                if Path(path).parent != paths.RECIPES:
+                    yield f"{path} is {change}"
+
+
+def _recipe_changes(root: Path, stage: str, lock: dict[str, Any], text: str) -> Iterator[str]:
+    hashes = {Path(dep["path"]): dep.get("md5") for dep in lock.get("deps", [])}
+    if (recorded := hashes.get(recipe_path(stage))) == dvc_hash(text):
+        return
+    past = root / paths.PAST_RECIPES / f"{recorded}.json"
+    if not past.exists():
+        yield "its recipe differs from one that was run elsewhere"
+        return
+    old, new = json.loads(past.read_bytes()), json.loads(text)
+    for section, values in new["settings"].items():
+        for key, value in values.items():
+            if (before := old["settings"].get(section, {}).get(key)) != value:
+                yield f"{section}.{key}: {_brief(before)} -> {_brief(value)}"
+    for name in sorted({name for name, _ in old["code"].items() ^ new["code"].items()}):
+        yield f"{name} changed"
+
+
+def _brief(value: object) -> str:
+    return value if isinstance(value, str) else " ".join(to_json(value).split())

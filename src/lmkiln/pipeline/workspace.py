@@ -1,0 +1,61 @@
+"""Finding a workspace, and making one from the template."""
+
+import shutil
+from pathlib import Path
+
+import lmkiln
+from lmkiln.errors import LmkilnError
+from lmkiln.files import write_text
+from lmkiln.pipeline import paths
+from lmkiln.pipeline.params_file import preset_values, set_params
+
+TEMPLATE_ITEMS = (
+    ".dvc/config",
+    ".dvc/.gitignore",
+    ".dvcignore",
+    "dvc.yaml",
+    "params.yaml",
+    "presets",
+    "stages",
+)
+GITIGNORE = f"/{paths.ARTIFACTS}/\n/{paths.STATE}/\n/dvc_plots/\n/.venv/\n__pycache__/\n"
+
+
+def template_folder() -> Path:
+    """A wheel carries the template inside it. In an editable install it is the checkout."""
+    package = Path(lmkiln.__file__).parent
+    return package / "template" if (package / "template").is_dir() else package.parent.parent
+
+
+def find_workspace() -> Path:
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        if (folder / paths.GRAPH).is_file() and (folder / "stages/recipe.py").is_file():
+            return folder
+    raise LmkilnError(f"{here} is not in a workspace. Make one with `lmkiln init DIR`.")
+
+
+def create_workspace(root: Path, preset: str) -> None:
+    """Copy the template and commit it, since `dvc exp run` needs a commit to start from."""
+    from dulwich import porcelain  # git in Python, so that none need be installed
+
+    template = template_folder()
+    values = preset_values(preset, root, template)
+    if root.exists() and not root.is_dir():
+        raise LmkilnError(f"{root} is a file. Name a new folder.")
+    names = {item.split("/")[0] for item in TEMPLATE_ITEMS} | {".git", ".gitignore"}
+    if taken := sorted(name for name in names if (root / name).exists()):
+        raise LmkilnError(f"{root} already has {', '.join(taken)}. Name a new folder.")
+
+    files = [Path(".gitignore")]
+    write_text(root / ".gitignore", GITIGNORE)
+    for item in TEMPLATE_ITEMS:
+        for source in (template / item, *(template / item).glob("*")):
+            if source.is_file():
+                files.append(source.relative_to(template))
+                (root / files[-1]).parent.mkdir(exist_ok=True)
+                shutil.copyfile(source, root / files[-1])
+    set_params(root, values)
+    with porcelain.init(root) as repository:
+        porcelain.add(repository, [str(root.resolve() / file) for file in files])
+        porcelain.commit(repository, f"Start a workspace from the {preset} preset".encode())

@@ -1,0 +1,93 @@
+"""The `train` section of params.yaml."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from lmkiln.config import Auto, Config, Count, Fraction, NonNegative, Positive, Seed
+from lmkiln.optim.schedule import Curve, lr_factor
+
+OptimizerName = Literal["muon", "adamw"]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class TrainSettings(Config):
+    """`TrainConfig` with every `auto` replaced by its value: what a recipe holds."""
+
+    tokens: int
+    batch_tokens: int
+    optimizer: OptimizerName
+    lr: float
+    adam_lr: float
+    momentum: float
+    beta1: float
+    beta2: float
+    weight_decay: float
+    clip: float
+    schedule: Curve
+    warmup: float
+    decay: float
+    final_lr: float
+    seed: int
+
+    @property
+    def steps(self) -> int:
+        return self.tokens // self.batch_tokens
+
+    def lr_factor(self, step: int) -> float:
+        return lr_factor(
+            step,
+            self.steps,
+            warmup=self.warmup,
+            decay=self.decay,
+            final=self.final_lr,
+            curve=self.schedule,
+        )
+
+
+class TrainConfig(Config):
+    tokens: Count = 1_000_000
+    batch_tokens: Count = 2048
+    optimizer: OptimizerName = "muon"
+    lr: Auto | Positive = "auto"
+    adam_lr: Auto | Positive = "auto"
+    momentum: Auto | Beta = "auto"
+    beta1: Auto | Beta = "auto"
+    beta2: Beta = 0.95
+    weight_decay: Auto | NonNegative = "auto"
+    clip: NonNegative = 1.0
+    schedule: Curve = "linear"
+    warmup: Auto | Fraction = "auto"
+    decay: Fraction = 0.6
+    final_lr: Fraction = 0.0
+    seed: Seed = 0
+
+    def resolved(self, width: int) -> TrainSettings:
+        """Muon's step has the same size at any width. Adam's rates must fall as it grows."""
+        if self.optimizer == "muon":
+            defaults = {
+                "lr": 0.015,
+                "adam_lr": _three_digits(0.006 * (128 / width) ** 0.5),
+                "momentum": 0.9 if self.batch_tokens < 2**16 else 0.95,
+                "beta1": 0.8,
+                "weight_decay": 0.01,
+                "warmup": 0.0,
+            }
+        else:
+            lr = _three_digits(0.003 * (128 / width) ** 0.9) if self.lr == "auto" else self.lr
+            defaults = {
+                "lr": lr,
+                "adam_lr": lr,
+                "momentum": 0.0,
+                "beta1": 0.9,
+                "weight_decay": 0.1,
+                "warmup": 0.05,
+            }
+        values = self.model_dump()
+        values |= {key: value for key, value in defaults.items() if values[key] == "auto"}
+        return TrainSettings(**values)
+
+
+def _three_digits(value: float) -> float:
+    """The last bit of a power differs between maths libraries, and would change the recipe."""
+    return float(f"{value:.3g}")

@@ -1,0 +1,20 @@
+"""What the launcher tells the ranks."""
+
+from lmkiln.config import Config
+from lmkiln.hardware.plan import Plan
+from lmkiln.model.config import ModelConfig
+from lmkiln.training.config import TrainSettings
+
+
+class Job(Config):
+    model: ModelConfig
+    train: TrainSettings
+    plan: Plan
+    machine: str  # its name, for the record
+    matmul_ceiling: float  # measured FLOP/s of the plan's devices; 0 if unknown
+    # Folders: the first three are read, and the last two written.
+    tokenizer: str
+    train_shards: str
+    val_shards: str
+    model_out: str
+    train_out: str

@@ -1,0 +1,1 @@
+"""Trials of the real training step, and the plan that they choose."""

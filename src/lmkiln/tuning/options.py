@@ -1,0 +1,152 @@
+"""What is worth trying on a machine: a pure function of its description and the user's pins."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from lmkiln.config import Auto
+from lmkiln.errors import LmkilnError
+from lmkiln.hardware.config import Attention, DeviceType, HardwareConfig, LossKernel, Precision
+from lmkiln.hardware.host import COMPILER_REMEDY
+from lmkiln.hardware.machine import AllReduce, Device, Machine
+from lmkiln.hardware.plan import Plan
+from lmkiln.tuning.workload import Workload
+
+T = TypeVar("T")
+
+HALF_ONLY = ("flash", "cudnn", "varlen")  # on a GPU, these take no fp32
+CONSUMER_SHARED_MEMORY = 101_376
+
+
+@dataclass(frozen=True)
+class Options:
+    """The choices for each part of a plan, the likeliest winner first."""
+
+    base: Plan  # holds the parts that are not searched
+    processes: Sequence[int]
+    precision: Sequence[Precision]
+    attention: Sequence[Attention]
+    loss: Sequence[LossKernel]
+    compile: Sequence[bool]
+    recompute: Sequence[bool]
+    micro_batch: int | None  # if it is pinned
+    memory_bytes: int  # of one card; or of the host, which its processes share
+
+    def memory_for(self, processes: int) -> int:
+        return usable_memory(self.base.but(processes=processes), self.memory_bytes)
+
+    def allows(self, plan: Plan) -> bool:
+        needs_half = plan.device == "cuda" and plan.attention in HALF_ONLY
+        return not (needs_half and plan.precision == "fp32")
+
+
+def usable_memory(plan: Plan, free_bytes: int) -> int:
+    """Bytes for one process's tensors, after headroom for libraries and communication."""
+    if plan.device == "cpu":
+        usable = int(0.8 * free_bytes / plan.processes) - 2**29
+    else:
+        usable = int(0.95 * free_bytes) - (2**30 if plan.processes > 1 else 2**29)
+    return max(0, min(usable, plan.memory_limit or usable))
+
+
+def options_for(
+    workload: Workload,
+    pins: HardwareConfig,
+    machine: Machine,
+    all_reduce: AllReduce | None = None,
+) -> Options:
+    kind = machine.best_device if pins.device == "auto" else pins.device
+    if not (devices := machine.devices(kind)):
+        found = " ".join(machine.problems) or f"Its best is {machine.best_device}."
+        raise LmkilnError(f"hardware.device is {kind}, and this machine has none. {found}")
+    weakest = min(devices, key=lambda device: (device.native_bf16, device.capability or 0))
+    no_compiler = _why_not_compile(machine, kind)
+    no_triton = no_compiler or (None if kind == "cuda" else "It needs a CUDA or ROCm card.")
+
+    def choose(key: str, pin: Auto | T, offered: Sequence[T], why_not: str | None) -> Sequence[T]:
+        if isinstance(pin, str) and pin == "auto":
+            return offered
+        if pin not in offered and why_not is not None:
+            raise LmkilnError(
+                f"hardware.{key} is {str(pin).lower()}, which cannot work on the {weakest.name}. "
+                f"{why_not} Set it to auto."
+            )
+        return [pin]  # type: ignore[list-item]
+
+    attention = _attention(weakest, can_compile=not no_compiler)
+    losses: list[LossKernel] = ["torch"] if no_triton else ["triton", "torch"]
+    # A CPU can emulate any precision; a GPU without bf16 has no kernels for it.
+    no_bf16 = "It has no bf16." if kind != "cpu" and pins.precision == "bf16" else None
+    options = Options(
+        base=Plan(
+            device=kind,
+            memory_limit=None if pins.memory_gb == "auto" else int(pins.memory_gb * 2**30),
+            peer_to_peer=all_reduce.peer_to_peer if all_reduce else True,
+        ),
+        processes=_processes(workload, pins, machine, kind, all_reduce),
+        precision=choose("precision", pins.precision, weakest.precisions, no_bf16),
+        attention=choose("attention", pins.attention, attention, f"It has {', '.join(attention)}."),
+        loss=choose("loss", pins.loss, losses, no_triton),
+        compile=choose(
+            "compile", pins.compile, [False] if no_compiler else [False, True], no_compiler
+        ),
+        recompute=choose("recompute", pins.recompute, [False, True], None),
+        micro_batch=None if pins.micro_batch == "auto" else pins.micro_batch,
+        memory_bytes=min(device.memory_bytes for device in devices),
+    )
+    if kind == "cuda" and pins.precision == "fp32" and pins.attention in HALF_ONLY:
+        raise LmkilnError(
+            f"hardware.attention {pins.attention} cannot run in hardware.precision fp32 on a GPU. "
+            "Set one of them to auto."
+        )
+    return options
+
+
+def _why_not_compile(machine: Machine, kind: DeviceType) -> str | None:
+    if machine.compiler is None:
+        return f"There is no compiler. {COMPILER_REMEDY}"
+    if kind == "cuda" and machine.triton is None:
+        return "Triton is not installed."
+    return None
+
+
+def _attention(device: Device, *, can_compile: bool) -> list[Attention]:
+    if device.type == "cpu":
+        return ["flash", "math"]
+    if device.type == "mps":
+        return ["math"]
+    flex: list[Attention] = ["flex", "flex-small"] if can_compile else []
+    if (device.shared_memory_bytes or 0) <= CONSUMER_SHARED_MEMORY:
+        flex.reverse()
+    if device.capability is None:  # ROCm
+        return ["flash", "efficient", *flex, "math"]
+    if device.capability < 80:  # no flash kernels, and Triton uses no tensor cores
+        return ["efficient", "math"]
+    return ["flash", "cudnn", "efficient", "varlen", *flex, "math"]
+
+
+def _processes(
+    workload: Workload,
+    pins: HardwareConfig,
+    machine: Machine,
+    kind: DeviceType,
+    all_reduce: AllReduce | None,
+) -> list[int]:
+    cards = len(machine.devices(kind))
+    if pins.processes != "auto":
+        if kind != "cpu" and pins.processes > cards:
+            raise LmkilnError(
+                f"hardware.processes is {pins.processes}, each needs a card of its own, and this "
+                f"machine has {cards}. Set it to auto."
+            )
+        counts = [pins.processes]
+    elif kind == "cpu":  # threads share small matmuls badly, so processes can win
+        counts = [1, min(workload.sequences, machine.cores, max(2, machine.cores // 4))]
+    else:
+        counts = [min(cards, workload.sequences), 1]
+    if kind == "cuda" and counts[0] > 1 and all_reduce and not all_reduce.bytes_per_second:
+        raise LmkilnError(
+            f"The cards cannot add up their gradients ({'; '.join(all_reduce.failures)}). Check "
+            "the driver and the IOMMU and ACS settings, or use one: hardware.processes=1."
+        )
+    return list(dict.fromkeys(counts))

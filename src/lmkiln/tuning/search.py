@@ -1,0 +1,185 @@
+"""From trials to a plan: find one that works, then improve it one part at a time.
+
+Nothing here touches a device or a clock. It is given the function that runs a trial.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import product
+
+from lmkiln.console import duration, size
+from lmkiln.errors import LmkilnError
+from lmkiln.hardware.plan import Plan
+from lmkiln.tuning.estimate import predict_memory
+from lmkiln.tuning.options import Options
+from lmkiln.tuning.trial import Trial
+from lmkiln.tuning.workload import Workload
+
+NOISE = 1.03  # a change must win by this much
+BUDGET_SHARE, BUDGET_SECONDS = 0.1, 600.0  # of the run, and at most
+# Past this many tokens a micro-batch seldom gains, so the search starts there.
+START_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 16_384}
+# What compiling is expected to cost when cold, in seconds, and the share of the run it saves.
+COMPILING = {"cpu": (35.0, 0.2), "mps": (60.0, 0.15), "cuda": (60.0, 0.35)}
+
+
+class DoesNotFit(LmkilnError):
+    """No plan fits the memory. It stops training, but no other stage."""
+
+
+def micro_batches(workload: Workload, processes: int) -> list[int]:
+    """Sizes that split a rank's sequences evenly or nearly so, each half the one before."""
+    sizes = [workload.busiest_rank(processes)]
+    while sizes[-1] > 1:
+        sizes.append(-(-sizes[-1] // 2))
+    return sizes
+
+
+def fitted(plan: Plan, workload: Workload, options: Options) -> Plan:
+    """The plan, with the micro-batch and recomputation that are predicted to fit."""
+    start = max(1, START_TOKENS[plan.device] // workload.shape.context)
+    sizes = [n for n in micro_batches(workload, plan.processes) if n <= start]
+    if options.micro_batch:
+        sizes = [min(options.micro_batch, workload.busiest_rank(plan.processes))]
+    plans = [plan.but(recompute=r, micro_batch=n) for r in options.recompute for n in sizes]
+    limit = options.memory_for(plan.processes)
+    return next((p for p in plans if predict_memory(workload, p) <= limit), plans[-1])
+
+
+def first_guesses(workload: Workload, options: Options) -> Iterator[Plan]:
+    """Every combination of kernels, the nearest to the likeliest first."""
+    axes = (options.precision, options.attention, options.loss)
+    for picks in sorted(product(*(range(len(axis)) for axis in axes)), key=sum):
+        precision, attention, loss = (axis[pick] for axis, pick in zip(axes, picks, strict=True))
+        plan = options.base.but(
+            processes=options.processes[0],
+            compile=options.compile[0],
+            precision=precision,
+            attention=attention,
+            loss=loss,
+        )
+        if options.allows(plan):
+            yield fitted(plan, workload, options)
+
+
+class Search:
+    def __init__(
+        self,
+        workload: Workload,
+        options: Options,
+        run_trial: Callable[[Plan], Trial],
+        budget: float | None = None,
+    ) -> None:
+        self.workload, self.options, self.run_trial = workload, options, run_trial
+        self.budget = budget  # seconds; by default, a share of the run
+        self.trials: dict[Plan, Trial] = {}
+
+    def choose(self) -> Plan:
+        """Run the search. `trials` is its record, also when it raises."""
+        best = self._first_that_works()
+        for axis in ("precision", "processes"):
+            best = self._vary(best, axis)
+        best = self._vary_micro_batch(self._vary(best, "attention"))
+        best = self._vary(self._try_compiling(best), "loss")
+        for plan, trial in self.trials.items():
+            if trial.verdict == "ok":
+                self.trials[plan] = trial.but(verdict="chosen" if plan == best else "slower")
+        return best
+
+    def _first_that_works(self) -> Plan:
+        for guess in first_guesses(self.workload, self.options):
+            trial = self._shrink_to_fit(guess)
+            if trial.verdict == "ok":
+                return trial.plan
+            if trial.verdict == "out of memory":
+                raise DoesNotFit(self._advice(trial))
+        reasons = dict.fromkeys(trial.reason for trial in self.trials.values())
+        raise LmkilnError(
+            f"No plan works on {self.options.base.device}: {'; '.join(reasons)}. "
+            "Set any pinned hardware key to auto, or choose another hardware.device."
+        )
+
+    def _shrink_to_fit(self, plan: Plan) -> Trial:
+        while (trial := self._try(plan)).verdict == "out of memory":
+            if plan.micro_batch > 1 and not self.options.micro_batch:
+                plan = plan.but(micro_batch=-(-plan.micro_batch // 2))
+            elif not plan.recompute and True in self.options.recompute:
+                plan = plan.but(recompute=True)
+            else:
+                break
+        return trial
+
+    def _advice(self, trial: Trial) -> str:
+        plan, options = trial.plan, self.options
+        remedies = {
+            "set hardware.micro_batch to auto": plan.micro_batch > 1,
+            "set hardware.recompute to auto": not plan.recompute,
+            "raise hardware.memory_gb": plan.memory_limit is not None,
+            "lower model.width, model.layers, model.context or the vocabulary": True,
+        }
+        return (
+            f"Training does not fit in {size(options.memory_for(plan.processes))} with {plan} "
+            f"({trial.reason}). To make it fit, "
+            f"{', or '.join(remedy for remedy, helps in remedies.items() if helps)}."
+        )
+
+    def _vary(self, best: Plan, axis: str) -> Plan:
+        for value in getattr(self.options, axis):
+            plan = best.but(**{axis: value})
+            if axis in ("precision", "processes") and plan != best:
+                plan = fitted(plan, self.workload, self.options)
+            if not self.options.allows(plan) and axis == "precision":
+                kernels = (plan.but(attention=name) for name in self.options.attention)
+                plan = next(filter(self.options.allows, kernels), plan)
+            if self.options.allows(plan) and self._speed(plan) > NOISE * self._speed(best):
+                best = plan
+        return best
+
+    def _vary_micro_batch(self, best: Plan) -> Plan:
+        """Grow it while that pays. If it does not, take the smallest that is about as fast."""
+        if self.options.micro_batch:
+            return best
+        start, sizes = best, micro_batches(self.workload, best.processes)
+        for larger in reversed([n for n in sizes if n > start.micro_batch]):
+            if self._speed(plan := best.but(micro_batch=larger)) <= NOISE * self._speed(best):
+                break
+            best = plan
+        if best != start:
+            return best
+        fastest = self._speed(best)
+        for smaller in (n for n in sizes if n < start.micro_batch):
+            if NOISE * self._speed(plan := best.but(micro_batch=smaller)) < fastest:
+                break
+            best, fastest = plan, max(fastest, self._speed(plan))
+        return best
+
+    def _try_compiling(self, best: Plan) -> Plan:
+        """Compilation answers to its own test, not to the budget: it must repay its cost."""
+        if best.compile or True not in self.options.compile:
+            return best
+        plan, (cost, saving) = best.but(compile=True), COMPILING[best.device]
+        run = self.workload.tokens / self._speed(best)
+        if saving * run < cost:
+            reason = f"a run of {duration(run)} would not repay compiling"
+            self.trials[plan] = Trial(plan=plan, verdict="skipped", reason=reason)
+            return best
+        speed = self._try(plan).tokens_per_second or 0
+        return plan if speed > NOISE * self._speed(best) else best
+
+    def _try(self, plan: Plan) -> Trial:
+        if plan not in self.trials:
+            self.trials[plan] = self.run_trial(plan)
+        return self.trials[plan]
+
+    def _speed(self, plan: Plan) -> float:
+        """Tokens a second; 0 if the plan fails, or if there is no time left to try it."""
+        if plan not in self.trials and not self._has_time():
+            self.trials[plan] = Trial(
+                plan=plan, verdict="skipped", reason="the time budget is spent"
+            )
+        return self._try(plan).tokens_per_second or 0
+
+    def _has_time(self) -> bool:
+        fastest = max(trial.tokens_per_second or 0 for trial in self.trials.values())
+        budget = min(BUDGET_SECONDS, BUDGET_SHARE * self.workload.tokens / fastest)
+        spent = sum(trial.seconds for trial in self.trials.values())
+        return spent < (budget if self.budget is None else self.budget)

@@ -1,0 +1,116 @@
+"""One trial: check a plan, then time and weigh the real step with it, in processes of its own."""
+
+import gc
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import torch
+from safetensors.torch import load_file
+
+from lmkiln.config import Config
+from lmkiln.console import size
+from lmkiln.data.shards import TokenStream
+from lmkiln.hardware.isolation import Failure, FailureKind, run_isolated
+from lmkiln.hardware.memory import free_bytes, limit_allocator, peak_bytes, process_peak_bytes
+from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.ranks import Rank
+from lmkiln.hardware.timing import seconds_each
+from lmkiln.model.transformer import Transformer
+from lmkiln.tuning.estimate import predict_memory
+from lmkiln.tuning.options import usable_memory
+from lmkiln.tuning.verify import FixedTrainer, verify
+from lmkiln.tuning.workload import Workload
+
+TIMING_SECONDS = 0.4
+
+Verdict = Literal["chosen", "slower", "skipped", "ok"] | FailureKind
+
+
+class Trial(Config):
+    plan: Plan
+    verdict: Verdict
+    reason: str = ""
+    tokens_per_second: float | None = None
+    val_tokens_per_second: float | None = None
+    memory_bytes: int | None = None  # in tensors, of the process that held most
+    process_memory_bytes: int | None = None  # with the libraries' and the allocator's own
+    error: float | None = None  # the largest, relative to the reference
+    seconds: float = 0.0  # that the trial took
+
+    def but(self, **changes: object) -> "Trial":
+        return self.model_copy(update=changes)
+
+
+def measure(workload: Workload, plan: Plan, reference: Path, rank: Rank) -> Trial:
+    """One rank's part of a trial."""
+    limit = usable_memory(plan, free_bytes(rank.device))
+    # A CPU's allocator does not refuse: the system swaps, or kills a process of its own choice.
+    if plan.device == "cpu" and (predicted := predict_memory(workload, plan)) > 1.5 * limit:
+        raise Failure("out of memory", f"would need about {size(predicted)} of {size(limit)}")
+    limit_allocator(rank.device, limit)
+    trial = _time_step(workload, plan, rank)
+    if (used := trial.memory_bytes or 0) > limit:
+        raise Failure("out of memory", f"needs {size(used)} of {size(limit)}")
+    gc.collect()
+    return trial.but(error=verify(workload, plan, rank, load_file(reference)))
+
+
+def _time_step(workload: Workload, plan: Plan, rank: Rank) -> Trial:
+    """A step may hold hundreds of micro-batches, so time two, and the step's fixed part."""
+    shape, sequences = workload.shape, workload.busiest_rank(plan.processes)
+    model = Transformer(shape)
+    model.initialise(seed=0)
+    trainer = FixedTrainer(model, workload.settings(), plan, rank)
+    timed = min(sequences, 2 * plan.micro_batch)
+    tokens = torch.randint(shape.vocab_size, (timed, shape.context + 1))
+    val_length = plan.processes * plan.micro_batch * shape.context
+    val_stream = TokenStream([torch.randint(shape.vocab_size, (val_length + 1,)).numpy()])
+    inputs, targets = tokens[:, :-1].to(rank.device), tokens[:, 1:].to(rank.device)
+
+    def step() -> None:
+        trainer.update(trainer.backward(inputs, targets)[1], lr_factor=0.1)
+
+    def seconds(work: Callable[[], object], share: float = 1.0) -> float:
+        return seconds_each(work, rank, budget=share * TIMING_SECONDS)
+
+    step()  # compiles, and makes the optimizer's state
+    step_seconds = seconds(step)
+    if timed < sequences:
+        computed = (
+            -(-sequences // plan.micro_batch) * plan.micro_batch if plan.compile else sequences
+        )
+        step_seconds += seconds(lambda: trainer.accumulate(inputs, targets)) * (
+            computed / timed - 1
+        )
+    val_seconds = seconds(lambda: trainer.validate(val_stream), 0.1)
+    process_memory = process_peak_bytes(rank.device)
+    held = [*model.parameters(), trainer.gradients.buffer, *trainer.optimizer.tensors()]
+    return Trial(
+        plan=plan,
+        verdict="ok",
+        tokens_per_second=round(workload.batch_tokens / step_seconds, 1),
+        val_tokens_per_second=round(val_length / val_seconds, 1),
+        memory_bytes=peak_bytes(rank.device, lambda: (step(), trainer.validate(val_stream)), held),
+        process_memory_bytes=process_memory,
+    )
+
+
+Measure = Callable[[Workload, Plan, Path, Rank], Trial]
+
+
+def run_trial(
+    workload: Workload, plan: Plan, reference: Path, deadline: float, work: Measure = measure
+) -> Trial:
+    started = time.monotonic()
+    try:
+        ranks = run_isolated(partial(work, workload, plan, reference), plan, deadline)
+        trial = min(ranks, key=lambda trial: trial.tokens_per_second or 0).but(
+            memory_bytes=max(trial.memory_bytes or 0 for trial in ranks),
+            error=max(trial.error or 0 for trial in ranks),
+        )
+    except Failure as failure:
+        trial = Trial(plan=plan, verdict=failure.kind, reason=failure.reason)
+    return trial.but(seconds=round(time.monotonic() - started, 2))

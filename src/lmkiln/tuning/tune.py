@@ -1,0 +1,124 @@
+"""Tuning as the stages use it, and plan.json, its record."""
+
+import hashlib
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from lmkiln.config import Config
+from lmkiln.console import count, say, size, table, warn
+from lmkiln.errors import LmkilnError
+from lmkiln.files import read_versioned, write_versioned
+from lmkiln.hardware.config import HardwareConfig
+from lmkiln.hardware.machine import Probe
+from lmkiln.hardware.plan import Plan
+from lmkiln.tuning.options import options_for
+from lmkiln.tuning.search import DoesNotFit, Search
+from lmkiln.tuning.trial import Measure, Trial, measure, run_trial
+from lmkiln.tuning.verify import reference_results
+from lmkiln.tuning.workload import Workload
+
+VERSION = 1
+
+
+class Tuning(Config):
+    fingerprint: str  # of the machine
+    request: str  # a hash of the workload and the pins
+    plan: Plan | None
+    problem: str | None  # why there is no plan
+    trials: list[Trial]
+
+    def require_plan(self) -> Plan:
+        if self.plan is None:
+            raise DoesNotFit(self.problem)
+        return self.plan
+
+    def write(self, path: Path) -> None:
+        """The plan's fields stand at the top level, where people look for them."""
+        plan = self.plan.model_dump() if self.plan else dict.fromkeys(Plan.model_fields)
+        write_versioned(path, VERSION, plan | self.model_dump(exclude={"plan"}))
+
+
+def read_tuning(path: Path) -> Tuning:
+    content = read_versioned(path, VERSION)
+    plan = {key: content.pop(key) for key in Plan.model_fields if key in content}
+    return Tuning(plan=Plan(**plan) if plan["device"] else None, **content)
+
+
+def tune(workload: Workload, pins: HardwareConfig, probe: Probe, work: Measure = measure) -> Tuning:
+    """Choose a plan. A model too large for this machine is recorded, not raised."""
+    options = options_for(workload, pins, probe.machine, probe.all_reduce)
+    with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
+        reference = Path(folder, "reference.safetensors")
+
+        def run(plan: Plan) -> Trial:
+            say(f"trying {plan}")
+            if not reference.exists():
+                save_file(reference_results(workload), reference)
+            return run_trial(workload, plan, reference, _deadline(workload, plan, probe), work)
+
+        budget = None if pins.tune_seconds == "auto" else pins.tune_seconds
+        search, plan, problem = Search(workload, options, run, budget), None, None
+        try:
+            plan = search.choose()
+        except DoesNotFit as error:
+            problem = str(error)
+        finally:
+            _show(list(search.trials.values()))
+    if problem:
+        warn(problem)
+    return Tuning(
+        fingerprint=probe.machine.fingerprint,
+        request=_request(workload, pins),
+        plan=plan,
+        problem=problem,
+        trials=list(search.trials.values()),
+    )
+
+
+def current_plan(path: Path, workload: Workload, pins: HardwareConfig, probe: Probe) -> Plan:
+    """The plan in `path` if it was made here for this work, or else a new one."""
+    with suppress(LmkilnError):
+        stored = read_tuning(path)
+        made_for = (probe.machine.fingerprint, _request(workload, pins))
+        if stored.plan and (stored.fingerprint, stored.request) == made_for:
+            return stored.plan
+    say(f"{path} holds no plan for this machine and these settings. Tuning again.")
+    return tune(workload, pins, probe).require_plan()
+
+
+def _request(workload: Workload, pins: HardwareConfig) -> str:
+    text = workload.model_dump_json() + pins.model_dump_json()
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _deadline(workload: Workload, plan: Plan, probe: Probe) -> float:
+    """Seconds after which a trial counts as hung: its work at a tenth of the fp32 ceiling."""
+    flops = 16 * plan.micro_batch * workload.shape.context * workload.shape.flops_per_token
+    flops += 5 * 30 * workload.shape.block_parameters * workload.shape.width  # Newton-Schulz
+    compiling = plan.compile or plan.attention.startswith("flex")
+    ceiling = probe.matmul_ceiling(plan.device, "fp32", 1) / (
+        plan.processes if plan.device == "cpu" else 1
+    )
+    return (900 if compiling else 120) + 10 * flops / ceiling
+
+
+def _show(trials: list[Trial]) -> None:
+    header = "processes micro-batch precision attention loss extras tokens/s memory error verdict"
+    rows = [header.split()]
+    for trial in trials:
+        plan = trial.plan
+        extras = [name for name in ("compile", "recompute") if getattr(plan, name)]
+        rows.append(
+            [
+                *map(str, (plan.processes, plan.micro_batch, plan.precision)),
+                *(plan.attention, plan.loss, "+".join(extras) or "-"),
+                count(trial.tokens_per_second) if trial.tokens_per_second else "-",
+                size(trial.memory_bytes) if trial.memory_bytes else "-",
+                "-" if trial.error is None else f"{trial.error:.0e}",
+                ": ".join(filter(None, (trial.verdict, trial.reason))),
+            ]
+        )
+    table(rows)

@@ -1,0 +1,134 @@
+"""Compare a plan's arithmetic with plain fp32 PyTorch on the CPU, before it is trusted.
+
+The subject is one layer of the real model at the real micro-batch, so the kernels that are checked
+are the ones that will train. Its weights are random, because zero projections would hide errors.
+"""
+
+from collections.abc import Mapping
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from lmkiln.hardware.isolation import Failure
+from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.ranks import Rank
+from lmkiln.kernels.attention import reference_attention
+from lmkiln.kernels.loss import IGNORE, reference_loss
+from lmkiln.model.decoding import Decoder, generate
+from lmkiln.model.transformer import Execution, Transformer
+from lmkiln.training.optimizer import Optimizer
+from lmkiln.training.step import Trainer
+from lmkiln.tuning.workload import Workload
+
+# Of each tensor's relative error. Rounding stays well below; a gradient 10% off is well above.
+TOLERANCE = {"fp32": 2e-3, "fp16": 3e-2, "bf16": 6e-2}
+PLAIN_PYTORCH = Execution(attend=reference_attention)
+DECODED = 4  # tokens
+
+Results = dict[str, Tensor]  # by the name of the operation
+
+
+def reference_results(workload: Workload) -> Results:
+    """What every plan must reproduce."""
+    model, tokens = _subject(workload)
+    shape, results = model.shape, {}
+    for row in tokens:
+        hidden = model(row[None, :-1], PLAIN_PYTORCH)[0]
+        nats = reference_loss(
+            hidden, model.head_weight, row[1:], shape.vocab_size, shape.architecture.softcap
+        )
+        loss = nats / tokens[:, 1:].numel()
+        loss.backward()
+        results["loss"] = results.get("loss", 0) + loss.detach()
+    results |= {"forward pass": hidden.detach(), **_gradients(model)}
+
+    with torch.no_grad():
+        ids = _prompt(tokens)
+        results["decoding"] = model.logits(model(torch.tensor([ids]), PLAIN_PYTORCH)[0, -1])
+    optimizer = Optimizer(model, workload.settings(), torch.float32, Rank(model.device))
+    return results | _updates(model, optimizer)
+
+
+def verify(workload: Workload, plan: Plan, rank: Rank, reference: Mapping[str, Tensor]) -> float:
+    """The plan's largest relative error. Past the tolerance, a `Failure` names the operation."""
+    errors = {
+        name: float((result.float() - reference[name]).norm() / reference[name].norm())
+        for name, result in _results(workload, plan, rank).items()
+    }
+    for name, error in errors.items():  # in the order of computation, so the first is the cause
+        if not error <= TOLERANCE[plan.precision]:
+            raise Failure("wrong", f"the {name} is {error:.1%} off the CPU's")
+    return max(errors.values())
+
+
+def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
+    model, tokens = _subject(workload)
+    scored = tokens[:, 1:].numel() * rank.world_size  # every rank adds the same gradient
+    settings = workload.settings().model_copy(update={"batch_tokens": scored})
+    trainer = FixedTrainer(model, settings, plan, rank)
+    # The reference's two sequences go first and last; those between are computed but not scored.
+    batch = torch.randint(model.shape.vocab_size, (max(2, plan.micro_batch), tokens.size(1)))
+    batch[[0, -1]] = tokens
+    inputs, targets = batch[:, :-1].to(rank.device), batch[:, 1:].clone().to(rank.device)
+    targets[1:-1] = IGNORE
+
+    hidden = model(inputs[-plan.micro_batch :], trainer.execution)[-1].detach().cpu()
+    loss, _ = trainer.backward(inputs, targets)
+    results = {"forward pass": hidden, "loss": torch.tensor(loss), **_gradients(model)}
+    results["decoding"] = _decode(model, _prompt(tokens))
+    return results | _updates(model, trainer.optimizer)
+
+
+class FixedTrainer(Trainer):
+    """A trial must fail on its plan, where a run would change the plan and go on."""
+
+    def on_out_of_memory(self) -> None:
+        raise Failure("out of memory", "the allocator refused")
+
+
+def _subject(workload: Workload) -> tuple[Transformer, Tensor]:
+    model = Transformer(workload.shape.model_copy(update={"layers": 1}))
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for weight in model.parameters():
+            scale = weight.size(-1) ** -0.5 if weight.ndim == 2 else 0.1
+            weight.add_(torch.randn(weight.shape, generator=generator), alpha=scale)
+    size = (2, model.shape.context + 1)
+    return model, torch.randint(model.shape.vocab_size, size, generator=generator)
+
+
+def _gradients(model: Transformer) -> Results:
+    return {
+        f"gradient of {name}": weight.grad.to("cpu", copy=True)
+        for name, weight in reversed(list(model.named_parameters()))
+        if weight.grad is not None
+    }
+
+
+def _prompt(tokens: Tensor) -> list[int]:
+    return tokens[0, :-1][: 2 * DECODED].tolist()
+
+
+def _decode(model: Transformer, ids: list[int]) -> Tensor:
+    """The last token's logits through the cache; and the sampler must pick the likeliest."""
+    decoder, split = Decoder(model), max(1, len(ids) - DECODED)
+    logits = decoder.feed(ids[:split])
+    for token in ids[split:]:
+        logits = decoder.feed([token])
+    (drawn,) = islice(generate(model, ids, temperature=1.0, top_k=1, seed=0), 1)
+    if logits[drawn] < logits.max() - 1e-2:
+        raise Failure("wrong", f"sampling drew id {drawn}, not the likeliest, {logits.argmax()}")
+    return logits
+
+
+@torch.no_grad()
+def _updates(model: Transformer, optimizer: Optimizer) -> Results:
+    """The step for a given gradient. A computed one would do badly: Adam magnifies its noise."""
+    generator, before = torch.Generator().manual_seed(1), {}
+    for name, weight in model.named_parameters():
+        assert weight.grad is not None
+        weight.grad.copy_(torch.randn(weight.shape, generator=generator))
+        before[name] = weight.to("cpu", copy=True)
+    optimizer.step(1.0)
+    return {f"update of {name}": w.cpu() - before[name] for name, w in model.named_parameters()}

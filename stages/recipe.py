@@ -1,0 +1,15 @@
+"""Validate params.yaml, and write each stage's recipe."""
+
+from pathlib import Path
+
+from lmkiln.pipeline.params_file import load_params
+from lmkiln.pipeline.recipes import write_recipes
+from lmkiln.pipeline.stage import run_stage
+
+
+def main() -> None:
+    write_recipes(load_params(Path()), Path())
+
+
+if __name__ == "__main__":
+    run_stage(main)

@@ -1,0 +1,15 @@
+"""Train a tokenizer on the training text, or fetch a published one."""
+
+from lmkiln.data.config import TokenizerConfig
+from lmkiln.data.vocabulary import build_tokenizer
+from lmkiln.pipeline import paths
+from lmkiln.pipeline.stage import Recipe, run_stage
+
+
+def main() -> None:
+    config = Recipe("tokenizer").section("tokenizer", TokenizerConfig)
+    build_tokenizer(config, paths.TEXT, paths.TOKENIZER)
+
+
+if __name__ == "__main__":
+    run_stage(main)

@@ -1,0 +1,26 @@
+"""Choose how this machine will compute the recipe, by trying."""
+
+from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.hardware.config import HardwareConfig
+from lmkiln.hardware.probe import probe
+from lmkiln.model.config import ModelConfig
+from lmkiln.pipeline import paths
+from lmkiln.pipeline.stage import Recipe, run_stage
+from lmkiln.training.config import TrainConfig
+from lmkiln.tuning.tune import tune
+from lmkiln.tuning.workload import workload_of
+
+
+def main() -> None:
+    recipe = Recipe("tune")
+    workload = workload_of(
+        recipe.section("model", ModelConfig),
+        recipe.section("train", TrainConfig),
+        Tokenizer.load(paths.TOKENIZER).vocab_size,
+    )
+    tune(workload, recipe.section("hardware", HardwareConfig), probe()).write(paths.PLAN)
+    workload.write(paths.WORKLOAD)
+
+
+if __name__ == "__main__":
+    run_stage(main)
