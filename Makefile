@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 CONSTRAINTS ?= $(shell $(PYTHON) -I src/lmkiln/hardware/nvidia.py)
 UV = $(or $(shell command -v uv),.tools/bin/uv)
 
-.PHONY: setup run test test-all lint constraints uv
+.PHONY: setup run test test-all test-core lint gpu-check docker-check constraints uv
 
 setup: $(VENV)/$(CONSTRAINTS)
 
@@ -30,12 +30,24 @@ test: setup
 # The slow checks: other programs, other installs, and compilation.
 test-all: test
 	UV="$(UV)" "$(BIN)/pytest" -n 2 -m slow
+	$(MAKE) test-core VENV=.venv-cuda12 CONSTRAINTS=constraints-cuda12.txt
+
+# What touches torch, without DVC. test-all runs it on the oldest torch that is supported.
+test-core: setup
+	"$(BIN)/pytest" -n 2 -m "not slow" tests/kernels tests/model tests/optim tests/training tests/tuning
 
 lint: setup
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports" --no-cache
+
+gpu-check: setup
+	"$(BIN)/python" -m lmkiln.selfcheck
+
+# Builds the image without a Docker engine or a registry, and runs the demo in it. Needs root.
+docker-check:
+	$(PYTHON) tests/docker_check.py
 
 PIN = "$(UV)" pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
 	--no-header --no-annotate --quiet -c -

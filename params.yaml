@@ -32,7 +32,7 @@ train:
   weight_decay: auto      # auto is 0.01 for muon, 0.1 for adamw
   clip: 1.0               # largest gradient norm; 0 turns clipping off
   schedule: linear        # the decay's curve: linear | cosine
-  warmup: auto            # share of the run; auto is 0 for muon, 0.05 for adamw
+  warmup: auto            # share of the run; auto is 0 for muon, 0.05 or more for adamw
   decay: 0.6              # share of the run, at its end, over which the rates fall
   final_lr: 0.0           # where they end, as a share of the peak
   seed: 0                 # of the starting weights and the data order

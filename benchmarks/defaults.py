@@ -41,7 +41,7 @@ FACTORS = (1 / 3, 1, 3)
 
 def val_loss(root: Path, arch: Arch, optimizer: OptimizerName, width: int, factor: float) -> float:
     model = ModelConfig(arch=arch, layers=2, heads=width // 64, width=width, context=64)
-    settings = TrainConfig(tokens=150_000, batch_tokens=1024, optimizer=optimizer).resolved(width)
+    settings = TrainConfig(tokens=150_000, batch_tokens=1024, optimizer=optimizer).resolved(model)
     rates = {"lr": settings.lr * factor, "adam_lr": settings.adam_lr * factor}
     here = probe()
     precision = "bf16" if here.machine.cpu.native_bf16 else "fp32"

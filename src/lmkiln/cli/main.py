@@ -38,6 +38,14 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("stage", metavar="STAGE", nargs="?", help="stop after this one")
 
     command("status", "run:status", "say which stages are stale, and why")
+
+    sub = command("doctor", "machine:doctor", "check and measure this machine")
+    sub.add_argument("--refresh", action="store_true", help="keep these measurements for runs")
+
+    sub = command("plan", "machine:plan", "forecast a run's time, cost, memory and disk")
+    sub.add_argument("--for", dest="card", metavar="CARD", help="predict for a card, as rtx4090")
+    sub.add_argument("--cards", metavar="N", type=int, default=1, help="how many, with --for")
+    sub.add_argument("--price", metavar="AMOUNT", type=float, help="of the machine, per hour")
     return parser
 
 

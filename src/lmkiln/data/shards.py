@@ -15,7 +15,10 @@ from lmkiln.files import read_versioned, replacing_folder, write_versioned
 VERSION = 1
 SHARD_TOKENS = 100_000_000
 HEADER_BYTES = 1024
-FORMATS = {(20240520, 1): np.dtype("<u2"), (20240801, 7): np.dtype("<u4")}  # (magic, version)
+FORMATS: dict[tuple[int, int], np.dtype[Any]] = {  # by magic number and version
+    (20240520, 1): np.dtype("<u2"),
+    (20240801, 7): np.dtype("<u4"),
+}
 
 Ids = NDArray[np.integer[Any]]
 

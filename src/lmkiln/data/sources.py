@@ -7,6 +7,8 @@ from pathlib import Path
 
 from lmkiln.errors import LmkilnError
 
+# Bytes of text in each source, for forecasts. Those of the hub's data sets are approximate.
+TEXT_BYTES = {"demo": 12.2e6, "tinystories": 1.9e9, "fineweb": 46e9, "fineweb-edu": 46e9}
 DEMO_DIGEST = "49bf5edcd2da5e10ee7e81ad48cdf811ae14c0f9688583c394105cada859a4f6"
 
 

@@ -123,6 +123,11 @@ def show(result: Probe) -> None:
         cores = f", {machine.cores} cores" if device.type == "cpu" else ""
         rates = ", ".join(f"{p} {flops(rate)}" for p, rate in speed.matmul_flops.items())
         say(f"{device.type}: {device.name}{cores}, {size(device.memory_bytes)}; {rates}")
+    show_warnings(result)
+
+
+def show_warnings(result: Probe) -> None:
+    machine = result.machine
     for problem in machine.problems:
         warn(problem)
     if machine.compiler is None:

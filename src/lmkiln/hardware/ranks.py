@@ -60,7 +60,7 @@ def joined(plan: Plan, index: int, meeting: Path) -> Iterator[Rank]:
         os.environ["NCCL_P2P_DISABLE"] = "1"
     dist.init_process_group(
         "nccl" if plan.device == "cuda" else "gloo",
-        store=dist.FileStore(str(meeting), plan.processes),
+        init_method=f"file://{meeting}",
         rank=index,
         world_size=plan.processes,
         timeout=timedelta(minutes=30),

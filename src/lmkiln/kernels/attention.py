@@ -26,7 +26,7 @@ def reference_attention(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None 
     k, v = _repeat_heads(k, q), _repeat_heads(v, q)
     if allowed is None:
         allowed = _causal(q, k)
-    scores = q @ k.mT / q.size(-1) ** 0.5
+    scores: Tensor = q @ k.mT / q.size(-1) ** 0.5
     return scores.masked_fill(~allowed, -torch.inf).softmax(-1) @ v
 
 

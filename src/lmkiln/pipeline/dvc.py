@@ -4,16 +4,14 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
-from lmkiln.errors import EXIT_REFUSED, LmkilnError, suggest
+from lmkiln.errors import LmkilnError, suggest
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.params_file import read_yaml
-from lmkiln.pipeline.stage import REFUSAL_VARIABLE
 from lmkiln.processes import NO_TELEMETRY, run_child
 
 DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
@@ -77,13 +75,8 @@ def allow_missing_git(root: Path) -> None:
 
 
 def repro(root: Path, *arguments: str) -> int:
-    """Run `dvc repro` in view. Returns 0, EXIT_REFUSED if a stage refused its input, or else 1."""
-    with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
-        marker = Path(folder, "refused")
-        variables = environment() | {REFUSAL_VARIABLE: str(marker)}
-        if run_child([*DVC, "repro", *arguments], variables, cwd=root) == 0:
-            return 0
-        return EXIT_REFUSED if marker.exists() else 1
+    """Run `dvc repro` in view. It exits with the code of the stage that failed."""
+    return run_child([*DVC, "repro", *arguments], environment(), cwd=root)
 
 
 def status(root: Path) -> dict[str, list[Any]]:

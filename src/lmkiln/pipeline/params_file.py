@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
-from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.files import write_text
@@ -88,11 +88,11 @@ def _assign(section: dict[str, Any], key: str, value: Any) -> None:
         if trailing and value:
             value.ca.items[len(value) - 1] = trailing
         elif trailing and isinstance(section, CommentedMap):
-            note = section.ca.items.setdefault(key, [None] * 4)
-            if note[2]:
-                note[2].value = note[2].value.rstrip("\n") + trailing[0].value
-            else:
-                note[2] = trailing[0]
+            note = section.ca.items.get(key, [None] * 4)
+            beside = note[2] or (old.ca.comment or [None])[0]
+            if beside:
+                beside.value = beside.value.rstrip("\n") + trailing[0].value
+            section.ca.items[key] = [None, None, beside or trailing[0], None]
     section[key] = value
 
 

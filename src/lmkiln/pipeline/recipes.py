@@ -19,7 +19,7 @@ VERSION = 1
 def stage_settings(params: Params) -> dict[str, dict[str, Any]]:
     """Values in canonical form: `1M` for `1000000`, or `auto` for its value, is no change."""
     model = params.model.resolved().model_dump()
-    train = params.train.resolved(params.model.width).model_dump()
+    train = params.train.resolved(params.model).model_dump()
     return {
         "download": {"data": params.data.model_dump()},
         "tokenizer": {"tokenizer": params.tokenizer.resolved().model_dump()},

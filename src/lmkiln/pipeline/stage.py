@@ -16,9 +16,6 @@ from lmkiln.processes import NO_TELEMETRY, die_with_parent
 
 C = TypeVar("C", bound=Config)
 
-# DVC has one exit code for every failed stage. A stage that refused its input touches this file.
-REFUSAL_VARIABLE = "LMKILN_REFUSAL_FILE"
-
 
 class Recipe:
     def __init__(self, stage: str) -> None:
@@ -43,8 +40,6 @@ def run_stage(main: Callable[[], None]) -> None:
         main()
     except LmkilnError as error:
         print(f"error: {error}", file=sys.stderr)
-        if marker := os.environ.get(REFUSAL_VARIABLE):
-            Path(marker).touch()
         sys.exit(EXIT_REFUSED)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from lmkiln.config import Auto, Config, Count, Fraction, NonNegative, Positive, Seed
+from lmkiln.model.config import ARCHITECTURES, ModelConfig, Shape
 from lmkiln.optim.schedule import Curve, lr_factor
 
 OptimizerName = Literal["muon", "adamw"]
@@ -62,8 +63,9 @@ class TrainConfig(Config):
     final_lr: Fraction = 0.0
     seed: Seed = 0
 
-    def resolved(self, width: int) -> TrainSettings:
+    def resolved(self, model: ModelConfig | Shape) -> TrainSettings:
         """Muon's step has the same size at any width. Adam's rates must fall as it grows."""
+        width, steps = model.width, max(1, self.tokens // self.batch_tokens)
         if self.optimizer == "muon":
             defaults = {
                 "lr": 0.015,
@@ -74,14 +76,16 @@ class TrainConfig(Config):
                 "warmup": 0.0,
             }
         else:
-            lr = _three_digits(0.003 * (128 / width) ** 0.9) if self.lr == "auto" else self.lr
+            # At width 768 this is GPT-2's 6e-4. QK-norm keeps attention stable at a higher rate.
+            base = 0.008 if ARCHITECTURES[model.arch].qk_norm else 0.002
+            lr = _three_digits(base * (128 / width) ** 0.67) if self.lr == "auto" else self.lr
             defaults = {
                 "lr": lr,
                 "adam_lr": lr,
                 "momentum": 0.0,
                 "beta1": 0.9,
                 "weight_decay": 0.1,
-                "warmup": 0.05,
+                "warmup": _three_digits(min(0.4, max(0.05, 100 / steps))),
             }
         values = self.model_dump()
         values |= {key: value for key, value in defaults.items() if values[key] == "auto"}

@@ -71,7 +71,7 @@ def options_for(
                 f"hardware.{key} is {str(pin).lower()}, which cannot work on the {weakest.name}. "
                 f"{why_not} Set it to auto."
             )
-        return [pin]  # type: ignore[list-item]
+        return [pin]
 
     attention = _attention(weakest, can_compile=not no_compiler)
     losses: list[LossKernel] = ["torch"] if no_triton else ["triton", "torch"]

@@ -61,6 +61,20 @@ def first_guesses(workload: Workload, options: Options) -> Iterator[Plan]:
             yield fitted(plan, workload, options)
 
 
+def memory_advice(plan: Plan, options: Options, reason: str) -> str:
+    remedies = {
+        "set hardware.micro_batch to auto": plan.micro_batch > 1,
+        "set hardware.recompute to auto": not plan.recompute,
+        "raise hardware.memory_gb": plan.memory_limit is not None,
+        "lower model.width, model.layers, model.context or the vocabulary": True,
+    }
+    return (
+        f"Training does not fit in {size(options.memory_for(plan.processes))} with {plan} "
+        f"({reason}). To make it fit, "
+        f"{', or '.join(remedy for remedy, helps in remedies.items() if helps)}."
+    )
+
+
 class Search:
     def __init__(
         self,
@@ -91,7 +105,7 @@ class Search:
             if trial.verdict == "ok":
                 return trial.plan
             if trial.verdict == "out of memory":
-                raise DoesNotFit(self._advice(trial))
+                raise DoesNotFit(memory_advice(trial.plan, self.options, trial.reason))
         reasons = dict.fromkeys(trial.reason for trial in self.trials.values())
         raise LmkilnError(
             f"No plan works on {self.options.base.device}: {'; '.join(reasons)}. "
@@ -107,20 +121,6 @@ class Search:
             else:
                 break
         return trial
-
-    def _advice(self, trial: Trial) -> str:
-        plan, options = trial.plan, self.options
-        remedies = {
-            "set hardware.micro_batch to auto": plan.micro_batch > 1,
-            "set hardware.recompute to auto": not plan.recompute,
-            "raise hardware.memory_gb": plan.memory_limit is not None,
-            "lower model.width, model.layers, model.context or the vocabulary": True,
-        }
-        return (
-            f"Training does not fit in {size(options.memory_for(plan.processes))} with {plan} "
-            f"({trial.reason}). To make it fit, "
-            f"{', or '.join(remedy for remedy, helps in remedies.items() if helps)}."
-        )
 
     def _vary(self, best: Plan, axis: str) -> Plan:
         for value in getattr(self.options, axis):

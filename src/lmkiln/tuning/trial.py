@@ -73,6 +73,10 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank) -> Trial:
     def step() -> None:
         trainer.update(trainer.backward(inputs, targets)[1], lr_factor=0.1)
 
+    def step_and_validate() -> None:
+        step()
+        trainer.validate(val_stream)
+
     def seconds(work: Callable[[], object], share: float = 1.0) -> float:
         return seconds_each(work, rank, budget=share * TIMING_SECONDS)
 
@@ -93,7 +97,7 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank) -> Trial:
         verdict="ok",
         tokens_per_second=round(workload.batch_tokens / step_seconds, 1),
         val_tokens_per_second=round(val_length / val_seconds, 1),
-        memory_bytes=peak_bytes(rank.device, lambda: (step(), trainer.validate(val_stream)), held),
+        memory_bytes=peak_bytes(rank.device, step_and_validate, held),
         process_memory_bytes=process_memory,
     )
 

@@ -32,7 +32,8 @@ Results = dict[str, Tensor]  # by the name of the operation
 def reference_results(workload: Workload) -> Results:
     """What every plan must reproduce."""
     model, tokens = _subject(workload)
-    shape, results = model.shape, {}
+    shape = model.shape
+    results: Results = {}
     for row in tokens:
         hidden = model(row[None, :-1], PLAIN_PYTORCH)[0]
         nats = reference_loss(

@@ -33,7 +33,7 @@ class Workload(Config):
         config = TrainConfig(
             tokens=self.tokens, batch_tokens=self.batch_tokens, optimizer=self.optimizer
         )
-        return config.resolved(self.shape.width)
+        return config.resolved(self.shape)
 
     def write(self, path: Path) -> None:
         write_versioned(path, VERSION, self.model_dump())

@@ -1,0 +1,46 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from lmkiln.data.shards import TokenStream
+from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.evaluation import validation
+from lmkiln.evaluation.config import SampleConfig
+from lmkiln.evaluation.samples import continuation
+from lmkiln.model.config import ModelConfig
+from lmkiln.model.transformer import Transformer
+from tests.helpers import random_model
+
+TOKENIZER = Tokenizer({bytes([i]): i for i in range(256)} | {b"ab": 256}, r"(?s).+")
+
+
+def test_a_uniform_guess_costs_its_entropy_over_the_bytes():
+    model = Transformer(ModelConfig(context=8).shape(258))  # its head is zero
+    stream = TokenStream([TOKENIZER.encode_document("ab" * 10 + "é")])
+    metrics = validation.score(model, TOKENIZER, stream)
+    assert (metrics["val_tokens"], metrics["val_bytes"]) == (12, 22)
+    assert metrics["val_loss"] == pytest.approx(math.log(258))
+    assert metrics["val_bpb"] == pytest.approx(math.log2(258) * 12 / 22)
+
+
+@pytest.mark.parametrize("batch_tokens", [32, 96, 4096])
+def test_every_token_is_scored_once_at_any_batch_size(batch_tokens, monkeypatch):
+    monkeypatch.setattr(validation, "BATCH_TOKENS", batch_tokens)
+    model, ids = random_model("llama", 258), torch.randint(258, (140,))
+    nats = sum(
+        torch.nn.functional.cross_entropy(model.logits(model(x[None]))[0], y, reduction="sum")
+        for x, y in zip(ids[:-1].split(32), ids[1:].split(32), strict=True)
+    )
+    metrics = validation.score(model, TOKENIZER, TokenStream([np.array(ids.tolist())]))
+    assert metrics["val_loss"] == pytest.approx(nats.item() / 139, rel=1e-6)
+
+
+def test_samples_follow_their_seed_and_take_any_prompt(capsys):
+    model, config = random_model("modern", 258), SampleConfig(max_tokens=10)
+    first, again, other = (continuation(model, TOKENIZER, "", config, seed) for seed in (0, 0, 1))
+    assert first == again != other
+    long, cut = (continuation(model, TOKENIZER, "x" * n, config, 1) for n in (100, 32))
+    assert long == cut != ""
+    assert "The model sees its last 32" in capsys.readouterr().out

@@ -1,0 +1,74 @@
+import os
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from lmkiln.hardware.isolation import Failure, run_isolated
+from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.probe import check_all_reduce, probe, timed_all_reduce
+
+PAIR = Plan(processes=2)
+
+
+def crash(rank):
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
+def exhaust(rank):
+    return torch.empty(2**60, dtype=torch.uint8) if rank.index == 1 else rank.sum(1)
+
+
+def hang(rank):
+    time.sleep(600)
+
+
+def listening(rank):
+    sockets = psutil.Process().net_connections()
+    return os.getpid(), {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN}
+
+
+def copies_zeros(rank):
+    dist.all_reduce = lambda values: values.zero_()
+    return timed_all_reduce(rank)
+
+
+def hangs_with_peer_to_peer(rank):
+    return timed_all_reduce(rank) if os.environ.get("NCCL_P2P_DISABLE") else hang(rank)
+
+
+@pytest.mark.parametrize(
+    ("work", "deadline", "kind"),
+    [(crash, 120, "failed"), (exhaust, 120, "out of memory"), (hang, 1, "hung")],
+)
+def test_a_fault_costs_only_its_own_work(work, deadline, kind):
+    with pytest.raises(Failure) as failure:
+        run_isolated(work, PAIR, deadline)
+    assert failure.value.kind == kind
+
+
+def test_ranks_listen_on_loopback_only_and_do_not_survive():
+    for pid, addresses in run_isolated(listening, PAIR, 120):
+        assert addresses and addresses <= {"127.0.0.1", "::1"}
+        assert not psutil.pid_exists(pid)
+
+
+def test_a_wrong_sum_is_a_failure_after_one_retry():
+    result = check_all_reduce(PAIR, copies_zeros)
+    assert result.bytes_per_second is None
+    assert result.failures == [f"peer-to-peer {x}: the sum came back wrong" for x in ("on", "off")]
+
+
+@pytest.mark.slow
+def test_a_hung_all_reduce_is_retried_without_peer_to_peer():
+    result = check_all_reduce(PAIR, hangs_with_peer_to_peer, deadline=20)
+    assert result.bytes_per_second > 0 and not result.peer_to_peer
+    assert result.failures == ["peer-to-peer on: no answer within 20 s"]
+
+
+def test_the_ceiling_is_measured_once_for_a_machine(here):
+    assert here.matmul_ceiling("cpu", "fp32", 2) == here.cpu.matmul_flops["fp32"] > 0
+    assert probe() == here

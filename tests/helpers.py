@@ -1,0 +1,103 @@
+"""Small models and workspaces that many tests share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from lmkiln.model.config import ModelConfig
+from lmkiln.model.transformer import Transformer
+from lmkiln.pipeline.dvc import environment
+from lmkiln.pipeline.params_file import parse_assignments, set_params
+from lmkiln.pipeline.workspace import create_workspace
+
+ARCHS = ["modern", "gpt2", "llama"]
+BIN = Path(sys.executable).parent
+TINY = [
+    "data.tokens=60K",
+    "data.val_tokens=1K",
+    "tokenizer.vocab_size=300",
+    "model.layers=1",
+    "model.width=32",
+    "model.context=32",
+    "train.batch_tokens=256",
+    "train.tokens=5120",
+    "sample.max_tokens=8",
+    "hardware.tune_seconds=0",
+]
+
+
+def random_model(arch, vocab_size=300, **keys):
+    """Every weight is disturbed, since a zero projection would hide what lies before it."""
+    keys = {"layers": 2, "heads": 4, "width": 64, "context": 32} | keys
+    model = Transformer(ModelConfig(arch=arch, **keys).shape(vocab_size))
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(torch.randn_like(weight), alpha=0.1)
+    return model
+
+
+def read_log(root):
+    lines = (root / "artifacts/train/log.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def wait_until(condition, what, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+class Workspace:
+    """A real workspace, driven through the real commands."""
+
+    def __init__(self, root, **variables):
+        self.root, self.variables = root, variables
+
+    @classmethod
+    def create(cls, root, *assignments, **variables):
+        create_workspace(root, "demo")
+        workspace = cls(root, **variables)
+        workspace.set(*TINY, *assignments)
+        return workspace
+
+    def set(self, *assignments):
+        set_params(self.root, parse_assignments(assignments))
+
+    def start(self, program, *arguments, **options):
+        # lmkiln must work unactivated; plain dvc needs this environment's python on PATH.
+        variables = os.environ | self.variables | (environment() if program == "dvc" else {})
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
+        return subprocess.Popen(
+            [BIN / program, *arguments], cwd=self.root, env=variables, **options
+        )
+
+    def call(self, program, *arguments, code=0):
+        with self.start(program, *arguments) as process:
+            output = process.communicate()[0]
+        assert process.returncode == code, output
+        return output
+
+    def lmkiln(self, *arguments, code=0):
+        return self.call("lmkiln", *arguments, code=code)
+
+    def dvc(self, *arguments, code=0):
+        return self.call("dvc", *arguments, code=code)
+
+    def read(self, name):
+        return json.loads((self.root / "artifacts" / name).read_bytes())
+
+    def weights(self):
+        return (self.root / "artifacts/model/model.safetensors").read_bytes()
+
+
+def stages_run(output):
+    """The stages that DVC executed, apart from the two that always run."""
+    started = (line for line in output.splitlines() if line.startswith("Running stage '"))
+    return {line.split("'")[1] for line in started} - {"recipe", "probe"}

@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+from lmkiln.hardware.memory import peak_bytes
+from lmkiln.kernels.loss import IGNORE, chunked_loss
+
+
+def case(rows=600, vocab=300, padded=320):
+    hidden = torch.randn(rows, 32, requires_grad=True)
+    head = torch.randn(padded, 32, requires_grad=True)
+    targets = torch.randint(vocab, (rows,))
+    targets[::5] = IGNORE
+    return hidden, head, targets
+
+
+@pytest.mark.parametrize("softcap", [0.0, 15.0])
+@pytest.mark.parametrize("vocab", [300, 320])
+def test_loss_and_gradients_agree_with_plain_pytorch(softcap, vocab):
+    hidden, head, targets = case(vocab=vocab)
+    logits = hidden @ head[:vocab].T
+    logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+    wanted = torch.nn.functional.cross_entropy(
+        logits, targets, ignore_index=IGNORE, reduction="sum"
+    )
+    got = chunked_loss(hidden, head, targets, vocab, softcap)
+
+    torch.testing.assert_close(got, wanted)
+    torch.testing.assert_close(
+        torch.autograd.grad(got / 7, (hidden, head)),
+        torch.autograd.grad(wanted / 7, (hidden, head)),
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(chunked_loss(hidden, head, targets, vocab, softcap), wanted)
+
+
+def test_padding_takes_no_probability_and_no_gradient():
+    hidden, head, targets = case()
+    before = chunked_loss(hidden, head, targets, 300, 0.0)
+    with torch.no_grad():
+        head[300:] = 1e3
+    after = chunked_loss(hidden, head, targets, 300, 0.0)
+    after.backward()
+    assert after == before
+    assert not head.grad[300:].any()
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_logits_are_never_held_whole(training):
+    hidden, head, targets = case(rows=8192, vocab=2048, padded=2048)
+
+    def work():
+        with torch.set_grad_enabled(training):
+            loss = chunked_loss(hidden, head, targets, 2048, 15.0)
+        if training:
+            loss.backward()
+
+    one_chunk, everything = 256 * 2048 * 4, 8192 * 2048 * 4
+    assert one_chunk < peak_bytes(torch.device("cpu"), work, []) < everything / 6

@@ -1,0 +1,64 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+triton = pytest.importorskip("triton")
+
+# Triton chooses its interpreter as a kernel is defined, so this needs a process of its own.
+INTERPRETED = """
+import torch
+from lmkiln.kernels.loss import IGNORE, chunked_loss, reference_loss
+from lmkiln.kernels.loss_triton import triton_rows
+
+torch.manual_seed(0)
+for dtype in (torch.float32, torch.float16):
+    for vocab, padded, softcap in ((300, 320, 0.0), (8200, 8256, 15.0), (4096, 4096, 15.0)):
+        hidden = torch.randn(12, 16).to(dtype).requires_grad_()
+        head = torch.randn(padded, 16, requires_grad=True)
+        targets = torch.randint(vocab, (12,))
+        targets[:3] = torch.tensor([IGNORE, 0, vocab - 1])
+        got = chunked_loss(hidden, head, targets, vocab, softcap, triton_rows)
+        wanted = reference_loss(hidden.float(), head, targets, vocab, softcap)
+        pairs = zip(*([x, *torch.autograd.grad(x, (hidden, head))] for x in (got, wanted)))
+        print(dtype, max(((a - b).float().norm() / b.float().norm()).item() for a, b in pairs))
+"""
+SHARED_MEMORY = {
+    75: 65_536,
+    80: 166_912,
+    86: 101_376,
+    89: 101_376,
+    90: 232_448,
+    120: 101_376,
+    "gfx942": 65_536,
+}
+
+
+def test_in_the_interpreter_it_agrees_with_the_reference():
+    variables = os.environ | {"TRITON_INTERPRET": "1"}
+    output = subprocess.check_output([sys.executable, "-c", INTERPRETED], env=variables, text=True)
+    results = [line.split() for line in output.splitlines()]
+    assert len(results) == 6
+    for dtype, error in results:
+        assert float(error) < (1e-5 if dtype == "torch.float32" else 5e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_it_compiles_within_each_cards_shared_memory(arch):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from lmkiln.kernels.loss_triton import BLOCK, WARPS, cross_entropy_rows
+
+    constants = {"VOCAB": 50_257, "PADDED": 50_304, "SOFTCAP": 15.0, "BLOCK": BLOCK}
+    pointers = {"logits": "*fp16" if arch == 75 else "*bf16", "targets": "*i64", "losses": "*fp32"}
+    aligned = {(index,): [["tt.divisibility", 16]] for index in range(3)}  # as in a real launch
+    source = ASTSource(
+        cross_entropy_rows, pointers | dict.fromkeys(constants, "constexpr"), constants, aligned
+    )
+    target = GPUTarget("hip", arch, 64) if arch == "gfx942" else GPUTarget("cuda", arch, 32)
+    kernel = triton.compile(source, target=target, options={"num_warps": WARPS})
+    assert kernel.asm["hsaco" if arch == "gfx942" else "cubin"]
+    assert kernel.metadata.shared <= SHARED_MEMORY[arch]

@@ -1,0 +1,153 @@
+"""The whole pipeline through real DVC and torchrun. One run is made, and each test copies it."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from lmkiln.pipeline.code import LIBRARY
+from tests.helpers import Workspace, read_log, stages_run
+
+EVERY_STAGE = {"download", "tokenizer", "tokenize", "tune", "train", "evaluate", "sample"}
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    workspace = Workspace.create(tmp_path_factory.mktemp("first") / "my répertoire")
+    assert workspace.lmkiln("status").count("has not run") == len(EVERY_STAGE)
+    return workspace, workspace.lmkiln("run")
+
+
+@pytest.fixture
+def workspace(first, tmp_path):
+    """A finished workspace that imports its own copy of the library, which a test may edit."""
+    shutil.copytree(first[0].root, tmp_path / "workspace")
+    shutil.copytree(LIBRARY / "lmkiln", tmp_path / "lmkiln")
+    return Workspace(tmp_path / "workspace", PYTHONPATH=str(tmp_path))
+
+
+def edit_code(workspace, name):
+    with (workspace.root.parent / "lmkiln" / name).open("a") as file:
+        file.write("EDITED = True\n")
+
+
+def test_a_run_leaves_every_output_and_tells_of_them(first):
+    workspace, output = first
+    assert stages_run(output) == EVERY_STAGE
+    log, scores = read_log(workspace.root), workspace.read("eval/metrics.json")
+    assert len(log) == 20 and log[-1]["loss"] < log[0]["loss"] - 1
+    assert scores["val_loss"] == pytest.approx(workspace.read("train/metrics.json")["val_loss"])
+    assert workspace.read("plan.json")["trials"][0]["verdict"] == "chosen"
+    assert [s["prompt"] for s in workspace.read("samples.json")][1] == "We must"
+    summary = output[output.rindex("Validation loss") :]
+    assert f"{scores['val_bpb']:.4f} bits per byte" in summary
+    assert "The state of our Union is" in summary and "artifacts/model" in summary
+    assert "\x1b" not in output and "Warning" not in output and "WARNING" not in output
+
+
+def test_dvc_shows_the_metrics_the_curve_and_the_graph(workspace):
+    shown = json.loads(workspace.dvc("metrics", "show", "--json"))[""]["data"]
+    assert shown["artifacts/eval/metrics.json"]["data"] == workspace.read("eval/metrics.json")
+    workspace.dvc("plots", "show")
+    assert (
+        f"{read_log(workspace.root)[3]['loss']:.5f}"
+        in (workspace.root / "dvc_plots/index.html").read_text()
+    )
+    assert '"tune" -> "train"' in workspace.dvc("dag", "--dot")
+    assert workspace.dvc("config", "core.analytics").strip() == "false"
+
+
+def test_what_is_not_the_recipe_never_retrains(workspace):
+    workspace.set("train.tokens=5.12K", "train.lr=0.015")  # the same values, written otherwise
+    edit_code(workspace, "pipeline/status.py")
+    assert stages_run(workspace.dvc("repro")) == set()
+
+    workspace.set("sample.temperature=0.1", "hardware.micro_batch=2")
+    edit_code(workspace, "evaluation/validation.py")
+    status = " ".join(workspace.lmkiln("status").split())
+    assert "train up to date" in status
+    assert "sample stale: sample.temperature: 0.8 -> 0.1" in status
+    assert "evaluate stale: lmkiln/evaluation/validation.py changed" in status
+    assert stages_run(workspace.dvc("repro")) == {"tune", "evaluate", "sample"}
+
+
+def test_another_machine_tunes_again_and_does_not_retrain(workspace):
+    workspace.variables["CXX"] = "no-such-compiler"
+    assert "this is another machine" in workspace.lmkiln("status")
+    output = workspace.lmkiln("run")
+    assert stages_run(output) == {"tune"}
+    assert "apt install g++" in output
+    workspace.set("hardware.compile=true")
+    assert "There is no compiler" in workspace.lmkiln("run", code=2)
+
+
+def test_the_learning_rate_retrains_and_an_edit_meanwhile_is_not_recorded(workspace):
+    original = workspace.weights()
+    workspace.set("train.lr=0.03")
+    assert "train.lr: 0.015 -> 0.03" in workspace.lmkiln("status")
+    with workspace.start("dvc", "repro", "train") as process:
+        assert any(line.startswith("Running stage 'train'") for line in process.stdout)
+        workspace.set("train.lr=0.05")
+        process.communicate()
+    assert process.returncode == 0
+    assert read_log(workspace.root)[0]["lr"] == 0.03 and workspace.weights() != original
+    assert "train.lr: 0.03 -> 0.05" in workspace.lmkiln("status")
+
+    workspace.set("train.lr=auto")
+    assert stages_run(workspace.dvc("repro")) == set()
+    assert workspace.weights() == original
+
+
+def test_model_code_retrains_and_a_terminal_gets_bars(workspace):
+    edit_code(workspace, "model/transformer.py")
+    assert "transformer.py changed after" in workspace.dvc("repro", "-sf", "train", code=2)
+    workspace.variables |= {"TERM": "xterm", "COLUMNS": "120"}
+    reader, terminal = pty.openpty()
+    with workspace.start("lmkiln", "run", "train", stdout=terminal) as process:
+        os.close(terminal)
+        screen = subprocess.run(["cat"], stdin=reader, capture_output=True).stdout.decode()
+    os.close(reader)
+    assert process.returncode == 0
+    assert "Running stage 'train'" in screen
+    assert any(
+        "━" in line and "loss" in line and "tokens/s" in line for line in screen.splitlines()
+    )
+
+
+def test_an_experiment_overrides_a_key(workspace):
+    workspace.dvc("exp", "run", "-S", "train.lr=2e-2", "-n", "faster")
+    assert read_log(workspace.root)[0]["lr"] == 0.02
+    rows = workspace.dvc("exp", "show", "--csv").splitlines()
+    loss = workspace.read("eval/metrics.json")["val_loss"]
+    assert any(row.startswith("faster") and str(loss) in row for row in rows)
+
+
+def test_plain_dvc_refuses_a_wrong_key_before_any_expensive_stage(workspace):
+    (workspace.root / "params.yaml").write_text("train:\n  batch_token: 512\n")
+    output = workspace.dvc("repro", code=2)
+    assert "Did you mean train.batch_tokens?" in output and "Traceback" not in output
+    assert stages_run(output) == set()
+
+
+def test_an_archive_without_git_runs(tmp_path):
+    workspace = Workspace.create(tmp_path / "archive")
+    shutil.rmtree(workspace.root / ".git")
+    assert stages_run(workspace.lmkiln("run", "download")) == {"download"}
+
+
+@pytest.mark.parametrize(
+    ("modules", "heavy"),
+    [
+        ("lmkiln.cli.main", "pydantic rich torch dvc"),
+        ("stages.recipe, lmkiln.cli.setup, lmkiln.cli.run", "torch dvc"),
+        ("stages.probe, stages.tune, stages.train, stages.evaluate", "dvc prefect datasets triton"),
+    ],
+)
+def test_imports_stay_light(modules, heavy):
+    code = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=LIBRARY.parent)
+    assert not set(loaded.split()) & set(heavy.split())

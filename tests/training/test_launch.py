@@ -1,0 +1,44 @@
+"""A plan never changes the mathematics: shown through real torchrun."""
+
+import pytest
+
+from lmkiln.errors import LmkilnError
+from lmkiln.training.launch import launch
+from tests.helpers import read_log
+
+
+@pytest.fixture(scope="module")
+def reference(new_job):
+    root, job = new_job()
+    launch(job)
+    log = read_log(root)
+    assert [row["step"] for row in log] == list(range(1, 101))
+    assert log[-1]["loss"] < log[0]["loss"] - 2
+    return log
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        {"micro_batch": 3, "recompute": True, "attention": "math"},
+        {"processes": 2, "micro_batch": 4},
+        {"processes": 3, "micro_batch": 2},  # 3, 3 and 2 sequences; one rank has no validation
+    ],
+    ids=["micro-batch 3", "2 processes", "3 processes"],
+)
+def test_loss_curves_agree_over_100_steps(plan, reference, new_job, capfd):
+    root, job = new_job(**plan)
+    launch(job)
+    log = read_log(root)
+    assert [row["lr"] for row in log] == [row["lr"] for row in reference]
+    assert [row["loss"] for row in log] == pytest.approx([r["loss"] for r in reference], abs=1e-3)
+    assert log[-1]["val_loss"] == pytest.approx(reference[-1]["val_loss"], abs=1e-3)
+    assert capfd.readouterr().err == ""
+
+
+def test_a_ranks_refusal_arrives_without_a_traceback(new_job, capfd):
+    root, job = new_job()
+    (root / "artifacts/shards/train/train_000000.bin").write_bytes(b"")
+    with pytest.raises(LmkilnError, match=r"train_000000\.bin is missing, or too short"):
+        launch(job)
+    assert capfd.readouterr().err == ""

@@ -1,0 +1,131 @@
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lmkiln.errors import LmkilnError
+from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.ranks import Rank
+from lmkiln.model.config import ModelConfig
+from lmkiln.model.transformer import Execution, Transformer
+from lmkiln.training.config import TrainConfig
+from lmkiln.training.step import Trainer
+from tests.helpers import ARCHS, random_model
+
+RANK = Rank(torch.device("cpu"))
+
+
+def trainer_of(model, optimizer="muon", **plan):
+    settings = TrainConfig(batch_tokens=256, optimizer=optimizer).resolved(model.shape)
+    return Trainer(copy.deepcopy(model), settings, Plan(**{"micro_batch": 8} | plan), RANK)
+
+
+def batch():
+    return torch.randint(300, (2, 8, 32)).unbind()
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_an_adamw_step_is_plain_pytorchs(arch):
+    model, (inputs, targets) = random_model(arch), batch()
+    trainer = trainer_of(model, "adamw", micro_batch=3, recompute=True, attention="flash")
+    groups = [
+        {"params": [w for w in model.parameters() if w.ndim == 2], "weight_decay": 0.1},
+        {"params": [w for w in model.parameters() if w.ndim == 1], "weight_decay": 0.0},
+    ]
+    plain = torch.optim.AdamW(groups, trainer.settings.lr / 2, betas=(0.9, 0.95))
+    wanted = torch.nn.functional.cross_entropy(model.logits(model(inputs)).mT, targets)
+    wanted.backward()
+    wanted_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    plain.step()
+
+    loss, norm = trainer.backward(inputs, targets)
+    trainer.update(norm, lr_factor=0.5)
+    assert (loss, norm) == pytest.approx((wanted.item(), wanted_norm.item()), rel=1e-5)
+    for ours, theirs in zip(trainer.model.parameters(), model.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+        clear = theirs.grad.abs() > 1e-6  # Adam turns rounding noise near zero into whole steps
+        torch.testing.assert_close(ours[clear], theirs[clear])
+
+
+def test_an_fp16_overflow_repeats_the_step_with_a_lower_scale():
+    model, data = random_model("modern"), batch()
+    half = trainer_of(model, precision="fp16")
+    half.loss_scale.value = 2.0**30
+    assert half.backward(*data) == pytest.approx(trainer_of(model).backward(*data), rel=5e-3)
+    assert 1 < half.loss_scale.value < 2.0**30
+
+
+def limit_to(trainer, sequences, monkeypatch):
+    """Stands in for a card on which another program has taken the rest of the memory."""
+    real = trainer.model.loss
+
+    def loss(inputs, targets, execution):
+        result = real(inputs, targets, execution)
+        if len(inputs) > sequences:
+            result.backward()  # leaves a part of a gradient behind
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return result
+
+    monkeypatch.setattr(trainer.model, "loss", loss)
+
+
+def test_running_out_of_memory_lowers_the_micro_batch_and_nothing_else(monkeypatch, capsys):
+    model, data = random_model("modern"), batch()
+    roomy, tight = trainer_of(model), trainer_of(model)
+    limit_to(tight, 3, monkeypatch)
+    assert tight.backward(*data) == pytest.approx(roomy.backward(*data))
+    torch.testing.assert_close(tight.gradients.values, roomy.gradients.values)
+    assert tight.plan.micro_batch == 2
+    assert "ran out of memory, and goes on" in capsys.readouterr().out
+
+
+def test_when_nothing_fits_the_error_says_what_to_shrink(monkeypatch):
+    trainer = trainer_of(random_model("modern"))
+    limit_to(trainer, 0, monkeypatch)
+    with pytest.raises(LmkilnError, match=r"lower model\.context"):
+        trainer.backward(*batch())
+    assert trainer.plan.recompute
+
+
+def test_micro_batches_never_read_a_value_back_from_the_device():
+    class Operations(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            seen.add(function.__name__.split(".")[0])
+            return function(*arguments, **(keywords or {}))
+
+    trainer, data, seen = trainer_of(random_model("modern"), micro_batch=2), batch(), set()
+    with Operations():
+        trainer.accumulate(*data)
+    assert "mm" in seen
+    assert not seen & {"_local_scalar_dense", "nonzero", "masked_select", "is_nonzero", "equal"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_124m_forward_and_backward_capture_as_one_graph(arch):
+    config = ModelConfig(arch=arch, layers=12, heads=12, width=768, context=1024)
+    with torch.device("meta"):
+        model, tokens = Transformer(config.shape(50_257)), torch.zeros(8, 1024, dtype=torch.long)
+    execution = replace(Execution(), dtype=torch.bfloat16)
+    captured = torch.compile(model.loss, fullgraph=True, backend="aot_eager")
+    captured(tokens, tokens, execution).backward()
+    assert all(weight.grad is not None for weight in model.parameters())
+
+
+@pytest.mark.slow
+def test_compiling_changes_nothing_and_happens_once_for_uneven_micro_batches():
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+    model, data = random_model("modern", layers=3), batch()
+    eager = trainer_of(model)
+    compiled = trainer_of(model, micro_batch=3, compile=True, attention="flash")
+    for factor in (1.0, 0.5):
+        results = [trainer.backward(*data) for trainer in (eager, compiled)]
+        assert results[1] == pytest.approx(results[0], rel=1e-4)
+        for trainer in (eager, compiled):
+            trainer.update(results[0][1], factor)
+    assert counters["stats"]["unique_graphs"] == 2  # one block, and the loss rows

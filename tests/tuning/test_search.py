@@ -1,0 +1,137 @@
+"""Selection on described cards, with trials that are computed instead of run."""
+
+import pytest
+
+from lmkiln.errors import LmkilnError
+from lmkiln.hardware.cards import CARDS
+from lmkiln.hardware.config import HardwareConfig
+from lmkiln.hardware.machine import AllReduce, Device
+from lmkiln.model.config import ModelConfig
+from lmkiln.training.config import TrainConfig
+from lmkiln.tuning.estimate import predict_memory
+from lmkiln.tuning.options import options_for
+from lmkiln.tuning.search import DoesNotFit, Search
+from lmkiln.tuning.trial import Trial
+from lmkiln.tuning.workload import workload_of
+
+MODEL = ModelConfig(layers=12, heads=6, width=768, context=1024)
+LONG = workload_of(MODEL, TrainConfig(tokens=10**10, batch_tokens=2**19), 50_257)
+RTX = CARDS["4090"].machine()
+MAC = RTX.model_copy(
+    update={
+        "triton": None,
+        "accelerators": [Device(type="mps", name="M2", memory_bytes=2**34, native_bf16=True)],
+    }
+)
+
+
+def search(machine=RTX, fault=lambda plan: None, workload=LONG, all_reduce=None, **pins):
+    def run(plan):
+        if verdict := fault(plan):
+            return Trial(plan=plan, verdict=verdict, reason="injected", seconds=10.0)
+        speed = 1e5 * plan.processes * plan.micro_batch / (plan.micro_batch + 0.2)
+        speed *= (0.2 if plan.precision == "fp32" else 1) * (1.5 if plan.compile else 1)
+        speed *= (0.5 if plan.attention == "math" else 1) * (0.75 if plan.recompute else 1)
+        return Trial(plan=plan, verdict="ok", tokens_per_second=speed, seconds=10.0)
+
+    pins = HardwareConfig(**pins)
+    budget = None if pins.tune_seconds == "auto" else pins.tune_seconds
+    return Search(workload, options_for(workload, pins, machine, all_reduce), run, budget)
+
+
+@pytest.mark.parametrize("name", CARDS)
+def test_each_card_gets_a_plan_that_suits_and_fits_it(name):
+    plan = search(CARDS[name].machine()).choose()
+    wanted = ("fp16", "efficient") if name == "t4" else ("bf16", "flash")
+    assert (plan.precision, plan.attention) == wanted
+    assert (plan.loss, plan.compile, plan.recompute) == ("triton", True, False)
+    assert plan.micro_batch == 8  # the smallest within 3% of the best that was seen
+    assert predict_memory(LONG, plan) < CARDS[name].memory_mib * 2**20
+
+
+def test_eight_cards_are_all_used_and_a_mac_needs_no_triton():
+    assert search(CARDS["h100"].machine(8)).choose().processes == 8
+    plan = search(MAC).choose()
+    assert (plan.device, plan.precision, plan.loss) == ("mps", "bf16", "torch")
+
+
+def test_memory_shrinks_the_micro_batch_then_recomputes_then_gives_up():
+    plan = search(fault=lambda p: p.micro_batch > 6 and "out of memory").choose()
+    assert (plan.micro_batch, plan.recompute) == (4, False)
+    plan = search(
+        fault=lambda p: (p.micro_batch > 1 or not p.recompute) and "out of memory"
+    ).choose()
+    assert (plan.micro_batch, plan.recompute) == (1, True)
+    with pytest.raises(DoesNotFit, match=r"lower model\.width"):
+        search(fault=lambda p: "out of memory").choose()
+    with pytest.raises(DoesNotFit, match=r"set hardware\.micro_batch to auto"):
+        search(fault=lambda p: "out of memory", micro_batch=64).choose()
+
+
+def test_the_first_trial_is_predicted_to_fit_the_bound():
+    tuner = search(memory_gb=5)
+    tuner.choose()
+    first = next(iter(tuner.trials))
+    doubled = first.but(micro_batch=2 * first.micro_batch)
+    assert predict_memory(LONG, first) <= 5 * 2**30 < predict_memory(LONG, doubled)
+
+
+def test_a_kernel_that_fails_gives_way_to_smaller_tiles_with_the_reason_kept():
+    def fault(plan):
+        return plan.attention not in ("flex-small", "math") and "failed"
+
+    tuner = search(CARDS["h100"].machine(), fault)
+    assert tuner.choose().attention == "flex-small"
+    flex = [trial for plan, trial in tuner.trials.items() if plan.attention == "flex"]
+    assert flex and all((t.verdict, t.reason) == ("failed", "injected") for t in flex)
+    assert options_for(LONG, HardwareConfig(), RTX).attention[-3:] == ["flex-small", "flex", "math"]
+
+
+@pytest.mark.parametrize("verdict", ["wrong", "failed", "hung"])
+def test_a_bad_fast_path_is_dropped_unless_it_is_pinned(verdict):
+    def fault(plan):
+        return (plan.precision == "bf16" or plan.compile) and verdict
+
+    plan = search(fault=fault).choose()
+    assert (plan.precision, plan.attention, plan.compile) == ("fp32", "efficient", False)
+    with pytest.raises(LmkilnError, match="No plan works on cuda: injected"):
+        search(fault=fault, precision="bf16").choose()
+
+
+def test_a_short_run_gets_few_trials_and_no_compilation():
+    tuner = search(workload=LONG.model_copy(update={"steps": 20}))
+    assert not tuner.choose().compile
+    assert sum(trial.seconds for trial in tuner.trials.values()) == 20
+    reasons = " ".join(trial.reason for trial in tuner.trials.values())
+    assert "budget is spent" in reasons and "would not repay" in reasons
+
+
+def test_without_a_compiler_auto_runs_eagerly():
+    plan = search(RTX.model_copy(update={"compiler": None})).choose()
+    assert (plan.compile, plan.loss) == (False, "torch")
+
+
+@pytest.mark.parametrize(
+    ("machine", "pins", "cause"),
+    [
+        (CARDS["t4"].machine(), {"precision": "bf16"}, "T4. It has no bf16"),
+        (CARDS["t4"].machine(), {"attention": "flash"}, "It has efficient, math"),
+        (RTX.model_copy(update={"compiler": None}), {"compile": True}, "apt install g"),
+        (RTX, {"device": "mps"}, "this machine has none"),
+        (RTX, {"processes": 2}, "this machine has 1"),
+        (RTX, {"precision": "fp32", "attention": "flash"}, "cannot run in hardware.precision fp32"),
+        (MAC, {"loss": "triton"}, "needs a CUDA or ROCm card"),
+    ],
+)
+def test_an_impossible_pin_is_refused_before_any_trial(machine, pins, cause):
+    with pytest.raises(LmkilnError, match=cause):
+        search(machine, **pins)
+
+
+def test_the_all_reduce_check_decides_how_cards_talk():
+    pair = CARDS["4090"].machine(2)
+    retried = AllReduce(peer_to_peer=False, bytes_per_second=1e9)
+    assert not search(pair, all_reduce=retried).choose().peer_to_peer
+    with pytest.raises(LmkilnError, match=r"wrong sum.*hardware\.processes=1"):
+        search(pair, all_reduce=AllReduce(failures=["wrong sum"]))
+    assert search(pair, all_reduce=AllReduce(), processes=1).choose().processes == 1

@@ -1,0 +1,89 @@
+"""Real trials, in real processes."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+from lmkiln.hardware.config import HardwareConfig
+from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.ranks import Rank
+from lmkiln.model.config import ModelConfig
+from lmkiln.training.config import TrainConfig
+from lmkiln.training.optimizer import Optimizer
+from lmkiln.training.step import Trainer
+from lmkiln.tuning import trial
+from lmkiln.tuning.estimate import predict_memory
+from lmkiln.tuning.search import DoesNotFit
+from lmkiln.tuning.tune import current_plan, read_tuning, tune
+from lmkiln.tuning.workload import workload_of
+from tests.helpers import ARCHS
+
+WORKLOAD = workload_of(
+    ModelConfig(layers=2, width=64, context=64), TrainConfig(batch_tokens=512), 300
+)
+QUICK = HardwareConfig(tune_seconds=0)
+
+
+def faulty(workload, plan, reference, rank):
+    """Flash crashes; the update has no room above 4 sequences, and validation none above 2."""
+
+    def refuse(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    if plan.attention == "flash":
+        os.kill(os.getpid(), signal.SIGSEGV)
+    if plan.micro_batch > 4:
+        Optimizer.step = refuse
+    if plan.micro_batch > 2:
+        Trainer.validate = refuse
+    return trial.measure(workload, plan, reference, rank)
+
+
+def test_faults_cost_one_trial_each_and_are_recorded(here, tmp_path, capsys):
+    tuning = tune(WORKLOAD, QUICK.model_copy(update={"precision": "fp32"}), here, faulty)
+    tried = [t for t in tuning.trials if t.verdict != "skipped"]
+    assert [(t.plan.attention, t.plan.micro_batch, t.verdict) for t in tried] == [
+        ("flash", 8, "failed"),
+        ("math", 8, "out of memory"),
+        ("math", 4, "out of memory"),
+        ("math", 2, "chosen"),
+    ]
+    assert tried[-1].tokens_per_second > 0 and tried[-1].memory_bytes > 0 and tried[-1].error < 1e-4
+    assert "failed: crashed with SIGSEGV" in capsys.readouterr().out
+    tuning.write(tmp_path / "plan.json")
+    assert read_tuning(tmp_path / "plan.json") == tuning
+
+
+def test_memory_gb_is_honoured_on_a_cpu_with_several_processes(here):
+    tuning = tune(WORKLOAD, HardwareConfig(tune_seconds=0, memory_gb=0.005, processes=2), here)
+    (chosen,) = (t for t in tuning.trials if t.verdict == "chosen")
+    assert chosen.plan.micro_batch < 4
+    assert chosen.memory_bytes <= 0.005 * 2**30
+
+
+def test_a_model_that_cannot_fit_is_recorded_and_raised_only_for_training(here):
+    tuning = tune(WORKLOAD, HardwareConfig(memory_gb=0.0001), here)
+    with pytest.raises(DoesNotFit, match=r"raise hardware\.memory_gb"):
+        tuning.require_plan()
+
+
+def test_another_machines_plan_is_not_used(here, tmp_path):
+    tuning, path = tune(WORKLOAD, QUICK, here), tmp_path / "plan.json"
+    odd = tuning.plan.but(micro_batch=7)
+    tuning.model_copy(update={"plan": odd}).write(path)
+    assert current_plan(path, WORKLOAD, QUICK, here) == odd
+    tuning.model_copy(update={"plan": odd, "fingerprint": "elsewhere"}).write(path)
+    assert current_plan(path, WORKLOAD, QUICK, here) == tuning.plan
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("keys", [{}, {"recompute": True}, {"precision": "bf16"}], ids=str)
+def test_predicted_memory_is_near_the_allocators_peak(arch, keys, monkeypatch):
+    monkeypatch.setattr(trial, "seconds_each", lambda *_, **__: 1.0)
+    model = ModelConfig(arch=arch, layers=3, context=128)
+    workload = workload_of(model, TrainConfig(batch_tokens=512), 1000)
+    plan = Plan(micro_batch=4, attention="flash", **keys)
+    measured = trial._time_step(workload, plan, Rank(torch.device("cpu"))).memory_bytes
+    assert predict_memory(workload, plan) == pytest.approx(measured, rel=0.15)

@@ -1,0 +1,54 @@
+"""A faulty device is stood in for by breaking one operation after the reference is computed."""
+
+import pytest
+import torch
+
+from lmkiln.hardware.isolation import Failure
+from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.ranks import Rank
+from lmkiln.kernels import attention
+from lmkiln.model import decoding
+from lmkiln.model.config import ModelConfig
+from lmkiln.training.config import TrainConfig
+from lmkiln.tuning.verify import TOLERANCE, reference_results, verify
+from lmkiln.tuning.workload import workload_of
+from tests.helpers import ARCHS
+
+RANK = Rank(torch.device("cpu"))
+REAL_SDPA = attention._sdpa
+
+
+def workload(arch="modern"):
+    return workload_of(ModelConfig(arch=arch, width=64, context=32), TrainConfig(), 300)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(("precision", "micro_batch"), [("fp32", 1), ("bf16", 4), ("fp16", 3)])
+def test_a_sound_device_passes_with_room_to_spare(arch, precision, micro_batch):
+    plan = Plan(precision=precision, micro_batch=micro_batch, attention="flash")
+    error = verify(workload(arch), plan, RANK, reference_results(workload(arch)))
+    assert 0 < error < TOLERANCE[precision] / 1.5
+
+
+def gradient_off_by_a_tenth(*arguments, **keywords):
+    result = REAL_SDPA(*arguments, **keywords)
+    return result + 0.1 * (result - result.detach())
+
+
+FAULTS = {
+    "forward pass": (attention, "_sdpa", lambda q, k, v, **_: v),
+    "gradient of blocks.0.qkv.weight": (attention, "_sdpa", gradient_off_by_a_tenth),
+    "update of embedding": (torch, "_fused_adamw_", lambda *_, **__: None),
+    "update of blocks.0.qkv.weight": (torch, "baddbmm", lambda x, *_, **__: x * 0),
+    "decoding": (decoding, "inference_attention", lambda q, k, v: q),
+    "sampling drew id 0": (torch, "multinomial", lambda *_, **__: torch.tensor([0])),
+}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("operation", FAULTS)
+def test_a_faulty_operation_is_named(operation, precision, monkeypatch):
+    reference = reference_results(workload())
+    monkeypatch.setattr(*FAULTS[operation])
+    with pytest.raises(Failure, match=operation):
+        verify(workload(), Plan(micro_batch=2, precision=precision), RANK, reference)
