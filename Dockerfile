@@ -16,7 +16,7 @@ COPY . /usr/src/lmkiln
 RUN python3 -m venv /opt/lmkiln \
  && /opt/lmkiln/bin/pip install --no-cache-dir uv \
  && /opt/lmkiln/bin/uv pip install --no-cache --compile-bytecode --python /opt/lmkiln \
-      -c /usr/src/lmkiln/${CONSTRAINTS} /usr/src/lmkiln
+      -c /usr/src/lmkiln/${CONSTRAINTS} "/usr/src/lmkiln[s3]"
 
 # Measurements and compiled kernels are kept in the volume, so they outlive the container.
 ENV PATH=/opt/lmkiln/bin:$PATH \

@@ -6,14 +6,14 @@ BIN := $(abspath $(VENV))/bin
 CONSTRAINTS ?= $(shell $(PYTHON) -I src/lmkiln/hardware/nvidia.py)
 UV = $(or $(shell command -v uv),.tools/bin/uv)
 
-.PHONY: setup run test test-all test-core lint gpu-check docker-check constraints uv
+.PHONY: setup run test test-all test-core lint gpu-check docker-check constraints uv seaweedfs
 
 setup: $(VENV)/$(CONSTRAINTS)
 
 # A copy of the pins marks what is installed.
 $(VENV)/$(CONSTRAINTS): $(CONSTRAINTS) pyproject.toml | uv
 	test -x "$(BIN)/python" || "$(UV)" venv --python "$(PYTHON)" "$(VENV)"
-	"$(UV)" pip install --quiet --python "$(VENV)" --compile-bytecode -c $(CONSTRAINTS) -e ".[dev]"
+	"$(UV)" pip install --quiet --python "$(VENV)" --compile-bytecode -c $(CONSTRAINTS) -e ".[dev,s3]"
 	rm -f "$(VENV)"/constraints*.txt && cp $(CONSTRAINTS) "$@"
 
 uv:
@@ -28,9 +28,15 @@ test: setup
 	"$(BIN)/pytest" -n 2 -m "not slow"
 
 # The slow checks: other programs, other installs, and compilation.
-test-all: test
-	UV="$(UV)" "$(BIN)/pytest" -n 2 -m slow
+test-all: test seaweedfs
+	UV="$(UV)" PATH="$$PATH:$(abspath .tools/seaweedfs/bin)" "$(BIN)/pytest" -n 2 -m slow
 	$(MAKE) test-core VENV=.venv-cuda12 CONSTRAINTS=constraints-cuda12.txt
+
+# The S3 server of the tests. Without it, and without a conda to fetch it, those tests are skipped.
+CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
+seaweedfs:
+	$(if $(CONDA),test -x .tools/seaweedfs/bin/weed || "$(CONDA)" create --quiet --yes \
+		--prefix "$(abspath .tools/seaweedfs)" --override-channels -c conda-forge seaweedfs)
 
 # What touches torch, without DVC. test-all runs it on the oldest torch that is supported.
 test-core: setup

@@ -13,6 +13,7 @@ stages:
       - artifacts/recipe/tokenize.json: {cache: false}
       - artifacts/recipe/tune.json: {cache: false}
       - artifacts/recipe/train.json: {cache: false}
+      - artifacts/recipe/launch.json: {cache: false}
       - artifacts/recipe/evaluate.json: {cache: false}
       - artifacts/recipe/sample.json: {cache: false}
 

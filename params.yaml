@@ -59,5 +59,12 @@ hardware:
   loss: auto              # triton | torch
   compile: auto           # true | false
   recompute: auto         # true | false: activations are computed twice to save memory
+  shard: auto             # true | false: the processes split the model between them, by FSDP2
   memory_gb: auto         # bound on one process's tensors
   tune_seconds: auto      # time for trials; auto is a tenth of the run, at most 600
+
+checkpoint:
+  every_seconds: 300      # also on SIGTERM, SIGINT and SIGUSR1, and at the end
+  keep: 3                 # the newest ones, here and in shared storage
+  restarts: 3             # after a rank dies or hangs
+  hang_seconds: 900       # without progress, compilation included, before a job counts as hung

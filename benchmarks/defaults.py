@@ -6,6 +6,7 @@ Trains short runs on the demo corpus at a third of the defaults, the defaults, a
 import contextlib
 import io
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -49,6 +50,7 @@ def val_loss(root: Path, arch: Arch, optimizer: OptimizerName, width: int, facto
     job = training_job(model, settings.model_copy(update=rates), plan, here, root)
     with contextlib.redirect_stdout(io.StringIO()):
         train(job, Rank(torch.device("cpu")))
+    shutil.rmtree(job.run_folder)
     return float(json.loads((root / paths.TRAIN / "metrics.json").read_bytes())["val_loss"])
 
 

@@ -1,24 +1,26 @@
-"""Train the model under torchrun."""
+"""Train the model under torchrun, from its last checkpoint if it has one."""
 
+from lmkiln.checkpoint.config import CheckpointConfig
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.probe import probe
 from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.jobs import training_job
 from lmkiln.pipeline.stage import Recipe, run_stage
+from lmkiln.pipeline.training import train_resumably
 from lmkiln.training.config import TrainSettings
-from lmkiln.training.launch import launch
 from lmkiln.tuning.tune import current_plan
 from lmkiln.tuning.workload import read_workload
 
 
 def main() -> None:
-    recipe, here = Recipe("train"), probe()
+    recipe, launch, here = Recipe("train"), Recipe("launch"), probe()
     # The pins and the plan are read without being dependencies: neither may make a model stale.
-    pins = Recipe("tune").section("hardware", HardwareConfig)
+    pins = launch.section("hardware", HardwareConfig)
     plan = current_plan(paths.PLAN, read_workload(paths.WORKLOAD), pins, here)
     model, train = recipe.section("model", ModelConfig), recipe.section("train", TrainSettings)
-    launch(training_job(model, train, plan, here))
+    job = training_job(model, train, plan, here)
+    train_resumably(job, recipe, launch.section("checkpoint", CheckpointConfig))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """Small models and workspaces that many tests share."""
 
+import contextlib
 import json
 import os
+import shutil
+import socket
 import subprocess
-import sys
 import time
-from pathlib import Path
 
+import psutil
 import torch
 
 from lmkiln.model.config import ModelConfig
@@ -16,7 +18,6 @@ from lmkiln.pipeline.params_file import parse_assignments, set_params
 from lmkiln.pipeline.workspace import create_workspace
 
 ARCHS = ["modern", "gpt2", "llama"]
-BIN = Path(sys.executable).parent
 TINY = [
     "data.tokens=60K",
     "data.val_tokens=1K",
@@ -75,7 +76,10 @@ class Workspace:
         variables = os.environ | self.variables | (environment() if program == "dvc" else {})
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
         return subprocess.Popen(
-            [BIN / program, *arguments], cwd=self.root, env=variables, **options
+            [shutil.which(program, path=environment()["PATH"]), *arguments],
+            cwd=self.root,
+            env=variables,
+            **options,
         )
 
     def call(self, program, *arguments, code=0):
@@ -101,3 +105,26 @@ def stages_run(output):
     """The stages that DVC executed, apart from the two that always run."""
     started = (line for line in output.splitlines() if line.startswith("Running stage '"))
     return {line.split("'")[1] for line in started} - {"recipe", "probe"}
+
+
+def live_steps(root):
+    """How far the workspace's running job has got."""
+    logs = (root / ".lmkiln/checkpoints").glob("*/log.jsonl")
+    newest = max(logs, key=lambda path: path.stat().st_mtime, default=None)
+    return newest.read_text().count("\n") if newest else 0
+
+
+def family(process):
+    """A command's descendants, by the module that each runs."""
+    found = {}
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error, ValueError):
+            words = child.cmdline()
+            found.setdefault(words[words.index("-m") + 1], []).append(child)
+    return found
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

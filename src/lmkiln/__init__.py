@@ -1,1 +1,6 @@
 """Pretrain small language models: one recipe, any hardware."""
+
+import os
+
+# Read before the seconds that torch takes to import, in which the parent may die unnoticed.
+FIRST_PARENT = os.getppid()

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -14,7 +14,9 @@ class Report(Protocol):
 
 
 def say(text: str = "") -> None:
-    print(text, flush=True)
+    """Never fails: a closed terminal must not keep a run from saving."""
+    with suppress(OSError):
+        print(text, flush=True)
 
 
 def warn(text: str) -> None:
@@ -59,12 +61,12 @@ def table(rows: Sequence[Sequence[str]]) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int, *, show: bool = True) -> Iterator[Report]:
+def progress(title: str, total: int, *, start: int = 0, show: bool = True) -> Iterator[Report]:
     """Yield a function that takes the amount done so far, and a note to show beside it."""
     if not show:
         yield lambda done, note="": None
     elif not sys.stdout.isatty():
-        yield _Lines(title, total)
+        yield _Lines(title, total, start)
     else:
         columns = (
             TextColumn(title),
@@ -74,16 +76,16 @@ def progress(title: str, total: int, *, show: bool = True) -> Iterator[Report]:
             TimeRemainingColumn(elapsed_when_finished=True),
         )
         with Progress(*columns, refresh_per_second=2) as bar:
-            task = bar.add_task("", total=total)
+            task = bar.add_task("", total=total, completed=start)
             yield lambda done, note="": bar.update(task, completed=done, description=note)
 
 
 class _Lines:
     """Progress for a log file: a line each tenth of the way, and at least one a minute."""
 
-    def __init__(self, title: str, total: int) -> None:
+    def __init__(self, title: str, total: int, start: int) -> None:
         self.title, self.total = title, total
-        self.shown_at, self.shown_done = time.monotonic(), 0
+        self.shown_at, self.shown_done = time.monotonic(), start
 
     def __call__(self, done: int, note: str = "") -> None:
         now = time.monotonic()

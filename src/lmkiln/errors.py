@@ -1,13 +1,22 @@
-"""The one error that is shown to people without a traceback."""
+"""The ways of ending that are shown to people without a traceback."""
 
 import difflib
 from collections.abc import Iterable
 
 EXIT_REFUSED = 2
+EXIT_STOPPED = 130
 
 
 class LmkilnError(Exception):
     """Something the user can mend. The message names the cause and the remedy."""
+
+
+class Stopped(Exception):
+    """Training was asked to stop, and did. The message says how much is saved."""
+
+
+class StageFailed(Exception):
+    """A stage has already said what went wrong. The argument is its exit code."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -1,12 +1,13 @@
-"""Atomic writes, and JSON files that carry a format version."""
+"""Atomic writes, locks, and JSON files that carry a format version."""
 
+import fcntl
 import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from lmkiln.errors import LmkilnError
 
@@ -72,6 +73,18 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
             "Upgrade lmkiln."
         )
     return content
+
+
+def hold_lock(path: Path, *, wait: bool = False) -> IO[bytes]:
+    """Lock until the result is closed or this process dies. Raises BlockingIOError if taken."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = path.open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BaseException:
+        file.close()
+        raise
+    return file
 
 
 def cache_folder() -> Path:

@@ -8,19 +8,27 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import Any
+
+import psutil
+
+from lmkiln import FIRST_PARENT
 
 NO_TELEMETRY = {"DVC_NO_ANALYTICS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 _PR_SET_PDEATHSIG = 1
 
 
-def die_with_parent(how: signal.Signals) -> None:
-    """Arrange for this process to get the signal `how` when its parent ends."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(how))
-    else:
-        threading.Thread(target=_watch_parent, args=(os.getppid(), how), daemon=True).start()
+def die_with_parent(how: signal.Signals, parent: int = FIRST_PARENT) -> None:
+    """Arrange for this process to get the signal `how` when its parent ends, or if it has."""
+    if sys.platform != "linux":
+        threading.Thread(target=_watch_parent, args=(parent, how), daemon=True).start()
+        return
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(how))
+    if os.getppid() != parent:
+        os.kill(os.getpid(), how)
 
 
 def _watch_parent(parent: int, how: signal.Signals) -> None:
@@ -29,25 +37,52 @@ def _watch_parent(parent: int, how: signal.Signals) -> None:
     os.kill(os.getpid(), how)
 
 
-def run_child(
-    command: Sequence[str],
-    environment: Mapping[str, str],
-    *,
-    cwd: Path | None = None,
-    stderr: IO[bytes] | None = None,
-) -> int:
-    """Run a command to its end. If this process is interrupted or killed, the child is stopped."""
-    with subprocess.Popen(
-        command,
-        env={**os.environ, **environment},
-        cwd=cwd,
-        stderr=stderr,
-        # The kernel's request survives exec; a watching thread would not.
-        preexec_fn=(lambda: die_with_parent(signal.SIGTERM)) if sys.platform == "linux" else None,
-    ) as child:
+def unwind_on_signals() -> None:
+    """Treat SIGTERM and SIGUSR1 as Ctrl-C, so that children are stopped and waited for."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.default_int_handler)
+
+
+def start_child(
+    command: Sequence[str], environment: Mapping[str, str], **options: Any
+) -> subprocess.Popen[bytes]:
+    """On Linux the child gets SIGTERM if this process is killed: the request survives exec."""
+    if sys.platform == "linux":
+        options["preexec_fn"] = partial(die_with_parent, signal.SIGTERM, os.getpid())
+    return subprocess.Popen(command, env={**os.environ, **environment}, **options)
+
+
+def descendants(child: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    with suppress(psutil.NoSuchProcess):
+        if child.returncode is None:
+            return psutil.Process(child.pid).children(recursive=True)
+    return []
+
+
+def kill_tree(child: subprocess.Popen[bytes]) -> None:
+    for process in descendants(child):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    child.kill()
+    child.wait()
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def run_child(command: Sequence[str], environment: Mapping[str, str], cwd: Path) -> int:
+    """Run a command to its end. If interrupted, stop it, and wait while its children save."""
+    with start_child(command, environment, cwd=cwd) as child:
         try:
             return child.wait()
         except BaseException:
+            family = descendants(child)
             child.terminate()
             child.wait()
+            while any(map(is_alive, family)):
+                time.sleep(0.05)
             raise

@@ -23,8 +23,9 @@ def reference(new_job):
         {"micro_batch": 3, "recompute": True, "attention": "math"},
         {"processes": 2, "micro_batch": 4},
         {"processes": 3, "micro_batch": 2},  # 3, 3 and 2 sequences; one rank has no validation
+        {"processes": 3, "micro_batch": 2, "shard": True, "recompute": True},
     ],
-    ids=["micro-batch 3", "2 processes", "3 processes"],
+    ids=["micro-batch 3", "2 processes", "3 processes", "3 shards"],
 )
 def test_loss_curves_agree_over_100_steps(plan, reference, new_job, capfd):
     root, job = new_job(**plan)

@@ -68,6 +68,20 @@ def test_memory_shrinks_the_micro_batch_then_recomputes_then_gives_up():
         search(fault=lambda p: "out of memory", micro_batch=64).choose()
 
 
+def test_several_cards_shard_a_model_only_when_it_does_not_fit():
+    billion = ModelConfig(layers=24, heads=16, width=2048, context=1024)
+    large = workload_of(billion, TrainConfig(tokens=10**10, batch_tokens=2**19), 50_257)
+    cards = CARDS["4070tisuper"].machine(4)
+    assert not search(cards).choose().shard
+
+    def fault(plan):
+        return predict_memory(large, plan) > 14 * 2**30 and "out of memory"
+
+    plan = search(cards, fault, large).choose()
+    assert (plan.shard, plan.processes) == (True, 4)
+    assert search(cards, lambda p: not p.shard and "out of memory").choose().shard
+
+
 def test_the_first_trial_is_predicted_to_fit_the_bound():
     tuner = search(memory_gb=5)
     tuner.choose()

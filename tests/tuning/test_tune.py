@@ -63,6 +63,13 @@ def test_memory_gb_is_honoured_on_a_cpu_with_several_processes(here):
     assert chosen.memory_bytes <= 0.005 * 2**30
 
 
+def test_a_sharded_plan_is_checked_and_weighed_like_any_other(here):
+    pins = HardwareConfig(tune_seconds=0, shard=True, processes=3, micro_batch=2)
+    trial = tune(WORKLOAD, pins, here).trials[0]
+    assert (trial.verdict, trial.plan.shard) == ("chosen", True)
+    assert trial.error < 1e-4
+
+
 def test_a_model_that_cannot_fit_is_recorded_and_raised_only_for_training(here):
     tuning = tune(WORKLOAD, HardwareConfig(memory_gb=0.0001), here)
     with pytest.raises(DoesNotFit, match=r"raise hardware\.memory_gb"):

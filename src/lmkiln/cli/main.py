@@ -2,14 +2,13 @@
 
 import argparse
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from lmkiln.errors import EXIT_REFUSED, LmkilnError
-from lmkiln.processes import NO_TELEMETRY
+from lmkiln.errors import EXIT_REFUSED, EXIT_STOPPED, LmkilnError, StageFailed
+from lmkiln.processes import NO_TELEMETRY, unwind_on_signals
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -36,8 +35,25 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command("run", "run:run", "run the stages that are stale")
     sub.add_argument("stage", metavar="STAGE", nargs="?", help="stop after this one")
+    sub.add_argument("--adopt", action="store_true", help="resume a run that other code began")
 
-    command("status", "run:status", "say which stages are stale, and why")
+    sub = command("rerun", "run:rerun", "run one stage again on this machine")
+    sub.add_argument("stage", metavar="STAGE")
+
+    command("status", "run:status", "say which stages are stale and why, and list unfinished runs")
+
+    sub = command("remote", "storage:remote", "set shared storage")
+    sub.add_argument("url", metavar="URL", help="a folder, s3://BUCKET/PATH, or any DVC remote")
+    sub.add_argument("--endpoint-url", metavar="URL", help="of an S3 service other than Amazon's")
+
+    sub = command("results", "storage:results", "list a stage's results for the present recipe")
+    sub.add_argument("stage", metavar="STAGE")
+    sub.add_argument("--use", metavar="N", type=int, help="make that result the current one")
+
+    sub = command("clean", "storage:clean", "remove the checkpoints of unfinished runs")
+    sub.add_argument("names", metavar="RUN", nargs="*", help="as `lmkiln status` lists them")
+    sub.add_argument("--all", dest="everything", action="store_true", help="of every run")
+    sub.add_argument("--shared", action="store_true", help="also from shared storage")
 
     sub = command("doctor", "machine:doctor", "check and measure this machine")
     sub.add_argument("--refresh", action="store_true", help="keep these measurements for runs")
@@ -53,10 +69,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(build_parser().parse_args(argv))
     module, name = arguments.pop("function").split(":")
     os.environ.update(NO_TELEMETRY)
+    unwind_on_signals()
     try:
         return int(getattr(import_module(f"lmkiln.cli.{module}"), name)(**arguments) or 0)
     except (LmkilnError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return EXIT_REFUSED
+    except StageFailed as failed:
+        return max(1, int(failed.args[0]))
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return EXIT_STOPPED

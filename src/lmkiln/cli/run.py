@@ -1,27 +1,60 @@
-"""`lmkiln run` and `status`."""
+"""`lmkiln run`, `rerun` and `status`."""
 
 import json
 import os
 import textwrap
 from pathlib import Path
 
-from lmkiln.console import printable, say, table
-from lmkiln.pipeline import dvc, paths
+from lmkiln.checkpoint.folder import step_of
+from lmkiln.console import printable, say, table, warn
+from lmkiln.errors import StageFailed
+from lmkiln.pipeline import dvc, paths, runs
+from lmkiln.pipeline.locks import exclusive
+from lmkiln.pipeline.mirror import stored_checkpoints
 from lmkiln.pipeline.params_file import load_params
+from lmkiln.pipeline.remote import Remote, Unreachable, has_remote
+from lmkiln.pipeline.runner import Runner
 from lmkiln.pipeline.status import stale_reasons
-from lmkiln.pipeline.workspace import find_workspace
+from lmkiln.pipeline.workspace import ready_workspace
+from lmkiln.training.nodes import nodes_from_environment
 
 
-def run(stage: str | None) -> int:
-    root = find_workspace()
-    load_params(root)
-    if stage:
-        dvc.require_stage(dvc.read_graph(root), stage)
-    dvc.allow_missing_git(root)
-    code = dvc.repro(root, *([stage] if stage else []))
-    if code == 0 and stage is None:
+def run(stage: str | None, adopt: bool) -> None:
+    root, nodes = ready_workspace(stage), nodes_from_environment()
+    if adopt:
+        os.environ[runs.ADOPT_VARIABLE] = "1"
+    with exclusive(root):
+        if nodes.index:
+            Runner(root).assist()
+            return
+        if has_remote(root):
+            runner = Runner(root)
+            ends = [
+                name
+                for name in runner.graph
+                if not any(name in dvc.upstream(runner.graph, other) for other in runner.graph)
+            ]
+            runner.run([stage] if stage else ["train", *ends])
+        elif code := dvc.repro(root, *([stage] if stage else [])):
+            raise StageFailed(code)
+        runs.remove_finished(root)
+    if stage is None:
         _summarise(root)
-    return code
+
+
+def rerun(stage: str) -> None:
+    root = ready_workspace(stage)
+    with exclusive(root):
+        if stage == "probe":  # or else it would only repeat its first measurements
+            from lmkiln.hardware.discovery import discover
+            from lmkiln.hardware.probe import cache_path
+
+            cache_path(discover()).unlink(missing_ok=True)
+        if nodes_from_environment().index:
+            Runner(root).assist(again=True)
+        else:
+            Runner(root).rerun(stage)
+            runs.remove_finished(root)
 
 
 def _summarise(root: Path) -> None:
@@ -39,21 +72,34 @@ def _summarise(root: Path) -> None:
         "metrics": paths.EVAL_METRICS,
         "samples": paths.SAMPLES,
         "training log": paths.TRAIN / "log.jsonl",
-        "hardware plan": paths.PLAN,
+        "hardware plans": paths.TRAIN / "plans.json",
     }
     table([(name, os.path.relpath(root / path)) for name, path in files.items()])
 
 
 def status() -> None:
-    root = find_workspace()
-    params = load_params(root)
+    root = ready_workspace()
     from lmkiln.hardware.discovery import discover  # imports torch, so only once params are valid
 
-    dvc.allow_missing_git(root)
-    reasons = stale_reasons(params, root, discover().fingerprint)
+    reasons = stale_reasons(load_params(root), root, discover().fingerprint)
     table(
         [
             (name, f"stale: {'; '.join(why)}" if why else "up to date")
             for name, why in reasons.items()
         ]
     )
+    done = runs.finished_runs(root)
+    rows = [
+        (run.folder.name, f"step {run.step:,}", run.description)
+        for run in runs.unfinished_runs(root)
+        if run.folder not in done
+    ]
+    if has_remote(root):
+        try:
+            for name, stored in stored_checkpoints(Remote(root)).items():
+                rows.append((name, f"step {step_of(stored[0]):,}", "in shared storage"))
+        except Unreachable as error:
+            warn(f"Cannot list the runs in shared storage ({error}).")
+    if rows:
+        say("\nUnfinished runs. Each resumes with its recipe; `lmkiln clean RUN` removes one.")
+        table(sorted(rows))

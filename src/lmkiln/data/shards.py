@@ -1,5 +1,6 @@
 """Tokens on disk, in llm.c's format: a header of 256 int32, then the ids."""
 
+import hashlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
@@ -32,7 +33,7 @@ def write_shards(
 ) -> int:
     """Write the pieces as one stream, in the narrowest format that fits. Returns its length."""
     magic, dtype = next((m, d) for m, d in FORMATS.items() if vocab_size <= np.iinfo(d).max + 1)
-    lengths: dict[str, int] = {}
+    shards: dict[str, dict[str, Any]] = {}
     with replacing_folder(folder) as new:
         for index, ids in enumerate(_regroup(pieces, shard_tokens, dtype)):
             name = f"{folder.name}_{index:06d}.bin"
@@ -41,10 +42,10 @@ def write_shards(
             with (new / name).open("wb") as file:
                 file.write(header.data)
                 file.write(ids.data)
-            lengths[name] = len(ids)
-        manifest = {"tokenizer": tokenizer_hash, "shards": lengths}
+            shards[name] = {"tokens": len(ids), "sha256": hashlib.sha256(ids.data).hexdigest()}
+        manifest = {"tokenizer": tokenizer_hash, "shards": shards}
         write_versioned(new / "manifest.json", VERSION, manifest)
-    return sum(lengths.values())
+    return sum(int(shard["tokens"]) for shard in shards.values())
 
 
 def _regroup(pieces: Iterable[Ids], length: int, dtype: np.dtype[Any]) -> Iterator[Ids]:

@@ -19,5 +19,6 @@ class HardwareConfig(Config):
     loss: Auto | LossKernel = "auto"
     compile: Auto | bool = "auto"
     recompute: Auto | bool = "auto"
+    shard: Auto | bool = "auto"
     memory_gb: Auto | Positive = "auto"
     tune_seconds: Auto | NonNegative = "auto"

@@ -15,6 +15,7 @@ class Plan(Config):
     loss: LossKernel = "torch"
     compile: bool = False
     recompute: bool = False
+    shard: bool = False  # FSDP2, in place of a whole model on each rank
     memory_limit: int | None = None  # bytes of tensors in one process, if the user set a bound
     peer_to_peer: bool = True
 
@@ -28,7 +29,7 @@ class Plan(Config):
         return None if self.recompute else self.but(recompute=True)
 
     def __str__(self) -> str:
-        switches = {"compiled": self.compile, "recomputing": self.recompute}
+        switches = {"compiled": self.compile, "recomputing": self.recompute, "sharded": self.shard}
         return ", ".join(
             [
                 f"{self.processes} x {self.device}",

@@ -1,14 +1,16 @@
 """One process's place in a job: its device, its threads, and its link to the other ranks."""
 
 import ctypes
+import json
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,18 +33,40 @@ class Rank:
     def leads(self) -> bool:
         return self.index == 0
 
+    # These go through gloo on the CPU, so they never wait for a GPU. All ranks must call them.
+
     def sum(self, value: float) -> float:
-        """The sum of every rank's value, in fp64. All ranks must call it."""
+        return self._add([value])[0]
+
+    def any(self, *flags: bool) -> list[bool]:
+        return [total > 0 for total in self._add(flags)]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, which must be JSON: nothing from another machine is unpickled."""
         if self.world_size == 1:
-            return value
-        total = torch.tensor(value, dtype=torch.float64, device=self.device)
-        dist.all_reduce(total)
-        return total.item()
+            return [value]
+        text = json.dumps(value).encode()
+        lengths = self._add([len(text) * (n == self.index) for n in range(self.world_size)])
+        values = []
+        for source, length in enumerate(lengths):
+            buffer = bytearray(text if source == self.index else int(length))
+            dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), src=source)
+            values.append(json.loads(buffer))
+        return values
+
+    def _add(self, values: Sequence[float]) -> list[float]:
+        totals = torch.tensor(values, dtype=torch.float64)
+        if self.world_size > 1:
+            dist.all_reduce(totals)
+        return totals.tolist()
 
 
 @contextmanager
-def joined(plan: Plan, index: int, meeting: Path) -> Iterator[Rank]:
-    """Set this process up as one rank of the plan. The ranks find each other through a file."""
+def joined(plan: Plan, index: int, meeting: Path | None) -> Iterator[Rank]:
+    """Set this process up as the plan's `index`th on this machine.
+
+    The ranks of one machine meet through a file. Without one, they meet as torchrun arranged.
+    """
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
     torch.set_num_threads(max(1, host.cores() // plan.processes))
     device = torch.device("cuda", index) if plan.device == "cuda" else torch.device(plan.device)
@@ -50,23 +74,21 @@ def joined(plan: Plan, index: int, meeting: Path) -> Iterator[Rank]:
         torch.cuda.set_device(device)
     elif plan.device == "cpu":
         keep_freed_memory()
-    if plan.processes == 1:
+    if meeting and plan.processes == 1:
         yield Rank(device)
         return
 
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     if not plan.peer_to_peer:
         os.environ["NCCL_P2P_DISABLE"] = "1"
-    dist.init_process_group(
-        "nccl" if plan.device == "cuda" else "gloo",
-        init_method=f"file://{meeting}",
-        rank=index,
-        world_size=plan.processes,
-        timeout=timedelta(minutes=30),
-        device_id=device if plan.device == "cuda" else None,
-    )
-    yield Rank(device, index, plan.processes)
+    backend = "cpu:gloo,cuda:nccl" if plan.device == "cuda" else "gloo"
+    patience = timedelta(days=1)  # the launcher decides when a job has hung
+    if meeting:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        dist.init_process_group(backend, f"file://{meeting}", patience, plan.processes, index)
+    else:
+        dist.init_process_group(backend, timeout=patience)
+    yield Rank(device, dist.get_rank(), dist.get_world_size())
     dist.destroy_process_group()  # not after an error: it would wait for ranks that never come
 
 

@@ -58,7 +58,11 @@ class Block(nn.Module):
         self.up = Linear(*matrices["up"], bias=bias)
         self.down = Linear(*matrices["down"], bias=bias)
 
-    def forward(self, x: Tensor, rotary: Tensor, attend: Attend, dtype: torch.dtype) -> Tensor:
+    def forward(self, x: Tensor, rotary: Tensor, attend: Attend, execution: "Execution") -> Tensor:
+        """Sharding hooks in around this; compilation and recomputation, around `compute`."""
+        return execution.run_block(self, x, rotary, attend, execution.dtype)
+
+    def compute(self, x: Tensor, rotary: Tensor, attend: Attend, dtype: torch.dtype) -> Tensor:
         x = x + self._attention(self.attention_norm(x).to(dtype), rotary, attend)
         return x + self._mlp(self.mlp_norm(x).to(dtype))
 
@@ -98,7 +102,7 @@ class Execution:
     dtype: torch.dtype = torch.float32
     attend: Attend = inference_attention
     loss_rows: RowKernel = torch_rows
-    run_block: RunBlock = Block.forward  # where compilation and recomputation wrap in
+    run_block: RunBlock = Block.compute
 
 
 PLAIN = Execution()
@@ -167,9 +171,8 @@ class Transformer(nn.Module):
         if self.positions is not None:
             x = x + self.positions[span]
         for layer, block in enumerate(self.blocks):
-            assert isinstance(block, Block)
             attend = caches[layer] if caches else execution.attend
-            x = execution.run_block(block, x, self.rotary[:, span], attend, execution.dtype)
+            x = block(x, self.rotary[:, span], attend, execution)
         hidden: Tensor = self.final_norm(x).to(execution.dtype)
         return hidden
 
@@ -180,7 +183,7 @@ class Transformer(nn.Module):
     def loss(self, inputs: Tensor, targets: Tensor, execution: Execution = PLAIN) -> Tensor:
         """The sum, not the mean, so that parts of a batch add up however it is split."""
         return chunked_loss(
-            self(inputs, execution).flatten(0, 1),
+            self.forward(inputs, execution).flatten(0, 1),
             self.head_weight,
             targets.flatten(),
             self.shape.vocab_size,

@@ -21,6 +21,9 @@ class Gradients:
         for tensor, part in zip(tensors, self.values.split(rows), strict=True):
             tensor.grad = part.flatten()[: tensor.numel()].view_as(tensor)
 
+    def tensors(self) -> list[Tensor]:
+        return [self.buffer]
+
     def clear(self) -> None:
         self.buffer.zero_()
 

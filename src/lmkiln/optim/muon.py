@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lmkiln.optim.sharded import local, rows_for, whole
+
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
 BATCH_ELEMENTS = 2**24  # bounds a rank's temporary memory in the update
@@ -29,7 +31,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Muon:
-    """With `world_size` ranks, all must hold the same weights and gradients, and step together."""
+    """With `world_size` ranks, all step together, on equal weights or on shards of them."""
 
     def __init__(
         self,
@@ -44,20 +46,25 @@ class Muon:
         self.momentum, self.weight_decay, self.dtype = momentum, weight_decay, dtype
         self.rank, self.world_size = rank, world_size
         self.batches = list(_batches(matrices, world_size))
-        self.velocities = [b[0].new_zeros(len(b), *b[0].shape) for b in self.batches]
+        self.velocities = {w: torch.zeros_like(w) for batch in self.batches for w in batch}
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
-        for batch, velocity in zip(self.batches, self.velocities, strict=True):
-            grads = torch.stack([_gradient(matrix) for matrix in batch])
-            velocity.lerp_(grads, 1 - self.momentum)
-            nesterov = grads.lerp_(velocity, self.momentum).to(self.dtype)
-            updates = self._orthogonalise_together(nesterov)
-            grads.copy_(updates)  # fp32 and contiguous again, as the batched add wants
-            rows, columns = batch[0].shape
+        for batch in self.batches:
+            grads = [_gradient(matrix) for matrix in batch]
+            velocities = [self.velocities[matrix] for matrix in batch]
+            torch._foreach_lerp_(velocities, grads, 1 - self.momentum)
+            nesterov = torch._foreach_lerp(grads, velocities, self.momentum)
+            stacked = torch.stack([whole(matrix.to(self.dtype)) for matrix in nesterov])
+            del nesterov
+            # In fp32 and contiguous, as the batched add wants.
+            updates = self._orthogonalise_together(stacked).contiguous().float()
+            weights = [local(matrix) for matrix in batch]
             if self.weight_decay:
-                torch._foreach_mul_(batch, 1 - lr * self.weight_decay)
-            torch._foreach_add_(batch, grads.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
+                torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
+            rows, columns = batch[0].shape
+            mine = [rows_for(matrix, update) for matrix, update in zip(batch, updates, strict=True)]
+            torch._foreach_add_(weights, mine, alpha=-lr * max(1, rows / columns) ** 0.5)
 
     def _orthogonalise_together(self, matrices: Tensor) -> Tensor:
         if self.world_size == 1:

@@ -20,15 +20,18 @@ PLUMBING = (
     "lmkiln.errors",
     "lmkiln.files",
     "lmkiln.processes",
+    "lmkiln.checkpoint",
 )
 # Code that decides how to compute. Only the plan depends on it.
 PLANNING = ("lmkiln.hardware", "lmkiln.tuning")
+# Code that a stage runs as a program of its own, which no import of the stage leads to.
+STARTED = {"train": ("lmkiln.training.loop",)}
 
 
 def code_hashes(stage: str, root: Path) -> dict[str, str]:
     skipped = PLUMBING if stage == "tune" else PLUMBING + PLANNING
     hashes: dict[str, str] = {}
-    pending = [f"stages.{stage}"]
+    pending = [f"stages.{stage}", *STARTED.get(stage, ())]
     while pending:
         module = pending.pop()
         package = module.partition(".")[0]

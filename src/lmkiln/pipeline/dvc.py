@@ -12,13 +12,14 @@ from typing import Any
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.params_file import read_yaml
-from lmkiln.processes import NO_TELEMETRY, run_child
+from lmkiln.processes import NO_TELEMETRY, run_child, start_child
 
 DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
 
 
 @dataclass(frozen=True)
 class Stage:
+    command: str
     deps: list[str]
     outs: list[str]
     always_runs: bool
@@ -30,7 +31,9 @@ def read_graph(root: Path) -> dict[str, Stage]:
     for name, entry in read_yaml(root / paths.GRAPH)["stages"].items():
         outs = [out for kind in ("outs", "metrics", "plots") for out in entry.get(kind, [])]
         outs = [out if isinstance(out, str) else next(iter(out)) for out in outs]
-        stages[name] = Stage(entry.get("deps", []), outs, entry.get("always_changed", False))
+        stages[name] = Stage(
+            entry["cmd"], entry.get("deps", []), outs, entry.get("always_changed", False)
+        )
     order = TopologicalSorter({name: upstream(stages, name) for name in stages}).static_order()
     return {name: stages[name] for name in order}
 
@@ -55,12 +58,16 @@ def environment() -> dict[str, str]:
 
 def ask(root: Path, *arguments: str) -> str:
     """The output of a DVC command that is expected to succeed."""
-    answer = subprocess.run(
-        [*DVC, *arguments], cwd=root, env=os.environ | environment(), capture_output=True, text=True
-    )
-    if answer.returncode:
-        raise LmkilnError(f"`dvc {arguments[0]}` failed: {answer.stderr.strip()}")
-    return answer.stdout
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with start_child([*DVC, *arguments], environment(), cwd=root, **pipes) as child:
+        try:
+            output, errors = child.communicate()
+        finally:
+            child.terminate()
+    if child.returncode:
+        said = [line for line in errors.decode(errors="replace").splitlines() if line.strip()]
+        raise LmkilnError(f"`dvc {arguments[0]}` failed: {' '.join(said[:3])}")
+    return output.decode()
 
 
 def allow_missing_git(root: Path) -> None:
@@ -74,9 +81,9 @@ def allow_missing_git(root: Path) -> None:
         ask(root, "config", "--local", "--unset", "core.no_scm")
 
 
-def repro(root: Path, *arguments: str) -> int:
+def repro(root: Path, *arguments: str, variables: dict[str, str] | None = None) -> int:
     """Run `dvc repro` in view. It exits with the code of the stage that failed."""
-    return run_child([*DVC, "repro", *arguments], environment(), cwd=root)
+    return run_child([*DVC, "repro", *arguments], environment() | (variables or {}), root)
 
 
 def status(root: Path) -> dict[str, list[Any]]:

@@ -19,6 +19,7 @@ def training_job(
         plan=plan,
         machine=probe.machine.devices(plan.device)[0].name,
         matmul_ceiling=probe.matmul_ceiling(plan.device, plan.precision, plan.processes),
+        run_folder=str(root / paths.CHECKPOINTS / "unnamed"),
         tokenizer=str(root / paths.TOKENIZER),
         train_shards=str(root / paths.TRAIN_SHARDS),
         val_shards=str(root / paths.VAL_SHARDS),

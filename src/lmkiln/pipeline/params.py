@@ -6,6 +6,7 @@ from typing import Any, Literal, Self, get_args, get_origin
 from pydantic import ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from lmkiln.checkpoint.config import CheckpointConfig
 from lmkiln.config import Config
 from lmkiln.data.config import DataConfig, TokenizerConfig
 from lmkiln.errors import LmkilnError, suggest
@@ -23,6 +24,7 @@ class Params(Config):
     eval: EvalConfig = EvalConfig()
     sample: SampleConfig = SampleConfig()
     hardware: HardwareConfig = HardwareConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

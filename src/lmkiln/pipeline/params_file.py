@@ -14,7 +14,10 @@ from lmkiln.files import write_text
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.params import KEYS, Params, unknown_key, validate
 
-MACHINE_SECTIONS = ("hardware",)  # they describe no result, so a preset leaves them alone
+MACHINE_SECTIONS = (
+    "hardware",
+    "checkpoint",
+)  # they describe no result, so a preset leaves them alone
 
 
 def _yaml(*, keep_layout: bool) -> YAML:

@@ -22,4 +22,6 @@ EVAL_METRICS = ARTIFACTS / "eval/metrics.json"
 SAMPLES = ARTIFACTS / "samples.json"
 
 STATE = Path(".lmkiln")  # local, and ignored by git
+CHECKPOINTS = STATE / "checkpoints"
+RESULTS = STATE / "results"
 PAST_RECIPES = STATE / "recipes"

@@ -30,6 +30,11 @@ def stage_settings(params: Params) -> dict[str, dict[str, Any]]:
             "hardware": params.hardware.model_dump(),
         },
         "train": {"model": model, "train": train},
+        # No stage depends on this one: train reads it, and no change to it makes a model stale.
+        "launch": {
+            "hardware": params.hardware.model_dump(),
+            "checkpoint": params.checkpoint.model_dump(),
+        },
         "evaluate": {"eval": params.eval.model_dump()},
         "sample": {"sample": params.sample.model_dump()},
     }

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from lmkiln.config import Config
-from lmkiln.errors import EXIT_REFUSED, LmkilnError
+from lmkiln.console import say
+from lmkiln.errors import EXIT_REFUSED, EXIT_STOPPED, LmkilnError, Stopped
 from lmkiln.files import read_versioned
 from lmkiln.pipeline.code import code_hashes
 from lmkiln.pipeline.recipes import VERSION, recipe_path
-from lmkiln.processes import NO_TELEMETRY, die_with_parent
+from lmkiln.processes import NO_TELEMETRY, die_with_parent, unwind_on_signals
 
 C = TypeVar("C", bound=Config)
 
@@ -20,9 +21,9 @@ C = TypeVar("C", bound=Config)
 class Recipe:
     def __init__(self, stage: str) -> None:
         content = read_versioned(recipe_path(stage), VERSION)
-        self.settings = content["settings"]
-        now, then = code_hashes(stage, Path()), content["code"]
-        if changed := sorted({name for name, _ in now.items() ^ then.items()}):
+        self.settings, self.code = content["settings"], content["code"]
+        now = code_hashes(stage, Path())
+        if changed := sorted({name for name, _ in now.items() ^ self.code.items()}):
             raise LmkilnError(
                 f"{', '.join(changed)} changed after the recipe for {stage} was written, so the "
                 "result would be filed under other code. Run again, with the recipe stage."
@@ -35,11 +36,12 @@ class Recipe:
 def run_stage(main: Callable[[], None]) -> None:
     os.environ.update(NO_TELEMETRY)
     die_with_parent(signal.SIGTERM)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, and so stop any children
+    unwind_on_signals()
     try:
         main()
     except LmkilnError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(EXIT_REFUSED)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    except (Stopped, KeyboardInterrupt) as stopped:
+        say(str(stopped) or "Stopped.")
+        sys.exit(EXIT_STOPPED)

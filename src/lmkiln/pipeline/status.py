@@ -11,14 +11,15 @@ from typing import Any
 from lmkiln.files import to_json
 from lmkiln.pipeline import dvc, paths
 from lmkiln.pipeline.params import Params
-from lmkiln.pipeline.params_file import read_yaml
 from lmkiln.pipeline.recipes import dvc_hash, recipe_path, recipe_texts
+from lmkiln.pipeline.remote import has_remote
+from lmkiln.pipeline.results import read_lock
 
 
 def stale_reasons(params: Params, root: Path, fingerprint: str) -> dict[str, list[str]]:
     """For each stage that does not always run, why it is stale; nothing if it is up to date."""
     graph, recipes, changes = dvc.read_graph(root), recipe_texts(params, root), dvc.status(root)
-    locked = read_yaml(root / paths.LOCK).get("stages", {}) if (root / paths.LOCK).exists() else {}
+    locked, shared = read_lock(root), has_remote(root)
     reasons: dict[str, list[str]] = {}
     for name, stage in graph.items():
         if stage.always_runs:
@@ -26,7 +27,7 @@ def stale_reasons(params: Params, root: Path, fingerprint: str) -> dict[str, lis
         if name not in locked:
             reasons[name] = ["has not run"]
             continue
-        found = reasons[name] = list(_file_changes(changes.get(name, [])))
+        found = reasons[name] = list(_file_changes(changes.get(name, []), shared))
         if name in recipes:
             found += _recipe_changes(root, name, locked[name], recipes[name])
         if str(paths.PROBE) in stage.deps and _probed_fingerprint(root) != fingerprint:
@@ -43,14 +44,15 @@ def _probed_fingerprint(root: Path) -> str | None:
     return json.loads(path.read_bytes())["fingerprint"] if path.exists() else None
 
 
-def _file_changes(entries: list[Any]) -> Iterator[str]:
+def _file_changes(entries: list[Any], shared: bool) -> Iterator[str]:
     for entry in entries:
         if isinstance(entry, str):
             yield entry
             continue
         for files in entry.values():
             for path, change in files.items():
-                if Path(path).parent != paths.RECIPES:
+                unfetched = shared and change in ("deleted", "not in cache")
+                if Path(path).parent != paths.RECIPES and not unfetched:
                     yield f"{path} is {change}"
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import lmkiln
 from lmkiln.errors import LmkilnError
 from lmkiln.files import write_text
-from lmkiln.pipeline import paths
-from lmkiln.pipeline.params_file import preset_values, set_params
+from lmkiln.pipeline import dvc, paths
+from lmkiln.pipeline.params_file import load_params, preset_values, set_params
 
 TEMPLATE_ITEMS = (
     ".dvc/config",
@@ -33,6 +33,16 @@ def find_workspace() -> Path:
         if (folder / paths.GRAPH).is_file() and (folder / "stages/recipe.py").is_file():
             return folder
     raise LmkilnError(f"{here} is not in a workspace. Make one with `lmkiln init DIR`.")
+
+
+def ready_workspace(stage: str | None = None) -> Path:
+    """The workspace, once all that can be refused without starting DVC has been."""
+    root = find_workspace()
+    load_params(root)
+    if stage:
+        dvc.require_stage(dvc.read_graph(root), stage)
+    dvc.allow_missing_git(root)
+    return root
 
 
 def create_workspace(root: Path, preset: str) -> None:

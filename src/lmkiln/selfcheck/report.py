@@ -1,6 +1,7 @@
 """The check as a whole: kernels, then tuned runs under memory bounds, then the baseline."""
 
 import json
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -148,7 +149,9 @@ def run_checks(size: Size, probe: Probe, seconds: float) -> dict[str, Any]:
 def _run(size: Size, pins: HardwareConfig, probe: Probe, root: Path) -> dict[str, Any]:
     tuning = tune(size.workload, pins, probe)
     plan, settings = tuning.require_plan(), size.train.resolved(size.model)
-    launch(training_job(size.model, settings, plan, probe, root))
+    job = training_job(size.model, settings, plan, probe, root)
+    launch(job)
+    shutil.rmtree(job.run_folder)  # or the next run would resume this one
     log = (root / paths.TRAIN / "log.jsonl").read_text().splitlines()
     losses = [json.loads(line)["loss"] for line in log]
     if not losses[-1] < losses[0]:

@@ -1,9 +1,11 @@
 """What the launcher tells the ranks."""
 
+from lmkiln.checkpoint.config import CheckpointConfig
 from lmkiln.config import Config
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainSettings
+from lmkiln.training.nodes import Nodes
 
 
 class Job(Config):
@@ -12,6 +14,9 @@ class Job(Config):
     plan: Plan
     machine: str  # its name, for the record
     matmul_ceiling: float  # measured FLOP/s of the plan's devices; 0 if unknown
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    nodes: Nodes = Nodes()
+    run_folder: str  # holds the checkpoints
     # Folders: the first three are read, and the last two written.
     tokenizer: str
     train_shards: str

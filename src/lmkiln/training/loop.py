@@ -2,30 +2,40 @@
 
 import math
 import time
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
-from lmkiln.console import count, progress, say
+from lmkiln.console import count, progress, say, warn
 from lmkiln.data.batches import training_batches
 from lmkiln.data.order import DataOrder, share
 from lmkiln.data.shards import open_stream
 from lmkiln.data.tokenizer import Tokenizer
-from lmkiln.errors import LmkilnError
+from lmkiln.errors import LmkilnError, Stopped
 from lmkiln.hardware.ranks import Rank
 from lmkiln.model.transformer import Transformer
+from lmkiln.training.history import LogRow, diverged, finite, require_progress, why_skip
 from lmkiln.training.job import Job
-from lmkiln.training.results import LogRow, write_results
+from lmkiln.training.results import write_results
+from lmkiln.training.resume import Checkpoints
 from lmkiln.training.step import Trainer
 
 
-def train(job: Job, rank: Rank) -> None:
+def train(
+    job: Job,
+    rank: Rank,
+    stop_requested: Callable[[], bool] = lambda: False,
+    heartbeat: Callable[[], object] = lambda: None,
+) -> None:
     settings, context = job.train, job.model.context
     tokenizer = Tokenizer.load(Path(job.tokenizer))
     stream = open_stream(Path(job.train_shards), tokenizer.hash)
     val_stream = open_stream(Path(job.val_shards), tokenizer.hash)
     order = DataOrder(stream, context, settings.batch_tokens // context, settings.seed)
+    _require_agreement(job, rank, order.sequences)
     model = Transformer(job.model.shape(tokenizer.vocab_size))
     model.initialise(settings.seed)
-    trainer = Trainer(model, settings, job.plan, rank)
+    trainer = Trainer(model, settings, job.plan, rank, heartbeat)
     if rank.leads:
         epochs = settings.steps * order.sequences / order.windows
         say(
@@ -33,36 +43,69 @@ def train(job: Job, rank: Rank) -> None:
             f"({epochs:.2f} epochs) on {job.plan}."
         )
 
-    steps = range(settings.steps)
+    checkpoints = Checkpoints(job, trainer)
+    log = checkpoints.log
+    steps = range(len(log), settings.steps)
     rows = share(order.sequences, rank.index, rank.world_size)
     batches = training_batches(order, steps, rows, rank.device)
     validate_every = validation_interval(settings.steps, settings.batch_tokens, len(val_stream))
-    log: list[LogRow] = []
-    with progress("train", settings.steps, show=rank.leads) as report:
+    bar = progress("train", settings.steps, start=steps.start, show=rank.leads)
+    with closing(checkpoints), bar as report:
         for step in steps:
             started, lr_factor = time.perf_counter(), settings.lr_factor(step)
             loss, norm = trainer.backward(*next(batches))
-            if not math.isfinite(loss + norm):
-                raise LmkilnError(f"The loss is not finite at step {step + 1}. Lower train.lr.")
-            trainer.update(norm, lr_factor)
+            if not (fault := why_skip(loss, norm, log)):
+                # Saved here, between backward and update: this loss has just vouched for the
+                # weights, so an update that ruined them can never reach a checkpoint.
+                if checkpoints.save_if_due(stop=stop_requested()):
+                    raise Stopped(
+                        f"Stopped after step {step:,}, and saved up to step "
+                        f"{checkpoints.saver.saved_step:,}. The same command resumes."
+                    )
+                trainer.update(norm, lr_factor)
             speed = settings.batch_tokens / (time.perf_counter() - started)
 
             row = LogRow(
                 step=step + 1,
-                loss=loss,
+                loss=finite(loss),
                 lr=settings.lr * lr_factor,
-                grad_norm=norm,
+                grad_norm=finite(norm),
                 tokens_per_second=round(speed, 1),
             )
+            if fault:
+                row["skipped"] = fault
+                require_progress([*log, row], settings.steps)
+                if rank.leads:
+                    warn(f"Step {step + 1:,} is skipped: {fault}.")
             if (step + 1) % validate_every == 0 or step + 1 == settings.steps:
                 row["val_loss"] = trainer.validate(val_stream)
-            log.append(row)
+                if not math.isfinite(row["val_loss"]):
+                    raise diverged("the validation loss is not finite", step + 1)
+            checkpoints.add(row)
             report(step + 1, f"loss {loss:.3f}  {speed:,.0f} tokens/s")
-    if rank.leads:
-        write_results(job, trainer, tokenizer, log)
+        checkpoints.save_now()  # the run is not safe until DVC has its outputs
+    write_results(job, trainer, tokenizer, checkpoints)
 
 
 def validation_interval(steps: int, batch_tokens: int, val_tokens: int) -> int:
     """Steps between validations: at most 20 in a run, costing at most 2% of it."""
     forward_share = 1 / 3  # of a training token's cost
     return math.ceil(max(steps / 20, val_tokens * forward_share / 0.02 / batch_tokens))
+
+
+def _require_agreement(job: Job, rank: Rank, sequences: int) -> None:
+    """Each node reads its own params.yaml and tunes for itself."""
+    if rank.world_size > sequences:
+        raise LmkilnError(
+            f"A step has {sequences} sequences, too few for {rank.world_size} processes. "
+            "Use fewer nodes, or lower hardware.processes."
+        )
+    mine = {
+        "the recipe, data and code": Path(job.run_folder).name,
+        "hardware.precision": job.plan.precision,
+        "hardware.shard": job.plan.shard,
+        "hardware.micro_batch": job.plan.shard and job.plan.micro_batch,
+    }
+    for theirs in rank.gather(mine):
+        if differing := [key for key in mine if mine[key] != theirs[key]]:
+            raise LmkilnError(f"The nodes differ in {'; '.join(differing)}. Set them alike on all.")

@@ -46,6 +46,14 @@ class Optimizer:
             betas=(settings.beta1, settings.beta2),
             fused=True,
         )
+        self.names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
+        # AdamW would make these at its first step, too late for a checkpoint to be loaded into.
+        for weight in (weight for weights, _, _ in groups for weight in weights):
+            self.adamw.state[weight] = {
+                "step": torch.zeros((), device=rank.device),
+                "exp_avg": torch.zeros_like(weight),
+                "exp_avg_sq": torch.zeros_like(weight),
+            }
 
     def step(self, lr_factor: float) -> None:
         for group in self.adamw.param_groups:
@@ -54,6 +62,10 @@ class Optimizer:
         if self.muon:
             self.muon.step(self.lr * lr_factor)
 
-    def tensors(self) -> list[Tensor]:
-        moments = [tensor for state in self.adamw.state.values() for tensor in state.values()]
-        return moments + (self.muon.velocities if self.muon else [])
+    def state(self) -> dict[str, Tensor]:
+        """Every tensor that it keeps, named after the weight that it belongs to."""
+        velocities = self.muon.velocities if self.muon else {}
+        state = {f"muon.{self.names[weight]}": tensor for weight, tensor in velocities.items()}
+        for weight, moments in self.adamw.state.items():
+            state |= {f"adamw.{self.names[weight]}.{key}": t for key, t in moments.items()}
+        return state

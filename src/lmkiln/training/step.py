@@ -1,8 +1,9 @@
 """One training step. The loop runs it, and tuning times and checks this very code."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import TypeVar
 
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lmkiln.console import warn
-from lmkiln.data.batches import count_windows, validation_batches
+from lmkiln.data.batches import Batch, count_windows, validation_batches
 from lmkiln.data.order import share
 from lmkiln.data.shards import TokenStream
 from lmkiln.errors import LmkilnError
@@ -21,9 +22,11 @@ from lmkiln.kernels.loss import IGNORE
 from lmkiln.model.scoring import total_loss
 from lmkiln.model.transformer import Execution, Transformer
 from lmkiln.optim.gradients import Gradients
+from lmkiln.optim.sharded import ShardedGradients
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.execution import execution_of
 from lmkiln.training.optimizer import Optimizer
+from lmkiln.training.sharding import shard
 
 T = TypeVar("T")
 
@@ -52,18 +55,31 @@ class LossScale:
 class Trainer:
     """One rank's model, gradients and optimizer."""
 
-    def __init__(self, model: Transformer, settings: TrainSettings, plan: Plan, rank: Rank) -> None:
-        self.model, self.settings, self.plan, self.rank = (
-            model.to(rank.device),
-            settings,
-            plan,
-            rank,
-        )
+    def __init__(
+        self,
+        model: Transformer,
+        settings: TrainSettings,
+        plan: Plan,
+        rank: Rank,
+        heartbeat: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.model, self.settings, self.plan, self.rank = model, settings, plan, rank
+        self.heartbeat = heartbeat  # called for each micro-batch, to show that work goes on
         self.execution = execution_of(plan, model.shape.context, rank.device)
-        self.gradients = Gradients(model.parameters())
+        self.gradients: Gradients | ShardedGradients
+        if plan.shard:
+            shard(model, rank)
+            self.gradients = ShardedGradients(model.parameters())
+        else:
+            self.gradients = Gradients(model.to(rank.device).parameters())
         self.optimizer = Optimizer(model, settings, DTYPES[plan.precision], rank)
         fp16 = plan.precision == "fp16"
         self.loss_scale = LossScale(fp16, 2.0**16 if fp16 else 1.0)
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint holds."""
+        weights = {f"model.{name}": weight for name, weight in self.model.state_dict().items()}
+        return weights | self.optimizer.state()
 
     def backward(self, inputs: Tensor, targets: Tensor) -> tuple[float, float]:
         """Find the gradient of the step's mean loss, given this rank's share of its sequences.
@@ -81,16 +97,31 @@ class Trainer:
                 return loss, norm
 
     def accumulate(self, inputs: Tensor, targets: Tensor) -> None:
-        """This rank's part of the gradient. It never waits for the device or another rank."""
+        """This rank's part of the gradient. It never waits for the device."""
         size, batch_tokens = self.plan.micro_batch, self.settings.batch_tokens
+        batches = zip(inputs.split(size), targets.split(size), strict=True)
         self.gradients.clear()
-        for x, y in zip(inputs.split(size), targets.split(size), strict=True):
+        for x, y in self._in_step(batches, len(inputs)):
             if self.plan.compile:  # a short last micro-batch would be compiled anew
                 padding = (0, 0, 0, size - len(x))
                 x, y = F.pad(x, padding), F.pad(y, padding, value=IGNORE)
             loss = self.model.loss(x, y, self.execution) / batch_tokens
             (loss * self.loss_scale.value).backward()
             self.gradients.loss += loss.detach()
+
+    def _in_step(self, batches: Iterable[Batch], sequences: int) -> Iterator[Batch]:
+        """Sharded ranks lend each other weights, so one with fewer batches runs unscored ones."""
+        if self.plan.shard:
+            counts = [-(-n // self.plan.micro_batch) for n in self.rank.gather(sequences)]
+            zeros = torch.zeros(
+                1, self.model.shape.context, dtype=torch.long, device=self.rank.device
+            )
+            batches = chain(
+                batches, [(zeros, zeros + IGNORE)] * (max(counts) - counts[self.rank.index])
+            )
+        for batch in batches:
+            self.heartbeat()
+            yield batch
 
     def update(self, norm: float, lr_factor: float) -> None:
         if 0 < self.settings.clip < norm:
@@ -107,17 +138,20 @@ class Trainer:
         def score() -> float:
             size = self.plan.micro_batch
             batches = validation_batches(stream, context, windows, size, rank.device)
-            return total_loss(self.model, batches, uncompiled)
+            return total_loss(self.model, self._in_step(batches, len(windows)), uncompiled)
 
         return rank.sum(self._within_memory(score)) / (len(stream) - 1)
 
     def _within_memory(self, work: Callable[[], T]) -> T:
-        """Repeat work that runs out of memory on a leaner plan. Other ranks need not know."""
+        """Repeat work that runs out of memory on a leaner plan. Other ranks need not know.
+
+        Sharded ranks cannot part ways, so there the launcher restarts them all on a leaner plan.
+        """
         while True:
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+                if self.plan.shard or not is_out_of_memory(error):
                     raise
             # Past the handler, whose traceback held the failed attempt's tensors.
             self.on_out_of_memory()

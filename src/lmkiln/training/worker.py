@@ -5,30 +5,44 @@ import signal
 import sys
 from pathlib import Path
 
-from lmkiln.errors import EXIT_REFUSED, LmkilnError
+from lmkiln.errors import EXIT_REFUSED, LmkilnError, Stopped
 from lmkiln.files import write_text
-from lmkiln.hardware.memory import limit_allocator
+from lmkiln.hardware.memory import is_out_of_memory, limit_allocator
 from lmkiln.hardware.ranks import joined
 from lmkiln.processes import die_with_parent
+from lmkiln.training.control import STOP_SIGNALS, Control
 from lmkiln.training.job import Job
 from lmkiln.training.loop import train
 
-JOB_FILE = "job.json"
-REFUSAL_FILE = "refusal.txt"
 
-
-def main(folder: Path) -> None:
+def main(control: Control) -> None:
     die_with_parent(signal.SIGKILL)
-    job = Job.model_validate_json((folder / JOB_FILE).read_bytes())
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: control.stop.touch())
+
+    def stop_requested() -> bool:
+        control.stepping.touch()  # first, so that the launcher never kills a rank that has begun
+        return control.stop.exists()
+
+    job = Job.model_validate_json(control.job.read_bytes())
+    meeting = control.folder / "meeting" if job.nodes.count == 1 else None
     try:
-        with joined(job.plan, int(os.environ["RANK"]), folder / "meeting") as rank:
+        with joined(job.plan, int(os.environ["LOCAL_RANK"]), meeting) as rank:
             if job.plan.memory_limit:
                 limit_allocator(rank.device, job.plan.memory_limit)
-            train(job, rank)
+            try:
+                train(job, rank, stop_requested, control.heartbeat.touch)
+            except Stopped as stopped:
+                if rank.leads or job.nodes.index:
+                    write_text(control.stopped, str(stopped) if rank.leads else "Stopped.")
     except LmkilnError as error:
-        write_text(folder / REFUSAL_FILE, str(error))
+        write_text(control.refusal, str(error))
         sys.exit(EXIT_REFUSED)
+    except Exception as error:
+        if is_out_of_memory(error):
+            control.out_of_memory.touch()
+        raise
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Control(Path(sys.argv[1])))

@@ -15,6 +15,11 @@ def predict_memory(workload: Workload, plan: Plan) -> int:
     by_muon = shape.block_parameters if workload.optimizer == "muon" else 0
     # In fp32: the weights, their gradients, and Adam's two moments or Muon's one.
     resident = 4 * (4 * shape.parameters - by_muon)
+    if plan.shard:  # the tables and two blocks at a time are whole, with their gradients
+        tables = shape.parameters - shape.block_parameters
+        resident = resident // plan.processes + 8 * (
+            tables + 2 * shape.block_parameters // shape.layers
+        )
     return resident + max(_backward(workload, plan), _update(workload, plan))
 
 

@@ -29,6 +29,7 @@ class Options:
     loss: Sequence[LossKernel]
     compile: Sequence[bool]
     recompute: Sequence[bool]
+    shard: Sequence[bool]
     micro_batch: int | None  # if it is pinned
     memory_bytes: int  # of one card; or of the host, which its processes share
 
@@ -37,7 +38,8 @@ class Options:
 
     def allows(self, plan: Plan) -> bool:
         needs_half = plan.device == "cuda" and plan.attention in HALF_ONLY
-        return not (needs_half and plan.precision == "fp32")
+        alone = plan.processes == 1
+        return not (needs_half and plan.precision == "fp32") and not (plan.shard and alone)
 
 
 def usable_memory(plan: Plan, free_bytes: int) -> int:
@@ -91,6 +93,7 @@ def options_for(
             "compile", pins.compile, [False] if no_compiler else [False, True], no_compiler
         ),
         recompute=choose("recompute", pins.recompute, [False, True], None),
+        shard=choose("shard", pins.shard, [False, True], None),
         micro_batch=None if pins.micro_batch == "auto" else pins.micro_batch,
         memory_bytes=min(device.memory_bytes for device in devices),
     )
@@ -149,4 +152,6 @@ def _processes(
             f"The cards cannot add up their gradients ({'; '.join(all_reduce.failures)}). Check "
             "the driver and the IOMMU and ACS settings, or use one: hardware.processes=1."
         )
+    if pins.shard is True and not (counts := [count for count in counts if count > 1]):
+        raise LmkilnError("hardware.shard is true, which needs several processes. Set it to auto.")
     return list(dict.fromkeys(counts))

@@ -35,12 +35,16 @@ def micro_batches(workload: Workload, processes: int) -> list[int]:
 
 
 def fitted(plan: Plan, workload: Workload, options: Options) -> Plan:
-    """The plan, with the micro-batch and recomputation that are predicted to fit."""
+    """The plan, with the least saving of memory that is predicted to fit."""
     start = max(1, START_TOKENS[plan.device] // workload.shape.context)
     sizes = [n for n in micro_batches(workload, plan.processes) if n <= start]
     if options.micro_batch:
         sizes = [min(options.micro_batch, workload.busiest_rank(plan.processes))]
-    plans = [plan.but(recompute=r, micro_batch=n) for r in options.recompute for n in sizes]
+    plans = [
+        plan.but(shard=shard, recompute=recompute, micro_batch=n)
+        for shard, recompute, n in product(options.shard, options.recompute, sizes)
+        if plan.processes > 1 or not shard
+    ]
     limit = options.memory_for(plan.processes)
     return next((p for p in plans if predict_memory(workload, p) <= limit), plans[-1])
 
@@ -65,6 +69,7 @@ def memory_advice(plan: Plan, options: Options, reason: str) -> str:
     remedies = {
         "set hardware.micro_batch to auto": plan.micro_batch > 1,
         "set hardware.recompute to auto": not plan.recompute,
+        "set hardware.shard to auto": plan.processes > 1 and not plan.shard,
         "raise hardware.memory_gb": plan.memory_limit is not None,
         "lower model.width, model.layers, model.context or the vocabulary": True,
     }
@@ -118,6 +123,8 @@ class Search:
                 plan = plan.but(micro_batch=-(-plan.micro_batch // 2))
             elif not plan.recompute and True in self.options.recompute:
                 plan = plan.but(recompute=True)
+            elif not plan.shard and True in self.options.shard and plan.processes > 1:
+                plan = plan.but(shard=True)
             else:
                 break
         return trial
@@ -153,7 +160,7 @@ class Search:
         return best
 
     def _try_compiling(self, best: Plan) -> Plan:
-        """Compilation answers to its own test, not to the budget: it must repay its cost."""
+        """It must repay its cost. If so, only a budget that the user set can rule it out."""
         if best.compile or True not in self.options.compile:
             return best
         plan, (cost, saving) = best.but(compile=True), COMPILING[best.device]
@@ -162,7 +169,7 @@ class Search:
             reason = f"a run of {duration(run)} would not repay compiling"
             self.trials[plan] = Trial(plan=plan, verdict="skipped", reason=reason)
             return best
-        speed = self._try(plan).tokens_per_second or 0
+        speed = self._try(plan).tokens_per_second or 0 if self.budget is None else self._speed(plan)
         return plan if speed > NOISE * self._speed(best) else best
 
     def _try(self, plan: Plan) -> Trial:

@@ -19,6 +19,7 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.ranks import Rank
 from lmkiln.hardware.timing import seconds_each
 from lmkiln.model.transformer import Transformer
+from lmkiln.optim.sharded import local
 from lmkiln.tuning.estimate import predict_memory
 from lmkiln.tuning.options import usable_memory
 from lmkiln.tuning.verify import FixedTrainer, verify
@@ -80,7 +81,7 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank) -> Trial:
     def seconds(work: Callable[[], object], share: float = 1.0) -> float:
         return seconds_each(work, rank, budget=share * TIMING_SECONDS)
 
-    step()  # compiles, and makes the optimizer's state
+    step()  # compiles, and warms the allocator
     step_seconds = seconds(step)
     if timed < sequences:
         computed = (
@@ -91,7 +92,11 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank) -> Trial:
         )
     val_seconds = seconds(lambda: trainer.validate(val_stream), 0.1)
     process_memory = process_peak_bytes(rank.device)
-    held = [*model.parameters(), trainer.gradients.buffer, *trainer.optimizer.tensors()]
+    held = [*map(local, trainer.state().values())]
+    if plan.shard:  # its gradients are allocated anew in each step, and are counted there
+        trainer.gradients.clear()
+    else:
+        held += trainer.gradients.tensors()
     return Trial(
         plan=plan,
         verdict="ok",

@@ -110,7 +110,7 @@ def _show(trials: list[Trial]) -> None:
     rows = [header.split()]
     for trial in trials:
         plan = trial.plan
-        extras = [name for name in ("compile", "recompute") if getattr(plan, name)]
+        extras = [name for name in ("compile", "recompute", "shard") if getattr(plan, name)]
         rows.append(
             [
                 *map(str, (plan.processes, plan.micro_batch, plan.precision)),

@@ -17,7 +17,9 @@ from lmkiln.kernels.attention import reference_attention
 from lmkiln.kernels.loss import IGNORE, reference_loss
 from lmkiln.model.decoding import Decoder, generate
 from lmkiln.model.transformer import Execution, Transformer
+from lmkiln.optim.sharded import local, rows_for, whole
 from lmkiln.training.optimizer import Optimizer
+from lmkiln.training.sharding import whole_model
 from lmkiln.training.step import Trainer
 from lmkiln.tuning.workload import Workload
 
@@ -77,7 +79,8 @@ def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
     hidden = model(inputs[-plan.micro_batch :], trainer.execution)[-1].detach().cpu()
     loss, _ = trainer.backward(inputs, targets)
     results = {"forward pass": hidden, "loss": torch.tensor(loss), **_gradients(model)}
-    results["decoding"] = _decode(model, _prompt(tokens))
+    plain = whole_model(model).to(rank.device) if plan.shard else model
+    results["decoding"] = _decode(plain, _prompt(tokens))
     return results | _updates(model, trainer.optimizer)
 
 
@@ -101,7 +104,7 @@ def _subject(workload: Workload) -> tuple[Transformer, Tensor]:
 
 def _gradients(model: Transformer) -> Results:
     return {
-        f"gradient of {name}": weight.grad.to("cpu", copy=True)
+        f"gradient of {name}": whole(weight.grad).to("cpu", copy=True)
         for name, weight in reversed(list(model.named_parameters()))
         if weight.grad is not None
     }
@@ -129,7 +132,9 @@ def _updates(model: Transformer, optimizer: Optimizer) -> Results:
     generator, before = torch.Generator().manual_seed(1), {}
     for name, weight in model.named_parameters():
         assert weight.grad is not None
-        weight.grad.copy_(torch.randn(weight.shape, generator=generator))
-        before[name] = weight.to("cpu", copy=True)
+        local(weight.grad).copy_(rows_for(weight, torch.randn(weight.shape, generator=generator)))
+        before[name] = whole(weight).to("cpu", copy=True)
     optimizer.step(1.0)
-    return {f"update of {name}": w.cpu() - before[name] for name, w in model.named_parameters()}
+    return {
+        f"update of {name}": whole(w).cpu() - before[name] for name, w in model.named_parameters()
+    }

@@ -1,0 +1,1 @@
+"""Saving an unfinished run, and finding it again."""

@@ -1,0 +1,119 @@
+"""A run's checkpoints on disk: folders that appear whole or not at all, with a hash of each file.
+
+A folder is named STEP-HASH, by its manifest, so two writers never give one name to two contents.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lmkiln.console import warn
+from lmkiln.errors import LmkilnError
+from lmkiln.files import read_versioned, write_versioned
+
+VERSION = 1
+MANIFEST = "manifest.json"
+NAME = re.compile(r"\d{10}-[0-9a-f]{12}")
+PLAIN_FILE = re.compile(r"\w[\w.-]*")  # a manifest from elsewhere may not point out of its folder
+
+
+class Damaged(LmkilnError):
+    """A checkpoint whose bytes are not the ones that were written."""
+
+
+def step_of(name: str) -> int:
+    return int(name.partition("-")[0])
+
+
+def checkpoints(run: Path) -> list[Path]:
+    """The newest first."""
+    return sorted((path for path in run.glob("*") if NAME.fullmatch(path.name)), reverse=True)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def staging(run: Path) -> Iterator[Path]:
+    """A folder beside the checkpoints that no reader looks at, and that is not left behind."""
+    run.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=".partial-", dir=run))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def seal(folder: Path, step: int) -> Path:
+    """Make a staged folder a checkpoint. It is on the disk itself before it gets its name."""
+    hashes = {path.name: sha256(path) for path in sorted(folder.iterdir())}
+    write_versioned(folder / MANIFEST, VERSION, {"step": step, "files": hashes})
+    return publish(folder, f"{step:010d}-{sha256(folder / MANIFEST)[:12]}")
+
+
+def publish(folder: Path, name: str) -> Path:
+    target = folder.with_name(name)
+    for path in (*folder.iterdir(), folder):
+        _sync(path)
+    if not target.exists():
+        folder.rename(target)
+        _sync(target.parent)
+    return target
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def listed_files(folder: Path, name: str) -> dict[str, str]:
+    """The manifest's files and hashes, once the manifest itself matches the checkpoint's name."""
+    manifest = folder / MANIFEST
+    if not manifest.is_file() or not sha256(manifest).startswith(name.partition("-")[2]):
+        raise Damaged(f"its {MANIFEST} is missing or altered")
+    files: dict[str, str] = read_versioned(manifest, VERSION)["files"]
+    if not all(map(PLAIN_FILE.fullmatch, files)):
+        raise Damaged(f"its {MANIFEST} names a file outside it")
+    return files
+
+
+def check(folder: Path, name: str) -> None:
+    for file, digest in listed_files(folder, name).items():
+        if not (folder / file).is_file() or sha256(folder / file) != digest:
+            raise Damaged(f"its {file} is missing or altered")
+
+
+def newest_sound(run: Path) -> Path | None:
+    """Damaged ones are set aside under another name, so that they never push out a sound one."""
+    for folder in checkpoints(run):
+        try:
+            check(folder, folder.name)
+        except Damaged as error:
+            warn(f"The checkpoint of step {step_of(folder.name):,} is not used: {error}.")
+            shutil.rmtree(aside := folder.with_name(f"damaged-{folder.name}"), ignore_errors=True)
+            folder.rename(aside)
+        else:
+            return folder
+    return None
+
+
+def prune(run: Path, keep: int) -> None:
+    for folder in checkpoints(run)[keep:]:
+        with staging(run) as bin_:  # renamed first, so that no half of it is ever seen
+            folder.rename(bin_ / folder.name)
+
+
+def clear_partial(run: Path) -> None:
+    """Remove what killed writers left. Call it only while holding the run's writer lock."""
+    for folder in run.glob(".partial-*"):
+        shutil.rmtree(folder, ignore_errors=True)

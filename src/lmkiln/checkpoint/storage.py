@@ -1,0 +1,97 @@
+"""A checkpoint's content: tensors by `torch.distributed.checkpoint`, and the rest as JSON.
+
+The tensors go through its safetensors back end. Its default one keeps metadata as a pickle, and
+a checkpoint fetched from shared storage must never be able to run code.
+"""
+
+import json
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lmkiln.checkpoint.folder import prune, seal, staging
+from lmkiln.console import warn
+from lmkiln.errors import LmkilnError
+
+RECORD = "record.json"
+
+# It says so whenever one process writes, which here is the intent.
+warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Whole tensors on the CPU under plain names, so any number of processes can take them up."""
+
+    step: int
+    tensors: dict[str, Tensor]
+    record: dict[str, Any]
+
+
+def save(snapshot: Snapshot, run: Path, keep: int) -> None:
+    # Imported on first use, which is off the training thread: it takes over a second.
+    from torch.distributed.checkpoint import state_dict_saver
+    from torch.distributed.checkpoint.api import CheckpointException
+    from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter
+
+    with staging(run) as folder:
+        writer = HuggingFaceStorageWriter(str(folder))
+        try:
+            state_dict_saver.save(snapshot.tensors, storage_writer=writer, no_dist=True)
+        except CheckpointException as error:  # not an Exception; the cause is inside
+            raise error.failures[0][0] from None
+        (folder / RECORD).write_text(json.dumps(snapshot.record), encoding="utf-8")
+        seal(folder, snapshot.step)
+    prune(run, keep)
+
+
+def load(folder: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """Fill in every one of `tensors`, or fail, and return the record."""
+    from torch.distributed.checkpoint import state_dict_loader
+    from torch.distributed.checkpoint.api import CheckpointException
+    from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
+
+    reader = HuggingFaceStorageReader(str(folder))
+    try:
+        state_dict_loader.load(tensors, storage_reader=reader, no_dist=True)
+    except CheckpointException as error:
+        raise LmkilnError(
+            f"The checkpoint {folder} does not fit this model: {error.failures[0][0]} "
+            "Remove the run with `lmkiln clean`."
+        ) from None
+    record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
+    return record
+
+
+class Saver:
+    """Writes one snapshot at a time in the background. A failure is told, and training goes on."""
+
+    def __init__(self, run: Path, keep: int, saved_step: int) -> None:
+        self.run, self.keep, self.saved_step = run, keep, saved_step
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._writing is not None and not self._writing.done()
+
+    def start(self, snapshot: Snapshot) -> None:
+        self._writing = self._thread.submit(self._write, snapshot)
+
+    def wait(self) -> None:
+        if self._writing is not None:
+            self._writing.result()
+
+    def _write(self, snapshot: Snapshot) -> None:
+        try:
+            save(snapshot, self.run, self.keep)
+            self.saved_step = snapshot.step
+        except Exception as error:  # a full disk comes as OSError, or as safetensors' own error
+            warn(
+                f"Could not save step {snapshot.step:,} in {self.run} ({error}). "
+                f"The run is saved up to step {self.saved_step:,}."
+            )

@@ -1,0 +1,61 @@
+"""`lmkiln remote`, `results` and `clean`."""
+
+from lmkiln.console import say, size, table, warn
+from lmkiln.errors import LmkilnError, suggest
+from lmkiln.pipeline import dvc, mirror, runs
+from lmkiln.pipeline.locks import exclusive
+from lmkiln.pipeline.remote import Remote, Unreachable, has_remote, set_remote
+from lmkiln.pipeline.runner import LOCAL_STAGES, Runner
+from lmkiln.pipeline.workspace import find_workspace, ready_workspace
+
+
+def remote(url: str, endpoint_url: str | None) -> None:
+    root = find_workspace()
+    dvc.allow_missing_git(root)
+    say(f"Shared storage is {set_remote(root, url, endpoint_url)}, recorded in .dvc/config.")
+    try:
+        mirror.stored_checkpoints(Remote(root))
+    except Unreachable as error:
+        warn(f"It cannot be read now ({error}). Check the address and the credentials.")
+
+
+def results(stage: str, use: int | None) -> None:
+    root = ready_workspace(stage)
+    if stage in LOCAL_STAGES:
+        raise LmkilnError(f"{stage} belongs to one machine, and keeps no earlier results.")
+    with exclusive(root):
+        runner = Runner(root, may_run=False)
+        if use is not None:
+            runner.restore(stage, use)
+        known = runner.known_results(stage)
+    rows = [("result", "hash", "size", "")]
+    for number, entry in enumerate(known, start=1):
+        n_bytes = sum(out.get("size", 0) for out in entry["outs"])
+        note = "current" if number == len(known) else ""
+        rows.append(
+            (str(number), " ".join(out["md5"][:6] for out in entry["outs"]), size(n_bytes), note)
+        )
+    table(rows if known else [(f"{stage} has no result for this recipe.",)])
+
+
+def clean(names: list[str], everything: bool, shared: bool) -> None:
+    root = find_workspace()
+    if shared and not has_remote(root):
+        raise LmkilnError("--shared needs a remote. Set one with `lmkiln remote URL`.")
+    storage = Remote(root) if shared else None
+    here = {run.folder.name: run.folder for run in runs.unfinished_runs(root)}
+    there = mirror.stored_checkpoints(storage) if storage else {}
+    known = sorted({*here, *there})
+    if everything == bool(names):
+        raise LmkilnError(
+            f"Name the runs to remove, or give --all. There are: {', '.join(known) or 'none'}."
+        )
+    for name in names:
+        if name not in known:
+            raise LmkilnError(f"There is no unfinished run {name}.{suggest(name, known)}")
+    for name in names or known:
+        if name in here:
+            runs.remove_run(here[name])
+        if storage:
+            storage.remove(f"{mirror.PREFIX}/{name}")
+        say(f"Removed the checkpoints of {name}.")

@@ -1,0 +1,53 @@
+"""One command at a time in a workspace, and no lock left by a dead one."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import psutil
+
+from lmkiln.errors import LmkilnError
+from lmkiln.files import hold_lock
+from lmkiln.pipeline import paths
+
+
+@contextmanager
+def exclusive(root: Path) -> Iterator[None]:
+    try:
+        lock = hold_lock(root / paths.STATE / "workspace.lock")
+    except BlockingIOError:
+        raise LmkilnError(
+            "lmkiln is already running in this workspace. Wait, or stop it."
+        ) from None
+    with closing(lock):
+        _clear_dvc_lock(root)
+        yield
+
+
+def _clear_dvc_lock(root: Path) -> None:
+    """DVC is blocked for good by a lock file that is cut short, or whose process id is reused."""
+    path = root / ".dvc/tmp/rwlock"
+    try:
+        held = json.loads(path.read_bytes())
+        holders = [*held["write"].values(), *(h for hs in held["read"].values() for h in hs)]
+    except FileNotFoundError:
+        return
+    except (ValueError, KeyError, TypeError):
+        holders = []
+    for holder in holders:
+        if _is_dvc_in(holder["pid"], root):
+            raise LmkilnError(
+                f"DVC is already running in this workspace, as process {holder['pid']}. "
+                "Wait, or stop it."
+            )
+    path.unlink()
+
+
+def _is_dvc_in(pid: int, root: Path) -> bool:
+    try:
+        process = psutil.Process(pid)
+        is_dvc = any(Path(word).name == "dvc" for word in process.cmdline())
+        return is_dvc and Path(process.cwd()).is_relative_to(root.resolve())
+    except psutil.Error:
+        return False

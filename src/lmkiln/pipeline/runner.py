@@ -1,0 +1,214 @@
+"""The pipeline one stage at a time: find its result or fetch its inputs, run it, and push.
+
+`dvc repro --pull` would download every stage's outputs, raw text too, and dies on an outage.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from lmkiln.console import say, warn
+from lmkiln.errors import LmkilnError, StageFailed
+from lmkiln.pipeline import dvc, mirror, results, runs
+from lmkiln.pipeline.remote import Remote, has_remote, without_secrets
+from lmkiln.processes import run_child
+
+LOCAL_STAGES = ("recipe", "probe", "tune")  # about this machine, so never shared
+TRIES = 3
+
+
+class Runner:
+    def __init__(self, root: Path, *, may_run: bool = True) -> None:
+        self.root, self.graph, self.may_run = root, dvc.read_graph(root), may_run
+        self.shared = has_remote(root)
+        self._remote: Remote | None = None
+        self._offline = False
+        self._settled: dict[str, str] = {}  # stages whose lock entry is current, and their keys
+        self._present: set[str] = set()  # outputs known to be in the workspace
+        self._unpushed: list[str] = []
+        self._repro("recipe")
+
+    def run(self, targets: Iterable[str]) -> None:
+        """Afterwards the targets' outputs are here, whoever computed them."""
+        for stage in targets:
+            if stage not in LOCAL_STAGES:
+                self.settle(stage)
+                self._bring(stage, self.graph[stage].outs)
+            elif stage != "recipe":
+                self._prepare(stage)
+                self._repro(stage)
+        self.finish()
+
+    def rerun(self, stage: str) -> None:
+        if stage in LOCAL_STAGES:
+            self._prepare(stage)
+            self._repro(stage, "--force")
+        else:
+            # Numbered, so that it is a run of its own, which resumes if it is interrupted.
+            number = len(self.known_results(stage))
+            self._execute(stage, "--force", variables={runs.RERUN_VARIABLE: str(number)})
+        self.finish()
+
+    def restore(self, stage: str, number: int) -> None:
+        """Make an earlier result the current one."""
+        entry = results.pick(self.known_results(stage), number, stage)
+        results.install(self.root, stage, entry)
+        self._bring(stage, self.graph[stage].outs)
+        self._record(stage)
+        self.finish()
+
+    def assist(self, *, again: bool = False) -> None:
+        """What a node other than the first does: train beside it, and keep nothing."""
+        known = self.known_results("train")
+        if again or not known:
+            self._prepare("train")
+            variables = dvc.environment() | {runs.RERUN_VARIABLE: str(len(known))}
+            if code := run_child([sys.executable, "-m", "stages.train"], variables, self.root):
+                raise StageFailed(code)
+
+    def settle(self, stage: str) -> None:
+        """Make the stage's lock entry current, running it only if no machine has."""
+        if stage in self._settled:
+            return
+        if not (known := self.known_results(stage)):
+            self._execute(stage)
+            return
+        if results.read_lock(self.root).get(stage) != known[-1]:
+            results.install(self.root, stage, known[-1])
+        say(f"Stage '{stage}' is already done.")
+        self._record(stage)
+
+    def known_results(self, stage: str) -> list[results.Entry]:
+        """Every result of the stage as it is now set up, the current one last."""
+        for earlier in dvc.upstream(self.graph, stage):
+            if earlier not in LOCAL_STAGES:
+                self.settle(earlier)
+        lock, spec = results.read_lock(self.root), self.graph[stage]
+        made = {
+            p: md5 for entry in lock.values() for p, md5 in results.hashes(entry, "outs").items()
+        }
+        declared = {out for other in self.graph.values() for out in other.outs}
+        if spec.always_runs or not set(spec.deps) <= declared:
+            return []  # it reads files of the user's, so only DVC can judge it
+        key = results.key_of(spec.command, {path: made.get(path, "") for path in spec.deps})
+        if not self._offline:
+            self._try("look for results", lambda r: results.fetch_records(self.root, r, stage, key))
+        entry = lock.get(stage)
+        known = results.results_of(self.root, stage, key)
+        if entry and results.entry_key(entry) == key and entry not in known:  # by plain DVC
+            results.record(self.root, stage, entry)
+            known.append(entry)
+        return known
+
+    def _execute(self, stage: str, *flags: str, variables: dict[str, str] | None = None) -> None:
+        if not self.may_run:
+            raise LmkilnError(f"{stage} has no result for this recipe. `lmkiln run` makes one.")
+        self._prepare(stage)
+        self._repro(stage, *flags, variables=variables)
+        self._record(stage)
+
+    def _prepare(self, stage: str) -> None:
+        for earlier in dvc.upstream(self.graph, stage):
+            needed = [path for path in self.graph[stage].deps if path in self.graph[earlier].outs]
+            if earlier not in LOCAL_STAGES:
+                self.settle(earlier)
+                self._bring(earlier, needed)
+            elif not set(needed) <= self._present:
+                self._prepare(earlier)
+                self._repro(earlier)
+
+    def _repro(self, stage: str, *flags: str, variables: dict[str, str] | None = None) -> None:
+        if code := dvc.repro(self.root, "--single-item", *flags, stage, variables=variables):
+            raise StageFailed(code)
+        self._present.update(self.graph[stage].outs)
+
+    def _bring(self, stage: str, outputs: list[str]) -> None:
+        if not (missing := [path for path in outputs if path not in self._present]):
+            return
+        try:
+            self._checkout(missing)
+        except LmkilnError as error:
+            problem = f"Cannot get {', '.join(missing)}: {without_secrets(str(error))}"
+            if stage == "train":
+                raise LmkilnError(
+                    f"{problem}\nIf the storage is down, try later. If the model there is damaged, "
+                    "`lmkiln rerun train` trains it again."
+                ) from None
+            warn(f"{problem}\nRunning {stage} here instead.")
+            self._execute(stage, "--force")
+        self._present.update(missing)
+
+    def _checkout(self, outputs: list[str]) -> None:
+        with suppress(LmkilnError):
+            dvc.ask(self.root, "checkout", "--force", *outputs)
+            return
+        if not self.shared:
+            raise LmkilnError("DVC's cache lacks them, and there is no remote.")
+        say(f"Fetching {', '.join(outputs)}.")
+        _retry(
+            lambda: dvc.ask(self.root, "pull", "--force", *outputs), 1 if self._offline else TRIES
+        )
+
+    def _record(self, stage: str) -> None:
+        entry = results.read_lock(self.root)[stage]
+        results.record(self.root, stage, entry)
+        self._settled[stage] = results.entry_key(entry)
+        if self.shared and stage not in self._unpushed:
+            self._unpushed.append(stage)
+        # While the storage is down, it is tried again only when there is a model to lose.
+        if not self._offline or stage == "train":
+            self._try("push", self._push)
+
+    def _push(self, remote: Remote) -> None:
+        """Objects before records: a record promises that its outputs can be fetched."""
+        while self._unpushed:
+            stage = self._unpushed[0]
+            if pending := results.unpublished(self.root, remote, stage, self._settled[stage]):
+                say(f"Pushing {stage}.")
+                dvc.ask(self.root, "push", "--run-cache", stage)
+                for path in pending:
+                    results.publish(remote, path)
+            if stage == "train":
+                for run in runs.finished_runs(self.root):
+                    remote.remove(f"{mirror.PREFIX}/{run.name}")
+                    runs.remove_run(run)
+            self._unpushed.pop(0)
+
+    def finish(self) -> None:
+        if self._unpushed:
+            self._try("push", self._push)
+        if self._unpushed:
+            warn(
+                f"Not yet in shared storage: {', '.join(self._unpushed)}. `lmkiln run` pushes them."
+            )
+
+    def _try(self, purpose: str, work: Callable[[Remote], None]) -> None:
+        """Work on the remote, if there is one. If it fails, say so and go on."""
+        if not self.shared:
+            return
+        try:
+            _retry(lambda: work(self._open()), 1 if self._offline else TRIES)
+            self._offline = False
+        except LmkilnError as error:
+            warn(f"Cannot {purpose} in shared storage ({without_secrets(str(error))}). Going on.")
+            self._offline = True
+
+    def _open(self) -> Remote:
+        if self._remote is None:
+            self._remote = Remote(self.root)
+            if not self._remote.verifies:  # or else DVC pulls a corrupt object without a word
+                dvc.ask(
+                    self.root, "remote", "modify", "--local", self._remote.name, "verify", "true"
+                )
+        return self._remote
+
+
+def _retry(work: Callable[[], object], tries: int) -> None:
+    for tried in range(1, tries):
+        with suppress(LmkilnError):
+            work()
+            return
+        time.sleep(tried)
+    work()

@@ -1,0 +1,96 @@
+"""Unfinished runs. Their checkpoints are no DVC output, since DVC deletes those before a stage.
+
+A run's name is RECIPE-CODE: a hash of its settings and data, and a hash of its code.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmkiln.checkpoint.folder import checkpoints, prune, step_of
+from lmkiln.errors import LmkilnError
+from lmkiln.files import hold_lock, read_versioned
+from lmkiln.pipeline import dvc, paths
+from lmkiln.pipeline.remote import has_remote
+
+VERSION = 1
+ABOUT = "run.json"
+FINISHED = "finished.json"
+ADOPT_VARIABLE = "LMKILN_ADOPT"
+RERUN_VARIABLE = "LMKILN_RERUN"  # a stage cannot see that DVC was forced
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    folder: Path
+    step: int
+    description: str
+
+
+def home(root: Path) -> Path:
+    """The workspace itself, also from the passing copy in which `dvc exp run --temp` works."""
+    parts = root.resolve().parts
+    for index in range(len(parts)):
+        if parts[index : index + 3] == (".dvc", "tmp", "exps"):
+            return Path(*parts[:index])
+    return root.resolve()
+
+
+def run_name(settings: Mapping[str, Any], code: Mapping[str, str], root: Path) -> str:
+    data = [
+        (root / shards / "manifest.json").read_text()
+        for shards in (paths.TRAIN_SHARDS, paths.VAL_SHARDS)
+    ]
+    recipe = [settings, data, os.environ.get(RERUN_VARIABLE, "0")]
+    return f"{_digest(recipe)[:12]}-{_digest(code)[:8]}"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def unfinished_runs(root: Path) -> list[Unfinished]:
+    runs = []
+    for about in sorted((home(root) / paths.CHECKPOINTS).glob(f"*/{ABOUT}")):
+        newest = checkpoints(about.parent)[:1]
+        description = read_versioned(about, VERSION)["description"]
+        runs.append(Unfinished(about.parent, step_of(newest[0].name) if newest else 0, description))
+    return runs
+
+
+def remove_run(folder: Path) -> None:
+    try:
+        lock = hold_lock(folder / "run.lock")
+    except BlockingIOError:
+        raise LmkilnError(f"The run {folder.name} is training now. Stop it first.") from None
+    with closing(lock):
+        shutil.rmtree(folder)
+
+
+def finished_runs(root: Path) -> list[Path]:
+    """Runs whose model DVC has put in its cache, so that their checkpoints are needed no more."""
+    markers = list((home(root) / paths.CHECKPOINTS).glob(f"*/{FINISHED}"))
+    if not markers:
+        return []
+    cache = Path(dvc.ask(root, "cache", "dir").strip()) / "files/md5"
+    return [
+        marker.parent
+        for marker in markers
+        if all(
+            (cache / md5[:2] / md5[2:]).exists() for md5 in read_versioned(marker, VERSION)["md5"]
+        )
+    ]
+
+
+def remove_finished(root: Path) -> None:
+    for run in finished_runs(root):
+        if has_remote(home(root)):  # the name stays, for the push that removes the run's mirror
+            prune(run, keep=0)
+        else:
+            remove_run(run)

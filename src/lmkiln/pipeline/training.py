@@ -1,0 +1,92 @@
+"""What surrounds a launch in the train stage: the run's lock, its checkpoints, and their mirror."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from lmkiln.checkpoint import folder
+from lmkiln.checkpoint.config import CheckpointConfig
+from lmkiln.console import say, warn
+from lmkiln.errors import LmkilnError
+from lmkiln.files import hold_lock, write_versioned
+from lmkiln.pipeline import mirror, paths, runs
+from lmkiln.pipeline.remote import has_remote
+from lmkiln.pipeline.stage import Recipe
+from lmkiln.processes import run_child
+from lmkiln.training.job import Job
+from lmkiln.training.launch import launch
+from lmkiln.training.nodes import nodes_from_environment
+
+
+def train_resumably(job: Job, recipe: Recipe, checkpoint: CheckpointConfig) -> None:
+    """Train, from wherever this recipe has got to on this machine or in shared storage."""
+    root, nodes = runs.home(Path()), nodes_from_environment()
+    run = root / paths.CHECKPOINTS / runs.run_name(recipe.settings, recipe.code, Path())
+    job = job.model_copy(update={"run_folder": str(run), "checkpoint": checkpoint, "nodes": nodes})
+    if nodes.index:  # node 0 keeps the checkpoints and the outputs
+        launch(job)
+        return
+    try:
+        lock = hold_lock(run / "run.lock")
+    except BlockingIOError:
+        raise LmkilnError(f"This run ({run.name}) is already training on this machine.") from None
+
+    with closing(lock):
+        model, train = job.model, job.train
+        description = (
+            f"{model.arch}, {model.layers} layers of width {model.width}, {train.optimizer} at "
+            f"{train.lr:g}, seed {train.seed}, {train.steps:,} steps"
+        )
+        write_versioned(run / runs.ABOUT, runs.VERSION, {"description": description})
+        (run / runs.FINISHED).unlink(missing_ok=True)
+        adopt = bool(os.environ.get(runs.ADOPT_VARIABLE))
+        _consider_other_code(run, adopt=adopt)
+        with _mirrored(root, run, checkpoint.keep, adopt=adopt):
+            # A stopping run gives way at once. The next waits at the writer lock for its save.
+            launch(job, on_stop=lock.close)
+        outputs = (paths.MODEL / "model.safetensors", paths.TRAIN / "metrics.json")
+        write_versioned(run / runs.FINISHED, runs.VERSION, {"md5": [_md5(p) for p in outputs]})
+
+
+def _md5(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+
+
+def _consider_other_code(run: Path, *, adopt: bool) -> None:
+    def reached(candidate: Path) -> int:
+        return max((folder.step_of(path.name) for path in folder.checkpoints(candidate)), default=0)
+
+    furthest = max(run.parent.glob(run.name.partition("-")[0] + "-*"), key=reached)
+    if reached(furthest) <= reached(run):
+        return
+    if not adopt:
+        warn(mirror.other_code_message("This machine", reached(furthest)))
+    elif source := folder.newest_sound(furthest):
+        with folder.staging(run) as new:
+            shutil.copytree(source, new, dirs_exist_ok=True)
+            folder.publish(new, source.name)
+        say(f"Adopted the checkpoint of step {folder.step_of(source.name):,} from {furthest.name}.")
+
+
+@contextmanager
+def _mirrored(root: Path, run: Path, keep: int, *, adopt: bool) -> Iterator[None]:
+    if not has_remote(root):
+        yield
+        return
+    command, arguments = [sys.executable, "-m", mirror.__name__], [str(root), str(run), str(keep)]
+    if code := run_child([*command, "adopt" if adopt else "fetch", *arguments], {}, root):
+        raise LmkilnError(f"Looking for checkpoints in shared storage ended with code {code}.")
+    # Leaving the block closes the uploader's input, and waits while it sends the last checkpoint.
+    with subprocess.Popen(
+        [*command, "upload", *arguments], stdin=subprocess.PIPE, start_new_session=True
+    ) as uploader:
+        yield
+        if uploader.poll() is not None:
+            warn("The process that mirrors checkpoints died during training.")
+        uploader.kill()  # the result itself is pushed next
