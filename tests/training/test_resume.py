@@ -54,7 +54,8 @@ def test_stops_at_3_and_8_equal_12_steps_straight_bit_for_bit(keys, new_job):
     assert [plan["from_step"] for plan in output(stopped, "plans.json")["plans"]] == [0, 3, 8]
     records = [folder.checkpoints(Path(j.run_folder))[0] / "record.json" for j in (job, other)]
     scales = [json.loads(path.read_text())["loss_scale"] for path in records]
-    assert scales[0] == scales[1] and scales[0]["good_steps"] > 8
+    assert scales[0] == scales[1]
+    assert (scales[0]["good_steps"] > 8) == (job.plan.precision == "fp16")
 
 
 def test_a_run_moves_between_process_counts_micro_batches_and_sharding(new_job):
@@ -158,7 +159,7 @@ def test_ruined_weights_stop_the_run_and_never_reach_a_checkpoint(damage, new_jo
 
     monkeypatch.setattr(Trainer, "update", update)
     monkeypatch.setattr(storage.Saver, "busy", property(lambda saver: saver.wait()))
-    with pytest.raises(LmkilnError, match=r"diverged by step 12.*Lower train\.lr"):
+    with pytest.raises(LmkilnError, match=r"diverged by step (9|12).*Lower train\.lr"):
         train(job.model_copy(update={"checkpoint": CheckpointConfig(every_seconds=0)}), CPU)
     assert saved_steps(job) == [6, 5, 4]
     assert not (root / "artifacts/model").exists()

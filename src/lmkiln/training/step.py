@@ -47,8 +47,8 @@ class LossScale:
         return True
 
     def count_good_step(self) -> None:
-        self.good_steps += 1
-        if self.enabled and self.good_steps == 500:
+        self.good_steps += self.enabled
+        if self.good_steps == 500:
             self.value, self.good_steps = self.value * 2, 0
 
 
