@@ -3,13 +3,20 @@
 
 # The recipe: what is computed. It gives the same result on every machine.
 data:
-  source: demo            # 12 MB of State of the Union addresses
+  source: demo            # demo | fineweb | fineweb-edu | fineweb-gpt2 | tinystories | hf:ORG/NAME | a path
   tokens: all             # how much training text to prepare: all, or a count
   val_tokens: 100K        # about this much is held out, in whole documents
+  subset: auto            # of a hub data set; FineWeb has sample-10BT and sample-100BT
+  split: train            # of an hf: data set; validation is taken from it too
+  revision: main          # of a hub data set: a branch, tag or commit
+  text_column: auto       # auto is text, content, body, document or story, in any case
+  encoding: auto          # of text files; auto is UTF-8, UTF-16 or Windows-1252
+  read_twice: false       # fetch each part of a hub parquet file twice, and compare
 
 tokenizer:
-  source: train           # train | gpt2
+  source: train           # train | gpt2 | hf:ORG/NAME | a .tiktoken or tokenizer.json file
   vocab_size: 4096        # read only when the tokenizer is trained
+  pattern: gpt2           # how a .tiktoken file splits text: gpt2, or a regular expression
 
 model:
   arch: modern            # modern | gpt2 | llama

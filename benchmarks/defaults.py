@@ -14,9 +14,9 @@ import torch
 
 from lmkiln.console import say, table
 from lmkiln.data.config import DataConfig, TokenizerConfig
-from lmkiln.data.corpus import download
 from lmkiln.data.encoding import tokenize
-from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.data.sources import download
+from lmkiln.data.tokenizer import load_tokenizer
 from lmkiln.data.vocabulary import build_tokenizer
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
@@ -60,7 +60,7 @@ def main() -> None:
         root = Path(folder)
         download(DataConfig(tokens=500_000, val_tokens=10_000), root / paths.TEXT)
         build_tokenizer(TokenizerConfig(vocab_size=1024), root / paths.TEXT, root / paths.TOKENIZER)
-        tokenizer = Tokenizer.load(root / paths.TOKENIZER)
+        tokenizer = load_tokenizer(root / paths.TOKENIZER)
         tokenize(root / paths.TEXT, "train", tokenizer, root / paths.TRAIN_SHARDS)
         tokenize(root / paths.TEXT, "val", tokenizer, root / paths.VAL_SHARDS, limit=16_000)
         rows = [["arch", "optimizer", "width", "rates / 3", "default", "rates x 3"]]

@@ -1,14 +1,17 @@
 """Train a tokenizer on the training text, or fetch a published one."""
 
+from pathlib import Path
+
 from lmkiln.data.config import TokenizerConfig
 from lmkiln.data.vocabulary import build_tokenizer
 from lmkiln.pipeline import paths
+from lmkiln.pipeline.runs import home
 from lmkiln.pipeline.stage import Recipe, run_stage
 
 
 def main() -> None:
     config = Recipe("tokenizer").section("tokenizer", TokenizerConfig)
-    build_tokenizer(config, paths.TEXT, paths.TOKENIZER)
+    build_tokenizer(config, paths.TEXT, paths.TOKENIZER, home(Path()))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Choose how this machine will compute the recipe, by trying."""
 
-from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.data.tokenizer import load_tokenizer
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.probe import probe
 from lmkiln.model.config import ModelConfig
@@ -16,7 +16,7 @@ def main() -> None:
     workload = workload_of(
         recipe.section("model", ModelConfig),
         recipe.section("train", TrainConfig),
-        Tokenizer.load(paths.TOKENIZER).vocab_size,
+        load_tokenizer(paths.TOKENIZER).vocab_size,
     )
     tune(workload, recipe.section("hardware", HardwareConfig), probe()).write(paths.PLAN)
     workload.write(paths.WORKLOAD)

@@ -128,3 +128,9 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def corpus_documents(folder, split):
+    from lmkiln.data.corpus import read_groups
+
+    return [document for group in read_groups(folder, split) for document in group]

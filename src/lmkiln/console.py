@@ -43,7 +43,10 @@ def flops(per_second: float) -> str:
 
 def size(n_bytes: float) -> str:
     """Memory and disk in the binary units that cards are sold in: 24 GB is 24 * 2**30 bytes."""
-    return f"{n_bytes / 2**30:.1f} GB" if n_bytes >= 2**30 else f"{n_bytes / 2**20:.1f} MB"
+    for suffix, unit in (("GB", 2**30), ("MB", 2**20), ("KB", 2**10)):
+        if n_bytes >= unit:
+            return f"{n_bytes / unit:.1f} {suffix}"
+    return f"{n_bytes:.0f} bytes"
 
 
 def duration(seconds: float) -> str:

@@ -1,6 +1,7 @@
 """Atomic writes, locks, and JSON files that carry a format version."""
 
 import fcntl
+import hashlib
 import json
 import os
 import shutil
@@ -73,6 +74,11 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
             "Upgrade lmkiln."
         )
     return content
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def hold_lock(path: Path, *, wait: bool = False) -> IO[bytes]:

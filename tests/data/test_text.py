@@ -5,10 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lmkiln.data.config import DataConfig
-from lmkiln.data.corpus import download, read_groups
+from lmkiln.data.corpus import read_groups
 from lmkiln.data.encoding import tokenize
 from lmkiln.data.shards import open_stream
-from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.data.sources import download
+from lmkiln.data.tokenizer import load_tokenizer
 from lmkiln.data.vocabulary import gpt2_tokenizer, train_tokenizer
 from lmkiln.errors import LmkilnError
 
@@ -34,6 +35,7 @@ def test_validation_does_not_depend_on_the_amount_and_is_never_trained_on(text, 
     val, train = documents(tmp_path / "all", "val"), documents(tmp_path / "all", "train")
     assert val == documents(text, "val")
     assert len(val) + len(train) == 249
+    assert 80_000 <= len("".join(val).encode()) <= 100_000
     assert not set(val) & set(train)
 
 
@@ -50,15 +52,14 @@ def test_any_text_comes_back_and_never_holds_the_separator(tokenizer, text):
     assert first == tokenizer.end_of_text == 511
     assert 511 not in ids
     assert tokenizer.decode(ids) == text
-    assert tokenizer.byte_lengths()[ids].sum() == len(text.encode())
 
 
 def test_a_tokenizer_is_reproducible_and_checked_when_loaded(text, tokenizer, tmp_path):
     train_tokenizer(iter(documents(text, "train")), 512).save(tmp_path)
-    assert Tokenizer.load(tmp_path).hash == tokenizer.hash
+    assert load_tokenizer(tmp_path).hash == tokenizer.hash
     (tmp_path / "tokenizer.tiktoken").write_text("AA== 0\n")
     with pytest.raises(LmkilnError, match="damaged"):
-        Tokenizer.load(tmp_path)
+        load_tokenizer(tmp_path)
 
 
 def test_a_vocabulary_larger_than_the_text_allows_is_refused():

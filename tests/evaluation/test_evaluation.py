@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lmkiln.data.shards import TokenStream
-from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.data.tokenizer import BpeTokenizer
 from lmkiln.evaluation import validation
 from lmkiln.evaluation.config import SampleConfig
 from lmkiln.evaluation.samples import continuation
@@ -13,13 +13,13 @@ from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
 from tests.helpers import random_model
 
-TOKENIZER = Tokenizer({bytes([i]): i for i in range(256)} | {b"ab": 256}, r"(?s).+")
+TOKENIZER = BpeTokenizer({bytes([i]): i for i in range(256)} | {b"ab": 256}, r"(?s).+")
 
 
 def test_a_uniform_guess_costs_its_entropy_over_the_bytes():
     model = Transformer(ModelConfig(context=8).shape(258))  # its head is zero
-    stream = TokenStream([TOKENIZER.encode_document("ab" * 10 + "é")])
-    metrics = validation.score(model, TOKENIZER, stream)
+    stream = TokenStream([TOKENIZER.encode_document("ab" * 10 + "é")], text_bytes=22)
+    metrics = validation.score(model, stream)
     assert (metrics["val_tokens"], metrics["val_bytes"]) == (12, 22)
     assert metrics["val_loss"] == pytest.approx(math.log(258))
     assert metrics["val_bpb"] == pytest.approx(math.log2(258) * 12 / 22)
@@ -33,7 +33,7 @@ def test_every_token_is_scored_once_at_any_batch_size(batch_tokens, monkeypatch)
         torch.nn.functional.cross_entropy(model.logits(model(x[None]))[0], y, reduction="sum")
         for x, y in zip(ids[:-1].split(32), ids[1:].split(32), strict=True)
     )
-    metrics = validation.score(model, TOKENIZER, TokenStream([np.array(ids.tolist())]))
+    metrics = validation.score(model, TokenStream([np.array(ids.tolist())], 1))
     assert metrics["val_loss"] == pytest.approx(nats.item() / 139, rel=1e-6)
 
 

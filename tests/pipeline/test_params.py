@@ -135,3 +135,14 @@ def test_a_plan_for_an_absent_card_is_marked_as_a_prediction(params, capsys):
     assert main(["plan", "--for", "T4"]) == main(["plan", "--for", "h200"]) == 2
     errors = capsys.readouterr().err
     assert "does not fit" in errors and "Did you mean h100?" in errors
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_params_yaml_as_editors_save_it_is_read_by_lmkiln_and_by_dvc(encoding, params):
+    from dvc.utils.serialize import load_yaml
+
+    text = params.read_text().replace("We must", "Café")
+    params.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert main(["run", "recipe"]) == 0
+    assert load_params(params.parent).sample.prompts[1] == "Café"
+    assert load_yaml(params)["sample"]["prompts"][1] == "Café"

@@ -3,7 +3,6 @@
 A folder is named STEP-HASH, by its manifest, so two writers never give one name to two contents.
 """
 
-import hashlib
 import os
 import re
 import shutil
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from lmkiln.console import warn
 from lmkiln.errors import LmkilnError
-from lmkiln.files import read_versioned, write_versioned
+from lmkiln.files import read_versioned, sha256, write_versioned
 
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -33,11 +32,6 @@ def step_of(name: str) -> int:
 def checkpoints(run: Path) -> list[Path]:
     """The newest first."""
     return sorted((path for path in run.glob("*") if NAME.fullmatch(path.name)), reverse=True)
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

@@ -84,17 +84,18 @@ def plan(card: str | None, cards: int, price: float | None) -> None:
         raise LmkilnError("--cards should be 1 or more, and goes with --for.")
     root = find_workspace()
     params = load_params(root)
-    workload, needs = forecast.planned_workload(params), forecast.storage(params)
+    workload = forecast.planned_workload(params, root)
+    needs = forecast.storage(params.data, workload, root)
     if card is None:
         tuning = tune(workload, params.hardware, probe.probe())
         chosen = tuning.require_plan()
         trial = next(trial for trial in tuning.trials if trial.plan == chosen)
         say("\nMeasured on this machine:")
     else:
-        trial = forecast.predicted_trial(params, find_card(card), cards)
+        trial = forecast.predicted_trial(workload, params.hardware, find_card(card), cards)
         say(f"A prediction for {cards} x {find_card(card).name}. Nothing here was measured:")
 
-    seconds = forecast.training_seconds(params, trial)
+    seconds = forecast.training_seconds(workload, params.data.val_tokens, trial)
     memory = f"{size(trial.memory_bytes or 0)} of tensors"
     if trial.process_memory_bytes:
         memory += f", {size(trial.process_memory_bytes)} in all"

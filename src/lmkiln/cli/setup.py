@@ -4,7 +4,10 @@ import shlex
 from pathlib import Path
 
 from lmkiln.console import say
+from lmkiln.pipeline.inputs import require_known
+from lmkiln.pipeline.params import Params
 from lmkiln.pipeline.params_file import parse_assignments, preset_values, set_params
+from lmkiln.pipeline.remote import has_remote
 from lmkiln.pipeline.workspace import create_workspace, find_workspace, template_folder
 
 
@@ -21,5 +24,12 @@ def apply_preset(name: str) -> None:
 
 
 def set_values(assignments: list[str]) -> None:
-    set_params(find_workspace(), parse_assignments(assignments))
+    root, values = find_workspace(), parse_assignments(assignments)
+
+    def paths_exist(params: Params) -> None:
+        """With shared storage they need not: results made from them elsewhere will do."""
+        if values.keys() & {"data.source", "tokenizer.source"} and not has_remote(root):
+            require_known(params, root)
+
+    set_params(root, values, paths_exist)
     say(f"params.yaml now has {', '.join(assignments)}.")

@@ -29,9 +29,14 @@ def write_shards(
     folder: Path,
     vocab_size: int,
     tokenizer_hash: str,
+    *,
+    text_bytes: int | None = None,
     shard_tokens: int = SHARD_TOKENS,
 ) -> int:
-    """Write the pieces as one stream, in the narrowest format that fits. Returns its length."""
+    """Write the pieces as one stream, in the narrowest format that fits. Returns its length.
+
+    `text_bytes` is how much text its targets stand for, if that is known.
+    """
     magic, dtype = next((m, d) for m, d in FORMATS.items() if vocab_size <= np.iinfo(d).max + 1)
     shards: dict[str, dict[str, Any]] = {}
     with replacing_folder(folder) as new:
@@ -43,7 +48,7 @@ def write_shards(
                 file.write(header.data)
                 file.write(ids.data)
             shards[name] = {"tokens": len(ids), "sha256": hashlib.sha256(ids.data).hexdigest()}
-        manifest = {"tokenizer": tokenizer_hash, "shards": shards}
+        manifest = {"tokenizer": tokenizer_hash, "text_bytes": text_bytes, "shards": shards}
         write_versioned(new / "manifest.json", VERSION, manifest)
     return sum(int(shard["tokens"]) for shard in shards.values())
 
@@ -63,26 +68,30 @@ def _regroup(pieces: Iterable[Ids], length: int, dtype: np.dtype[Any]) -> Iterat
         yield buffer[:filled]
 
 
-def open_shard(path: Path) -> Ids:
+def open_shard(path: Path, name: str | None = None) -> Ids:
     """Map a shard's ids into memory, after checking its header against its length."""
+    name = name or str(path)
     if not path.is_file() or (n_bytes := path.stat().st_size) < HEADER_BYTES:
-        raise LmkilnError(f"{path} is missing, or too short to be a shard.")
+        raise LmkilnError(f"{name} is missing, or too short to be a shard.")
     magic, version, length = np.fromfile(path, "<i4", count=3).tolist()
     if (dtype := FORMATS.get((magic, version))) is None:
-        raise LmkilnError(f"{path} is not an llm.c shard: it starts with {magic}, {version}.")
+        raise LmkilnError(
+            f"{name} is not an llm.c shard: it starts with {magic}, {version}. "
+            "If it is nanoGPT's, without a header, name it train.bin or val.bin."
+        )
     if n_bytes != HEADER_BYTES + length * dtype.itemsize:
         raise LmkilnError(
-            f"{path} is damaged: its header counts {length:,} tokens, "
+            f"{name} is damaged: its header counts {length:,} tokens, "
             f"and it holds {(n_bytes - HEADER_BYTES) // dtype.itemsize:,}."
         )
-    return np.asarray(np.memmap(path, dtype, "r", offset=HEADER_BYTES))
+    return np.asarray(np.memmap(path, np.uint8, "r"))[HEADER_BYTES:].view(dtype)
 
 
 class TokenStream:
     """Shards read as one sequence, so nothing downstream depends on where they were cut."""
 
-    def __init__(self, shards: Iterable[Ids]) -> None:
-        self.shards = list(shards)
+    def __init__(self, shards: Iterable[Ids], text_bytes: int | None = None) -> None:
+        self.shards, self.text_bytes = list(shards), text_bytes
         self.starts = [0, *accumulate(map(len, self.shards))]
 
     def __len__(self) -> int:
@@ -105,4 +114,6 @@ def open_stream(folder: Path, tokenizer_hash: str) -> TokenStream:
             f"The shards in {folder} were made by another tokenizer "
             f"({manifest['tokenizer'][:12]}, not {tokenizer_hash[:12]}). `lmkiln run` remakes them."
         )
-    return TokenStream(open_shard(folder / name) for name in manifest["shards"])
+    return TokenStream(
+        (open_shard(folder / name) for name in manifest["shards"]), manifest["text_bytes"]
+    )

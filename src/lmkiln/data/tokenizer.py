@@ -1,10 +1,12 @@
-"""A byte-level BPE tokenizer, run by tiktoken and identified by the hash of its definition."""
+"""A tokenizer as it travels with shards and models, identified by the hash of its definition."""
 
 import base64
 import hashlib
-from collections.abc import Iterable
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any
 
 import numpy as np
 import tiktoken
@@ -14,56 +16,137 @@ from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_text, write_versioned
 
 VERSION = 1
-RANKS_FILE = "tokenizer.tiktoken"
 INFO_FILE = "tokenizer_info.json"
+RUN_LIMIT = 2**15  # characters
+_SPACE = re.compile(r"\s")
+
+Encoded = NDArray[np.uint32]
 
 
-class Tokenizer:
-    """The ids are the ranks, then end-of-text. No text encodes to that, not even its name."""
+def safe_pieces(text: str) -> Iterator[str]:
+    """The text, cut only inside very long runs of spaces or of non-spaces.
 
-    def __init__(self, ranks: dict[bytes, int], pattern: str) -> None:
-        self.pattern = pattern
-        self.pieces = sorted(ranks, key=ranks.__getitem__)
-        self.end_of_text = len(ranks)
-        self.vocab_size = len(ranks) + 1
-        self._listing = "".join(
-            f"{base64.b64encode(piece).decode()} {ranks[piece]}\n" for piece in self.pieces
-        )
-        self.hash = hashlib.sha256(f"{pattern}\n{self._listing}".encode()).hexdigest()
-        self._encoding = tiktoken.Encoding(
-            self.hash, pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
-        )
+    A million spaces overflow the stack of tiktoken's regex engine. Real text is never cut.
+    """
+    start = 0
+    for end in range(RUN_LIMIT, len(text), RUN_LIMIT):
+        if not _SPACE.search(text, end - RUN_LIMIT, end) or text[end - RUN_LIMIT : end].isspace():
+            yield text[start:end]
+            start = end
+    yield text[start:]
+
+
+class Tokenizer(ABC):
+    """No text encodes to end-of-text, not even that token's name."""
+
+    file: str  # where `definition` is stored
+
+    def __init__(
+        self, definition: str, setting: dict[str, Any], vocab_size: int, end_of_text: int
+    ) -> None:
+        self.definition, self.setting = definition, setting
+        self.vocab_size, self.end_of_text = vocab_size, end_of_text
+        self.hash = _hash(setting, definition.encode())
+
+    @abstractmethod
+    def encode_piece(self, text: str) -> Encoded:
+        """It releases the GIL, so threads run it in parallel."""
+
+    @abstractmethod
+    def decode_bytes(self, ids: list[int]) -> bytes: ...
 
     def encode(self, text: str) -> list[int]:
-        return self._encoding.encode_ordinary(text)
+        return [i for piece in safe_pieces(text) for i in self.encode_piece(piece).tolist()]
 
-    def encode_document(self, text: str) -> NDArray[np.uint32]:
-        """End-of-text, then the text. It releases the GIL, so threads run it in parallel."""
-        ids = self._encoding.encode_to_numpy(text, disallowed_special=())
-        return np.concatenate((np.array([self.end_of_text], np.uint32), ids))
+    def encode_document(self, text: str) -> Encoded:
+        start = np.array([self.end_of_text], np.uint32)
+        return np.concatenate((start, *map(self.encode_piece, safe_pieces(text))))
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._encoding.decode([i for i in ids if i != self.end_of_text])
-
-    def byte_lengths(self) -> NDArray[np.int64]:
-        """How many bytes of text each id stands for."""
-        return np.array([*map(len, self.pieces), 0], np.int64)
+        return self.decode_bytes([i for i in ids if i != self.end_of_text]).decode(errors="replace")
 
     def save(self, folder: Path) -> None:
-        write_text(folder / RANKS_FILE, self._listing)
+        write_text(folder / self.file, self.definition)
         info = {
-            "pattern": self.pattern,
+            "file": self.file,
+            "setting": self.setting,
             "vocab_size": self.vocab_size,
             "end_of_text": self.end_of_text,
             "hash": self.hash,
         }
         write_versioned(folder / INFO_FILE, VERSION, info)
 
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        info, path = read_versioned(folder / INFO_FILE, VERSION), folder / RANKS_FILE
-        listing = path.read_bytes() if path.exists() else b""
-        if hashlib.sha256(f"{info['pattern']}\n".encode() + listing).hexdigest() != info["hash"]:
-            raise LmkilnError(f"{path} is missing or damaged: {INFO_FILE} records another hash.")
-        lines = map(bytes.split, listing.splitlines())
-        return cls({base64.b64decode(piece): int(rank) for piece, rank in lines}, info["pattern"])
+
+class BpeTokenizer(Tokenizer):
+    """Byte-level BPE, run by tiktoken. The ids are the ranks, then end-of-text."""
+
+    file = "tokenizer.tiktoken"
+
+    def __init__(self, ranks: dict[bytes, int], pattern: str) -> None:
+        pieces = sorted(ranks, key=ranks.__getitem__)
+        listing = "".join(f"{base64.b64encode(p).decode()} {ranks[p]}\n" for p in pieces)
+        super().__init__(listing, {"pattern": pattern}, len(ranks) + 1, len(ranks))
+        self._encoding = tiktoken.Encoding(
+            self.hash, pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
+        )
+
+    def encode_piece(self, text: str) -> Encoded:
+        return self._encoding.encode_to_numpy(text, disallowed_special=())
+
+    def decode_bytes(self, ids: list[int]) -> bytes:
+        return self._encoding.decode_bytes(ids)
+
+
+class JsonTokenizer(Tokenizer):
+    """Any tokenizer.json, run by the library that defines the format."""
+
+    file = "tokenizer.json"
+
+    def __init__(self, definition: str, end_of_text: str) -> None:
+        import tokenizers
+
+        self._backend = tokenizers.Tokenizer.from_str(definition)
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = True  # that is, as the plain text of their names
+        ids = self._backend.get_vocab()
+        super().__init__(
+            definition, {"end_of_text": end_of_text}, max(ids.values()) + 1, ids[end_of_text]
+        )
+
+    def encode_piece(self, text: str) -> Encoded:
+        (encoded,) = self._backend.encode_batch([text], add_special_tokens=False)
+        ids = np.array(encoded.ids, np.uint32)
+        if self.end_of_text not in ids:
+            return ids
+        # Some models have the name in their own vocabulary, or use it for unknown characters.
+        start, end = encoded.offsets[encoded.ids.index(self.end_of_text)]
+        if len(text) == 1:
+            raise LmkilnError(f"tokenizer.source has no token for {text!r}. Choose another.")
+        cut = min(len(text) - 1, max(1, (start + end) // 2)) if len(text) < 256 else len(text) // 2
+        return np.concatenate((self.encode_piece(text[:cut]), self.encode_piece(text[cut:])))
+
+    def decode_bytes(self, ids: list[int]) -> bytes:
+        return str(self._backend.decode(ids, skip_special_tokens=False)).encode()
+
+
+def _hash(setting: dict[str, Any], definition: bytes) -> str:
+    (value,) = setting.values()
+    return hashlib.sha256(f"{value}\n".encode() + definition).hexdigest()
+
+
+def parse_ranks(listing: bytes) -> dict[bytes, int]:
+    lines = filter(None, map(bytes.split, listing.splitlines()))
+    return {base64.b64decode(piece, validate=True): int(rank) for piece, rank in lines}
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    info = read_versioned(folder / INFO_FILE, VERSION)
+    is_bpe = info["file"] == BpeTokenizer.file
+    path = folder / (BpeTokenizer.file if is_bpe else JsonTokenizer.file)
+    definition = path.read_bytes() if path.exists() else b""
+    if _hash(info["setting"], definition) != info["hash"]:
+        raise LmkilnError(f"{path} is missing or damaged: {INFO_FILE} records another hash.")
+    if is_bpe:
+        return BpeTokenizer(parse_ranks(definition), **info["setting"])
+    return JsonTokenizer(definition.decode(), **info["setting"])

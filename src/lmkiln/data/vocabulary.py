@@ -1,8 +1,10 @@
-"""Obtaining a tokenizer: training one, or fetching GPT-2's."""
+"""Obtaining a tokenizer: training one, fetching a published one, or reading the user's file."""
 
-import hashlib
+import codecs
+import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from unittest import mock
@@ -13,9 +15,9 @@ from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 from lmkiln.console import say
 from lmkiln.data.config import TokenizerConfig
 from lmkiln.data.corpus import read_groups, take
-from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.data.tokenizer import BpeTokenizer, JsonTokenizer, Tokenizer, parse_ranks, safe_pieces
 from lmkiln.errors import LmkilnError
-from lmkiln.files import replacing_folder
+from lmkiln.files import replacing_folder, sha256
 
 # Trained tokenizers split text as GPT-2 does, which every inference runtime can reproduce.
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -24,49 +26,107 @@ GPT2_FILES = {
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
     "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
 }
+END_OF_TEXT_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 SAMPLE_BYTES = 2**28  # of training text; more changes few merges
+OFFLINE = "With no network, use `lmkiln set tokenizer.source=train`."
 
 
-def build_tokenizer(config: TokenizerConfig, text: Path, folder: Path) -> None:
-    if config.source == "gpt2":
-        tokenizer = gpt2_tokenizer()
-    else:
+def build_tokenizer(config: TokenizerConfig, text: Path, folder: Path, base: Path = Path()) -> None:
+    if config.source == "train":
         documents = chain.from_iterable(read_groups(text, "train"))
-        tokenizer = train_tokenizer(take(documents, SAMPLE_BYTES), config.vocab_size)
+        tokenizer: Tokenizer = train_tokenizer(take(documents, SAMPLE_BYTES), config.vocab_size)
+    else:
+        tokenizer = existing_tokenizer(config, base)
     with replacing_folder(folder) as new:
         tokenizer.save(new)
     say(f"tokenizer: {tokenizer.vocab_size:,} tokens, hash {tokenizer.hash[:12]}")
 
 
-def train_tokenizer(documents: Iterator[str], vocab_size: int) -> Tokenizer:
+def train_tokenizer(documents: Iterator[str], vocab_size: int) -> BpeTokenizer:
     trainer = rustbpe.Tokenizer()
-    trainer.train_from_iterator(documents, vocab_size - 1, pattern=GPT2_PATTERN)
+    texts = (piece for document in documents for piece in safe_pieces(document))
+    trainer.train_from_iterator(texts, vocab_size - 1, pattern=GPT2_PATTERN)
     pieces = dict.fromkeys(bytes(piece) for piece, _ in trainer.get_mergeable_ranks())
     if len(pieces) + 1 < vocab_size:
         raise LmkilnError(
             f"tokenizer.vocab_size is {vocab_size:,}, but the training text yields only "
             f"{len(pieces) + 1:,} tokens. Lower it to that, or raise data.tokens."
         )
-    return Tokenizer({piece: rank for rank, piece in enumerate(pieces)}, GPT2_PATTERN)
+    return BpeTokenizer({piece: rank for rank, piece in enumerate(pieces)}, GPT2_PATTERN)
 
 
-def gpt2_tokenizer() -> Tokenizer:
-    merges, vocabulary = (str(_fetch(name, digest)) for name, digest in GPT2_FILES.items())
+def existing_tokenizer(config: TokenizerConfig, base: Path) -> Tokenizer:
+    """`base` is where a relative path starts."""
+    if config.source in ("gpt2", "hf:gpt2", f"hf:{GPT2_REPOSITORY}"):
+        return gpt2_tokenizer()
+    if not config.is_local:
+        repository = config.source.removeprefix("hf:")
+        if (definition := _fetch(repository, "tokenizer.json")) is None:
+            raise LmkilnError(f"tokenizer.source: {repository} has no tokenizer.json.")
+        return _from_json(definition, _fetch(repository, "tokenizer_config.json"))
+    path = base / Path(config.source).expanduser()
+    if not path.is_file():
+        raise LmkilnError(f"tokenizer.source {config.source} is not a file on this machine.")
+    if path.suffix.lower() == ".tiktoken":
+        return _from_ranks(path, config.pattern)
+    return _from_json(path, None)
+
+
+def gpt2_tokenizer() -> BpeTokenizer:
+    paths = []
+    for name, digest in GPT2_FILES.items():
+        if (path := _fetch(GPT2_REPOSITORY, name)) is None or sha256(path) != digest:
+            raise LmkilnError(f"{path or name} is not GPT-2's {name}. Delete it, and run again.")
+        paths.append(str(path))
     # tiktoken would keep a second copy by path, and serve it in place of the verified file.
     with mock.patch.dict(os.environ, TIKTOKEN_CACHE_DIR=""):
-        return Tokenizer(data_gym_to_mergeable_bpe_ranks(merges, vocabulary), GPT2_PATTERN)
+        return BpeTokenizer(data_gym_to_mergeable_bpe_ranks(paths[0], paths[1]), GPT2_PATTERN)
 
 
-def _fetch(name: str, digest: str) -> Path:
+def _fetch(repository: str, name: str) -> Path | None:
     from huggingface_hub import hf_hub_download  # slow to import, and seldom needed
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
+    from lmkiln.data.hub.listing import hub_errors
+
+    with hub_errors(repository, OFFLINE), suppress(RemoteEntryNotFoundError):
+        return Path(hf_hub_download(repository, name))
+    return None
+
+
+def _from_ranks(path: Path, pattern: str) -> BpeTokenizer:
     try:
-        path = Path(hf_hub_download(GPT2_REPOSITORY, name))
-    except Exception as error:  # the hub's client raises its HTTP library's errors as they are
+        ranks = parse_ranks(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise LmkilnError(f"{path} should hold lines of base64 and a rank ({error}).") from None
+    if sorted(ranks.values()) != list(range(len(ranks))) or any(
+        bytes([b]) not in ranks for b in range(256)
+    ):
+        raise LmkilnError(f"{path} should have every single byte, and ranks from 0 with no gap.")
+    try:
+        tokenizer = BpeTokenizer(ranks, GPT2_PATTERN if pattern == "gpt2" else pattern)
+    except ValueError as error:
+        raise LmkilnError(f"tokenizer.pattern is not a regular expression: {error}") from None
+    if tokenizer.decode(tokenizer.encode(trial := "It's 1 test:\n\t é 語 _")) != trial:
+        raise LmkilnError("tokenizer.pattern drops text. It should be gpt2, or match everything.")
+    say(f"A .tiktoken file does not say how to split text. Using tokenizer.pattern: {pattern}")
+    return tokenizer
+
+
+def _from_json(path: Path, settings: Path | None) -> JsonTokenizer:
+    try:
+        definition = path.read_text(encoding="utf-8-sig")
+        added = [token["content"] for token in json.loads(definition)["added_tokens"]]
+        declared = json.loads(settings.read_bytes()).get("eos_token") if settings else None
+        declared = declared["content"] if isinstance(declared, dict) else declared
+        if name := next(
+            (n for n in (*END_OF_TEXT_NAMES[:2], declared, *END_OF_TEXT_NAMES) if n in added), None
+        ):
+            return JsonTokenizer(definition, name)
+    except Exception as error:  # the tokenizers library raises the bare class
         raise LmkilnError(
-            f"tokenizer.source: cannot fetch {name} of {GPT2_REPOSITORY} from the Hugging Face "
-            f"hub ({error}). Without a network, use `lmkiln set tokenizer.source=train`."
+            f"{path} is neither a .tiktoken file nor a tokenizer.json: {error}"
         ) from None
-    if hashlib.sha256(path.read_bytes()).hexdigest() != digest:
-        raise LmkilnError(f"{path} is not GPT-2's {name}: its hash differs. Delete it and retry.")
-    return path
+    raise LmkilnError(
+        f"{path} has no token to separate documents. Add one of: {' '.join(END_OF_TEXT_NAMES)}"
+    )

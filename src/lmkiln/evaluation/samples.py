@@ -4,7 +4,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 
 from lmkiln.console import printable, say, warn
-from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.data.tokenizer import Tokenizer, load_tokenizer
 from lmkiln.evaluation.config import SampleConfig
 from lmkiln.files import to_json, write_text
 from lmkiln.hardware.inference import inference_rank
@@ -14,7 +14,7 @@ from lmkiln.model.transformer import Transformer
 
 
 def sample(config: SampleConfig, model_folder: Path, out: Path) -> None:
-    tokenizer = Tokenizer.load(model_folder)
+    tokenizer = load_tokenizer(model_folder)
     model = load_model(model_folder, tokenizer.hash, inference_rank().device)
     samples = []
     for index, prompt in enumerate(config.prompts):
@@ -32,4 +32,6 @@ def continuation(
     if len(ids) > model.shape.context:
         warn(f"A prompt has {len(ids):,} tokens. The model sees its last {model.shape.context:,}.")
     tokens = islice(generate(model, ids, config.temperature, config.top_k, seed), config.max_tokens)
-    return tokenizer.decode(takewhile(lambda token: token != tokenizer.end_of_text, tokens))
+    new = takewhile(lambda token: token != tokenizer.end_of_text, tokens)
+    # Decoded together: some tokenizers drop the space before a first word.
+    return tokenizer.decode([*ids, *new])[len(tokenizer.decode(ids)) :]

@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from lmkiln.console import progress, say
 from lmkiln.data.batches import Batch, count_windows, validation_batches
 from lmkiln.data.shards import TokenStream, open_stream
-from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.data.tokenizer import load_tokenizer
+from lmkiln.errors import LmkilnError
 from lmkiln.files import write_versioned
 from lmkiln.hardware.inference import inference_rank
 from lmkiln.model.scoring import total_loss
@@ -21,22 +20,23 @@ BATCH_TOKENS = 4096  # without gradients, this fits wherever the model does
 
 
 def evaluate(model_folder: Path, shards: Path, out: Path) -> None:
-    tokenizer = Tokenizer.load(model_folder)
+    tokenizer = load_tokenizer(model_folder)
     model = load_model(model_folder, tokenizer.hash, inference_rank().device)
-    metrics = score(model, tokenizer, open_stream(shards, tokenizer.hash))
+    metrics = score(model, open_stream(shards, tokenizer.hash))
     write_versioned(out, VERSION, metrics)
     say(f"Validation loss {metrics['val_loss']:.4f}, {metrics['val_bpb']:.4f} bits per byte.")
 
 
-def score(model: Transformer, tokenizer: Tokenizer, stream: TokenStream) -> dict[str, float]:
+def score(model: Transformer, stream: TokenStream) -> dict[str, float]:
     """Bits per byte divides the same nats by the text's bytes, so it compares across tokenizers."""
-    nats, targets = total_loss(model, _batches(model, stream)), stream.read(1, len(stream) - 1)
-    n_bytes = int(np.bincount(targets, minlength=tokenizer.vocab_size) @ tokenizer.byte_lengths())
+    if not stream.text_bytes:
+        raise LmkilnError("The validation tokens stand for no text. Raise data.val_tokens.")
+    nats, targets = total_loss(model, _batches(model, stream)), len(stream) - 1
     return {
-        "val_loss": nats / len(targets),
-        "val_bpb": nats / math.log(2) / n_bytes,
-        "val_tokens": len(targets),
-        "val_bytes": n_bytes,
+        "val_loss": nats / targets,
+        "val_bpb": nats / math.log(2) / stream.text_bytes,
+        "val_tokens": targets,
+        "val_bytes": stream.text_bytes,
     }
 
 

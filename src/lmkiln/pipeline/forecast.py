@@ -1,10 +1,18 @@
 """What a recipe will take, before anything is downloaded."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from lmkiln.data.corpus import TRAIN_BYTES_PER_TOKEN, VAL_BYTES_PER_TOKEN
-from lmkiln.data.sources import TEXT_BYTES
+from lmkiln.data import demo
+from lmkiln.data.config import DataConfig
+from lmkiln.data.corpus import VAL_BYTES_PER_TOKEN, wanted_bytes
+from lmkiln.data.hub.listing import hub_errors, list_files
+from lmkiln.data.local import find_files
+from lmkiln.data.sources import DISK_PER_BYTE, OFFLINE, text_bytes
+from lmkiln.data.vocabulary import existing_tokenizer
+from lmkiln.errors import LmkilnError
 from lmkiln.hardware.cards import Card
+from lmkiln.hardware.config import HardwareConfig
 from lmkiln.pipeline.params import Params
 from lmkiln.training.loop import validation_interval
 from lmkiln.tuning.estimate import predict_memory
@@ -13,7 +21,7 @@ from lmkiln.tuning.search import DoesNotFit, first_guesses, memory_advice
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import Workload, workload_of
 
-COMPRESSED = 0.35  # parquet's size, as a share of the text's
+COMPRESSED = 0.6  # of the text's size, in the hub's snappy parquet
 UTILISATION = 0.4  # of a data sheet's peak: what published 124M runs reach on an H100
 
 
@@ -24,41 +32,53 @@ class Storage:
     epochs: float
 
 
-def planned_workload(params: Params) -> Workload:
-    return workload_of(params.model, params.train, params.tokenizer.resolved().vocab_size)
+def planned_workload(params: Params, root: Path) -> Workload:
+    """A tokenizer other than GPT-2's is opened, or fetched, to learn its size."""
+    config = params.tokenizer.resolved()
+    known = config.source in ("train", "gpt2")
+    vocab_size = config.vocab_size if known else existing_tokenizer(config, root).vocab_size
+    return workload_of(params.model, params.train, vocab_size)
 
 
-def storage(params: Params) -> Storage:
-    data, workload = params.data, planned_workload(params)
-    val_text = data.val_tokens * VAL_BYTES_PER_TOKEN
-    train_text = max(1, TEXT_BYTES[data.source] - val_text)
-    tokens = train_text / VAL_BYTES_PER_TOKEN
+def _available(data: DataConfig, root: Path) -> float:
+    """Roughly how many bytes of text the source has. A hub data set is listed to find out."""
+    if data.known_subset:
+        return data.known_subset[1]
+    if data.repository:
+        with hub_errors(data.repository, OFFLINE):
+            return text_bytes({file.path: file.size for file in list_files(data, data.repository)})
+    if not data.is_local:
+        return demo.TEXT_BYTES
+    if (files := find_files(data.source, root)) is None:
+        raise LmkilnError(f"data.source {data.source} is not on this machine to be measured.")
+    return text_bytes({name: path.stat().st_size for name, path in files.items()})
+
+
+def storage(data: DataConfig, workload: Workload, root: Path) -> Storage:
+    available = _available(data, root)
+    text = min(available, wanted_bytes(data))
+    tokens = max(1, available / VAL_BYTES_PER_TOKEN - data.val_tokens)
     if data.tokens != "all":
-        train_text = min(train_text, data.tokens * TRAIN_BYTES_PER_TOKEN)
         tokens = min(tokens, data.tokens)
-    parquet = COMPRESSED * (train_text + val_text)
-    shards = (tokens + data.val_tokens) * (2 if workload.shape.vocab_size <= 2**16 else 4)
-    outputs = parquet + shards + 4 * workload.shape.parameters
+    weights = 4 * workload.shape.parameters
     return Storage(
-        download_bytes=0 if data.source == "demo" else parquet,
-        disk_bytes=2 * outputs,  # in the workspace, and in DVC's cache
+        download_bytes=COMPRESSED * text if data.repository else 0,
+        disk_bytes=DISK_PER_BYTE * text + (2 + 4 * 3) * weights,  # two models, four checkpoints
         epochs=workload.tokens / tokens,
     )
 
 
-def training_seconds(params: Params, trial: Trial) -> float:
+def training_seconds(workload: Workload, val_tokens: int, trial: Trial) -> float:
     """Steps and validation at the trial's speeds."""
     assert trial.tokens_per_second and trial.val_tokens_per_second
-    workload, val_tokens = planned_workload(params), params.data.val_tokens
     interval = validation_interval(workload.steps, workload.batch_tokens, val_tokens)
     validated = -(-workload.steps // interval) * val_tokens
     return workload.tokens / trial.tokens_per_second + validated / trial.val_tokens_per_second
 
 
-def predicted_trial(params: Params, card: Card, count: int) -> Trial:
+def predicted_trial(workload: Workload, pins: HardwareConfig, card: Card, count: int) -> Trial:
     """What the tuner would start from on such cards, and what it would probably measure."""
-    workload = planned_workload(params)
-    options = options_for(workload, params.hardware, card.machine(count))
+    options = options_for(workload, pins, card.machine(count))
     plan = next(first_guesses(workload, options))
     memory = predict_memory(workload, plan)
     if memory > options.memory_for(plan.processes):

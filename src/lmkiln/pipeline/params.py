@@ -44,6 +44,11 @@ class Params(Config):
                 f"data.tokens ({self.data.tokens}) must be at least {context + 1}: one sequence "
                 "of model.context, and its last target."
             )
+        gpt2 = ("gpt2", "hf:gpt2", "hf:openai-community/gpt2")
+        if self.data.source == "fineweb-gpt2" and self.tokenizer.source not in gpt2:
+            raise ValueError(
+                "data.source fineweb-gpt2 is GPT-2's tokens. Set tokenizer.source to gpt2."
+            )
         if self.hardware.processes != "auto" and self.hardware.processes > batch // context:
             raise ValueError(
                 f"hardware.processes ({self.hardware.processes}) must be at most "

@@ -1,7 +1,9 @@
 """Reading and rewriting params.yaml. Comments and layout are kept."""
 
 import io
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from lmkiln.console import say
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.files import write_text
 from lmkiln.pipeline import paths
@@ -40,11 +43,29 @@ def _parse(text: str | bytes, origin: str, *, keep_layout: bool = False) -> Any:
 
 def read_yaml(path: Path, *, keep_layout: bool = False) -> Any:
     try:
-        text = path.read_bytes().replace(b"\r\n", b"\n")
+        raw = path.read_bytes()
     except OSError as error:
         raise LmkilnError(f"Cannot read {path}: {error.strerror}.") from None
+    try:  # JSON's rule for marks and UTF-16 is YAML's too
+        text = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:  # DVC would fail on it too
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise LmkilnError(f"{path.name}, line {line}: not UTF-8. Save it as UTF-8.") from None
     content = _parse(text, path.name, keep_layout=keep_layout)
     return {} if content is None else content
+
+
+def make_utf8(root: Path) -> None:
+    """DVC reads params.yaml too, and only as UTF-8. Some Windows editors save UTF-16 or ANSI."""
+    path = root / paths.PARAMS
+    raw = path.read_bytes() if path.is_file() else b""
+    for encoding in (json.detect_encoding(raw), "cp1252"):
+        with suppress(UnicodeDecodeError):
+            text = raw.decode(encoding)
+            if not encoding.startswith("utf-8"):
+                write_text(path.resolve(), text)
+                say(f"{paths.PARAMS} was in {encoding}, which DVC cannot read. It is now UTF-8.")
+            return
 
 
 def load_params(root: Path) -> Params:
@@ -63,7 +84,9 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def set_params(root: Path, values: Mapping[str, Any]) -> None:
+def set_params(
+    root: Path, values: Mapping[str, Any], check: Callable[[Params], object] = bool
+) -> None:
     """Write the values, by dotted key, if the file is valid with all of them; else none."""
     document = read_yaml(root / paths.PARAMS, keep_layout=True)
     for key, value in values.items():
@@ -74,7 +97,7 @@ def set_params(root: Path, values: Mapping[str, Any]) -> None:
             _assign(document[name], leaf, value)
     text = io.StringIO()
     _yaml(keep_layout=True).dump(document, text)
-    validate(_parse(text.getvalue(), str(paths.PARAMS)), str(paths.PARAMS))
+    check(validate(_parse(text.getvalue(), str(paths.PARAMS)), str(paths.PARAMS)))
     write_text((root / paths.PARAMS).resolve(), text.getvalue())
 
 

@@ -24,4 +24,6 @@ SAMPLES = ARTIFACTS / "samples.json"
 STATE = Path(".lmkiln")  # local, and ignored by git
 CHECKPOINTS = STATE / "checkpoints"
 RESULTS = STATE / "results"
+DOWNLOADS = STATE / "downloads"
+SOURCES = STATE / "sources"
 PAST_RECIPES = STATE / "recipes"

@@ -11,19 +11,22 @@ from typing import Any
 from lmkiln.files import to_json, write_text
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.code import code_hashes
+from lmkiln.pipeline.inputs import Hashes, input_hashes
 from lmkiln.pipeline.params import Params
+from lmkiln.pipeline.stage import VERSION, recipe_path
 
-VERSION = 1
 
-
-def stage_settings(params: Params) -> dict[str, dict[str, Any]]:
+def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[str, Any]]:
     """Values in canonical form: `1M` for `1000000`, or `auto` for its value, is no change."""
     model = params.model.resolved().model_dump()
     train = params.train.resolved(params.model).model_dump()
     return {
-        "download": {"data": params.data.model_dump()},
-        "tokenizer": {"tokenizer": params.tokenizer.resolved().model_dump()},
-        "tokenize": {"data": params.data.model_dump()},
+        "download": {"data": params.data.model_dump(), "files": files.get("data", {})},
+        "tokenizer": {
+            "tokenizer": params.tokenizer.resolved().model_dump(),
+            "files": files.get("tokenizer", {}),
+        },
+        "tokenize": {"data": params.data.model_dump(include={"tokens"})},
         "tune": {
             "model": model,
             "train": {key: train[key] for key in ("tokens", "batch_tokens", "optimizer")},
@@ -43,12 +46,8 @@ def stage_settings(params: Params) -> dict[str, dict[str, Any]]:
 def recipe_texts(params: Params, root: Path) -> dict[str, str]:
     return {
         stage: to_json({"version": VERSION, "settings": settings, "code": code_hashes(stage, root)})
-        for stage, settings in stage_settings(params).items()
+        for stage, settings in stage_settings(params, input_hashes(params, root)).items()
     }
-
-
-def recipe_path(stage: str) -> Path:
-    return paths.RECIPES / f"{stage}.json"
 
 
 def dvc_hash(text: str) -> str:

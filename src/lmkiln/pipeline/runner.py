@@ -11,7 +11,8 @@ from pathlib import Path
 
 from lmkiln.console import say, warn
 from lmkiln.errors import LmkilnError, StageFailed
-from lmkiln.pipeline import dvc, mirror, results, runs
+from lmkiln.pipeline import dvc, inputs, mirror, results, runs
+from lmkiln.pipeline.params_file import load_params
 from lmkiln.pipeline.remote import Remote, has_remote, without_secrets
 from lmkiln.processes import run_child
 
@@ -28,6 +29,9 @@ class Runner:
         self._settled: dict[str, str] = {}  # stages whose lock entry is current, and their keys
         self._present: set[str] = set()  # outputs known to be in the workspace
         self._unpushed: list[str] = []
+        self._params = load_params(root)
+        if self._params.data.is_local or self._params.tokenizer.is_local:
+            self._try("look for results", lambda r: inputs.fetch_hashes(self._params, root, r))
         self._repro("recipe")
 
     def run(self, targets: Iterable[str]) -> None:
@@ -170,6 +174,8 @@ class Runner:
                 dvc.ask(self.root, "push", "--run-cache", stage)
                 for path in pending:
                     results.publish(remote, path)
+            if stage == "tokenizer":  # the last stage that reads the user's files
+                inputs.publish_hashes(self._params, self.root, remote)
             if stage == "train":
                 for run in runs.finished_runs(self.root):
                     remote.remove(f"{mirror.PREFIX}/{run.name}")

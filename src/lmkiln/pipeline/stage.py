@@ -11,11 +11,18 @@ from lmkiln.config import Config
 from lmkiln.console import say
 from lmkiln.errors import EXIT_REFUSED, EXIT_STOPPED, LmkilnError, Stopped
 from lmkiln.files import read_versioned
+from lmkiln.pipeline import paths
 from lmkiln.pipeline.code import code_hashes
-from lmkiln.pipeline.recipes import VERSION, recipe_path
 from lmkiln.processes import NO_TELEMETRY, die_with_parent, unwind_on_signals
 
 C = TypeVar("C", bound=Config)
+
+
+VERSION = 1  # of recipe files
+
+
+def recipe_path(stage: str) -> Path:
+    return paths.RECIPES / f"{stage}.json"
 
 
 class Recipe:
@@ -39,7 +46,7 @@ def run_stage(main: Callable[[], None]) -> None:
     unwind_on_signals()
     try:
         main()
-    except LmkilnError as error:
+    except (LmkilnError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(EXIT_REFUSED)
     except (Stopped, KeyboardInterrupt) as stopped:

@@ -11,9 +11,10 @@ from typing import Any
 from lmkiln.files import to_json
 from lmkiln.pipeline import dvc, paths
 from lmkiln.pipeline.params import Params
-from lmkiln.pipeline.recipes import dvc_hash, recipe_path, recipe_texts
+from lmkiln.pipeline.recipes import dvc_hash, recipe_texts
 from lmkiln.pipeline.remote import has_remote
 from lmkiln.pipeline.results import read_lock
+from lmkiln.pipeline.stage import recipe_path
 
 
 def stale_reasons(params: Params, root: Path, fingerprint: str) -> dict[str, list[str]]:
@@ -65,6 +66,12 @@ def _recipe_changes(root: Path, stage: str, lock: dict[str, Any], text: str) -> 
         yield "its recipe differs from one that was run elsewhere"
         return
     old, new = json.loads(past.read_bytes()), json.loads(text)
+    then, now = old["settings"].pop("files", {}), new["settings"].pop("files", {})
+    touched = sorted({name for name, _ in then.items() ^ now.items()})
+    for name in touched[:5]:
+        yield f"{name} {'added' if name not in then else 'edited' if name in now else 'removed'}"
+    if touched[5:]:
+        yield f"{len(touched) - 5:,} more files"
     for section, values in new["settings"].items():
         for key, value in values.items():
             if (before := old["settings"].get(section, {}).get(key)) != value:

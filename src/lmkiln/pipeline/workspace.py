@@ -7,7 +7,7 @@ import lmkiln
 from lmkiln.errors import LmkilnError
 from lmkiln.files import write_text
 from lmkiln.pipeline import dvc, paths
-from lmkiln.pipeline.params_file import load_params, preset_values, set_params
+from lmkiln.pipeline.params_file import load_params, make_utf8, preset_values, set_params
 
 TEMPLATE_ITEMS = (
     ".dvc/config",
@@ -31,6 +31,7 @@ def find_workspace() -> Path:
     here = Path.cwd()
     for folder in (here, *here.parents):
         if (folder / paths.GRAPH).is_file() and (folder / "stages/recipe.py").is_file():
+            make_utf8(folder)
             return folder
     raise LmkilnError(f"{here} is not in a workspace. Make one with `lmkiln init DIR`.")
 

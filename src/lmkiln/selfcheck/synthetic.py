@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from lmkiln.data.shards import write_shards
-from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.data.tokenizer import BpeTokenizer
 from lmkiln.pipeline import paths
 
 
@@ -14,7 +14,7 @@ def write_synthetic_data(root: Path, vocab_size: int, train_tokens: int, val_tok
     """Ids follow Zipf's law, and every second one is a fixed function of the one before."""
     pieces = chain.from_iterable(map(bytes, product(range(256), repeat=n)) for n in (1, 2, 3))
     ranks = {piece: rank for rank, piece in enumerate(islice(pieces, vocab_size - 1))}
-    tokenizer = Tokenizer(ranks, pattern=r"(?s).{1,16}")
+    tokenizer = BpeTokenizer(ranks, pattern=r"(?s).{1,16}")
     tokenizer.save(root / paths.TOKENIZER)
     generator = np.random.default_rng(0)
     for folder, length in ((paths.TRAIN_SHARDS, train_tokens), (paths.VAL_SHARDS, val_tokens)):

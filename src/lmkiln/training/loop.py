@@ -10,7 +10,7 @@ from lmkiln.console import count, progress, say, warn
 from lmkiln.data.batches import training_batches
 from lmkiln.data.order import DataOrder, share
 from lmkiln.data.shards import open_stream
-from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.data.tokenizer import load_tokenizer
 from lmkiln.errors import LmkilnError, Stopped
 from lmkiln.hardware.ranks import Rank
 from lmkiln.model.transformer import Transformer
@@ -28,10 +28,12 @@ def train(
     heartbeat: Callable[[], object] = lambda: None,
 ) -> None:
     settings, context = job.train, job.model.context
-    tokenizer = Tokenizer.load(Path(job.tokenizer))
+    tokenizer = load_tokenizer(Path(job.tokenizer))
     stream = open_stream(Path(job.train_shards), tokenizer.hash)
     val_stream = open_stream(Path(job.val_shards), tokenizer.hash)
     order = DataOrder(stream, context, settings.batch_tokens // context, settings.seed)
+    if len(val_stream) < 2:
+        raise LmkilnError("There is nothing to validate on. Raise data.val_tokens.")
     _require_agreement(job, rank, order.sequences)
     model = Transformer(job.model.shape(tokenizer.vocab_size))
     model.initialise(settings.seed)

@@ -1,0 +1,117 @@
+"""The user's own files as part of a recipe: their names and hashes.
+
+They cannot be DVC dependencies, or every machine that lacks them would call the results stale.
+Such a machine uses the hashes that were last seen, here or by whoever pushed the results.
+"""
+
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from lmkiln.console import say
+from lmkiln.data.config import NAMED_SOURCES
+from lmkiln.data.local import SHARD_FORMAT, find_files, format_of
+from lmkiln.errors import LmkilnError, suggest
+from lmkiln.files import read_versioned, replacing, sha256, write_versioned
+from lmkiln.pipeline import paths
+from lmkiln.pipeline.params import Params
+from lmkiln.pipeline.remote import Remote
+from lmkiln.pipeline.runs import home
+
+VERSION = 1
+PREFIX = "sources"
+
+Hashes = dict[str, str]
+
+
+def _local_sources(params: Params, root: Path) -> dict[str, tuple[str, dict[str, Path] | None]]:
+    """By section: the source as it is written, and its files if they are here."""
+    base, sources = home(root), {}
+    if params.data.is_local:
+        sources["data"] = (params.data.source, find_files(params.data.source, base))
+    if params.tokenizer.is_local:
+        path = base / Path(params.tokenizer.source).expanduser()
+        sources["tokenizer"] = (
+            params.tokenizer.source,
+            {path.name: path} if path.is_file() else None,
+        )
+    return sources
+
+
+def _memory(source: str, root: Path) -> Path:
+    return home(root) / paths.SOURCES / f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.json"
+
+
+def input_hashes(params: Params, root: Path) -> dict[str, Hashes]:
+    """The hashes of each section's files, for the sections whose source is a path."""
+    result = {}
+    for section, (source, files) in _local_sources(params, root).items():
+        if files is None:
+            result[section] = _recall(section, source, root)
+        else:
+            result[section] = _hash_files(files, _memory(source, root))
+    shards = any(format_of(name) == SHARD_FORMAT for name in result.get("data", ()))
+    if shards and params.tokenizer.source == "train":
+        raise LmkilnError(
+            f"data.source {params.data.source} holds tokens, not text, so no tokenizer can be "
+            "trained on it. Set tokenizer.source to the one that made them."
+        )
+    return result
+
+
+def require_known(params: Params, root: Path) -> None:
+    for section, (source, files) in _local_sources(params, root).items():
+        if files is None:
+            _recall(section, source, root)
+
+
+def _hash_files(files: dict[str, Path], memory: Path) -> Hashes:
+    """A file is read again only if it was touched. No program can set its ctime back."""
+    known = {}
+    with suppress(LmkilnError):
+        known = read_versioned(memory, VERSION)
+    hashes, stamps = {}, {}
+    for name, path in files.items():
+        try:
+            status = path.stat()
+            stamps[name] = [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+            untouched = known.get("stamps", {}).get(name) == stamps[name]
+            hashes[name] = known["files"][name] if untouched else sha256(path)
+        except OSError as error:
+            raise LmkilnError(f"Cannot read {path}: {error.strerror}.") from None
+    write_versioned(memory, VERSION, {"files": hashes, "stamps": stamps})
+    return hashes
+
+
+def _recall(section: str, source: str, root: Path) -> Hashes:
+    pulled, memory = root / paths.TEXT / "manifest.json", _memory(source, root)
+    manifest = json.loads(pulled.read_bytes()) if pulled.exists() else {}
+    if memory.exists():
+        hashes: Hashes = read_versioned(memory, VERSION)["files"]
+    elif manifest.get("source") == source:
+        hashes = manifest["files"]
+    else:
+        names = NAMED_SOURCES if section == "data" else ("train", "gpt2")
+        raise LmkilnError(
+            f"{section}.source is {source}: no such path is in or relative to {home(root)}, and no "
+            f"result made from it is known.{suggest(source, names)} It should be "
+            f"{', '.join(names)}, hf:ORG/NAME or a path."
+        )
+    say(f"{source} is not on this machine. Using the results that were made from it.")
+    return hashes
+
+
+def fetch_hashes(params: Params, root: Path, remote: Remote) -> None:
+    """Learn from shared storage what the sources that are not here held."""
+    for source, files in _local_sources(params, root).values():
+        memory = _memory(source, root)
+        if files is None and Path(memory.name) in map(Path, remote.files(PREFIX)):
+            with replacing(memory) as new:
+                remote.get(f"{PREFIX}/{memory.name}", new)
+
+
+def publish_hashes(params: Params, root: Path, remote: Remote) -> None:
+    for source, files in _local_sources(params, root).values():
+        if files is not None:
+            remote.put(memory := _memory(source, root), f"{PREFIX}/{memory.name}")

@@ -1,0 +1,101 @@
+"""A stand-in for the Hugging Face hub on loopback: paged listings, redirects, ranges and faults."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+COMMIT = "c0ffee" + "0" * 34
+PAGE = 2
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}  # name -> {path: bytes}
+        self.cards, self.tokens = {}, {}  # by name; a repository with a token is private
+        self.fault = lambda path, start, end: None  # or "cut", "ignore", "flip", 429 or 403
+        self.served = []  # (path, start, end) of each body sent
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    @property
+    def moved(self):
+        return sum(end - start for _, start, end in self.served)
+
+    def handle_error(self, *_):
+        """Clients hang up on purpose."""
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", length=None, **headers):
+        self.send_response(status)
+        self.send_header("Content-Length", len(body) if length is None else length)
+        for name, value in headers.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        with suppress(OSError):
+            self.wfile.write(body)
+
+    def do_GET(self):
+        hub, address = self.server, urlsplit(self.path)
+        route = (
+            r"/(api/datasets|datasets|cdn)/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+))?/?(.*)"
+        )
+        area, name, action, revision, path = re.fullmatch(route, unquote(address.path)).groups()
+        token = hub.tokens.get(name) if area != "cdn" else None
+        if name not in hub.repositories or (
+            token and self.headers["Authorization"] != f"Bearer {token}"
+        ):
+            self.reply(401, X_Error_Code="RepoNotFound")
+        elif revision not in (None, "main", COMMIT):
+            self.reply(404, X_Error_Code="RevisionNotFound")
+        elif area == "cdn":
+            self.send_file(path, hub.repositories[name][path])
+        elif action == "resolve":
+            self.reply(302, Location=f"{hub.url}/cdn/{name}/{quote(path)}?signature=secret")
+        elif action == "tree":
+            self.send_page(name, path, address)
+        else:
+            info = {"id": name, "sha": COMMIT, "cardData": hub.cards.get(name)}
+            self.reply(200, json.dumps(info).encode())
+
+    def send_page(self, name, folder, address):
+        start, entries = int(parse_qs(address.query).get("cursor", [0])[0]), []
+        files = [
+            item for item in self.server.repositories[name].items() if item[0].startswith(folder)
+        ]
+        for path, content in files[start : start + PAGE]:
+            git_hash = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+            entries.append({"type": "file", "path": path, "size": len(content), "oid": git_hash})
+            if path.endswith((".parquet", ".bin", ".gz")):
+                digest = hashlib.sha256(content).hexdigest()
+                entries[-1]["lfs"] = {"oid": digest, "size": len(content), "pointerSize": 130}
+        link = f'<{self.server.url}{address.path}?cursor={start + PAGE}>; rel="next"'
+        more = {"Link": link} if start + PAGE < len(files) else {}
+        self.reply(200, json.dumps(entries).encode(), **more)
+
+    def send_file(self, path, content):
+        first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
+        body, fault = content[first : last + 1], self.server.fault(path, first, last + 1)
+        span = {"Content_Range": f"bytes {first}-{last}/{len(content)}"}
+        if fault in (429, 403):
+            self.reply(fault, Retry_After="0")
+        elif fault == "ignore":
+            self.reply(200, content)
+        else:
+            self.server.served.append((path, first, last + 1))
+            middle = len(body) * 6 // 10
+            if fault == "flip":
+                body = body[:middle] + bytes([body[middle] ^ 1]) + body[middle + 1 :]
+            self.close_connection = fault == "cut"
+            self.reply(206, body[:middle] if fault == "cut" else body, len(body), **span)

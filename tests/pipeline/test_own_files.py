@@ -1,0 +1,40 @@
+"""The user's folder as part of the recipe, through real DVC."""
+
+import shutil
+
+from lmkiln.data.demo import demo_documents
+from tests.helpers import Workspace, stages_run
+
+
+def test_files_make_the_stage_stale_and_results_outlive_the_folder(tmp_path):
+    first, second, third = (Workspace.create(tmp_path / name) for name in ("1", "2", "3"))
+    assert "Did you mean fineweb?" in first.lmkiln("set", "data.source=finewb", code=2)
+    (folder := first.root / "my textes").mkdir()
+    for name, speech in zip("abc", demo_documents(), strict=False):
+        (folder / f"{name}.txt").write_text(speech)
+    for workspace in (first, second, third):
+        workspace.set("data.source=my textes")
+    assert "no result made from it is known" in second.lmkiln("run", code=2)
+
+    first.lmkiln("remote", str(tmp_path / "storage"))
+    first.lmkiln("run", "download")
+    (folder / "a.txt").write_text("A new text. " * 999)
+    (folder / "b.txt").rename(folder / "d.txt")
+    (folder / ".DS_Store").write_text("never read")
+    assert "a.txt edited; b.txt removed; d.txt added\n" in first.lmkiln("status")
+    assert stages_run(first.lmkiln("run", "tokenizer")) == {"download", "tokenizer"}
+
+    for workspace in (second, third):
+        shutil.copy(first.root / ".dvc/config", workspace.root / ".dvc")
+    assert stages_run(second.lmkiln("run", "tokenizer")) == set()
+    assert second.read("tokenizer/tokenizer_info.json") == first.read(
+        "tokenizer/tokenizer_info.json"
+    )
+    second.set("data.val_tokens=2K")
+    assert "is not on this machine, and no stored result" in second.lmkiln(
+        "run", "download", code=2
+    )
+
+    shutil.copy(first.root / "dvc.lock", third.root)
+    third.dvc("pull", "download", "tokenizer")
+    assert stages_run(third.dvc("repro", "tokenizer")) == set()
