@@ -13,7 +13,7 @@ setup: $(VENV)/$(CONSTRAINTS)
 # A copy of the pins marks what is installed.
 $(VENV)/$(CONSTRAINTS): $(CONSTRAINTS) pyproject.toml | uv
 	test -x "$(BIN)/python" || "$(UV)" venv --python "$(PYTHON)" "$(VENV)"
-	"$(UV)" pip install --quiet --python "$(VENV)" --compile-bytecode -c $(CONSTRAINTS) -e ".[dev,s3]"
+	"$(UV)" pip install --quiet --python "$(VENV)" --compile-bytecode -c $(CONSTRAINTS) -e ".[dev,s3,tensorboard,wandb]"
 	rm -f "$(VENV)"/constraints*.txt && cp $(CONSTRAINTS) "$@"
 
 uv:
