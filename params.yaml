@@ -19,8 +19,9 @@ tokenizer:
   pattern: gpt2           # how a .tiktoken file splits text: gpt2, or a regular expression
 
 model:
-  arch: modern            # modern | gpt2 | llama
-  init: scratch           # the starting weights
+  arch: modern            # modern | gpt2 | llama | speedrun
+  init: scratch           # the starting weights: scratch | hf:ORG/NAME | a model folder
+  lora_rank: 0            # above 0, only adapters of this rank are trained; it needs init
   layers: 4               # transformer blocks
   heads: 2                # attention heads; aim for width / heads of 64 or 128
   kv_heads: auto          # fewer than heads is grouped-query attention; auto is heads
@@ -51,6 +52,7 @@ sample:
   max_tokens: 100         # in each continuation
   temperature: 0.8        # 0 always takes the likeliest token
   top_k: 50               # draw among this many; 0 is all
+  top_p: 1.0              # and among the fewest that make up this share
   seed: 0                 # of the draws
   prompts:                # each is continued once
   - The state of our Union is

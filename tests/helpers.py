@@ -17,7 +17,7 @@ from lmkiln.pipeline.dvc import environment
 from lmkiln.pipeline.params_file import parse_assignments, set_params
 from lmkiln.pipeline.workspace import create_workspace
 
-ARCHS = ["modern", "gpt2", "llama"]
+ARCHS = ["modern", "gpt2", "llama", "speedrun"]
 TINY = [
     "data.tokens=60K",
     "data.val_tokens=1K",

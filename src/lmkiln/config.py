@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 _COUNT = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?) ?([kmbt]?)", re.IGNORECASE)
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -25,9 +25,18 @@ def parse_count(value: object) -> int:
     raise ValueError("should be a positive whole number, such as 2048, 250M, 10B or 1e6")
 
 
+def _check_source(source: str) -> str:
+    if not source.strip() or "://" in source:
+        raise ValueError("should be a source's name, hf:ORG/NAME, or a path on this machine")
+    if source.startswith("hf:") and not re.fullmatch(r"hf:(\w[\w.-]*/)?\w[\w.-]*", source):
+        raise ValueError("should be written hf:ORG/NAME")
+    return source
+
+
 Auto = Literal["auto"]
 Count = Annotated[int, BeforeValidator(parse_count)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Source = Annotated[str, AfterValidator(_check_source)]

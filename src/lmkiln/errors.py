@@ -4,11 +4,16 @@ import difflib
 from collections.abc import Iterable
 
 EXIT_REFUSED = 2
+EXIT_TRANSIENT = 75  # of a stage; a command reports it as refused
 EXIT_STOPPED = 130
 
 
 class LmkilnError(Exception):
     """Something the user can mend. The message names the cause and the remedy."""
+
+
+class Transient(LmkilnError):
+    """Trying again, with nothing changed, may succeed."""
 
 
 class Stopped(Exception):

@@ -104,7 +104,7 @@ def test_the_learning_rate_retrains_and_an_edit_meanwhile_is_not_recorded(worksp
 
 def test_model_code_retrains_and_a_terminal_gets_bars(workspace):
     edit_code(workspace, "model/transformer.py")
-    assert "transformer.py changed after" in workspace.dvc("repro", "-sf", "train", code=2)
+    assert "transformer.py changed after" in workspace.dvc("repro", "-sf", "train", code=255)
     workspace.variables |= {"TERM": "xterm", "COLUMNS": "120"}
     reader, terminal = pty.openpty()
     with workspace.start("lmkiln", "run", "train", stdout=terminal) as process:
@@ -128,7 +128,7 @@ def test_an_experiment_overrides_a_key(workspace):
 
 def test_plain_dvc_refuses_a_wrong_key_before_any_expensive_stage(workspace):
     (workspace.root / "params.yaml").write_text("train:\n  batch_token: 512\n")
-    output = workspace.dvc("repro", code=2)
+    output = workspace.dvc("repro", code=255)
     assert "Did you mean train.batch_tokens?" in output and "Traceback" not in output
     assert stages_run(output) == set()
 

@@ -16,7 +16,7 @@ from lmkiln.training.step import Trainer
 from lmkiln.tuning import trial
 from lmkiln.tuning.estimate import predict_memory
 from lmkiln.tuning.search import DoesNotFit
-from lmkiln.tuning.tune import current_plan, read_tuning, tune
+from lmkiln.tuning.tune import current_tuning, read_tuning, tune
 from lmkiln.tuning.workload import workload_of
 from tests.helpers import ARCHS
 
@@ -80,9 +80,9 @@ def test_another_machines_plan_is_not_used(here, tmp_path):
     tuning, path = tune(WORKLOAD, QUICK, here), tmp_path / "plan.json"
     odd = tuning.plan.but(micro_batch=7)
     tuning.model_copy(update={"plan": odd}).write(path)
-    assert current_plan(path, WORKLOAD, QUICK, here) == odd
+    assert current_tuning(path, WORKLOAD, QUICK, here).plan == odd
     tuning.model_copy(update={"plan": odd, "fingerprint": "elsewhere"}).write(path)
-    assert current_plan(path, WORKLOAD, QUICK, here) == tuning.plan
+    assert current_tuning(path, WORKLOAD, QUICK, here).plan == tuning.plan
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from lmkiln.errors import EXIT_REFUSED, EXIT_STOPPED, LmkilnError, StageFailed
+from lmkiln.errors import EXIT_REFUSED, EXIT_STOPPED, EXIT_TRANSIENT, LmkilnError, StageFailed
 from lmkiln.processes import NO_TELEMETRY, unwind_on_signals
 
 
@@ -76,6 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return EXIT_REFUSED
     except StageFailed as failed:
-        return max(1, int(failed.args[0]))
+        code = max(1, int(failed.args[0]))
+        return EXIT_REFUSED if code == EXIT_TRANSIENT else code
     except KeyboardInterrupt:
         return EXIT_STOPPED

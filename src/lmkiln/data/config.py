@@ -1,12 +1,11 @@
 """The `data` and `tokenizer` sections of params.yaml."""
 
-import re
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from lmkiln.config import Config, Count
+from lmkiln.config import Config, Count, Source
 
 GPT2_VOCAB_SIZE = 50_257
 
@@ -27,17 +26,6 @@ KNOWN = {
     "tinystories": Known("roneneldan/TinyStories", {"default": ("data/train-", 1.9e9)}),
 }
 NAMED_SOURCES = ("demo", *KNOWN)
-
-
-def _check_source(source: str) -> str:
-    if not source.strip() or "://" in source:
-        raise ValueError("should be a source's name, hf:ORG/NAME, or a path on this machine")
-    if source.startswith("hf:") and not re.fullmatch(r"hf:(\w[\w.-]*/)?\w[\w.-]*", source):
-        raise ValueError("should be written hf:ORG/NAME")
-    return source
-
-
-Source = Annotated[str, AfterValidator(_check_source)]
 
 
 class DataConfig(Config):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from lmkiln.config import Config, Count, NonNegative, Seed
+from lmkiln.config import Config, Count, Fraction, NonNegative, Seed
 
 
 class EvalConfig(Config):
@@ -23,4 +23,5 @@ class SampleConfig(Config):
     max_tokens: Count = 100
     temperature: NonNegative = 0.8
     top_k: Annotated[int, Field(ge=0)] = 50
+    top_p: Fraction = 1.0
     seed: Seed = 0

@@ -30,9 +30,11 @@ def reference_attention(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None 
     return scores.masked_fill(~allowed, -torch.inf).softmax(-1) @ v
 
 
-def inference_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def inference_attention(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None = None) -> Tensor:
     """PyTorch's own pick of kernel, for queries that are the last positions of the keys."""
     k, v = _repeat_heads(k, q), _repeat_heads(v, q)
+    if allowed is not None:
+        return scaled_dot_product_attention(q, k, v, allowed)
     if q.size(2) == k.size(2):
         return scaled_dot_product_attention(q, k, v, is_causal=True)
     return scaled_dot_product_attention(q, k, v, _causal(q, k) if q.size(2) > 1 else None)

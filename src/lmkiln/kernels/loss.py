@@ -92,15 +92,15 @@ class _ChunkedLoss(torch.autograd.Function):
         rows: int,
     ) -> Tensor:
         weight = head.to(hidden.dtype)
-        grad_head = torch.zeros_like(head)  # summed in fp32, whatever the precision
+        grad_head = torch.zeros_like(head) if ctx.needs_input_grad[1] else None  # summed in fp32
         losses, grad_hidden = [], []
         for h, t in zip(hidden.split(rows), targets.split(rows), strict=True):
             loss, grad_logits = kernel(h @ weight.T, t, vocab_size, softcap)
             losses.append(loss)
             grad_hidden.append(grad_logits @ weight)
-            if h.dtype == head.dtype:
+            if grad_head is not None and h.dtype == head.dtype:
                 grad_head.addmm_(grad_logits.T, h)
-            else:
+            elif grad_head is not None:
                 grad_head.add_(grad_logits.T @ h)
             del grad_logits  # or it would live on beside the next chunk's logits
         ctx.save_for_backward(torch.cat(grad_hidden), grad_head)
@@ -110,4 +110,4 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_head = ctx.saved_tensors
         scaled = (grad_hidden.float() * grad).to(grad_hidden.dtype)
-        return scaled, grad_head * grad, None, None, None, None, None
+        return scaled, None if grad_head is None else grad_head * grad, *[None] * 5

@@ -1,14 +1,21 @@
 """Which keys a query may see, stated once and translated for each attention kernel."""
 
 import inspect
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lmkiln.kernels.attention import SDPA_BACKENDS, Attend, sdpa
+from lmkiln.kernels.attention import (
+    SDPA_BACKENDS,
+    Attend,
+    inference_attention,
+    reference_attention,
+    sdpa,
+)
 
 # FlexAttention's default tiles can need more shared memory than consumer cards' 101,376 bytes.
 SMALL_TILES = {
@@ -26,8 +33,13 @@ class Mask:
     """Always causal; optionally also within a window, and within a document."""
 
     length: int
-    window: int | None = None  # how many positions a query sees, its own included
+    window: int | Tensor | None = None  # how many positions a query sees, its own included
     documents: Tensor | None = None  # [batch, length]: ids that rise along each row
+
+    @property
+    def is_causal(self) -> bool:
+        """And nothing more."""
+        return self.window is None and self.documents is None
 
     def allows(self, batch: Tensor, head: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
         allowed = key <= query
@@ -39,7 +51,7 @@ class Mask:
 
     def dense(self, device: torch.device) -> Tensor | None:
         """As booleans that broadcast to [batch, heads, query, key]; None if it is just causal."""
-        if self.window is None and self.documents is None:
+        if self.is_causal:
             return None
         rows = torch.arange(1 if self.documents is None else len(self.documents), device=device)
         positions = torch.arange(self.length, device=device)
@@ -52,6 +64,17 @@ class Mask:
         starts = torch.ones(batch * self.length + 1, dtype=torch.bool, device=device)
         starts[:-1].view(batch, -1)[:, 1:] = self.documents[:, 1:] != self.documents[:, :-1]
         return starts.nonzero()[:, 0].int()
+
+
+Attention = Callable[[Mask, torch.device], Attend]
+
+
+def reference_kernel(mask: Mask, device: torch.device) -> Attend:
+    return partial(reference_attention, allowed=mask.dense(device))
+
+
+def inference_kernel(mask: Mask, device: torch.device) -> Attend:
+    return partial(inference_attention, allowed=mask.dense(device))
 
 
 def attention_kernel(name: str, mask: Mask, device: torch.device) -> Attend:
@@ -72,6 +95,9 @@ def _compiled_flex() -> Any:
 
 def _flex(mask: Mask, device: torch.device, tiles: dict[str, int] | None) -> Attend:
     from torch.nn.attention.flex_attention import create_block_mask  # imports the compiler
+
+    if mask.window is not None:  # a number would be compiled in, anew as the window grows
+        mask = replace(mask, window=torch.full((), int(mask.window), device=device))
 
     def allows(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return mask.allows(batch, head, query, key)

@@ -1,13 +1,16 @@
 """The architectures as a table, and the shape that a recipe and a tokenizer give one."""
 
-from dataclasses import dataclass
-from typing import Literal, Self
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from lmkiln.config import Auto, Config, Count
+from lmkiln.config import Auto, Config, Count, Source
+from lmkiln.files import read_versioned
 
-Arch = Literal["modern", "gpt2", "llama"]
+VERSION = 1  # of a model's folder
+Arch = Literal["modern", "gpt2", "llama", "speedrun"]
 
 
 @dataclass(frozen=True)
@@ -22,21 +25,28 @@ class Architecture:
     qk_norm: bool = False
     softcap: float = 0.0
     zero_init: bool = False  # of the head, and of the projections into the residual stream
+    rotary_base: float = 10_000.0
+    value_embeddings: bool = False  # tables of their own add to every layer's values
+    skips: bool = False  # from the embedding to every layer, and U-net-wise from early to late
+    documents: bool = False  # attention stops at the start of a document
+    windows: bool = False  # three layers in four see half the context; all start with less
 
 
+_MODERN = Architecture(
+    "weightless",
+    1e-6,
+    "relu2",
+    rotation=-1,
+    embedding_norm=True,
+    qk_norm=True,
+    softcap=15.0,
+    zero_init=True,
+)
 ARCHITECTURES: dict[Arch, Architecture] = {
     "gpt2": Architecture("layer", 1e-5, "gelu", rotation=0, bias=True, tied_head=True),
     "llama": Architecture("rms", 1e-5, "swiglu", rotation=1),
-    "modern": Architecture(
-        "weightless",
-        1e-6,
-        "relu2",
-        rotation=-1,
-        embedding_norm=True,
-        qk_norm=True,
-        softcap=15.0,
-        zero_init=True,
-    ),
+    "modern": _MODERN,
+    "speedrun": replace(_MODERN, value_embeddings=True, skips=True, documents=True, windows=True),
 }
 
 
@@ -55,10 +65,31 @@ class Shape(Config):
     mlp_width: int
     context: int
     vocab_size: int
+    end_of_text: int | None = None  # if attention stops at documents
+    lora_rank: int = 0  # while fine-tuning; a stored model has its adapters merged
+    # Where a pretrained model departs from its architecture.
+    norm_eps: float | None = None
+    rotary_base: float | None = None
+    softcap: float | None = None
+    tied_head: bool | None = None
 
     @property
     def architecture(self) -> Architecture:
-        return ARCHITECTURES[self.arch]
+        keys = ("norm_eps", "rotary_base", "softcap", "tied_head")
+        own = {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
+        return replace(ARCHITECTURES[self.arch], **own)
+
+    @property
+    def value_tables(self) -> int:
+        """Layers take them in turn."""
+        return -(-self.layers // 4) if self.architecture.value_embeddings else 0
+
+    def windows(self, reach: float = 1.0) -> list[int | None]:
+        """How far back each layer sees, when the warm-up has got to `reach` of the final size."""
+        if not self.architecture.windows:
+            return [None] * self.layers
+        long = max(2, round(reach * self.context))
+        return [long // 2 if (self.layers - 1 - n) % 4 else long for n in range(self.layers)]
 
     @property
     def head_size(self) -> int:
@@ -89,18 +120,30 @@ class Shape(Config):
         """Weights in matrices. Norms and biases, about a thousandth more, are left out."""
         tables = self.vocab_size * (1 if self.architecture.tied_head else 2)
         positions = 0 if self.architecture.rotation else self.context
-        return self.block_parameters + (tables + positions) * self.width
+        values = self.value_tables * self.vocab_size * self.kv_heads * self.head_size
+        return self.block_parameters + (tables + positions) * self.width + values
+
+    @property
+    def trained_parameters(self) -> int:
+        adapters = self.layers * self.lora_rank * sum(map(sum, self.block_matrices.values()))
+        return adapters or self.parameters
 
     @property
     def flops_per_token(self) -> int:
         """Forward and backward, with attention counted over the whole context as is customary."""
         matmuls = self.block_parameters + self.vocab_size * self.width
-        return 6 * matmuls + 12 * self.layers * self.context * self.width
+        passes = 2 if self.lora_rank else 3  # a frozen matrix needs no gradient of its own
+        return 2 * passes * matmuls + 12 * self.layers * self.context * self.width
+
+
+def read_shape(folder: Path) -> Shape:
+    return Shape(**read_versioned(folder / "config.json", VERSION)["shape"])
 
 
 class ModelConfig(Config):
     arch: Arch = "modern"
-    init: Literal["scratch"] = "scratch"
+    init: Source = "scratch"
+    lora_rank: Annotated[int, Field(ge=0)] = 0
     layers: Count = 4
     heads: Count = 2
     kv_heads: Auto | Count = "auto"
@@ -129,10 +172,24 @@ class ModelConfig(Config):
             )
         return self
 
+    @model_validator(mode="after")
+    def _adapters_fit(self) -> Self:
+        if self.lora_rank and self.init == "scratch":
+            raise ValueError("model.lora_rank adapts a trained model. Name one in model.init.")
+        if self.lora_rank > self.width:
+            raise ValueError(f"model.lora_rank must be at most model.width ({self.width}).")
+        return self
+
     def resolved(self) -> Self:
         return self.model_copy(update={"kv_heads": self._kv_heads()})
 
-    def shape(self, vocab_size: int) -> Shape:
+    def shape(
+        self, vocab_size: int, end_of_text: int | None = None, base: Shape | None = None
+    ) -> Shape:
+        """`base` is the shape of `init`. End-of-text is the last id unless another is given."""
+        if base:
+            return base.model_copy(update={"context": self.context, "lora_rank": self.lora_rank})
+        end_of_text = vocab_size - 1 if end_of_text is None else end_of_text
         # A gated MLP has three matrices, not two: 8/3 keeps the parameter count.
         gated = ARCHITECTURES[self.arch].activation == "swiglu"
         return Shape(
@@ -144,6 +201,7 @@ class ModelConfig(Config):
             mlp_width=_round_up(8 * self.width // 3, 64) if gated else 4 * self.width,
             context=self.context,
             vocab_size=vocab_size,
+            end_of_text=end_of_text if ARCHITECTURES[self.arch].documents else None,
         )
 
     def _kv_heads(self) -> int:

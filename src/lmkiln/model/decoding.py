@@ -1,28 +1,34 @@
 """Token-by-token generation with a key-value cache."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lmkiln.kernels.attention import inference_attention
+from lmkiln.kernels.masks import Mask
 from lmkiln.model.transformer import Transformer
 
 
 class _LayerCache:
     """Attention that keeps the keys and values it is given, and attends to all of them."""
 
-    def __init__(self, model: Transformer) -> None:
-        shape = model.shape
+    def __init__(self, model: Transformer, window: int | None) -> None:
+        shape, self.window = model.shape, window
         size = (2, 1, shape.kv_heads, shape.context, shape.head_size)
-        self.keys, self.values = torch.zeros(size, device=model.device)
+        self.keys, self.values = torch.empty(size, device=model.device)
         self.length = 0
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         start, end = self.length, self.length + k.size(2)
         self.keys[:, :, start:end], self.values[:, :, start:end] = k, v
         self.length = end
-        return inference_attention(q, self.keys[:, :, :end], self.values[:, :, :end])
+        allowed = None
+        if self.window is not None:
+            keys = torch.arange(end, device=q.device)
+            allowed = Mask(end, self.window).allows(keys, None, keys[start:, None], keys)
+        return inference_attention(q, self.keys[:, :, :end], self.values[:, :, :end], allowed)
 
 
 class Decoder:
@@ -30,41 +36,60 @@ class Decoder:
 
     def __init__(self, model: Transformer) -> None:
         self.model = model
-        self.caches = [_LayerCache(model) for _ in model.blocks]
-        self.window: list[int] = []
+        self.caches = [_LayerCache(model, window) for window in model.windows]
+        self.seen: list[int] = []
 
     @torch.no_grad()
     def feed(self, tokens: Sequence[int]) -> Tensor:
         """Append tokens, and return the logits [vocab_size] of the next one, on the CPU."""
-        context, start = self.model.shape.context, len(self.window)
-        self.window += tokens
-        if len(self.window) > context:
-            keep = min(context, max(len(tokens), context // 2))
-            self.window, start = self.window[-keep:], 0
+        shape, start = self.model.shape, len(self.seen)
+        self.seen += tokens
+        keep = len(self.seen)
+        if keep > shape.context:
+            keep = min(shape.context, max(len(tokens), shape.context // 2))
+        if shape.end_of_text in tokens:  # such a model sees only the present document
+            keep = min(keep, self.seen[::-1].index(shape.end_of_text) + 1)
+        if keep < len(self.seen):
+            self.seen, start = self.seen[-keep:], 0
             for cache in self.caches:
                 cache.length = 0
-        new = torch.tensor([self.window[start:]], device=self.model.device)
-        hidden = self.model(new, start=start, caches=self.caches)
+        new = torch.tensor([self.seen[start:]], device=self.model.device)
+        hidden = self.model(new, positions=slice(start, keep), attends=self.caches)
         return self.model.logits(hidden[0, -1]).cpu()
 
 
-def choose(logits: Tensor, temperature: float, top_k: int, generator: torch.Generator) -> int:
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 takes the likeliest
+    top_k: int = 0  # 0 is all
+    top_p: float = 1.0
+    seed: int = 0
+
+
+def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     """Draw a token. The draw is made on the CPU, so a seed means the same on every device."""
-    if temperature == 0:
+    if sampling.temperature == 0:
         return int(logits.argmax())
-    if 0 < top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
-    weights = ((logits.double() - logits.max()) / temperature).exp()
+    if 0 < sampling.top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)
+    weights = ((logits.double() - logits.max()) / sampling.temperature).exp()
+    if sampling.top_p < 1:  # keep the fewest that make up top_p, and always the likeliest
+        ranked, ids = weights.sort(descending=True, stable=True)
+        enough = ranked.cumsum(0) >= sampling.top_p * ranked.sum()
+        weights[ids[1:][enough[:-1]]] = 0
     return int(torch.multinomial(weights, 1, generator=generator))
 
 
 def generate(
-    model: Transformer, prompt: Sequence[int], temperature: float, top_k: int, seed: int
+    model: Transformer, prompt: Sequence[int], sampling: Sampling, vocab_size: int | None = None
 ) -> Iterator[int]:
-    """Continue a non-empty prompt for as long as the caller reads."""
-    decoder, generator = Decoder(model), torch.Generator().manual_seed(seed)
+    """Continue a non-empty prompt for as long as the caller reads.
+
+    `vocab_size` is the tokenizer's: a pretrained model's tables may have spare rows.
+    """
+    decoder, generator = Decoder(model), torch.Generator().manual_seed(sampling.seed)
     logits = decoder.feed(prompt)
     while True:
-        token = choose(logits, temperature, top_k, generator)
+        token = choose(logits[:vocab_size], sampling, generator)
         yield token
         logits = decoder.feed([token])

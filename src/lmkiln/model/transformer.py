@@ -1,98 +1,22 @@
-"""The one transformer. `config.ARCHITECTURES` says which parts each architecture uses.
+"""The one transformer: tables, blocks and a head.
 
 Weights and the residual stream are always fp32. `Execution.dtype` is the precision of the matmuls.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmkiln.kernels.attention import Attend, inference_attention
+from lmkiln.kernels.attention import Attend
 from lmkiln.kernels.loss import RowKernel, capped_logits, chunked_loss, torch_rows
+from lmkiln.kernels.masks import Attention, Mask, inference_kernel
+from lmkiln.model.block import Block, RunBlock, norm
 from lmkiln.model.config import Shape
 
-ROTARY_BASE = 10_000.0
 INIT_STD = 0.02
-
-
-class Linear(nn.Module):
-    """A projection that runs in its input's precision."""
-
-    def __init__(self, outputs: int, inputs: int, *, bias: bool) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(outputs, inputs))
-        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(x.dtype)
-        return F.linear(x, self.weight.to(x.dtype), bias)
-
-
-def _norm(shape: Shape) -> nn.Module:
-    kind, eps = shape.architecture.norm, shape.architecture.norm_eps
-    if kind == "layer":
-        return nn.LayerNorm(shape.width, eps)
-    return nn.RMSNorm(shape.width, eps, elementwise_affine=kind == "rms")
-
-
-def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
-    """Turn channel i of each head with channel i + head_size / 2, by its position's angle."""
-    cos, sin = rotary.to(x.dtype)  # each [time, 1, head_size / 2]
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat((first * cos - second * sin, first * sin + second * cos), dim=-1)
-
-
-class Block(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.architecture = shape.architecture
-        self.heads = (shape.heads, shape.kv_heads, shape.kv_heads)
-        matrices, bias = shape.block_matrices, shape.architecture.bias
-        self.attention_norm = _norm(shape)
-        self.qkv = Linear(*matrices["qkv"], bias=bias)
-        self.out = Linear(*matrices["out"], bias=bias)
-        self.mlp_norm = _norm(shape)
-        self.up = Linear(*matrices["up"], bias=bias)
-        self.down = Linear(*matrices["down"], bias=bias)
-
-    def forward(self, x: Tensor, rotary: Tensor, attend: Attend, execution: "Execution") -> Tensor:
-        """Sharding hooks in around this; compilation and recomputation, around `compute`."""
-        return execution.run_block(self, x, rotary, attend, execution.dtype)
-
-    def compute(self, x: Tensor, rotary: Tensor, attend: Attend, dtype: torch.dtype) -> Tensor:
-        x = x + self._attention(self.attention_norm(x).to(dtype), rotary, attend)
-        return x + self._mlp(self.mlp_norm(x).to(dtype))
-
-    def _attention(self, x: Tensor, rotary: Tensor, attend: Attend) -> Tensor:
-        qkv = self.qkv(x).unflatten(-1, (sum(self.heads), -1))
-        q, k, v = qkv.split(self.heads, dim=2)  # each [batch, time, heads, head_size]
-        if self.architecture.rotation:
-            q, k = _rotate(q, rotary), _rotate(k, rotary)
-        if self.architecture.qk_norm:
-            q = F.rms_norm(q, (q.size(-1),), eps=self.architecture.norm_eps)
-            k = F.rms_norm(k, (k.size(-1),), eps=self.architecture.norm_eps)
-        y = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-        out: Tensor = self.out(y.transpose(1, 2).flatten(2))
-        return out
-
-    def _mlp(self, x: Tensor) -> Tensor:
-        x = self.up(x)
-        match self.architecture.activation:
-            case "gelu":
-                x = F.gelu(x, approximate="tanh")
-            case "relu2":
-                x = F.relu(x).square()
-            case "swiglu":
-                gate, value = x.chunk(2, dim=-1)
-                x = F.silu(gate) * value
-        out: Tensor = self.down(x)
-        return out
-
-
-RunBlock = Callable[[Block, Tensor, Tensor, Attend, torch.dtype], Tensor]
 
 
 @dataclass(frozen=True)
@@ -100,7 +24,7 @@ class Execution:
     """How the model is computed. No choice here changes anything but rounding."""
 
     dtype: torch.dtype = torch.float32
-    attend: Attend = inference_attention
+    attention: Attention = inference_kernel
     loss_rows: RowKernel = torch_rows
     run_block: RunBlock = Block.compute
 
@@ -114,37 +38,54 @@ class Transformer(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
-        architecture = shape.architecture
+        self.architecture = architecture = shape.architecture
+        self.windows = shape.windows()  # training starts with shorter ones
 
-        def table(rows: int) -> nn.Parameter:
-            return nn.Parameter(torch.zeros(rows, shape.width))
+        def table(rows: int, columns: int = shape.width) -> nn.Parameter:
+            return nn.Parameter(torch.zeros(rows, columns))
 
         self.embedding = table(shape.padded_vocab)
         self.positions = None if architecture.rotation else table(shape.context)
-        self.embedding_norm = _norm(shape) if architecture.embedding_norm else nn.Identity()
+        self.value_embeddings = nn.ParameterList(
+            table(shape.padded_vocab, shape.kv_heads * shape.head_size)
+            for _ in range(shape.value_tables)
+        )
+        self.embedding_norm = norm(shape) if architecture.embedding_norm else nn.Identity()
+        if architecture.skips:
+            self.embedding_mix = nn.Parameter(torch.zeros(shape.layers))
+            self.unet_mix = nn.Parameter(torch.zeros(shape.layers))
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
-        self.final_norm = _norm(shape)
+        self.final_norm = norm(shape)
         self.head = None if architecture.tied_head else table(shape.padded_vocab)
+        if shape.lora_rank:
+            for name, weight in self.named_parameters():
+                weight.requires_grad_("lora" in name)
 
-        frequencies = ROTARY_BASE ** (-torch.arange(0, shape.head_size, 2) / shape.head_size)
+        channels = torch.arange(0, shape.head_size, 2) / shape.head_size
+        frequencies = 1 / architecture.rotary_base**channels
         angles = architecture.rotation * torch.arange(shape.context)[:, None, None] * frequencies
         self.register_buffer("rotary", torch.stack((angles.cos(), angles.sin())), persistent=False)
+
+    def trained_weights(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
     @torch.no_grad()
     def initialise(self, seed: int) -> None:
         """Draw the starting weights, on the CPU so that they are the same for every device."""
         generator = torch.Generator().manual_seed(seed)
-        for name, weight in self.named_parameters():
-            if weight.ndim == 2 and (std := self._init_std(name)):
+        for name, weight in self.trained_weights().items():
+            if weight.ndim == 2 and (std := self._init_std(name, weight.size(1))):
                 weight.copy_(std * torch.randn(weight.shape, generator=generator))
 
-    def _init_std(self, name: str) -> float:
+    def _init_std(self, name: str, inputs: int) -> float:
         into_residual = name.endswith(("out.weight", "down.weight"))
-        if not self.shape.architecture.zero_init:
+        if "lora" in name:  # an adapter starts by changing nothing
+            return float((3 * inputs) ** -0.5) if name.endswith("lora_in") else 0.0
+        if not self.architecture.zero_init:
             return INIT_STD / float((2 * self.shape.layers) ** 0.5) if into_residual else INIT_STD
         if into_residual or name == "head":
             return 0.0
-        return INIT_STD if name == "embedding" else float(self.shape.width**-0.5)
+        return INIT_STD if "embedding" in name else float(inputs**-0.5)
 
     @property
     def device(self) -> torch.device:
@@ -159,25 +100,44 @@ class Transformer(nn.Module):
         tokens: Tensor,
         execution: Execution = PLAIN,
         *,
-        start: int = 0,
-        caches: Sequence[Attend] | None = None,
+        positions: Tensor | slice | None = None,
+        attends: Sequence[Attend] | None = None,
     ) -> Tensor:
-        """Hidden states [batch, time, width] of tokens [batch, time] at positions from `start`.
+        """Hidden states [batch, time, width] of tokens [batch, time].
 
-        When decoding, `caches` gives each layer an attention that remembers earlier positions.
+        Decoding and scoring place the tokens themselves, and give each layer its attention.
         """
-        span = slice(start, start + tokens.size(1))
+        positions = slice(tokens.size(1)) if positions is None else positions
+        attends, rotary = attends or self._attends(tokens, execution), self.rotary[:, positions]
         x = self.embedding_norm(F.embedding(tokens, self.embedding))
         if self.positions is not None:
-            x = x + self.positions[span]
-        for layer, block in enumerate(self.blocks):
-            attend = caches[layer] if caches else execution.attend
-            x = block(x, self.rotary[:, span], attend, execution)
+            x = x + self.positions[positions]
+        values = [_unit(F.embedding(tokens, table)) for table in self.value_embeddings] or [None]
+        earlier = [x]  # the embedding, then the outputs of the first half's layers
+        for n, block in enumerate(self.blocks):
+            if self.architecture.skips and n:
+                x = x.addcmul(self.embedding_mix[n], earlier[0])
+                if (mirror := len(self.blocks) - n) < n:
+                    x = x.addcmul(self.unet_mix[n], earlier[mirror])
+            value = values[n % len(values)]
+            x = block(execution.run_block, x, rotary, value, attends[n], execution.dtype)
+            if self.architecture.skips and 2 * n < len(self.blocks):
+                earlier.append(x)
         hidden: Tensor = self.final_norm(x).to(execution.dtype)
         return hidden
 
+    def _attends(self, tokens: Tensor, execution: Execution) -> list[Attend]:
+        documents = None
+        if self.architecture.documents:  # end-of-text opens the document that follows it
+            documents = (tokens == self.shape.end_of_text).cumsum(1)
+        kernels = {
+            window: execution.attention(Mask(tokens.size(1), window, documents), tokens.device)
+            for window in set(self.windows)
+        }
+        return [kernels[window] for window in self.windows]
+
     def logits(self, hidden: Tensor) -> Tensor:
-        softcap = self.shape.architecture.softcap
+        softcap = self.architecture.softcap
         return capped_logits(hidden, self.head_weight, self.shape.vocab_size, softcap)
 
     def loss(self, inputs: Tensor, targets: Tensor, execution: Execution = PLAIN) -> Tensor:
@@ -187,6 +147,10 @@ class Transformer(nn.Module):
             self.head_weight,
             targets.flatten(),
             self.shape.vocab_size,
-            self.shape.architecture.softcap,
+            self.architecture.softcap,
             execution.loss_rows,
         )
+
+
+def _unit(x: Tensor) -> Tensor:
+    return F.rms_norm(x, (x.size(-1),), eps=1e-6)

@@ -1,6 +1,9 @@
 """All gradients in one buffer: one operation clears, sums across ranks, measures or clips them."""
 
 from collections.abc import Iterable
+from functools import partial
+from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,26 +12,64 @@ from torch import Tensor
 ROW = 1024  # each gradient starts on a row, which keeps it aligned for fused kernels
 
 
+BUCKET_ROWS = 2**13  # 32 MB
+
+
 class Gradients:
-    """Makes each parameter's `.grad` a view of one buffer, which autograd adds into."""
+    """Makes each parameter's `.grad` a view of one buffer, which autograd adds into.
+
+    During a `final` backward pass, the buffer is summed over the ranks in buckets, from its end, as
+    they fill. Every rank sends the same buckets in the same order, and each once a step.
+    """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         tensors = list(parameters)
         rows = [-(-tensor.numel() // ROW) for tensor in tensors]
         self.buffer = tensors[0].new_zeros(sum(rows) + 1, ROW)
         self.values = self.buffer[:-1]
-        self.loss = self.buffer[-1, 0]  # rides along, so that a step needs one all-reduce
+        self.loss = self.buffer[-1, 0]  # rides along, so that it needs no all-reduce of its own
         for tensor, part in zip(tensors, self.values.split(rows), strict=True):
             tensor.grad = part.flatten()[: tensor.numel()].view_as(tensor)
+
+        self.final = False
+        self._buckets: list[tuple[Tensor, set[int]]] = []  # rows, and whose gradients they hold
+        starts, end, members = [0, *accumulate(rows)], len(self.buffer), set()
+        for index in reversed(range(len(tensors))):
+            members.add(index)
+            if end - starts[index] >= BUCKET_ROWS or index == 0:
+                self._buckets.append((self.buffer[starts[index] : end], members))
+                end, members = starts[index], set()
+        self._filled: set[int] = set()
+        self._sent: list[Any] = []
+        if dist.is_initialized():
+            for index, tensor in enumerate(tensors):
+                tensor.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether other ranks already count on this one's present gradients."""
+        return bool(self._sent)
+
+    def _on_gradient(self, index: int, _: Tensor) -> None:
+        if self.final:
+            self._filled.add(index)
+            for bucket, members in self._buckets[len(self._sent) :]:
+                if not members <= self._filled:
+                    break
+                self._sent.append(dist.all_reduce(bucket, async_op=True))
 
     def tensors(self) -> list[Tensor]:
         return [self.buffer]
 
     def clear(self) -> None:
         self.buffer.zero_()
+        self._filled.clear()
 
     def sum_over_ranks(self) -> None:
-        dist.all_reduce(self.buffer)
+        unsent = self._buckets[len(self._sent) :]
+        for work in self._sent + [dist.all_reduce(bucket, async_op=True) for bucket, _ in unsent]:
+            work.wait()
+        self._sent, self.final = [], False
 
     def loss_and_norm(self) -> tuple[float, float]:
         """The step's only wait for the device."""

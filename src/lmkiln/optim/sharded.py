@@ -35,7 +35,10 @@ def rows_for(like: Any, values: Tensor) -> Tensor:
 class ShardedGradients:
     """`Gradients` for FSDP2, which has already averaged them over the ranks during backward."""
 
+    in_lockstep = True
+
     def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.final = False  # FSDP2 overlaps by itself
         self.parameters = list(parameters)
         self.loss = local(self.parameters[0]).new_zeros(())
 

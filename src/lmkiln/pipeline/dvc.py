@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.params_file import read_yaml
+from lmkiln.pipeline.stage import EXIT_VARIABLE
 from lmkiln.processes import NO_TELEMETRY, run_child, start_child
 
 DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
@@ -82,8 +84,13 @@ def allow_missing_git(root: Path) -> None:
 
 
 def repro(root: Path, *arguments: str, variables: dict[str, str] | None = None) -> int:
-    """Run `dvc repro` in view. It exits with the code of the stage that failed."""
-    return run_child([*DVC, "repro", *arguments], environment() | (variables or {}), root)
+    """Run `dvc repro` in view. Returns the code of the stage that failed; 1 if it was killed."""
+    with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
+        told = Path(folder, "code")
+        variables = environment() | (variables or {}) | {EXIT_VARIABLE: str(told)}
+        if run_child([*DVC, "repro", *arguments], variables, root) == 0:
+            return 0
+        return int(told.read_text() or 1) if told.exists() else 1
 
 
 def status(root: Path) -> dict[str, list[Any]]:

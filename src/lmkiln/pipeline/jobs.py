@@ -1,25 +1,41 @@
 """A training job whose files lie where a workspace has them."""
 
+import platform
+from collections.abc import Sequence
 from pathlib import Path
 
+from lmkiln import __version__
 from lmkiln.hardware.machine import Probe
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline import paths
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.job import Job
+from lmkiln.tuning.trial import Trial
 
 
 def training_job(
-    model: ModelConfig, train: TrainSettings, plan: Plan, probe: Probe, root: Path = Path()
+    model: ModelConfig,
+    train: TrainSettings,
+    plan: Plan,
+    probe: Probe,
+    root: Path = Path(),
+    trials: Sequence[Trial] = (),
 ) -> Job:
+    versions = {
+        "lmkiln": __version__,
+        "torch": probe.machine.torch,
+        "python": platform.python_version(),
+    }
     return Job(
         model=model,
         train=train,
         plan=plan,
         machine=probe.machine.devices(plan.device)[0].name,
         matmul_ceiling=probe.matmul_ceiling(plan.device, plan.precision, plan.processes),
+        record={"trials": [trial.model_dump() for trial in trials], "versions": versions},
         run_folder=str(root / paths.CHECKPOINTS / "unnamed"),
+        base=str(root / paths.BASE),
         tokenizer=str(root / paths.TOKENIZER),
         train_shards=str(root / paths.TRAIN_SHARDS),
         val_shards=str(root / paths.VAL_SHARDS),

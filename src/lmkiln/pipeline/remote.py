@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
-from lmkiln.errors import LmkilnError
+from lmkiln.errors import LmkilnError, Transient
 from lmkiln.pipeline import dvc
 
 NAME = "storage"
@@ -22,7 +22,7 @@ PLUGINS = ("s3", "gs", "azure", "ssh", "oss", "hdfs")
 SECRETS = re.compile(r"(?<=://)\S*@|\?\S*=\S+")  # a URL's user and password, or its query
 
 
-class Unreachable(LmkilnError):
+class Unreachable(Transient):
     """Shared storage failed. Whoever can go on without it does."""
 
 

@@ -4,12 +4,20 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from lmkiln.config import Config
 from lmkiln.console import say
-from lmkiln.errors import EXIT_REFUSED, EXIT_STOPPED, LmkilnError, Stopped
+from lmkiln.errors import (
+    EXIT_REFUSED,
+    EXIT_STOPPED,
+    EXIT_TRANSIENT,
+    LmkilnError,
+    Stopped,
+    Transient,
+)
 from lmkiln.files import read_versioned
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.code import code_hashes
@@ -19,6 +27,7 @@ C = TypeVar("C", bound=Config)
 
 
 VERSION = 1  # of recipe files
+EXIT_VARIABLE = "LMKILN_EXIT_FILE"  # where to leave the exit code, which DVC does not pass on
 
 
 def recipe_path(stage: str) -> Path:
@@ -48,7 +57,14 @@ def run_stage(main: Callable[[], None]) -> None:
         main()
     except (LmkilnError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(EXIT_REFUSED)
+        _exit(EXIT_TRANSIENT if isinstance(error, Transient) else EXIT_REFUSED)
     except (Stopped, KeyboardInterrupt) as stopped:
         say(str(stopped) or "Stopped.")
-        sys.exit(EXIT_STOPPED)
+        _exit(EXIT_STOPPED)
+
+
+def _exit(code: int) -> None:
+    if path := os.environ.get(EXIT_VARIABLE):
+        with suppress(OSError):
+            Path(path).write_text(str(code))
+    sys.exit(code)

@@ -35,6 +35,10 @@ class TrainSettings(Config):
     def steps(self) -> int:
         return self.tokens // self.batch_tokens
 
+    def reach(self, step: int) -> float:
+        """Sliding windows grow from a quarter of their size to all of it by the run's middle."""
+        return min(1.0, 0.25 + 1.5 * step / self.steps)
+
     def lr_factor(self, step: int) -> float:
         return lr_factor(
             step,
@@ -87,6 +91,14 @@ class TrainConfig(Config):
                 "weight_decay": 0.1,
                 "warmup": _three_digits(min(0.4, max(0.05, 100 / steps))),
             }
+        if isinstance(model, ModelConfig) and model.init != "scratch":
+            # Trained weights want smaller steps; adapters, which start at nothing, less so.
+            adam = 1e-3 if model.lora_rank else 1e-4
+            if self.optimizer == "muon":
+                defaults |= {"lr": 0.002, "adam_lr": adam, "warmup": 0.1}
+            else:
+                lr = adam if self.lr == "auto" else self.lr
+                defaults |= {"lr": lr, "adam_lr": lr, "warmup": 0.1}
         values = self.model_dump()
         values |= {key: value for key, value in defaults.items() if values[key] == "auto"}
         return TrainSettings(**values)

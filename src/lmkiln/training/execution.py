@@ -8,13 +8,18 @@ from torch.utils.checkpoint import checkpoint
 
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.ranks import DTYPES
+from lmkiln.kernels.attention import Attend
 from lmkiln.kernels.masks import Mask, attention_kernel
 from lmkiln.model.transformer import Execution
 
 
 def execution_of(plan: Plan, context: int, device: torch.device) -> Execution:
-    attend = attention_kernel(plan.attention, Mask(context), device)
-    execution = Execution(DTYPES[plan.precision], attend)
+    causal = attention_kernel(plan.attention, Mask(context), device)
+
+    def attention(mask: Mask, device: torch.device) -> Attend:
+        return causal if mask.is_causal else attention_kernel(plan.attention, mask, device)
+
+    execution = Execution(DTYPES[plan.precision], attention)
     if plan.compile:
         # One block is compiled and serves every layer, so the cost does not grow with depth.
         execution = replace(

@@ -1,5 +1,7 @@
 """What the launcher tells the ranks."""
 
+from typing import Any
+
 from lmkiln.checkpoint.config import CheckpointConfig
 from lmkiln.config import Config
 from lmkiln.hardware.plan import Plan
@@ -14,10 +16,12 @@ class Job(Config):
     plan: Plan
     machine: str  # its name, for the record
     matmul_ceiling: float  # measured FLOP/s of the plan's devices; 0 if unknown
+    record: dict[str, Any] = {}  # kept with the plan: its trials, and the libraries' versions
     checkpoint: CheckpointConfig = CheckpointConfig()
     nodes: Nodes = Nodes()
     run_folder: str  # holds the checkpoints
-    # Folders: the first three are read, and the last two written.
+    # Folders: the first four are read, and the last two written.
+    base: str  # the model of `model.init`
     tokenizer: str
     train_shards: str
     val_shards: str

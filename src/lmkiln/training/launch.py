@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lmkiln.console import warn
-from lmkiln.errors import LmkilnError, Stopped
+from lmkiln.errors import LmkilnError, Stopped, Transient
 from lmkiln.hardware.host import cores
 from lmkiln.processes import kill_tree, start_child
 from lmkiln.training import worker
@@ -33,7 +33,7 @@ def launch(job: Job, on_stop: Callable[[], object] = lambda: None) -> None:
                     job = job.model_copy(update={"plan": job.plan.leaner() or job.plan})
             if attempt < job.checkpoint.restarts:
                 warn(f"Training {failure}. Restarting from the last checkpoint.")
-    raise LmkilnError(
+    raise Transient(
         f"Training {failure}, and checkpoint.restarts ({job.checkpoint.restarts}) is used up. "
         "Its checkpoints are kept: the same command resumes."
     )

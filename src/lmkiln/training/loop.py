@@ -10,9 +10,11 @@ from lmkiln.console import count, progress, say, warn
 from lmkiln.data.batches import training_batches
 from lmkiln.data.order import DataOrder, share
 from lmkiln.data.shards import open_stream
-from lmkiln.data.tokenizer import load_tokenizer
+from lmkiln.data.tokenizer import Tokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError, Stopped
 from lmkiln.hardware.ranks import Rank
+from lmkiln.model.config import read_shape
+from lmkiln.model.store import load_into
 from lmkiln.model.transformer import Transformer
 from lmkiln.training.history import LogRow, diverged, finite, require_progress, why_skip
 from lmkiln.training.job import Job
@@ -35,13 +37,12 @@ def train(
     if len(val_stream) < 2:
         raise LmkilnError("There is nothing to validate on. Raise data.val_tokens.")
     _require_agreement(job, rank, order.sequences)
-    model = Transformer(job.model.shape(tokenizer.vocab_size))
-    model.initialise(settings.seed)
+    model = _starting_model(job, tokenizer)
     trainer = Trainer(model, settings, job.plan, rank, heartbeat)
     if rank.leads:
         epochs = settings.steps * order.sequences / order.windows
         say(
-            f"Training {count(model.shape.parameters)} parameters for {settings.steps:,} steps "
+            f"Training {count(model.shape.trained_parameters)} parameters for {settings.steps:,} steps "
             f"({epochs:.2f} epochs) on {job.plan}."
         )
 
@@ -55,6 +56,7 @@ def train(
     with closing(checkpoints), bar as report:
         for step in steps:
             started, lr_factor = time.perf_counter(), settings.lr_factor(step)
+            model.windows = model.shape.windows(settings.reach(step + 1))
             loss, norm = trainer.backward(*next(batches))
             if not (fault := why_skip(loss, norm, log)):
                 # Saved here, between backward and update: this loss has just vouched for the
@@ -87,6 +89,15 @@ def train(
             report(step + 1, f"loss {loss:.3f}  {speed:,.0f} tokens/s")
         checkpoints.save_now()  # the run is not safe until DVC has its outputs
     write_results(job, trainer, tokenizer, checkpoints)
+
+
+def _starting_model(job: Job, tokenizer: Tokenizer) -> Transformer:
+    base = None if job.model.init == "scratch" else read_shape(Path(job.base))
+    model = Transformer(job.model.shape(tokenizer.vocab_size, tokenizer.end_of_text, base))
+    model.initialise(job.train.seed)
+    if base:
+        load_into(model, Path(job.base), tokenizer.hash)
+    return model
 
 
 def validation_interval(steps: int, batch_tokens: int, val_tokens: int) -> int:

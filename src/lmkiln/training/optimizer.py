@@ -1,5 +1,7 @@
 """Which optimizer takes which of the transformer's weights."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,15 @@ from lmkiln.hardware.ranks import Rank
 from lmkiln.model.transformer import Transformer
 from lmkiln.optim.muon import Muon
 from lmkiln.training.config import TrainSettings
+
+MIX_RATE = 5  # times adam_lr, for the few scalars that weigh skips and value embeddings
+
+
+def _kind(name: str, weight: Tensor) -> str:
+    """Adapters count as tables: they are too thin for Muon."""
+    if weight.ndim == 1:
+        return "mix" if name.endswith("_mix") else "vector"
+    return "matrix" if name.endswith(".weight") else "table"
 
 
 class Optimizer:
@@ -19,9 +30,10 @@ class Optimizer:
     def __init__(
         self, model: Transformer, settings: TrainSettings, dtype: torch.dtype, rank: Rank
     ) -> None:
-        matrices = [weight for weight in model.blocks.parameters() if weight.ndim == 2]
-        tables = list(model.parameters(recurse=False))
-        vectors = [weight for weight in model.parameters() if weight.ndim == 1]
+        kinds: dict[str, list[Tensor]] = defaultdict(list)
+        for name, weight in model.trained_weights().items():
+            kinds[_kind(name, weight)].append(weight)
+        matrices, tables, vectors = kinds["matrix"], kinds["table"], kinds["vector"]
         self.lr, decay = settings.lr, settings.weight_decay
         self.muon: Muon | None = None
         if settings.optimizer == "muon":
@@ -41,6 +53,7 @@ class Optimizer:
                 (tables, settings.adam_lr, decay),
                 (vectors, settings.adam_lr, 0.0),
             ]
+        groups.append((kinds["mix"], MIX_RATE * settings.adam_lr, 0.0))
         self.adamw = torch.optim.AdamW(
             [{"params": w, "peak_lr": lr, "weight_decay": d} for w, lr, d in groups if w],
             betas=(settings.beta1, settings.beta2),

@@ -38,6 +38,8 @@ def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpo
     metrics = {
         "val_loss": log[-1]["val_loss"],
         "tokens_per_second": round(speed),
+        "seconds": round(sum(job.train.batch_tokens / row["tokens_per_second"] for row in log)),
+        "hardware": f"{plans[-1]['nodes'] * plans[-1]['processes']} x {plans[-1]['machine']}",
         "peak_memory_gb": round(peak_memory / 2**30, 3),
         "resumed_from_step": run.first_step,
         "skipped_steps": sum("skipped" in row for row in log),

@@ -71,7 +71,7 @@ class Checkpoints:
             "machine": self.job.machine,
             "nodes": self.job.nodes.count,
         }
-        return [*self.plans, where | self.trainer.plan.model_dump()]
+        return [*self.plans, where | self.trainer.plan.model_dump() | self.job.record]
 
     def save_if_due(self, *, stop: bool) -> bool:
         """Returns whether any rank was asked to stop, in which case the run is now on disk."""

@@ -69,17 +69,19 @@ class Trainer:
         self.gradients: Gradients | ShardedGradients
         if plan.shard:
             shard(model, rank)
-            self.gradients = ShardedGradients(model.parameters())
+            self.gradients = ShardedGradients(model.trained_weights().values())
         else:
-            self.gradients = Gradients(model.to(rank.device).parameters())
+            self.gradients = Gradients(model.to(rank.device).trained_weights().values())
         self.optimizer = Optimizer(model, settings, DTYPES[plan.precision], rank)
         fp16 = plan.precision == "fp16"
         self.loss_scale = LossScale(fp16, 2.0**16 if fp16 else 1.0)
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds."""
-        weights = {f"model.{name}": weight for name, weight in self.model.state_dict().items()}
-        return weights | self.optimizer.state()
+        trained = self.model.trained_weights().items()
+        return {
+            f"model.{name}": weight.detach() for name, weight in trained
+        } | self.optimizer.state()
 
     def backward(self, inputs: Tensor, targets: Tensor) -> tuple[float, float]:
         """Find the gradient of the step's mean loss, given this rank's share of its sequences.
@@ -87,7 +89,7 @@ class Trainer:
         Returns that loss and the gradient's norm, which are the same on every rank.
         """
         while True:
-            self._within_memory(lambda: self.accumulate(inputs, targets))
+            self._within_memory(lambda: self.accumulate(inputs, targets, last=True))
             if self.rank.world_size > 1:
                 self.gradients.sum_over_ranks()
             self.gradients.scale(1 / self.loss_scale.value)
@@ -96,18 +98,22 @@ class Trainer:
             if math.isfinite(norm) or not self.loss_scale.lower():
                 return loss, norm
 
-    def accumulate(self, inputs: Tensor, targets: Tensor) -> None:
-        """This rank's part of the gradient. It never waits for the device."""
+    def accumulate(self, inputs: Tensor, targets: Tensor, *, last: bool = False) -> None:
+        """This rank's part of the gradient. It never waits for the device.
+
+        With `last`, the ranks begin to add their parts while the last backward pass still runs.
+        """
         size, batch_tokens = self.plan.micro_batch, self.settings.batch_tokens
         batches = zip(inputs.split(size), targets.split(size), strict=True)
         self.gradients.clear()
-        for x, y in self._in_step(batches, len(inputs)):
+        for index, (x, y) in enumerate(self._in_step(batches, len(inputs)), start=1):
             if self.plan.compile:  # a short last micro-batch would be compiled anew
                 padding = (0, 0, 0, size - len(x))
                 x, y = F.pad(x, padding), F.pad(y, padding, value=IGNORE)
             loss = self.model.loss(x, y, self.execution) / batch_tokens
-            (loss * self.loss_scale.value).backward()
             self.gradients.loss += loss.detach()
+            self.gradients.final = last and self.rank.world_size > 1 and index * size >= len(inputs)
+            (loss * self.loss_scale.value).backward()
 
     def _in_step(self, batches: Iterable[Batch], sequences: int) -> Iterator[Batch]:
         """Sharded ranks lend each other weights, so one with fewer batches runs unscored ones."""
@@ -133,7 +139,7 @@ class Trainer:
         """The mean loss over all of the stream, which the ranks share."""
         context, rank = self.model.shape.context, self.rank
         windows = share(count_windows(stream, context), rank.index, rank.world_size)
-        uncompiled = Execution(self.execution.dtype, self.execution.attend)
+        uncompiled = Execution(self.execution.dtype, self.execution.attention)
 
         def score() -> float:
             size = self.plan.micro_batch
@@ -145,13 +151,14 @@ class Trainer:
     def _within_memory(self, work: Callable[[], T]) -> T:
         """Repeat work that runs out of memory on a leaner plan. Other ranks need not know.
 
-        Sharded ranks cannot part ways, so there the launcher restarts them all on a leaner plan.
+        Ranks that are sharded, or have begun to add their gradients, cannot part ways. There the
+        launcher restarts them all on a leaner plan.
         """
         while True:
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
-                if self.plan.shard or not is_out_of_memory(error):
+                if self.gradients.in_lockstep or not is_out_of_memory(error):
                     raise
             # Past the handler, whose traceback held the failed attempt's tensors.
             self.on_out_of_memory()

@@ -12,9 +12,9 @@ from lmkiln.tuning.workload import Workload
 def predict_memory(workload: Workload, plan: Plan) -> int:
     """Peak bytes in one process."""
     shape = workload.shape
-    by_muon = shape.block_parameters if workload.optimizer == "muon" else 0
+    by_muon = shape.block_parameters if workload.optimizer == "muon" and not shape.lora_rank else 0
     # In fp32: the weights, their gradients, and Adam's two moments or Muon's one.
-    resident = 4 * (4 * shape.parameters - by_muon)
+    resident = 4 * (shape.parameters + 3 * shape.trained_parameters - by_muon)
     if plan.shard:  # the tables and two blocks at a time are whole, with their gradients
         tables = shape.parameters - shape.block_parameters
         resident = resident // plan.processes + 8 * (
@@ -32,8 +32,9 @@ def _backward(workload: Workload, plan: Plan) -> int:
         block += 2 * shape.block_parameters // shape.layers  # the weights' low-precision copies
     stream = 4 * tokens * shape.width
     saved = shape.layers * (stream if plan.recompute else block) + 3 * stream
+    saved += stream * (3 * shape.value_tables + shape.layers // 2 * shape.architecture.skips)
 
-    head = shape.padded_vocab * shape.width
+    head = 0 if shape.lora_rank else shape.padded_vocab * shape.width  # its gradient
     chunk = min(tokens, chunk_rows(plan.device)) * shape.padded_vocab
     fp32_copies = 0 if plan.loss == "triton" else half + bool(shape.architecture.softcap)
     logits = chunk * (item + 4 * fp32_copies + (2 if half and fp32_copies else 0))
@@ -56,6 +57,8 @@ def _saved_per_token(workload: Workload, plan: Plan, item: int) -> int:
         attention += (width + keys) * item
     if architecture.qk_norm:
         attention += (width + keys) * (item if plan.device == "cuda" else 4)
+    if architecture.value_embeddings:
+        attention += keys * item
     if plan.attention == "math":
         attention += 2 * 4 * shape.heads * shape.context
     mlp = shape.mlp_width * item * (4 if architecture.activation == "swiglu" else 2)
@@ -63,7 +66,7 @@ def _saved_per_token(workload: Workload, plan: Plan, item: int) -> int:
 
 
 def _update(workload: Workload, plan: Plan) -> int:
-    if workload.optimizer != "muon":
+    if workload.optimizer != "muon" or workload.shape.lora_rank:
         return 0
     largest = max(rows * columns for rows, columns in workload.shape.block_matrices.values())
     together = min(workload.shape.layers, plan.processes * max(1, BATCH_ELEMENTS // largest))

@@ -76,6 +76,10 @@ def options_for(
         return [pin]
 
     attention = _attention(weakest, can_compile=not no_compiler)
+    if workload.shape.architecture.documents and kind == "cuda":
+        # Flash takes no mask, and varlen would wait for the device to count the documents.
+        attention = [name for name in attention if name not in ("flash", "varlen")]
+        attention.sort(key=lambda name: not name.startswith("flex"))
     losses: list[LossKernel] = ["torch"] if no_triton else ["triton", "torch"]
     # A CPU can emulate any precision; a GPU without bf16 has no kernels for it.
     no_bf16 = "It has no bf16." if kind != "cpu" and pins.precision == "bf16" else None
@@ -87,7 +91,9 @@ def options_for(
         ),
         processes=_processes(workload, pins, machine, kind, all_reduce),
         precision=choose("precision", pins.precision, weakest.precisions, no_bf16),
-        attention=choose("attention", pins.attention, attention, f"It has {', '.join(attention)}."),
+        attention=choose(
+            "attention", pins.attention, attention, f"It has {', '.join(attention)} for this model."
+        ),
         loss=choose("loss", pins.loss, losses, no_triton),
         compile=choose(
             "compile", pins.compile, [False] if no_compiler else [False, True], no_compiler

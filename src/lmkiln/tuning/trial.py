@@ -92,7 +92,7 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank) -> Trial:
         )
     val_seconds = seconds(lambda: trainer.validate(val_stream), 0.1)
     process_memory = process_peak_bytes(rank.device)
-    held = [*map(local, trainer.state().values())]
+    held = [*map(local, (*model.state_dict().values(), *trainer.optimizer.state().values()))]
     if plan.shard:  # its gradients are allocated anew in each step, and are counted there
         trainer.gradients.clear()
     else:

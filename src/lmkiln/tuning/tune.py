@@ -78,15 +78,15 @@ def tune(workload: Workload, pins: HardwareConfig, probe: Probe, work: Measure =
     )
 
 
-def current_plan(path: Path, workload: Workload, pins: HardwareConfig, probe: Probe) -> Plan:
-    """The plan in `path` if it was made here for this work, or else a new one."""
+def current_tuning(path: Path, workload: Workload, pins: HardwareConfig, probe: Probe) -> Tuning:
+    """The tuning in `path` if it was made here for this work, or else a new one."""
     with suppress(LmkilnError):
         stored = read_tuning(path)
         made_for = (probe.machine.fingerprint, _request(workload, pins))
         if stored.plan and (stored.fingerprint, stored.request) == made_for:
-            return stored.plan
+            return stored
     say(f"{path} holds no plan for this machine and these settings. Tuning again.")
-    return tune(workload, pins, probe).require_plan()
+    return tune(workload, pins, probe)
 
 
 def _request(workload: Workload, pins: HardwareConfig) -> str:

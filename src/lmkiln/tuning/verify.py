@@ -13,9 +13,9 @@ from torch import Tensor
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.ranks import Rank
-from lmkiln.kernels.attention import reference_attention
 from lmkiln.kernels.loss import IGNORE, reference_loss
-from lmkiln.model.decoding import Decoder, generate
+from lmkiln.kernels.masks import reference_kernel
+from lmkiln.model.decoding import Decoder, Sampling, generate
 from lmkiln.model.transformer import Execution, Transformer
 from lmkiln.optim.sharded import local, rows_for, whole
 from lmkiln.training.optimizer import Optimizer
@@ -25,7 +25,7 @@ from lmkiln.tuning.workload import Workload
 
 # Of each tensor's relative error. Rounding stays well below; a gradient 10% off is well above.
 TOLERANCE = {"fp32": 2e-3, "fp16": 3e-2, "bf16": 6e-2}
-PLAIN_PYTORCH = Execution(attend=reference_attention)
+PLAIN_PYTORCH = Execution(attention=reference_kernel)
 DECODED = 4  # tokens
 
 Results = dict[str, Tensor]  # by the name of the operation
@@ -92,14 +92,18 @@ class FixedTrainer(Trainer):
 
 
 def _subject(workload: Workload) -> tuple[Transformer, Tensor]:
-    model = Transformer(workload.shape.model_copy(update={"layers": 1}))
+    layers = 3 if workload.shape.architecture.skips else 1  # the fewest that use every skip
+    model = Transformer(workload.shape.model_copy(update={"layers": layers}))
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for weight in model.parameters():
             scale = weight.size(-1) ** -0.5 if weight.ndim == 2 else 0.1
             weight.add_(torch.randn(weight.shape, generator=generator), alpha=scale)
     size = (2, model.shape.context + 1)
-    return model, torch.randint(model.shape.vocab_size, size, generator=generator)
+    tokens = torch.randint(model.shape.vocab_size, size, generator=generator)
+    if model.shape.end_of_text is not None:
+        tokens[:, model.shape.context // 3] = model.shape.end_of_text
+    return model, tokens
 
 
 def _gradients(model: Transformer) -> Results:
@@ -120,7 +124,7 @@ def _decode(model: Transformer, ids: list[int]) -> Tensor:
     logits = decoder.feed(ids[:split])
     for token in ids[split:]:
         logits = decoder.feed([token])
-    (drawn,) = islice(generate(model, ids, temperature=1.0, top_k=1, seed=0), 1)
+    (drawn,) = islice(generate(model, ids, Sampling(top_k=1)), 1)
     if logits[drawn] < logits.max() - 1e-2:
         raise Failure("wrong", f"sampling drew id {drawn}, not the likeliest, {logits.argmax()}")
     return logits
@@ -130,11 +134,9 @@ def _decode(model: Transformer, ids: list[int]) -> Tensor:
 def _updates(model: Transformer, optimizer: Optimizer) -> Results:
     """The step for a given gradient. A computed one would do badly: Adam magnifies its noise."""
     generator, before = torch.Generator().manual_seed(1), {}
-    for name, weight in model.named_parameters():
+    for name, weight in (trained := model.trained_weights()).items():
         assert weight.grad is not None
         local(weight.grad).copy_(rows_for(weight, torch.randn(weight.shape, generator=generator)))
         before[name] = whole(weight).to("cpu", copy=True)
     optimizer.step(1.0)
-    return {
-        f"update of {name}": whole(w).cpu() - before[name] for name, w in model.named_parameters()
-    }
+    return {f"update of {name}": whole(w).cpu() - before[name] for name, w in trained.items()}

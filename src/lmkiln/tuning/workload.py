@@ -43,9 +43,11 @@ def read_workload(path: Path) -> Workload:
     return Workload(**read_versioned(path, VERSION))
 
 
-def workload_of(model: ModelConfig, train: TrainConfig, vocab_size: int) -> Workload:
+def workload_of(
+    model: ModelConfig, train: TrainConfig, vocab_size: int, base: Shape | None = None
+) -> Workload:
     return Workload(
-        shape=model.shape(vocab_size),
+        shape=model.shape(vocab_size, base=base),
         optimizer=train.optimizer,
         batch_tokens=train.batch_tokens,
         steps=train.tokens // train.batch_tokens,

@@ -14,7 +14,7 @@ from huggingface_hub.hf_api import RepoFile
 
 from lmkiln.data.config import DataConfig
 from lmkiln.data.local import SHARD_FORMAT, TEXT_FORMATS, format_of
-from lmkiln.errors import LmkilnError, suggest
+from lmkiln.errors import LmkilnError, Transient, suggest
 
 TIMEOUT = 30  # seconds without a byte
 
@@ -47,7 +47,7 @@ def hub_errors(repository: str, remedy: str) -> Iterator[None]:
         raise LmkilnError(f"{repository} has no such revision. Check data.revision.") from None
     except Exception as error:
         cause = str(error).partition("\n")[0].partition("?")[0]  # a signed address is a secret
-        raise LmkilnError(
+        raise Transient(
             f"Cannot get {repository} from {constants.ENDPOINT} ({type(error).__name__}: {cause}). "
             f"Check the network and run again. {remedy}"
         ) from None

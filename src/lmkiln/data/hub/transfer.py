@@ -69,6 +69,9 @@ class RangeReader(io.RawIOBase):
     def __init__(self, file: HubFile, *, insist: bool, twice: bool) -> None:
         self.file, self.insist, self.twice, self.position = file, insist, twice, 0
 
+    def readable(self) -> bool:
+        return True
+
     def seekable(self) -> bool:
         return True
 

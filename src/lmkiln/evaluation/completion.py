@@ -1,0 +1,74 @@
+"""A prompt's continuation as a stream of text. Sampling, `generate` and the server all use it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Literal
+
+from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.model.decoding import Sampling, generate
+from lmkiln.model.transformer import Transformer
+
+UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
+LOOK_BACK = 8  # tokens decoded again with each new one: some drop the space before a first word
+
+
+class Completion:
+    """Iterating yields once for each token: the text that is now certain, which may be none."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        tokenizer: Tokenizer,
+        prompt: str,
+        max_tokens: int,
+        sampling: Sampling,
+        stop: Sequence[str] = (),
+    ) -> None:
+        self.model, self.tokenizer, self.sampling = model, tokenizer, sampling
+        self.max_tokens, self.stop = max_tokens, [text for text in stop if text]
+        self.prompt_ids = tokenizer.encode(prompt) or [tokenizer.end_of_text]
+        self.new_tokens = 0
+        self.finish_reason: Literal["stop", "length"] = "length"
+
+    @property
+    def cut_notice(self) -> str | None:
+        length, context = len(self.prompt_ids), self.model.shape.context
+        if length <= context:
+            return None
+        return f"The prompt has {length:,} tokens. The model sees its last {context:,}."
+
+    def __iter__(self) -> Iterator[str]:
+        held = ""  # it may yet turn out to begin a stop string
+        for text in self._characters():
+            held += text
+            if found := [held.index(stop) for stop in self.stop if stop in held]:
+                self.finish_reason = "stop"
+                yield held[: min(found)]
+                return
+            certain = next(
+                (n for n in range(len(held)) if any(s.startswith(held[n:]) for s in self.stop)),
+                len(held),
+            )
+            yield held[:certain]
+            held = held[certain:]
+        yield held
+
+    def _characters(self) -> Iterator[str]:
+        decode, ids = self.tokenizer.decode, self.prompt_ids[-LOOK_BACK:]
+        shown = len(decode(ids))
+        tokens = generate(self.model, self.prompt_ids, self.sampling, self.tokenizer.vocab_size)
+        for token in islice(tokens, self.max_tokens):
+            self.new_tokens += 1
+            if token == self.tokenizer.end_of_text:
+                self.finish_reason = "stop"
+                break
+            ids.append(token)
+            text = decode(ids)
+            whole = text.rstrip(UNFINISHED)
+            yield whole[shown:]
+            shown = max(shown, len(whole))
+            if whole == text:
+                ids = ids[-LOOK_BACK:]
+                shown = len(decode(ids))
+        if rest := decode(ids)[shown:]:  # bytes that never became a character
+            yield rest

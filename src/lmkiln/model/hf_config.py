@@ -1,0 +1,103 @@
+"""A shape as transformers' config.json states it, in both directions."""
+
+from typing import Any
+
+from lmkiln.errors import LmkilnError
+from lmkiln.model.config import Arch, Shape
+
+FAMILIES: dict[Arch, tuple[str, str]] = {  # model_type, and class
+    "gpt2": ("gpt2", "GPT2LMHeadModel"),
+    "llama": ("llama", "LlamaForCausalLM"),
+    "modern": ("nanochat", "NanoChatForCausalLM"),
+}
+_LLAMA_KEYS = {
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "width": "hidden_size",
+    "mlp_width": "intermediate_size",
+    "context": "max_position_embeddings",
+    "norm_eps": "rms_norm_eps",
+    "rotary_base": "rope_theta",
+}
+KEYS: dict[Arch, dict[str, str]] = {  # Shape's fields, and their names there
+    "gpt2": {
+        "layers": "n_layer",
+        "heads": "n_head",
+        "width": "n_embd",
+        "mlp_width": "n_inner",
+        "context": "n_positions",
+        "norm_eps": "layer_norm_epsilon",
+    },
+    "llama": _LLAMA_KEYS,
+    "modern": _LLAMA_KEYS | {"softcap": "final_logit_softcapping"},
+}
+# The values that lmkiln computes exactly. The first is what a missing key means.
+SUPPORTED: dict[Arch, dict[str, tuple[Any, ...]]] = {
+    "gpt2": {
+        "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
+        "scale_attn_weights": (True,),
+        "scale_attn_by_inverse_layer_idx": (False,),
+        "add_cross_attention": (False,),
+    },
+    "llama": {"hidden_act": ("silu", "swish"), "attention_bias": (False,), "mlp_bias": (False,)},
+    "modern": {"hidden_act": ("relu2",), "attention_bias": (False,)},
+}
+_NONE_SUPPORTED = ("quantization_config", "auto_map", "sliding_window", "pruned_heads")
+
+
+def config_of(shape: Shape, end_of_text: int) -> dict[str, Any]:
+    values = shape.model_dump() | vars(shape.architecture)
+    config = {
+        "model_type": FAMILIES[shape.arch][0],
+        "architectures": [FAMILIES[shape.arch][1]],
+        "vocab_size": shape.vocab_size,
+        **{theirs: values[ours] for ours, theirs in KEYS[shape.arch].items()},
+        **{key: choices[0] for key, choices in SUPPORTED[shape.arch].items()},
+        "tie_word_embeddings": shape.architecture.tied_head,
+        "bos_token_id": end_of_text,
+        "eos_token_id": end_of_text,
+        "pad_token_id": None,
+        "dtype": "float32",
+    }
+    if shape.arch == "gpt2":  # mlx-lm needs n_ctx
+        config |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+        config["n_ctx"] = shape.context
+    elif shape.arch == "modern":
+        config["final_logit_softcapping"] = shape.architecture.softcap or None
+    return config
+
+
+def shape_of(config: dict[str, Any], name: str) -> Shape:
+    """Refuses, by key, whatever lmkiln would have to approximate."""
+    archs = {model_type: arch for arch, (model_type, _) in FAMILIES.items()}
+    if (arch := archs.get(config.get("model_type", ""))) is None:
+        raise LmkilnError(
+            f"{name} has model_type {config.get('model_type')}. lmkiln loads {', '.join(archs)}."
+        )
+    config = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
+    config["rope_type"] = config.get("rope_type") or config.get("type", "default")
+    fields = {ours: config.get(theirs) for ours, theirs in KEYS[arch].items()}
+    needed = [KEYS[arch][key] for key in ("layers", "heads", "width", "context")] + ["vocab_size"]
+    needed += [] if arch == "gpt2" else ["intermediate_size"]
+    for key in needed:
+        if type(config.get(key)) is not int or config[key] < 1:
+            raise LmkilnError(f"{name} should have a positive whole {key} in its config.json.")
+
+    head_size = config[KEYS[arch]["width"]] // config[KEYS[arch]["heads"]]
+    supported = SUPPORTED[arch] | {key: (None, {}) for key in _NONE_SUPPORTED}
+    supported |= {"rope_type": ("default",), "partial_rotary_factor": (1.0, None)}
+    for key, choices in (supported | {"head_dim": (head_size, None)}).items():
+        if config.get(key, choices[0]) not in choices:
+            raise LmkilnError(
+                f"{name} has {key} {config[key]}, and lmkiln computes only {choices[0]}."
+            )
+
+    defaults = {"kv_heads": fields["heads"], "mlp_width": 4 * config[KEYS[arch]["width"]]}
+    if arch == "llama":
+        defaults["norm_eps"] = 1e-6
+    if "final_logit_softcapping" in config and arch == "modern":
+        defaults["softcap"] = 0.0
+    given = {key: value for key, value in fields.items() if value is not None}
+    tied = bool(config.get("tie_word_embeddings", arch == "gpt2"))
+    return Shape(arch=arch, vocab_size=config["vocab_size"], tied_head=tied, **defaults | given)

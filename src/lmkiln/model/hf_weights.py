@@ -1,0 +1,79 @@
+"""The model's weights under transformers' names. They are views, so they serve to save and load."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from lmkiln.errors import LmkilnError
+from lmkiln.model.config import Arch, Shape
+from lmkiln.model.store import fill, load_weights, stored_weights
+from lmkiln.model.transformer import Transformer
+
+_ATTENTION = {
+    "qkv": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+    "out": "self_attn.o_proj",
+}
+_ENDS = {"embedding": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"}
+# Several names split one of our matrices by rows. GPT-2's have no prefix, as in OpenAI's files.
+NAMES: dict[Arch, dict[str, str]] = {
+    "gpt2": {
+        "embedding": "wte",
+        "positions": "wpe",
+        "final_norm": "ln_f",
+        "head": "lm_head",
+        "blocks": "h",
+        "attention_norm": "ln_1",
+        "qkv": "attn.c_attn",
+        "out": "attn.c_proj",
+        "mlp_norm": "ln_2",
+        "up": "mlp.c_fc",
+        "down": "mlp.c_proj",
+    },
+    "llama": {
+        **_ENDS,
+        **_ATTENTION,
+        "blocks": "model.layers",
+        "attention_norm": "input_layernorm",
+        "mlp_norm": "post_attention_layernorm",
+        "up": "mlp.gate_proj mlp.up_proj",
+        "down": "mlp.down_proj",
+    },
+    "modern": {**_ENDS, **_ATTENTION, "blocks": "model.layers", "up": "mlp.fc1", "down": "mlp.fc2"},
+}
+_BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq")  # older files store these too
+
+
+def renamed(model: Transformer, names: dict[str, str]) -> dict[str, Tensor]:
+    shape, views = model.shape, {}
+    heads = [n * shape.head_size for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
+    for name, weight in stored_weights(model).items():
+        *place, module, kind = (name if "." in name else f"{name}.weight").split(".")
+        prefix, parts = f"{names['blocks']}.{place[1]}." if place else "", names[module].split()
+        pieces = weight.split(heads) if len(parts) == 3 else weight.chunk(len(parts))
+        views |= {f"{prefix}{part}.{kind}": w for part, w in zip(parts, pieces, strict=True)}
+    return views
+
+
+def hf_weights(model: Transformer) -> dict[str, Tensor]:
+    views = renamed(model, NAMES[model.shape.arch])
+    # GPT-2's projections are stored as [inputs, outputs].
+    return {name: w.t() if name.startswith("h.") else w for name, w in views.items()}
+
+
+def load_hf(folder: Path, shape: Shape) -> Transformer:
+    if not (files := sorted(folder.glob("model*.safetensors"))):
+        raise LmkilnError(f"{folder} has no model.safetensors, and lmkiln opens no pickle.")
+    found = {
+        name.removeprefix("transformer."): weight
+        for file in files
+        for name, weight in load_weights(file).items()
+        if not name.endswith(_BUFFERS)
+    }
+    embedding = f"{NAMES[shape.arch]['embedding']}.weight"
+    if shape.architecture.tied_head and "lm_head.weight" in found:
+        head = found.pop("lm_head.weight")
+        if not head.equal(found.setdefault(embedding, head)):
+            raise LmkilnError(f"{folder} has tie_word_embeddings, and two tables that differ.")
+    model = Transformer(shape)
+    fill(hf_weights(model), found, folder)
+    return model
