@@ -8,6 +8,8 @@ stages:
     params:
       - params.yaml:
     outs:
+      - artifacts/recipe/base.json: {cache: false}
+      - artifacts/recipe/tasks.json: {cache: false}
       - artifacts/recipe/download.json: {cache: false}
       - artifacts/recipe/tokenizer.json: {cache: false}
       - artifacts/recipe/tokenize.json: {cache: false}
@@ -16,6 +18,24 @@ stages:
       - artifacts/recipe/launch.json: {cache: false}
       - artifacts/recipe/evaluate.json: {cache: false}
       - artifacts/recipe/sample.json: {cache: false}
+      - artifacts/recipe/export.json: {cache: false}
+      - artifacts/recipe/report.json: {cache: false}
+
+  base:
+    desc: Fetch the model that training starts from, if there is one
+    cmd: exec python -m stages.base
+    deps:
+      - artifacts/recipe/base.json
+    outs:
+      - artifacts/base
+
+  tasks:
+    desc: Fetch the items of the evaluation tasks
+    cmd: exec python -m stages.tasks
+    deps:
+      - artifacts/recipe/tasks.json
+    outs:
+      - artifacts/tasks.json
 
   download:
     desc: Fetch the text, and split it into training and validation documents
@@ -30,6 +50,7 @@ stages:
     cmd: exec python -m stages.tokenizer
     deps:
       - artifacts/recipe/tokenizer.json
+      - artifacts/base
       - artifacts/text
     outs:
       - artifacts/tokenizer
@@ -57,6 +78,7 @@ stages:
     cmd: exec python -m stages.tune
     deps:
       - artifacts/recipe/tune.json
+      - artifacts/base
       - artifacts/probe.json
       - artifacts/tokenizer
     outs:
@@ -68,6 +90,7 @@ stages:
     cmd: exec python -m stages.train
     deps:
       - artifacts/recipe/train.json
+      - artifacts/base
       - artifacts/tokenizer
       - artifacts/shards/train
       - artifacts/shards/val
@@ -85,6 +108,7 @@ stages:
     cmd: exec python -m stages.evaluate
     deps:
       - artifacts/recipe/evaluate.json
+      - artifacts/tasks.json
       - artifacts/model
       - artifacts/shards/val
     metrics:
@@ -98,6 +122,29 @@ stages:
       - artifacts/model
     outs:
       - artifacts/samples.json
+
+  export:
+    desc: Write the model in other runtimes' formats
+    cmd: exec python -m stages.export
+    deps:
+      - artifacts/recipe/export.json
+      - artifacts/model
+    outs:
+      - artifacts/export
+
+  report:
+    desc: Tell of the run in one HTML file
+    cmd: exec python -m stages.report
+    deps:
+      - artifacts/recipe/report.json
+      - artifacts/model
+      - artifacts/train/log.jsonl
+      - artifacts/train/plans.json
+      - artifacts/train/metrics.json
+      - artifacts/eval/metrics.json
+      - artifacts/samples.json
+    outs:
+      - artifacts/report.html
 
 plots:
   - artifacts/train/loss.csv: {x: step, y: loss, title: Training loss}

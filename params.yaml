@@ -14,7 +14,7 @@ data:
   read_twice: false       # fetch each part of a hub parquet file twice, and compare
 
 tokenizer:
-  source: train           # train | gpt2 | hf:ORG/NAME | a .tiktoken or tokenizer.json file
+  source: train           # train | gpt2 | hf:ORG/NAME | a .tiktoken or tokenizer.json file | init
   vocab_size: 4096        # read only when the tokenizer is trained
   pattern: gpt2           # how a .tiktoken file splits text: gpt2, or a regular expression
 
@@ -46,7 +46,8 @@ train:
   seed: 0                 # of the starting weights and the data order
 
 eval:
-  tasks: []               # beyond validation loss and bits per byte
+  tasks: []               # hellaswag | lambada | arc_easy | piqa | NAME=FILE
+  limit: all              # items of each task
 
 sample:
   max_tokens: 100         # in each continuation
@@ -57,6 +58,9 @@ sample:
   prompts:                # each is continued once
   - The state of our Union is
   - We must
+
+export:
+  formats: [hf]           # hf | gguf (gpt2 and llama) | mlx (modern); speedrun has none
 
 # Not the recipe: changing what follows never retrains. Each `auto` is measured; a value pins it.
 hardware:
@@ -77,3 +81,7 @@ checkpoint:
   keep: 3                 # the newest ones, here and in shared storage
   restarts: 3             # after a rank dies or hangs
   hang_seconds: 900       # without progress, compilation included, before a job counts as hung
+
+logging:
+  tensorboard: false      # live curves in .lmkiln/logs/tensorboard
+  wandb: false            # live curves in Weights & Biases, set up by its WANDB_ variables

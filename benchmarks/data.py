@@ -97,7 +97,8 @@ def loader(folder: Path) -> None:
         order.read(step, range(512))
     rate = 100 * 512 * 1024 / (time.perf_counter() - opened)
     say(
-        f"loader: opens 10B tokens and reads step 15,000 in {opened - started:.2f} s; {count(rate)} tokens/s"
+        f"loader: opens 10B tokens and reads step 15,000 in {opened - started:.2f} s; "
+        f"{count(rate)} tokens/s"
     )
 
 

@@ -15,6 +15,8 @@ train:
   batch_tokens: 524288
   lr: 0.02
   decay: 0.4
+eval:
+  tasks: [hellaswag, lambada]
 sample:
   prompts:
   - The meaning of life is

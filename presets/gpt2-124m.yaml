@@ -19,6 +19,8 @@ train:
   schedule: cosine
   warmup: 0.037
   decay: 1.0
+eval:
+  tasks: [hellaswag, lambada]
 sample:
   prompts:
   - The meaning of life is

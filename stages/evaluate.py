@@ -1,13 +1,17 @@
-"""Score the model on the validation text."""
+"""Score the model on the validation text and the tasks."""
 
+from lmkiln.data.task_items import read_tasks
+from lmkiln.evaluation.config import EvalConfig
 from lmkiln.evaluation.validation import evaluate
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.stage import Recipe, run_stage
 
 
 def main() -> None:
-    Recipe("evaluate")  # it holds no setting that applies, but refuses code edited since
-    evaluate(paths.MODEL, paths.VAL_SHARDS, paths.EVAL_METRICS)
+    config = Recipe("evaluate").section("eval", EvalConfig)
+    limit = None if config.limit == "all" else config.limit
+    tasks = {name: task.first(limit) for name, task in read_tasks(paths.TASKS).items()}
+    evaluate(paths.MODEL, paths.VAL_SHARDS, tasks, paths.EVAL_METRICS)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from lmkiln.data.config import TokenizerConfig
+from lmkiln.data.tokenizer import load_tokenizer
 from lmkiln.data.vocabulary import build_tokenizer
+from lmkiln.files import replacing_folder
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.runs import home
 from lmkiln.pipeline.stage import Recipe, run_stage
@@ -11,7 +13,11 @@ from lmkiln.pipeline.stage import Recipe, run_stage
 
 def main() -> None:
     config = Recipe("tokenizer").section("tokenizer", TokenizerConfig)
-    build_tokenizer(config, paths.TEXT, paths.TOKENIZER, home(Path()))
+    if config.source == "init":
+        with replacing_folder(paths.TOKENIZER) as new:
+            load_tokenizer(paths.BASE).save(new)
+    else:
+        build_tokenizer(config, paths.TEXT, paths.TOKENIZER, home(Path()))
 
 
 if __name__ == "__main__":

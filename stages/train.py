@@ -1,6 +1,5 @@
 """Train the model under torchrun, from its last checkpoint if it has one."""
 
-from lmkiln.checkpoint.config import CheckpointConfig
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.probe import probe
 from lmkiln.model.config import ModelConfig
@@ -20,7 +19,7 @@ def main() -> None:
     tuning = current_tuning(paths.PLAN, read_workload(paths.WORKLOAD), pins, here)
     model, train = recipe.section("model", ModelConfig), recipe.section("train", TrainSettings)
     job = training_job(model, train, tuning.require_plan(), here, trials=tuning.trials)
-    train_resumably(job, recipe, launch.section("checkpoint", CheckpointConfig))
+    train_resumably(job, recipe, launch)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.probe import probe
 from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline import paths
+from lmkiln.pipeline.base import stored_shape
 from lmkiln.pipeline.stage import Recipe, run_stage
 from lmkiln.training.config import TrainConfig
 from lmkiln.tuning.tune import tune
@@ -17,6 +18,7 @@ def main() -> None:
         recipe.section("model", ModelConfig),
         recipe.section("train", TrainConfig),
         load_tokenizer(paths.TOKENIZER).vocab_size,
+        stored_shape(paths.BASE),
     )
     tune(workload, recipe.section("hardware", HardwareConfig), probe()).write(paths.PLAN)
     workload.write(paths.WORKLOAD)

@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from lmkiln.pipeline.workspace import template_folder
+from lmkiln.pipeline.template import template_folder
 from tests.helpers import Workspace
 
 pytestmark = pytest.mark.slow

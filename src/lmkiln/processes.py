@@ -1,5 +1,6 @@
 """Child processes that neither outlive their parent nor report home."""
 
+import contextvars
 import ctypes
 import os
 import signal
@@ -7,17 +8,24 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
 from lmkiln import FIRST_PARENT
 
-NO_TELEMETRY = {"DVC_NO_ANALYTICS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "DVC_NO_ANALYTICS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "WANDB_ERROR_REPORTING": "false",
+}
 _PR_SET_PDEATHSIG = 1
 
 
@@ -74,10 +82,22 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def run_child(command: Sequence[str], environment: Mapping[str, str], cwd: Path) -> int:
-    """Run a command to its end. If interrupted, stop it, and wait while its children save."""
-    with start_child(command, environment, cwd=cwd) as child:
+Relay = Callable[[str], None]
+
+
+def run_child(
+    command: Sequence[str], environment: Mapping[str, str], cwd: Path, relay: Relay | None = None
+) -> int:
+    """Run a command to its end. If interrupted, stop it, and wait while its children save.
+
+    With `relay`, it has a session of its own, and each line of its output goes there.
+    """
+    relayed = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
+    with start_child(command, environment, cwd=cwd, **(relayed if relay else {})) as child:
+        arguments = (_relay_lines, child.stdout, relay)
+        reader = threading.Thread(target=contextvars.copy_context().run, args=arguments)
         try:
+            reader.start()
             return child.wait()
         except BaseException:
             family = descendants(child)
@@ -86,3 +106,11 @@ def run_child(command: Sequence[str], environment: Mapping[str, str], cwd: Path)
             while any(map(is_alive, family)):
                 time.sleep(0.05)
             raise
+        finally:
+            reader.join()
+
+
+def _relay_lines(output: IO[bytes] | None, relay: Relay | None) -> None:
+    if output and relay:
+        for line in output:
+            relay(line.decode(errors="replace").rstrip())

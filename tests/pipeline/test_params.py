@@ -6,7 +6,7 @@ from lmkiln.cli.main import main
 from lmkiln.config import parse_count
 from lmkiln.pipeline.params import KEYS, Params
 from lmkiln.pipeline.params_file import load_params, read_yaml
-from lmkiln.pipeline.workspace import template_folder
+from lmkiln.pipeline.template import template_folder
 
 
 @pytest.fixture

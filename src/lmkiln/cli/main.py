@@ -36,6 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub = command("run", "run:run", "run the stages that are stale")
     sub.add_argument("stage", metavar="STAGE", nargs="?", help="stop after this one")
     sub.add_argument("--adopt", action="store_true", help="resume a run that other code began")
+    sub.add_argument("--note", metavar="TEXT", help="to show beside it in `lmkiln runs`")
 
     sub = command("rerun", "run:rerun", "run one stage again on this machine")
     sub.add_argument("stage", metavar="STAGE")
@@ -62,6 +63,52 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--for", dest="card", metavar="CARD", help="predict for a card, as rtx4090")
     sub.add_argument("--cards", metavar="N", type=int, default=1, help="how many, with --for")
     sub.add_argument("--price", metavar="AMOUNT", type=float, help="of the machine, per hour")
+
+    sub = command("schedule", "experiments:schedule", "serve runs from Prefect, with its UI")
+    sub.add_argument("--cron", metavar="'M H D M W'", help="without it, runs are started by hand")
+    sub.add_argument("--timezone", metavar="NAME", default="UTC", help="of --cron; default: UTC")
+    sub.add_argument("--port", metavar="N", type=int, default=4200, help="default: 4200")
+    sub.add_argument("--pool", metavar="NAME", help="work for a pool that machines share")
+
+    sub = command("sweep", "experiments:sweep", "run every combination of some values")
+    sub.add_argument("assignments", metavar="KEY=A,B", nargs="+")
+    sub.add_argument("--pool", metavar="NAME", help="run them on that pool's machines")
+    sub.add_argument("--note", metavar="TEXT", help="to show beside them in `lmkiln runs`")
+
+    sub = command("runs", "experiments:runs", "list all runs, or bring one's model back")
+    sub.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+    sub.add_argument("--get", metavar="RUN", help="copy that run's model to a folder")
+    sub.add_argument("--out", metavar="DIR", type=Path, help="with --get; default: models/RUN")
+
+    model = "a model's folder, or hf:ORG/NAME"
+    sub = command("evaluate", "model:evaluate", "score a model on tasks")
+    sub.add_argument("model", metavar="MODEL", help=model)
+    sub.add_argument(
+        "--task",
+        dest="tasks",
+        metavar="NAME[=FILE]",
+        action="append",
+        required=True,
+        help="hellaswag, lambada, arc_easy, piqa, or your own file; repeatable",
+    )
+    sub.add_argument("--limit", metavar="N", type=int, help="score the first N items of each")
+    sub.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+
+    sub = command("generate", "model:generate", "continue a prompt")
+    sub.add_argument("model", metavar="MODEL", help=model)
+    sub.add_argument("prompt", metavar="PROMPT")
+    sub.add_argument("--max-tokens", metavar="N", type=int, default=100, help="default: 100")
+    sub.add_argument("--temperature", metavar="T", type=float, default=0.8, help="0 is greedy")
+    sub.add_argument("--top-k", metavar="K", type=int, default=50, help="default: 50; 0 is all")
+    sub.add_argument("--top-p", metavar="P", type=float, default=1.0, help="default: 1")
+    sub.add_argument("--seed", metavar="N", type=int, default=0, help="default: 0")
+    sub.add_argument("--stop", metavar="TEXT", action="append", default=[], help="repeatable")
+
+    sub = command("serve", "model:serve", "serve a model by the OpenAI protocol")
+    sub.add_argument("model", metavar="MODEL", help=model)
+    sub.add_argument("--port", metavar="N", type=int, default=8000, help="default: 8000")
+    sub.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help="others need a key")
+    sub.add_argument("--api-key", metavar="KEY", help="or set LMKILN_API_KEY, which `ps` hides")
     return parser
 
 

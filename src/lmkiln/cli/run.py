@@ -12,6 +12,7 @@ from lmkiln.pipeline import dvc, paths, runs
 from lmkiln.pipeline.locks import exclusive
 from lmkiln.pipeline.mirror import stored_checkpoints
 from lmkiln.pipeline.params_file import load_params
+from lmkiln.pipeline.passage import Passage
 from lmkiln.pipeline.remote import Remote, Unreachable, has_remote
 from lmkiln.pipeline.runner import Runner
 from lmkiln.pipeline.status import stale_reasons
@@ -19,7 +20,7 @@ from lmkiln.pipeline.workspace import ready_workspace
 from lmkiln.training.nodes import nodes_from_environment
 
 
-def run(stage: str | None, adopt: bool) -> None:
+def run(stage: str | None, adopt: bool, note: str | None) -> None:
     root, nodes = ready_workspace(stage), nodes_from_environment()
     if adopt:
         os.environ[runs.ADOPT_VARIABLE] = "1"
@@ -27,17 +28,13 @@ def run(stage: str | None, adopt: bool) -> None:
         if nodes.index:
             Runner(root).assist()
             return
+        passage = Passage(root, stage)
         if has_remote(root):
-            runner = Runner(root)
-            ends = [
-                name
-                for name in runner.graph
-                if not any(name in dvc.upstream(runner.graph, other) for other in runner.graph)
-            ]
-            runner.run([stage] if stage else ["train", *ends])
-        elif code := dvc.repro(root, *([stage] if stage else [])):
-            raise StageFailed(code)
-        runs.remove_finished(root)
+            passage.complete(note)
+        else:  # one call to DVC is quicker than one for each stage
+            if code := dvc.repro(root, *([stage] if stage else [])):
+                raise StageFailed(code)
+            passage.finish(note)
     if stage is None:
         _summarise(root)
 
@@ -53,8 +50,9 @@ def rerun(stage: str) -> None:
         if nodes_from_environment().index:
             Runner(root).assist(again=True)
         else:
+            passage = Passage(root, stage)
             Runner(root).rerun(stage)
-            runs.remove_finished(root)
+            passage.finish(note=None)
 
 
 def _summarise(root: Path) -> None:
@@ -69,6 +67,8 @@ def _summarise(root: Path) -> None:
         say(textwrap.fill(text, 96, initial_indent="    ", subsequent_indent="    ") + "\n")
     files = {
         "model": paths.MODEL,
+        "report": paths.REPORT,
+        "exports": paths.EXPORT,
         "metrics": paths.EVAL_METRICS,
         "samples": paths.SAMPLES,
         "training log": paths.TRAIN / "log.jsonl",

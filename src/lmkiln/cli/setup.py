@@ -4,11 +4,10 @@ import shlex
 from pathlib import Path
 
 from lmkiln.console import say
-from lmkiln.pipeline.inputs import require_known
-from lmkiln.pipeline.params import Params
+from lmkiln.pipeline.editing import change_params
 from lmkiln.pipeline.params_file import parse_assignments, preset_values, set_params
-from lmkiln.pipeline.remote import has_remote
-from lmkiln.pipeline.workspace import create_workspace, find_workspace, template_folder
+from lmkiln.pipeline.template import template_folder
+from lmkiln.pipeline.workspace import create_workspace, find_workspace
 
 
 def init(folder: Path, preset: str) -> None:
@@ -24,12 +23,7 @@ def apply_preset(name: str) -> None:
 
 
 def set_values(assignments: list[str]) -> None:
-    root, values = find_workspace(), parse_assignments(assignments)
-
-    def paths_exist(params: Params) -> None:
-        """With shared storage they need not: results made from them elsewhere will do."""
-        if values.keys() & {"data.source", "tokenizer.source"} and not has_remote(root):
-            require_known(params, root)
-
-    set_params(root, values, paths_exist)
-    say(f"params.yaml now has {', '.join(assignments)}.")
+    values = parse_assignments(assignments)
+    changed = change_params(find_workspace(), values)
+    implied = [f"{key}={value}" for key, value in changed.items() if key not in values]
+    say(f"params.yaml now has {', '.join([*assignments, *implied])}.")

@@ -12,7 +12,7 @@ GPT2_VOCAB_SIZE = 50_257
 
 @dataclass(frozen=True)
 class Known:
-    """A data set with a short name. Its files are those whose path starts with a subset's prefix."""
+    """A data set with a short name. A subset is the files whose path starts with its prefix."""
 
     repository: str
     subsets: dict[str, tuple[str, float]]  # prefix, and rough bytes of text; the default first
@@ -94,7 +94,7 @@ class TokenizerConfig(Config):
 
     @property
     def is_local(self) -> bool:
-        return self.source not in ("train", "gpt2") and not self.source.startswith("hf:")
+        return self.source not in ("train", "gpt2", "init") and not self.source.startswith("hf:")
 
     def resolved(self) -> Self:
         """With one size for every tokenizer that is not trained, so that it changes nothing."""

@@ -13,7 +13,7 @@ import rustbpe
 from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 
 from lmkiln.console import say
-from lmkiln.data.config import TokenizerConfig
+from lmkiln.data.config import GPT2_VOCAB_SIZE, TokenizerConfig
 from lmkiln.data.corpus import read_groups, take
 from lmkiln.data.tokenizer import BpeTokenizer, JsonTokenizer, Tokenizer, parse_ranks, safe_pieces
 from lmkiln.errors import LmkilnError
@@ -72,15 +72,39 @@ def existing_tokenizer(config: TokenizerConfig, base: Path) -> Tokenizer:
     return _from_json(path, None)
 
 
+def folder_tokenizer(folder: Path) -> Tokenizer:
+    """The one in a transformers folder. GPT-2's has one hash, whichever model brings it."""
+    settings, gpt2 = folder / "tokenizer_config.json", [folder / name for name in GPT2_FILES]
+    unchanged = not (folder / "added_tokens.json").exists() and all(
+        path.exists() and sha256(path) == GPT2_FILES[path.name] for path in gpt2
+    )
+    if not (folder / "tokenizer.json").exists():
+        if unchanged:
+            return _from_gpt2_files(gpt2)
+        raise LmkilnError(f"{folder} has no tokenizer.json. transformers' save_pretrained adds it.")
+    tokenizer = _from_json(folder / "tokenizer.json", settings if settings.exists() else None)
+    return (
+        _from_gpt2_files(gpt2)
+        if unchanged and tokenizer.vocab_size == GPT2_VOCAB_SIZE
+        else tokenizer
+    )
+
+
 def gpt2_tokenizer() -> BpeTokenizer:
     paths = []
     for name, digest in GPT2_FILES.items():
         if (path := _fetch(GPT2_REPOSITORY, name)) is None or sha256(path) != digest:
             raise LmkilnError(f"{path or name} is not GPT-2's {name}. Delete it, and run again.")
-        paths.append(str(path))
+        paths.append(path)
+    return _from_gpt2_files(paths)
+
+
+def _from_gpt2_files(paths: list[Path]) -> BpeTokenizer:
     # tiktoken would keep a second copy by path, and serve it in place of the verified file.
     with mock.patch.dict(os.environ, TIKTOKEN_CACHE_DIR=""):
-        return BpeTokenizer(data_gym_to_mergeable_bpe_ranks(paths[0], paths[1]), GPT2_PATTERN)
+        return BpeTokenizer(
+            data_gym_to_mergeable_bpe_ranks(str(paths[0]), str(paths[1])), GPT2_PATTERN
+        )
 
 
 def _fetch(repository: str, name: str) -> Path | None:

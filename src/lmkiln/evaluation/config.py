@@ -1,21 +1,26 @@
 """The `eval` and `sample` sections of params.yaml."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
 from lmkiln.config import Config, Count, Fraction, NonNegative, Seed
+from lmkiln.data.task_items import parse_sources
 
 
 class EvalConfig(Config):
     tasks: list[str] = []
+    limit: Literal["all"] | Count = "all"
 
     @field_validator("tasks")
     @classmethod
-    def _none_exists(cls, tasks: list[str]) -> list[str]:
-        if tasks:
-            raise ValueError("should be []: this version scores validation text only")
+    def _tasks_exist(cls, tasks: list[str]) -> list[str]:
+        parse_sources(tasks)
         return tasks
+
+    @property
+    def sources(self) -> dict[str, str | None]:
+        return parse_sources(self.tasks)
 
 
 class SampleConfig(Config):

@@ -1,14 +1,16 @@
-"""Loss and bits per byte on the validation text, in fp32."""
+"""Loss and bits per byte on the validation text, in fp32, stored with the tasks' scores."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from lmkiln.console import progress, say
 from lmkiln.data.batches import Batch, count_windows, validation_batches
 from lmkiln.data.shards import TokenStream, open_stream
+from lmkiln.data.task_items import Task
 from lmkiln.data.tokenizer import load_tokenizer
 from lmkiln.errors import LmkilnError
+from lmkiln.evaluation.tasks import score_task, show_scores
 from lmkiln.files import write_versioned
 from lmkiln.hardware.inference import inference_rank
 from lmkiln.model.scoring import total_loss
@@ -19,11 +21,13 @@ VERSION = 1
 BATCH_TOKENS = 4096  # without gradients, this fits wherever the model does
 
 
-def evaluate(model_folder: Path, shards: Path, out: Path) -> None:
+def evaluate(model_folder: Path, shards: Path, tasks: Mapping[str, Task], out: Path) -> None:
     tokenizer = load_tokenizer(model_folder)
     model = load_model(model_folder, tokenizer.hash, inference_rank().device)
     metrics = score(model, open_stream(shards, tokenizer.hash))
-    write_versioned(out, VERSION, metrics)
+    scores = {name: score_task(model, tokenizer, name, task) for name, task in tasks.items()}
+    write_versioned(out, VERSION, metrics | scores)
+    show_scores(scores)
     say(f"Validation loss {metrics['val_loss']:.4f}, {metrics['val_bpb']:.4f} bits per byte.")
 
 

@@ -47,7 +47,7 @@ class Decoder:
         keep = len(self.seen)
         if keep > shape.context:
             keep = min(shape.context, max(len(tokens), shape.context // 2))
-        if shape.end_of_text in tokens:  # such a model sees only the present document
+        if shape.end_of_text is not None and shape.end_of_text in tokens:  # a new document
             keep = min(keep, self.seen[::-1].index(shape.end_of_text) + 1)
         if keep < len(self.seen):
             self.seen, start = self.seen[-keep:], 0

@@ -85,7 +85,8 @@ def shape_of(config: dict[str, Any], name: str) -> Shape:
             raise LmkilnError(f"{name} should have a positive whole {key} in its config.json.")
 
     head_size = config[KEYS[arch]["width"]] // config[KEYS[arch]["heads"]]
-    supported = SUPPORTED[arch] | {key: (None, {}) for key in _NONE_SUPPORTED}
+    unset: tuple[Any, ...] = (None, {})
+    supported = SUPPORTED[arch] | dict.fromkeys(_NONE_SUPPORTED, unset)
     supported |= {"rope_type": ("default",), "partial_rotary_factor": (1.0, None)}
     for key, choices in (supported | {"head_dim": (head_size, None)}).items():
         if config.get(key, choices[0]) not in choices:

@@ -44,7 +44,8 @@ _BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq")  # older files store
 
 
 def renamed(model: Transformer, names: dict[str, str]) -> dict[str, Tensor]:
-    shape, views = model.shape, {}
+    shape = model.shape
+    views: dict[str, Tensor] = {}
     heads = [n * shape.head_size for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
     for name, weight in stored_weights(model).items():
         *place, module, kind = (name if "." in name else f"{name}.weight").split(".")

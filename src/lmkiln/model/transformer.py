@@ -112,14 +112,14 @@ class Transformer(nn.Module):
         x = self.embedding_norm(F.embedding(tokens, self.embedding))
         if self.positions is not None:
             x = x + self.positions[positions]
-        values = [_unit(F.embedding(tokens, table)) for table in self.value_embeddings] or [None]
+        values = [_unit(F.embedding(tokens, table)) for table in self.value_embeddings]
         earlier = [x]  # the embedding, then the outputs of the first half's layers
         for n, block in enumerate(self.blocks):
             if self.architecture.skips and n:
                 x = x.addcmul(self.embedding_mix[n], earlier[0])
                 if (mirror := len(self.blocks) - n) < n:
                     x = x.addcmul(self.unet_mix[n], earlier[mirror])
-            value = values[n % len(values)]
+            value = values[n % len(values)] if values else None
             x = block(execution.run_block, x, rotary, value, attends[n], execution.dtype)
             if self.architecture.skips and 2 * n < len(self.blocks):
                 earlier.append(x)
@@ -128,7 +128,7 @@ class Transformer(nn.Module):
 
     def _attends(self, tokens: Tensor, execution: Execution) -> list[Attend]:
         documents = None
-        if self.architecture.documents:  # end-of-text opens the document that follows it
+        if self.shape.end_of_text is not None:  # it opens the document that follows it
             documents = (tokens == self.shape.end_of_text).cumsum(1)
         kernels = {
             window: execution.attention(Mask(tokens.size(1), window, documents), tokens.device)

@@ -24,8 +24,11 @@ PLUMBING = (
 )
 # Code that decides how to compute. Only the plan depends on it.
 PLANNING = ("lmkiln.hardware", "lmkiln.tuning")
-# Code that a stage runs as a program of its own, which no import of the stage leads to.
-STARTED = {"train": ("lmkiln.training.loop",)}
+# Code that a stage reaches only through plumbing, or runs as a program of its own.
+STARTED = {
+    "train": ("lmkiln.training.loop",),
+    "base": ("lmkiln.model.hf_weights", "lmkiln.model.hf_config"),
+}
 
 
 def code_hashes(stage: str, root: Path) -> dict[str, str]:

@@ -5,8 +5,8 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
-from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from lmkiln.errors import LmkilnError, suggest
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.params_file import read_yaml
 from lmkiln.pipeline.stage import EXIT_VARIABLE
-from lmkiln.processes import NO_TELEMETRY, run_child, start_child
+from lmkiln.processes import NO_TELEMETRY, Relay, run_child, start_child
 
 DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
+# How DVC's lines of general advice begin.
+ADVICE = ("To track the", "To enable auto", "\tgit add", "\tdvc config", "Use `dvc push`")
 
 
 @dataclass(frozen=True)
@@ -25,24 +27,57 @@ class Stage:
     deps: list[str]
     outs: list[str]
     always_runs: bool
+    reads_params: bool
 
 
 def read_graph(root: Path) -> dict[str, Stage]:
     """The stages, each after those that it depends on."""
     stages = {}
     for name, entry in read_yaml(root / paths.GRAPH)["stages"].items():
+        if "cmd" not in entry:
+            raise LmkilnError(
+                f"{paths.GRAPH}: {name} has no cmd. lmkiln cannot follow foreach or matrix."
+            )
         outs = [out for kind in ("outs", "metrics", "plots") for out in entry.get(kind, [])]
         outs = [out if isinstance(out, str) else next(iter(out)) for out in outs]
         stages[name] = Stage(
-            entry["cmd"], entry.get("deps", []), outs, entry.get("always_changed", False)
+            entry["cmd"],
+            entry.get("deps", []),
+            outs,
+            entry.get("always_changed", False),
+            "params" in entry,
         )
-    order = TopologicalSorter({name: upstream(stages, name) for name in stages}).static_order()
-    return {name: stages[name] for name in order}
+    return {name: stages[name] for name in leading_to(stages, stages)}
+
+
+def leading_to(graph: dict[str, Stage], targets: Iterable[str]) -> list[str]:
+    """The targets and all that they need, in an order to run them. DVC refuses a cycle itself."""
+    order, seen = [], set()
+
+    def visit(stage: str) -> None:
+        if stage not in seen:
+            seen.add(stage)
+            for earlier in upstream(graph, stage):
+                visit(earlier)
+            order.append(stage)
+
+    for target in targets:
+        visit(target)
+    return order
 
 
 def upstream(graph: dict[str, Stage], stage: str) -> list[str]:
     """The stages whose outputs this one reads."""
-    return [name for name, other in graph.items() if set(other.outs) & set(graph[stage].deps)]
+    return [name for name in graph if needed_outputs(graph, name, stage)]
+
+
+def needed_outputs(graph: dict[str, Stage], maker: str, reader: str) -> list[str]:
+    """A dependency may also be a file within an output, or a folder of outputs."""
+    return [
+        out
+        for out in graph[maker].outs
+        if any(f"{d}/".startswith(f"{out}/") or out.startswith(f"{d}/") for d in graph[reader].deps)
+    ]
 
 
 def require_stage(graph: dict[str, Stage], stage: str) -> None:
@@ -58,10 +93,12 @@ def environment() -> dict[str, str]:
     return {"PATH": path, **NO_TELEMETRY}
 
 
-def ask(root: Path, *arguments: str) -> str:
+def ask(root: Path, *arguments: str, variables: dict[str, str] | None = None) -> str:
     """The output of a DVC command that is expected to succeed."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with start_child([*DVC, *arguments], environment(), cwd=root, **pipes) as child:
+    with start_child(
+        [*DVC, *arguments], environment() | (variables or {}), cwd=root, **pipes
+    ) as child:
         try:
             output, errors = child.communicate()
         finally:
@@ -83,12 +120,14 @@ def allow_missing_git(root: Path) -> None:
         ask(root, "config", "--local", "--unset", "core.no_scm")
 
 
-def repro(root: Path, *arguments: str, variables: dict[str, str] | None = None) -> int:
+def repro(
+    root: Path, *arguments: str, variables: dict[str, str] | None = None, relay: Relay | None = None
+) -> int:
     """Run `dvc repro` in view. Returns the code of the stage that failed; 1 if it was killed."""
     with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
         told = Path(folder, "code")
         variables = environment() | (variables or {}) | {EXIT_VARIABLE: str(told)}
-        if run_child([*DVC, "repro", *arguments], variables, root) == 0:
+        if run_child([*DVC, "repro", *arguments], variables, root, relay) == 0:
             return 0
         return int(told.read_text() or 1) if told.exists() else 1
 

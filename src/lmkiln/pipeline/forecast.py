@@ -13,7 +13,8 @@ from lmkiln.data.vocabulary import existing_tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.hardware.cards import Card
 from lmkiln.hardware.config import HardwareConfig
-from lmkiln.pipeline.params import Params
+from lmkiln.pipeline.base import check_claims
+from lmkiln.pipeline.params import Params, claims_of
 from lmkiln.training.loop import validation_interval
 from lmkiln.tuning.estimate import predict_memory
 from lmkiln.tuning.options import options_for
@@ -35,6 +36,9 @@ class Storage:
 def planned_workload(params: Params, root: Path) -> Workload:
     """A tokenizer other than GPT-2's is opened, or fetched, to learn its size."""
     config = params.tokenizer.resolved()
+    if params.model.init != "scratch":
+        base = check_claims(claims_of(params), config, root)
+        return workload_of(params.model, params.train, base.vocab_size, base)
     known = config.source in ("train", "gpt2")
     vocab_size = config.vocab_size if known else existing_tokenizer(config, root).vocab_size
     return workload_of(params.model, params.train, vocab_size)

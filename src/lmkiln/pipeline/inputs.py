@@ -21,6 +21,11 @@ from lmkiln.pipeline.runs import home
 
 VERSION = 1
 PREFIX = "sources"
+SOURCE_KEYS: dict[str, tuple[str, tuple[str, ...]]] = {  # and what they may name besides a path
+    "data": ("data.source", NAMED_SOURCES),
+    "tokenizer": ("tokenizer.source", ("train", "gpt2")),
+    "model": ("model.init", ("scratch",)),
+}
 
 Hashes = dict[str, str]
 
@@ -36,7 +41,25 @@ def _local_sources(params: Params, root: Path) -> dict[str, tuple[str, dict[str,
             params.tokenizer.source,
             {path.name: path} if path.is_file() else None,
         )
+    if params.model.init != "scratch" and not params.model.init.startswith("hf:"):
+        folder = base / Path(params.model.init).expanduser()
+        if folder.resolve().is_relative_to((base / paths.ARTIFACTS).resolve()):
+            raise LmkilnError(
+                f"model.init is {params.model.init}, which this run would overwrite. Copy it out "
+                f"of {paths.ARTIFACTS}/, and name the copy."
+            )
+        from lmkiln.pipeline.pretrained import model_files  # slow to import, and seldom needed
+
+        sources["model"] = (params.model.init, model_files(folder) or None)
+    for name, source in params.eval.sources.items():
+        if source:
+            path = base / Path(source).expanduser()
+            sources[f"task {name}"] = (source, {path.name: path} if path.is_file() else None)
     return sources
+
+
+def has_local_sources(params: Params, root: Path) -> bool:
+    return bool(_local_sources(params, root))
 
 
 def _memory(source: str, root: Path) -> Path:
@@ -92,11 +115,11 @@ def _recall(section: str, source: str, root: Path) -> Hashes:
     elif manifest.get("source") == source:
         hashes = manifest["files"]
     else:
-        names = NAMED_SOURCES if section == "data" else ("train", "gpt2")
+        key, names = SOURCE_KEYS.get(section, (f"The file of {section} in eval.tasks", ()))
+        choices = f" It should be {', '.join(names)}, hf:ORG/NAME or a path." if names else ""
         raise LmkilnError(
-            f"{section}.source is {source}: no such path is in or relative to {home(root)}, and no "
-            f"result made from it is known.{suggest(source, names)} It should be "
-            f"{', '.join(names)}, hf:ORG/NAME or a path."
+            f"{key} is {source}: no such path is in or relative to {home(root)}, and no "
+            f"result made from it is known.{suggest(source, names)}{choices}"
         )
     say(f"{source} is not on this machine. Using the results that were made from it.")
     return hashes

@@ -2,27 +2,38 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import psutil
 
+from lmkiln.console import say
 from lmkiln.errors import LmkilnError
-from lmkiln.files import hold_lock
+from lmkiln.files import cache_folder, hold_lock
 from lmkiln.pipeline import paths
 
 
 @contextmanager
-def exclusive(root: Path) -> Iterator[None]:
-    try:
-        lock = hold_lock(root / paths.STATE / "workspace.lock")
-    except BlockingIOError:
-        raise LmkilnError(
-            "lmkiln is already running in this workspace. Wait, or stop it."
-        ) from None
-    with closing(lock):
+def exclusive(root: Path, *, wait: bool = False) -> Iterator[None]:
+    with _lock(root / paths.STATE / "workspace.lock", "in this workspace", wait=wait):
         _clear_dvc_lock(root)
         yield
+
+
+def machine_turn() -> IO[bytes]:
+    """Flows and sweeps take turns at a machine, whichever workspace they are in."""
+    return _lock(cache_folder() / "machine.lock", "on this machine", wait=True)
+
+
+def _lock(path: Path, place: str, *, wait: bool) -> IO[bytes]:
+    try:
+        return hold_lock(path)
+    except BlockingIOError:
+        if not wait:
+            raise LmkilnError(f"lmkiln is already running {place}. Wait, or stop it.") from None
+    say(f"Waiting for another run {place}.")
+    return hold_lock(path, wait=True)
 
 
 def _clear_dvc_lock(root: Path) -> None:

@@ -11,9 +11,15 @@ from lmkiln.config import Config
 from lmkiln.data.config import DataConfig, TokenizerConfig
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.evaluation.config import EvalConfig, SampleConfig
+from lmkiln.export.config import ExportConfig
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainConfig
+
+
+class LoggingConfig(Config):
+    tensorboard: bool = False
+    wandb: bool = False
 
 
 class Params(Config):
@@ -23,8 +29,30 @@ class Params(Config):
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     sample: SampleConfig = SampleConfig()
+    export: ExportConfig = ExportConfig()
     hardware: HardwareConfig = HardwareConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    logging: LoggingConfig = LoggingConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tokenizer_follows_init(cls, content: Any) -> Any:
+        model, tokenizer = content.get("model"), content.get("tokenizer", {})
+        continues = isinstance(model, dict) and model.get("init", "scratch") != "scratch"
+        if continues and isinstance(tokenizer, dict):
+            return content | {"tokenizer": {"source": "init"} | tokenizer}
+        return content
+
+    @model_validator(mode="after")
+    def _model_can_be_made(self) -> Self:
+        init, source = self.model.init, self.tokenizer.source
+        if init == "scratch" and source == "init":
+            raise ValueError("tokenizer.source is init, and model.init names no model.")
+        if init != "scratch" and source == "train":
+            raise ValueError(f"{init} has a tokenizer of its own. Set tokenizer.source to init.")
+        if problem := self.export.problem(self.model.arch, self.tokenizer.pattern):
+            raise ValueError(problem)
+        return self
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -44,7 +72,7 @@ class Params(Config):
                 f"data.tokens ({self.data.tokens}) must be at least {context + 1}: one sequence "
                 "of model.context, and its last target."
             )
-        gpt2 = ("gpt2", "hf:gpt2", "hf:openai-community/gpt2")
+        gpt2 = ("init", "gpt2", "hf:gpt2", "hf:openai-community/gpt2")
         if self.data.source == "fineweb-gpt2" and self.tokenizer.source not in gpt2:
             raise ValueError(
                 "data.source fineweb-gpt2 is GPT-2's tokens. Set tokenizer.source to gpt2."
@@ -57,11 +85,24 @@ class Params(Config):
         return self
 
 
+SHAPE_KEYS = ("arch", "layers", "heads", "kv_heads", "width")  # that `model.init` decides
 KEYS = {
     f"{name}.{key}": field.annotation
     for name, section in Params()
     for key, field in type(section).model_fields.items()
 }
+
+
+def claims_of(params: Params) -> dict[str, Any]:
+    """What params.yaml says of the starting model. A key that is left out claims nothing."""
+    if params.model.init == "scratch":
+        return {"init": "scratch"}
+    stated = params.model.model_dump(include=set(SHAPE_KEYS), exclude_unset=True)
+    return {
+        "init": params.model.init,
+        "context": params.model.context,
+        **{key: value for key, value in stated.items() if value != "auto"},
+    }
 
 
 def validate(content: object, origin: str) -> Params:
@@ -78,6 +119,16 @@ def validate(content: object, origin: str) -> Params:
             by_key.setdefault(".".join(map(str, error["loc"][:2])), []).append(error)
         problems = [_explain(key, errors) for key, errors in by_key.items()]
         raise LmkilnError("\n".join(f"{origin}: {problem}" for problem in problems)) from None
+
+
+def validate_value(key: str, value: object) -> None:
+    """Refuse what is wrong for that key whatever the other keys hold."""
+    section, leaf = key.split(".")
+    try:
+        Params.model_validate({section: {leaf: value}})
+    except ValidationError as invalid:
+        if errors := [error for error in invalid.errors() if error["loc"][:2] == (section, leaf)]:
+            raise LmkilnError(_explain(key, errors)) from None
 
 
 def unknown_key(key: str) -> str:

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,8 @@ from lmkiln.files import write_text
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.params import KEYS, Params, unknown_key, validate
 
-MACHINE_SECTIONS = (
-    "hardware",
-    "checkpoint",
-)  # they describe no result, so a preset leaves them alone
+# They describe no result, so a preset leaves them alone.
+MACHINE_SECTIONS = ("hardware", "checkpoint", "logging")
 
 
 def _yaml(*, keep_layout: bool) -> YAML:
@@ -73,15 +71,30 @@ def load_params(root: Path) -> Params:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    values = {}
+    return {
+        key: _parse(text, f"The value of {key}", keep_layout=True)
+        for key, text in _split(assignments)
+    }
+
+
+def parse_lists(assignments: Iterable[str]) -> dict[str, list[Any]]:
+    """KEY=A,B"""
+    lists: dict[str, list[Any]] = {}
+    for key, text in _split(assignments):
+        if key in lists or not (values := _parse(f"[{text}]", f"The values of {key}")):
+            raise LmkilnError(f"{key} should be given once, with its values, as {key}=A,B.")
+        lists[key] = values
+    return lists
+
+
+def _split(assignments: Iterable[str]) -> Iterator[tuple[str, str]]:
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals:
             raise LmkilnError(f"{assignment!r} should be KEY=VALUE, such as train.lr=0.02.")
         if key not in KEYS:
             raise LmkilnError(unknown_key(key))
-        values[key] = _parse(text, f"The value of {key}", keep_layout=True)
-    return values
+        yield key, text
 
 
 def set_params(
@@ -136,12 +149,11 @@ def preset_values(name: str, root: Path, template: Path) -> dict[str, Any]:
         )
     validate(read_yaml(found[name]), found[name].name)
     defaults = _flatten(read_yaml(template / paths.PRESETS / "demo.yaml", keep_layout=True))
-    builtin = {
-        key: value
-        for key, value in _flatten(Params().model_dump()).items()
-        if key.split(".")[0] not in MACHINE_SECTIONS
-    }
-    return builtin | defaults | _flatten(read_yaml(found[name], keep_layout=True))
+    return recipe_values(Params()) | defaults | _flatten(read_yaml(found[name], keep_layout=True))
+
+
+def recipe_values(params: Params) -> dict[str, Any]:
+    return _flatten(params.model_dump(exclude=set(MACHINE_SECTIONS)))
 
 
 def _flatten(sections: Mapping[str, Any]) -> dict[str, Any]:

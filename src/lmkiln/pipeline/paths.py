@@ -21,7 +21,7 @@ MODEL = ARTIFACTS / "model"
 TRAIN = ARTIFACTS / "train"
 EVAL_METRICS = ARTIFACTS / "eval/metrics.json"
 SAMPLES = ARTIFACTS / "samples.json"
-TASKS = ARTIFACTS / "tasks"
+TASKS = ARTIFACTS / "tasks.json"
 EXPORT = ARTIFACTS / "export"
 REPORT = ARTIFACTS / "report.html"
 

@@ -8,11 +8,12 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from lmkiln.data.config import TokenizerConfig
 from lmkiln.files import to_json, write_text
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.code import code_hashes
 from lmkiln.pipeline.inputs import Hashes, input_hashes
-from lmkiln.pipeline.params import Params
+from lmkiln.pipeline.params import Params, claims_of
 from lmkiln.pipeline.stage import VERSION, recipe_path
 
 
@@ -20,10 +21,34 @@ def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[s
     """Values in canonical form: `1M` for `1000000`, or `auto` for its value, is no change."""
     model = params.model.resolved().model_dump()
     train = params.train.resolved(params.model).model_dump()
+    tokenizer = params.tokenizer.resolved().model_dump()
+    inherited = TokenizerConfig(source="init").resolved().model_dump()
+    continues = params.model.init != "scratch"
+    recipe = {
+        "data": params.data.model_dump(),
+        "tokenizer": tokenizer,
+        "model": model,
+        "train": train,
+        **params.model_dump(include={"eval", "sample", "export"}),
+    }
     return {
+        "base": {
+            "model": claims_of(params),
+            "tokenizer": tokenizer if continues else inherited,
+            "files": files.get("model", {}),
+        },
+        "tasks": {
+            "eval": params.eval.model_dump(include={"tasks"}),
+            "files": {
+                f"{section}: {name}": digest
+                for section, hashes in files.items()
+                for name, digest in hashes.items()
+                if section.startswith("task ")
+            },
+        },
         "download": {"data": params.data.model_dump(), "files": files.get("data", {})},
         "tokenizer": {
-            "tokenizer": params.tokenizer.resolved().model_dump(),
+            "tokenizer": inherited if continues else tokenizer,
             "files": files.get("tokenizer", {}),
         },
         "tokenize": {"data": params.data.model_dump(include={"tokens"})},
@@ -37,9 +62,18 @@ def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[s
         "launch": {
             "hardware": params.hardware.model_dump(),
             "checkpoint": params.checkpoint.model_dump(),
+            "logging": params.logging.model_dump(),
+            "export": params.export.model_dump(),
         },
         "evaluate": {"eval": params.eval.model_dump()},
         "sample": {"sample": params.sample.model_dump()},
+        "export": {
+            "export": recipe["export"],
+            "data": params.data.model_dump(include={"source"}),
+            "model": {"init": model["init"]},
+            "train": {"tokens": train["tokens"]},
+        },
+        "report": recipe,
     }
 
 

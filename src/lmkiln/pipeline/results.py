@@ -19,6 +19,7 @@ from lmkiln.files import read_versioned, replacing, write_text, write_versioned
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.params_file import read_yaml
 from lmkiln.pipeline.remote import Remote
+from lmkiln.pipeline.runs import home
 
 VERSION = 1
 PREFIX = "results"
@@ -33,8 +34,12 @@ def read_lock(root: Path) -> dict[str, Entry]:
 
 
 def install(root: Path, stage: str, entry: Entry) -> None:
+    write_lock(root, read_lock(root) | {stage: entry})
+
+
+def write_lock(root: Path, stages: dict[str, Entry]) -> None:
     yaml, text = YAML(), io.StringIO()
-    yaml.dump({"schema": "2.0", "stages": read_lock(root) | {stage: entry}}, text)
+    yaml.dump({"schema": "2.0", "stages": stages}, text)
     write_text(root / paths.LOCK, text.getvalue())
 
 
@@ -60,7 +65,7 @@ def _digest(value: object) -> str:
 def results_of(root: Path, stage: str, key: str) -> list[Entry]:
     """The oldest first, and the current one last."""
     entries = []
-    for path in sorted((root / paths.RESULTS / stage / key).glob("*.json")):
+    for path in sorted((home(root) / paths.RESULTS / stage / key).glob("*.json")):
         if entry := _read(path):
             entries.append(entry)
         else:
@@ -80,7 +85,7 @@ def _read(path: Path) -> Entry | None:
 
 def record(root: Path, stage: str, entry: Entry) -> None:
     """Make the entry the current result for its inputs."""
-    folder = root / paths.RESULTS / stage / entry_key(entry)
+    folder = home(root) / paths.RESULTS / stage / entry_key(entry)
     known = results_of(root, stage, folder.name)
     if known[-1:] != [entry]:
         number = 1 + max((int(path.name[:4]) for path in folder.glob("*.json")), default=0)
@@ -89,14 +94,14 @@ def record(root: Path, stage: str, entry: Entry) -> None:
 
 def fetch_records(root: Path, remote: Remote, stage: str, key: str) -> None:
     for name in remote.files(f"{PREFIX}/{stage}/{key}"):
-        if not (target := root / paths.RESULTS / stage / key / name.name).exists():
+        if not (target := home(root) / paths.RESULTS / stage / key / name.name).exists():
             with replacing(target) as new:
                 remote.get(f"{PREFIX}/{stage}/{key}/{name}", new)
 
 
 def unpublished(root: Path, remote: Remote, stage: str, key: str) -> list[Path]:
     there = {name.name for name in remote.files(f"{PREFIX}/{stage}/{key}")}
-    here = sorted((root / paths.RESULTS / stage / key).glob("*.json"))
+    here = sorted((home(root) / paths.RESULTS / stage / key).glob("*.json"))
     return [path for path in here if path.name not in there]
 
 

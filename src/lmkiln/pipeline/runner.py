@@ -5,45 +5,44 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from lmkiln.console import say, warn
-from lmkiln.errors import LmkilnError, StageFailed
+from lmkiln.errors import LmkilnError, StageFailed, Transient
 from lmkiln.pipeline import dvc, inputs, mirror, results, runs
 from lmkiln.pipeline.params_file import load_params
 from lmkiln.pipeline.remote import Remote, has_remote, without_secrets
-from lmkiln.processes import run_child
+from lmkiln.processes import Relay, run_child
 
 LOCAL_STAGES = ("recipe", "probe", "tune")  # about this machine, so never shared
 TRIES = 3
 
 
 class Runner:
-    def __init__(self, root: Path, *, may_run: bool = True) -> None:
+    def __init__(self, root: Path, *, may_run: bool = True, relay: Relay | None = None) -> None:
         self.root, self.graph, self.may_run = root, dvc.read_graph(root), may_run
-        self.shared = has_remote(root)
+        self.shared, self.relay = has_remote(root), relay
         self._remote: Remote | None = None
         self._offline = False
         self._settled: dict[str, str] = {}  # stages whose lock entry is current, and their keys
         self._present: set[str] = set()  # outputs known to be in the workspace
         self._unpushed: list[str] = []
         self._params = load_params(root)
-        if self._params.data.is_local or self._params.tokenizer.is_local:
+        if inputs.has_local_sources(self._params, root):
             self._try("look for results", lambda r: inputs.fetch_hashes(self._params, root, r))
         self._repro("recipe")
 
-    def run(self, targets: Iterable[str]) -> None:
-        """Afterwards the targets' outputs are here, whoever computed them."""
-        for stage in targets:
-            if stage not in LOCAL_STAGES:
-                self.settle(stage)
+    def advance(self, stage: str, *, wanted: bool) -> None:
+        """See that a stage is done, by whoever. If it is `wanted`, its outputs are then here."""
+        if stage not in LOCAL_STAGES:
+            self.settle(stage)
+            if wanted:
                 self._bring(stage, self.graph[stage].outs)
-            elif stage != "recipe":
-                self._prepare(stage)
-                self._repro(stage)
-        self.finish()
+        elif stage != "recipe" and (wanted or not self.known_results("train")):
+            self._prepare(stage)
+            self._repro(stage)
 
     def rerun(self, stage: str) -> None:
         if stage in LOCAL_STAGES:
@@ -94,7 +93,7 @@ class Runner:
             p: md5 for entry in lock.values() for p, md5 in results.hashes(entry, "outs").items()
         }
         declared = {out for other in self.graph.values() for out in other.outs}
-        if spec.always_runs or not set(spec.deps) <= declared:
+        if spec.always_runs or spec.reads_params or not spec.deps or not set(spec.deps) <= declared:
             return []  # it reads files of the user's, so only DVC can judge it
         key = results.key_of(spec.command, {path: made.get(path, "") for path in spec.deps})
         if not self._offline:
@@ -115,7 +114,7 @@ class Runner:
 
     def _prepare(self, stage: str) -> None:
         for earlier in dvc.upstream(self.graph, stage):
-            needed = [path for path in self.graph[stage].deps if path in self.graph[earlier].outs]
+            needed = dvc.needed_outputs(self.graph, earlier, stage)
             if earlier not in LOCAL_STAGES:
                 self.settle(earlier)
                 self._bring(earlier, needed)
@@ -124,7 +123,9 @@ class Runner:
                 self._repro(earlier)
 
     def _repro(self, stage: str, *flags: str, variables: dict[str, str] | None = None) -> None:
-        if code := dvc.repro(self.root, "--single-item", *flags, stage, variables=variables):
+        if code := dvc.repro(
+            self.root, "--single-item", *flags, stage, variables=variables, relay=self.relay
+        ):
             raise StageFailed(code)
         self._present.update(self.graph[stage].outs)
 
@@ -136,7 +137,7 @@ class Runner:
         except LmkilnError as error:
             problem = f"Cannot get {', '.join(missing)}: {without_secrets(str(error))}"
             if stage == "train":
-                raise LmkilnError(
+                raise Transient(
                     f"{problem}\nIf the storage is down, try later. If the model there is damaged, "
                     "`lmkiln rerun train` trains it again."
                 ) from None
@@ -174,7 +175,7 @@ class Runner:
                 dvc.ask(self.root, "push", "--run-cache", stage)
                 for path in pending:
                     results.publish(remote, path)
-            if stage == "tokenizer":  # the last stage that reads the user's files
+            if stage in ("tokenizer", "tasks"):  # the last stages that read the user's files
                 inputs.publish_hashes(self._params, self.root, remote)
             if stage == "train":
                 for run in runs.finished_runs(self.root):

@@ -15,7 +15,7 @@ from typing import Any
 
 from lmkiln.checkpoint.folder import checkpoints, prune, step_of
 from lmkiln.errors import LmkilnError
-from lmkiln.files import hold_lock, read_versioned
+from lmkiln.files import hold_lock, read_versioned, sha256
 from lmkiln.pipeline import dvc, paths
 from lmkiln.pipeline.remote import has_remote
 
@@ -34,8 +34,10 @@ class Unfinished:
 
 
 def home(root: Path) -> Path:
-    """The workspace itself, also from the passing copy in which `dvc exp run --temp` works."""
+    """The workspace itself, also from its scratch copy, or that of `dvc exp run --temp`."""
     parts = root.resolve().parts
+    if parts[-2:] == paths.SCRATCH.parts:
+        return Path(*parts[:-2])
     for index in range(len(parts)):
         if parts[index : index + 3] == (".dvc", "tmp", "exps"):
             return Path(*parts[:index])
@@ -47,6 +49,8 @@ def run_name(settings: Mapping[str, Any], code: Mapping[str, str], root: Path) -
         (root / shards / "manifest.json").read_text()
         for shards in (paths.TRAIN_SHARDS, paths.VAL_SHARDS)
     ]
+    if (weights := root / paths.BASE / "model.safetensors").exists():
+        data.append(sha256(weights))
     recipe = [settings, data, os.environ.get(RERUN_VARIABLE, "0")]
     return f"{_digest(recipe)[:12]}-{_digest(code)[:8]}"
 

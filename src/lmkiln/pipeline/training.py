@@ -12,9 +12,13 @@ from pathlib import Path
 from lmkiln.checkpoint import folder
 from lmkiln.checkpoint.config import CheckpointConfig
 from lmkiln.console import say, warn
+from lmkiln.data.tokenizer import load_tokenizer
 from lmkiln.errors import LmkilnError
+from lmkiln.export.tokenizer import gguf_splitter, tokenizer_json
 from lmkiln.files import hold_lock, write_versioned
 from lmkiln.pipeline import mirror, paths, runs
+from lmkiln.pipeline.loggers import logged
+from lmkiln.pipeline.params import LoggingConfig
 from lmkiln.pipeline.remote import has_remote
 from lmkiln.pipeline.stage import Recipe
 from lmkiln.processes import run_child
@@ -23,8 +27,11 @@ from lmkiln.training.launch import launch
 from lmkiln.training.nodes import nodes_from_environment
 
 
-def train_resumably(job: Job, recipe: Recipe, checkpoint: CheckpointConfig) -> None:
+def train_resumably(job: Job, recipe: Recipe, setup: Recipe) -> None:
     """Train, from wherever this recipe has got to on this machine or in shared storage."""
+    checkpoint = setup.section("checkpoint", CheckpointConfig)
+    if "gguf" in setup.settings["export"]["formats"]:  # refused now, and not after training
+        gguf_splitter(tokenizer_json(load_tokenizer(paths.TOKENIZER)))
     root, nodes = runs.home(Path()), nodes_from_environment()
     run = root / paths.CHECKPOINTS / runs.run_name(recipe.settings, recipe.code, Path())
     job = job.model_copy(update={"run_folder": str(run), "checkpoint": checkpoint, "nodes": nodes})
@@ -46,7 +53,10 @@ def train_resumably(job: Job, recipe: Recipe, checkpoint: CheckpointConfig) -> N
         (run / runs.FINISHED).unlink(missing_ok=True)
         adopt = bool(os.environ.get(runs.ADOPT_VARIABLE))
         _consider_other_code(run, adopt=adopt)
-        with _mirrored(root, run, checkpoint.keep, adopt=adopt):
+        with (
+            _mirrored(root, run, checkpoint.keep, adopt=adopt),
+            logged(setup.section("logging", LoggingConfig), root, run, recipe.settings),
+        ):
             # A stopping run gives way at once. The next waits at the writer lock for its save.
             launch(job, on_stop=lock.close)
         outputs = (paths.MODEL / "model.safetensors", paths.TRAIN / "metrics.json")

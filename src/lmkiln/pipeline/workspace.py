@@ -1,30 +1,14 @@
 """Finding a workspace, and making one from the template."""
 
-import shutil
 from pathlib import Path
 
-import lmkiln
 from lmkiln.errors import LmkilnError
 from lmkiln.files import write_text
 from lmkiln.pipeline import dvc, paths
 from lmkiln.pipeline.params_file import load_params, make_utf8, preset_values, set_params
+from lmkiln.pipeline.template import ITEMS, STAMP, copy_template, refresh, template_folder
 
-TEMPLATE_ITEMS = (
-    ".dvc/config",
-    ".dvc/.gitignore",
-    ".dvcignore",
-    "dvc.yaml",
-    "params.yaml",
-    "presets",
-    "stages",
-)
-GITIGNORE = f"/{paths.ARTIFACTS}/\n/{paths.STATE}/\n/dvc_plots/\n/.venv/\n__pycache__/\n"
-
-
-def template_folder() -> Path:
-    """A wheel carries the template inside it. In an editable install it is the checkout."""
-    package = Path(lmkiln.__file__).parent
-    return package / "template" if (package / "template").is_dir() else package.parent.parent
+GITIGNORE = f"/{paths.ARTIFACTS}/\n/{paths.STATE}/\n/dvc_plots/\n/models/\n/.venv/\n__pycache__/\n"
 
 
 def find_workspace() -> Path:
@@ -32,6 +16,7 @@ def find_workspace() -> Path:
     for folder in (here, *here.parents):
         if (folder / paths.GRAPH).is_file() and (folder / "stages/recipe.py").is_file():
             make_utf8(folder)
+            refresh(folder)
             return folder
     raise LmkilnError(f"{here} is not in a workspace. Make one with `lmkiln init DIR`.")
 
@@ -54,18 +39,12 @@ def create_workspace(root: Path, preset: str) -> None:
     values = preset_values(preset, root, template)
     if root.exists() and not root.is_dir():
         raise LmkilnError(f"{root} is a file. Name a new folder.")
-    names = {item.split("/")[0] for item in TEMPLATE_ITEMS} | {".git", ".gitignore"}
+    names = {item.split("/")[0] for item in ITEMS} | {".git", ".gitignore"}
     if taken := sorted(name for name in names if (root / name).exists()):
         raise LmkilnError(f"{root} already has {', '.join(taken)}. Name a new folder.")
 
-    files = [Path(".gitignore")]
     write_text(root / ".gitignore", GITIGNORE)
-    for item in TEMPLATE_ITEMS:
-        for source in (template / item, *(template / item).glob("*")):
-            if source.is_file():
-                files.append(source.relative_to(template))
-                (root / files[-1]).parent.mkdir(exist_ok=True)
-                shutil.copyfile(source, root / files[-1])
+    files = [".gitignore", STAMP, *copy_template(root)]
     set_params(root, values)
     with porcelain.init(root) as repository:
         porcelain.add(repository, [str(root.resolve() / file) for file in files])

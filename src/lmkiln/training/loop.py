@@ -42,8 +42,8 @@ def train(
     if rank.leads:
         epochs = settings.steps * order.sequences / order.windows
         say(
-            f"Training {count(model.shape.trained_parameters)} parameters for {settings.steps:,} steps "
-            f"({epochs:.2f} epochs) on {job.plan}."
+            f"Training {count(model.shape.trained_parameters)} parameters for "
+            f"{settings.steps:,} steps ({epochs:.2f} epochs) on {job.plan}."
         )
 
     checkpoints = Checkpoints(job, trainer)

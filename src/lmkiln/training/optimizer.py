@@ -31,8 +31,8 @@ class Optimizer:
         self, model: Transformer, settings: TrainSettings, dtype: torch.dtype, rank: Rank
     ) -> None:
         kinds: dict[str, list[Tensor]] = defaultdict(list)
-        for name, weight in model.trained_weights().items():
-            kinds[_kind(name, weight)].append(weight)
+        for name, trained in model.trained_weights().items():
+            kinds[_kind(name, trained)].append(trained)
         matrices, tables, vectors = kinds["matrix"], kinds["table"], kinds["vector"]
         self.lr, decay = settings.lr, settings.weight_decay
         self.muon: Muon | None = None

@@ -10,7 +10,13 @@ import pyarrow.parquet as pq
 from lmkiln.data.config import DataConfig
 from lmkiln.data.formats.columns import require_column
 from lmkiln.data.formats.plain import read_plain
-from lmkiln.data.formats.records import Located, read_json, read_json_lines
+from lmkiln.data.formats.records import (
+    Located,
+    json_records,
+    line_records,
+    read_json,
+    read_json_lines,
+)
 from lmkiln.data.formats.streams import open_text, require_size
 from lmkiln.data.formats.tables import read_table
 from lmkiln.data.local import format_of
@@ -36,6 +42,20 @@ def read_file(path: Path, name: str, config: DataConfig, tally: Tally) -> Iterat
                 yield from checked(read_json_lines(file, name, column), tally)
             else:
                 yield from checked(read_plain(file, name), tally)
+    except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
+        raise LmkilnError(f"Cannot read {name}: {error}") from None
+
+
+def read_records(path: Path, name: str, tally: Tally) -> Iterator[Located]:
+    """Whole records of JSON, JSON Lines or parquet."""
+    try:
+        if format_of(name) == ".parquet":
+            rows = pq.read_table(path).to_pylist()
+            yield from ((row, f"{name}, row {n}") for n, row in enumerate(rows, start=1))
+            return
+        with open_text(path, name, "auto", tally) as file:
+            is_json = format_of(name) == ".json"
+            yield from json_records(file, name, "query") if is_json else line_records(file, name)
     except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
         raise LmkilnError(f"Cannot read {name}: {error}") from None
 

@@ -14,10 +14,18 @@ Located = tuple[Any, str]  # a value, and where it stands
 
 
 def read_json_lines(file: TextIO, name: str, wanted: str) -> Iterator[Located]:
-    return _texts(_each_line(lines(file, name), name), wanted)
+    return _texts(line_records(file, name), wanted)
 
 
 def read_json(file: TextIO, name: str, wanted: str) -> Iterator[Located]:
+    return _texts(json_records(file, name, wanted), wanted)
+
+
+def line_records(file: TextIO, name: str) -> Iterator[Located]:
+    return _each_line(lines(file, name), name)
+
+
+def json_records(file: TextIO, name: str, wanted: str) -> Iterator[Located]:
     """A list of records, an object that wraps one such list, one record, or JSON Lines."""
     head = file.readline(DOCUMENT_LIMIT + 1)
     while head.isspace():
@@ -28,9 +36,7 @@ def read_json(file: TextIO, name: str, wanted: str) -> Iterator[Located]:
     if following.strip() and _is_whole(head):
         following += file.readline(DOCUMENT_LIMIT + 1)
         start = (head + following).removesuffix("\n").split("\n")
-        return _texts(
-            _each_line((x for part in (start, lines(file, name)) for x in part), name), wanted
-        )
+        return _each_line((x for part in (start, lines(file, name)) for x in part), name)
 
     text = head + following + file.read(DOCUMENT_LIMIT + 1)
     require_size(len(text), name)
@@ -39,7 +45,7 @@ def read_json(file: TextIO, name: str, wanted: str) -> Iterator[Located]:
         lists = [value for value in content.values() if isinstance(value, list)]
         content = lists[0] if len(lists) == 1 else content
     records = content if isinstance(content, list) else [content]
-    return _texts(((r, f"{name}, record {n}") for n, r in enumerate(records, start=1)), wanted)
+    return ((r, f"{name}, record {n}") for n, r in enumerate(records, start=1))
 
 
 def _is_whole(line: str) -> bool:

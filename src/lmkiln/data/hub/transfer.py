@@ -39,7 +39,7 @@ def retried(fetch: Callable[[bool], T]) -> T:
 
 
 def fetch_range(file: HubFile, start: int, end: int, *, insist: bool = False) -> bytes:
-    """Exactly those bytes. If the server sends the whole file, `insist` reads through it to them."""
+    """Exactly those bytes. If the server sends the whole file, `insist` reads up to them."""
     url = hf_hub_url(file.repository, file.path, repo_type="dataset", revision=file.commit)
     headers = build_hf_headers() | {
         "Range": f"bytes={start}-{end - 1}",
@@ -97,7 +97,7 @@ class RangeReader(io.RawIOBase):
 
 
 def fetch_whole(file: HubFile, target: Path) -> Path:
-    """Fetch a file in parts that outlast an interruption. It gets its name once its hash is right."""
+    """Fetch a file in parts that outlast an interruption. It is named once its hash is right."""
     if target.exists():
         return target
     folder = target.with_name(f"{target.name}.parts")

@@ -1,0 +1,1 @@
+"""Prefect flows. `lmkiln schedule` serves them."""

@@ -1,0 +1,43 @@
+"""The pipeline as a Prefect flow: one task for each stage of dvc.yaml, run through DVC."""
+
+from typing import Any
+
+from prefect import flow
+from prefect.states import Failed, State
+
+from lmkiln.errors import LmkilnError
+from lmkiln.pipeline import dvc
+from lmkiln.pipeline.passage import Passage, workspace_for
+from lmkiln.pipeline.workspace import find_workspace
+from lmkiln.scheduling.tasks import stage_task
+
+
+@flow(name="lmkiln", log_prints=True)
+def pipeline(
+    preset: str | None = None,
+    overrides: dict[str, Any] | None = None,
+    target: str | None = None,
+    note: str | None = None,
+) -> State[Any] | None:
+    """Train and evaluate a model. Stages that are already done come out Cached.
+
+    Args:
+        preset: A recipe in presets/, in place of the one in params.yaml.
+        overrides: Values by dotted key, as {"train.lr": 0.02}. params.yaml is left unchanged.
+        target: The stage to stop after.
+        note: Shown beside the run in `lmkiln runs`.
+    """
+    try:
+        with workspace_for(find_workspace(), preset, overrides or {}) as root:
+            passage = Passage(root, target, relayed=True)
+            done: dict[str, State[Any]] = {}
+            for stage in passage.stages:
+                # Called, not submitted: cancelling the flow would not reach a submitted task.
+                earlier = [done[name] for name in dvc.upstream(passage.graph, stage)]
+                done[stage] = stage_task(passage, stage)(wait_for=earlier, return_state=True)
+                if not done[stage].is_completed():
+                    return Failed(message=f"{stage} failed. Its log says why.")
+            passage.finish(note)
+    except LmkilnError as error:
+        return Failed(message=str(error))
+    return None

@@ -1,0 +1,77 @@
+"""`lmkiln schedule`, `sweep` and `runs`."""
+
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+
+from lmkiln.console import duration, printable, say, table
+from lmkiln.errors import LmkilnError
+from lmkiln.files import to_json
+from lmkiln.pipeline import journal
+from lmkiln.pipeline.sweep import describe, grid, run_here, run_points
+from lmkiln.pipeline.workspace import find_workspace, ready_workspace
+from lmkiln.scheduling.server import connect
+
+
+def schedule(cron: str | None, timezone: str, port: int, pool: str | None) -> None:
+    root = ready_workspace()
+    server = connect(root, port, shared=pool is not None)  # before Prefect reads its settings
+    from lmkiln.scheduling.serve import serve
+
+    serve(root, server, pool, cron, timezone)
+
+
+def sweep(assignments: list[str], pool: str | None, note: str | None) -> int:
+    """Exits with 1 if any point failed."""
+    root, points = ready_workspace(), grid(assignments)
+    if pool:
+        connect(root, 0, shared=True)
+        from lmkiln.scheduling.pool import run_on_pool
+
+        outcomes = run_on_pool(root, pool, points, note)
+    else:
+        outcomes = run_points(points, lambda point: run_here(root, point, note))
+    say()
+    table([("point", "run"), *zip(map(describe, points), map(str, outcomes), strict=True)])
+    say("\n`lmkiln runs` compares them.")
+    return int(any(outcome.problem for outcome in outcomes))
+
+
+def runs(as_json: bool, get: str | None, out: Path | None) -> None:
+    root = find_workspace()
+    if out and not get:
+        raise LmkilnError("--out goes with --get.")
+    if get:
+        journal.fetch_model(root, get, out := out or Path("models", get))
+        say(f"The model of {get} is in {out}.")
+        return
+    with redirect_stdout(sys.stderr):
+        found = journal.list_runs(root)
+    if as_json:
+        say(to_json([asdict(run) for run in found]).rstrip())
+    elif not found:
+        say("No run has finished here yet.")
+    else:
+        _compare(found)
+
+
+def _compare(found: list[journal.Run]) -> None:
+    first = found[0].params
+    differing = [key for key in first if any(run.params[key] != first[key] for run in found)]
+    rows = [["run", *differing, "loss", "bpb", "tokens/s", "time", "hardware", "finished", "note"]]
+    for run in found:
+        metrics = run.metrics
+        cells = [
+            run.name,
+            *(str(run.params[key])[:40] for key in differing),
+            f"{metrics['val_loss']:.4f}",
+            f"{metrics['val_bpb']:.4f}" if "val_bpb" in metrics else "-",
+            f"{metrics['tokens_per_second']:,}",
+            duration(metrics["seconds"]),
+            metrics["hardware"],
+            run.finished[:16].replace("T", " "),
+            run.note,
+        ]
+        rows.append([" ".join(printable(cell).split()) for cell in cells])
+    table(rows)

@@ -1,0 +1,90 @@
+"""Scores on tasks, by lm-evaluation-harness's conventions."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+
+from lmkiln.console import progress, table
+from lmkiln.data.task_items import Choice, Task
+from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.evaluation.likelihood import Request, Score, likelihoods
+from lmkiln.model.transformer import Transformer
+
+Metrics = dict[str, float]
+
+
+def score_task(model: Transformer, tokenizer: Tokenizer, name: str, task: Task) -> Metrics:
+    requests = [
+        *(_request(tokenizer, c.query, [f" {text}" for text in c.choices]) for c in task.choices),
+        *(_last_word(tokenizer, passage) for passage in task.passages),
+        *(([tokenizer.end_of_text], [tokenizer.encode(text)]) for text in task.texts),
+    ]
+    with progress(name, len(requests)) as report:
+        scores = likelihoods(model, requests, report)
+    if task.choices:
+        return _accuracies(task.choices, scores) | {"count": len(scores)}
+    wholes = [score for (score,) in scores]
+    if task.passages:
+        accuracy = _mean("acc", [score.greedy for score in wholes])
+        return accuracy | _perplexity([-score.total for score in wholes]) | {"count": len(wholes)}
+    losses = [-value for score in wholes for value in score.log_probabilities]
+    n_bytes = sum(len(text.encode()) for text in task.texts)
+    return _perplexity(losses) | {
+        "loss": statistics.fmean(losses),
+        "bits_per_byte": math.fsum(losses) / math.log(2) / n_bytes,
+        "count": len(losses),
+    }
+
+
+def _last_word(tokenizer: Tokenizer, passage: str) -> Request:
+    start, _, word = passage.rpartition(" ")
+    return _request(tokenizer, start, [f" {word}"])
+
+
+def _request(tokenizer: Tokenizer, context: str, continuations: list[str]) -> Request:
+    """Encoded together and then cut, with the context's trailing spaces in the continuation."""
+    ids = tokenizer.encode(context.rstrip())
+    endings = [
+        tokenizer.encode(context + text)[len(ids) :] or tokenizer.encode(text)
+        for text in continuations
+    ]
+    return ids or [tokenizer.end_of_text], endings
+
+
+def _accuracies(items: list[Choice], scores: list[list[Score]]) -> Metrics:
+    right: dict[str, list[bool]] = {"acc": [], "acc_norm": [], "acc_token_norm": []}
+    for item, own in zip(items, scores, strict=True):
+        lengths = {
+            "acc": [1] * len(own),
+            "acc_norm": list(map(len, item.choices)),
+            "acc_token_norm": [len(score.log_probabilities) for score in own],
+        }
+        for key, divisors in lengths.items():
+            values = [score.total / n for score, n in zip(own, divisors, strict=True)]
+            right[key].append(values.index(max(values)) == item.gold)
+    return {k: value for key, hits in right.items() for k, value in _mean(key, hits).items()}
+
+
+def _mean(key: str, values: Sequence[float]) -> Metrics:
+    mean, n = statistics.fmean(values), len(values)
+    variance = math.fsum((value - mean) ** 2 for value in values) / max(1, n - 1)
+    return {key: mean, f"{key}_stderr": math.sqrt(variance / n)}
+
+
+def _perplexity(losses: Sequence[float]) -> Metrics:
+    """The error is that of the mean loss, carried through the exponential to first order."""
+    mean, error = _mean("loss", losses).values()
+    perplexity = math.exp(min(mean, 690))  # it stays a finite number, which JSON can hold
+    return {"perplexity": perplexity, "perplexity_stderr": perplexity * error}
+
+
+def show_scores(scores: Mapping[str, Metrics]) -> None:
+    rows = [("task", "metric", "value", "standard error", "count")]
+    for name, metrics in scores.items():
+        for key, value in metrics.items():
+            if key != "count" and not key.endswith("_stderr"):
+                error = metrics.get(f"{key}_stderr")
+                shown = "" if error is None else f"{error:.4f}"
+                rows.append((name, key, f"{value:.4f}", shown, f"{metrics['count']:,}"))
+    if scores:
+        table(rows)

@@ -1,0 +1,80 @@
+"""One GGUF file in fp32, for llama.cpp."""
+
+from pathlib import Path
+
+import gguf
+from torch import Tensor
+
+from lmkiln.data.tokenizer import Tokenizer
+from lmkiln.export.tokenizer import gguf_splitter, tokenizer_json
+from lmkiln.model.hf_weights import renamed
+from lmkiln.model.transformer import Transformer
+
+_COMMON = {
+    "embedding": "token_embd",
+    "final_norm": "output_norm",
+    "head": "output",
+    "blocks": "blk",
+    "attention_norm": "attn_norm",
+    "out": "attn_output",
+    "mlp_norm": "ffn_norm",
+    "down": "ffn_down",
+}
+NAMES = {
+    "gpt2": _COMMON | {"positions": "position_embd", "qkv": "attn_qkv", "up": "ffn_up"},
+    "llama": _COMMON | {"qkv": "attn_q attn_k attn_v", "up": "ffn_gate ffn_up"},
+}
+
+
+def write_gguf(model: Transformer, tokenizer: Tokenizer, history: str, folder: Path) -> None:
+    shape, architecture = model.shape, model.architecture
+    folder.mkdir()
+    writer = gguf.GGUFWriter(folder / "model.gguf", shape.arch)
+    writer.add_name(f"lmkiln {shape.arch}")
+    writer.add_description(history)
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_block_count(shape.layers)
+    writer.add_context_length(shape.context)
+    writer.add_embedding_length(shape.width)
+    writer.add_feed_forward_length(shape.mlp_width)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    if shape.arch == "gpt2":
+        writer.add_layer_norm_eps(architecture.norm_eps)
+    else:
+        writer.add_layer_norm_rms_eps(architecture.norm_eps)
+        writer.add_rope_freq_base(architecture.rotary_base)
+        writer.add_rope_dimension_count(shape.head_size)
+    _add_tokenizer(writer, tokenizer, shape.vocab_size)
+    for name, weight in renamed(model, NAMES[shape.arch]).items():
+        if name.endswith(("attn_q.weight", "attn_k.weight")):
+            weight = _interleaved(weight, shape.head_size)
+        writer.add_tensor(name, weight.contiguous().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _interleaved(weight: Tensor, head_size: int) -> Tensor:
+    """llama.cpp turns neighbouring channels together, where lmkiln turns a head's two halves."""
+    return weight.view(-1, 2, head_size // 2, weight.size(1)).transpose(1, 2).flatten(0, 2)
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, vocab_size: int) -> None:
+    definition, kinds = tokenizer_json(tokenizer), gguf.TokenType
+    known = {n: (text, kinds.NORMAL) for text, n in definition["model"]["vocab"].items()}
+    for token in definition["added_tokens"]:
+        kind = kinds.CONTROL if token["special"] else kinds.USER_DEFINED
+        known[token["id"]] = (token["content"], kind)
+    tokens = [known.get(n, (f"[unused {n}]", kinds.UNUSED)) for n in range(vocab_size)]
+    merges = definition["model"]["merges"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(gguf_splitter(definition))
+    writer.add_token_list([text for text, _ in tokens])
+    writer.add_token_types([kind for _, kind in tokens])
+    # llama.cpp refuses a file without merges. This one names no token, so it never applies.
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges] or ["<> <>"])
+    writer.add_bos_token_id(tokenizer.end_of_text)
+    writer.add_eos_token_id(tokenizer.end_of_text)
+    writer.add_add_bos_token(False)

@@ -1,0 +1,48 @@
+"""A change to params.yaml as `lmkiln set` makes it: with what follows from it, and checked."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lmkiln.config import parse_count
+from lmkiln.model.config import ModelConfig
+from lmkiln.pipeline import paths
+from lmkiln.pipeline.inputs import require_known
+from lmkiln.pipeline.params import Params, claims_of, validate_value
+from lmkiln.pipeline.params_file import read_yaml, set_params
+from lmkiln.pipeline.remote import has_remote
+from lmkiln.pipeline.runs import home
+
+PATH_KEYS = {"data.source", "tokenizer.source", "model.init", "eval.tasks"}
+
+
+def change_params(
+    root: Path, values: Mapping[str, Any], preset: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Returns all that was set: naming a model in `model.init` also sets its shape."""
+    preset = dict(preset or {})
+    init = values.get("model.init", "scratch")
+    if init != "scratch":
+        from lmkiln.pipeline.base import check_claims, values_from  # slow to import
+
+        validate_value("model.init", init)
+        context = parse_count(preset.get("model.context") or _context(root))
+        values = values_from(init, context, home(root)) | dict(values)
+
+    def check(params: Params) -> None:
+        # With shared storage a path need not exist: results made from it elsewhere will do.
+        if values.keys() & PATH_KEYS and not has_remote(root):
+            require_known(params, root)
+        if init != "scratch":
+            check_claims(claims_of(params), params.tokenizer, home(root))
+
+    set_params(root, preset | dict(values), check)
+    return dict(values)
+
+
+def _context(root: Path) -> int:
+    """As it is written. The file as a whole may be invalid until the change is made."""
+    try:
+        return parse_count(read_yaml(root / paths.PARAMS)["model"]["context"])
+    except (KeyError, TypeError, ValueError):
+        return ModelConfig().context

@@ -1,0 +1,1 @@
+"""Prefect: its server, a worker, and what flows are made of."""

@@ -1,0 +1,96 @@
+"""The Prefect server: the one that PREFECT_API_URL names, or one of this command's own.
+
+Prefect reads its settings once, on import, so this module sets them and does not import it.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+from lmkiln.console import warn
+from lmkiln.errors import LmkilnError
+from lmkiln.pipeline import dvc, paths
+from lmkiln.processes import kill_tree, start_child
+
+API_VARIABLE = "PREFECT_API_URL"
+START_SECONDS = 300
+
+
+class OwnServer:
+    def __init__(self, root: Path, port: int) -> None:
+        self.port, self.address = port, f"http://127.0.0.1:{port}"
+        self.folder = root / paths.STATE / "prefect"
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        try:
+            socket.create_server(("127.0.0.1", self.port)).close()
+        except OSError as error:
+            raise LmkilnError(
+                f"Cannot listen on port {self.port}: {os.strerror(error.errno or 0)}. Choose "
+                f"another with --port, or set {API_VARIABLE} if a Prefect server is there."
+            ) from None
+        settings = {
+            "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(self.folder / "ui"),
+            "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+            # By default any page in the user's browser could call it, and so run commands.
+            "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{self.address},http://localhost:{self.port}",
+        }
+        command = [sys.executable, "-m", "prefect", "server", "start", "--host=127.0.0.1"]
+        with (log := self.folder / "server.log").open("wb") as output:
+            self.process = start_child(
+                [*command, f"--port={self.port}"],
+                settings,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # on Ctrl-C it must outlast the run that reports to it
+            )
+        deadline = time.monotonic() + START_SECONDS
+        while not self._answers():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise LmkilnError(f"The Prefect server did not start. Its log is {log}.")
+            time.sleep(0.2)
+
+    def _answers(self) -> bool:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            direct.open(f"{self.address}/api/health", timeout=5).close()
+        except OSError:
+            return False
+        return True
+
+    def revive(self) -> None:
+        if self.process and self.process.poll() is not None:
+            warn("The Prefect server died, and is being started again. Training goes on.")
+            self.start()
+
+    def stop(self) -> None:
+        if self.process:
+            self.process.terminate()
+            try:
+                self.process.wait(10)
+            except subprocess.TimeoutExpired:
+                kill_tree(self.process)
+
+
+def connect(root: Path, port: int, *, shared: bool) -> OwnServer | None:
+    """Point this process and its children at a server. Returns it if it is yet to be started."""
+    os.environ.update(dvc.environment())
+    if os.environ.get(API_VARIABLE):
+        return None
+    if shared:
+        raise LmkilnError(
+            f"--pool needs a Prefect server that the machines share. Set {API_VARIABLE}."
+        )
+    if not 1 <= port <= 65535:
+        raise LmkilnError(f"--port is {port}, and should be from 1 to 65535.")
+    server = OwnServer(root, port)
+    server.folder.mkdir(parents=True, exist_ok=True)
+    os.environ[API_VARIABLE] = f"{server.address}/api"
+    os.environ.setdefault("PREFECT_HOME", str(server.folder))
+    return server

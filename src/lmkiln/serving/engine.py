@@ -1,0 +1,76 @@
+"""One thread runs the model, a token of each reply in turn.
+
+Replies are never batched together, so each is exactly what it would be alone.
+"""
+
+import asyncio
+import queue
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+
+from lmkiln.console import warn
+from lmkiln.serving.protocol import Refusal
+
+ACTIVE_LIMIT = 8  # each has a key-value cache
+QUEUE_LIMIT = 64  # active and waiting together
+
+
+class Reply:
+    """Text that the engine's thread makes, and the event loop reads."""
+
+    def __init__(self, pieces: Iterable[str]) -> None:
+        self._pieces, self._loop = iter(pieces), asyncio.get_running_loop()
+        self._made: asyncio.Queue[str | Refusal | None] = asyncio.Queue()
+        self.abandoned = False
+
+    def step(self) -> bool:
+        """Returns whether there is more to do."""
+        piece: str | Refusal | None
+        try:
+            piece = None if self.abandoned else next(self._pieces, None)
+        except Exception as error:  # such as a lack of memory; other replies go on
+            warn(message := f"Generation failed: {type(error).__name__}: {error}")
+            piece = Refusal(500, message)
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._made.put_nowait, piece)
+        return isinstance(piece, str)
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        while (piece := await self._made.get()) is not None:
+            if isinstance(piece, Refusal):
+                raise piece
+            if piece:
+                yield piece
+
+
+class Engine:
+    def __init__(self) -> None:
+        self._waiting: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
+        self._places = threading.BoundedSemaphore(QUEUE_LIMIT)
+        self._closing = False
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def submit(self, pieces: Iterable[str]) -> Reply:
+        if not self._places.acquire(blocking=False):
+            raise Refusal(429, f"{QUEUE_LIMIT} requests are in hand already.", code="queue_full")
+        self._waiting.put(reply := Reply(pieces))
+        return reply
+
+    def close(self) -> None:
+        self._closing = True
+        self._waiting.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        active: deque[Reply] = deque()
+        while not self._closing:
+            if not active or (len(active) < ACTIVE_LIMIT and not self._waiting.empty()):
+                if new := self._waiting.get():
+                    active.appendleft(new)
+            elif (reply := active.popleft()).step():
+                active.append(reply)
+            else:
+                self._places.release()
