@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 CONSTRAINTS ?= $(shell $(PYTHON) -I src/lmkiln/hardware/nvidia.py)
 UV = $(or $(shell command -v uv),.tools/bin/uv)
 
-.PHONY: setup run test test-all test-core lint gpu-check docker-check constraints uv seaweedfs
+.PHONY: setup run test test-all test-core lint bench gpu-check docker-check constraints uv programs
 
 setup: $(VENV)/$(CONSTRAINTS)
 
@@ -28,15 +28,16 @@ test: setup
 	"$(BIN)/pytest" -n 2 -m "not slow"
 
 # The slow checks: other programs, other installs, and compilation.
-test-all: test seaweedfs
-	UV="$(UV)" PATH="$$PATH:$(abspath .tools/seaweedfs/bin)" "$(BIN)/pytest" -n 2 -m slow
+test-all: test programs
+	UV="$(UV)" PATH="$$PATH:$(abspath .tools/programs/bin)" "$(BIN)/pytest" -n 2 -m slow
 	$(MAKE) test-core VENV=.venv-cuda12 CONSTRAINTS=constraints-cuda12.txt
 
-# The S3 server of the tests. Without it, and without a conda to fetch it, those tests are skipped.
+# An S3 server and llama.cpp, for the tests. With no conda to fetch them, those tests are skipped.
 CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
-seaweedfs:
-	$(if $(CONDA),test -x .tools/seaweedfs/bin/weed || "$(CONDA)" create --quiet --yes \
-		--prefix "$(abspath .tools/seaweedfs)" --override-channels -c conda-forge seaweedfs)
+programs:
+	$(if $(CONDA),test -x .tools/programs/bin/llama-server || "$(CONDA)" create --quiet --yes \
+		--prefix "$(abspath .tools/programs)" --override-channels -c conda-forge \
+		seaweedfs 'llama.cpp=*=cpu*')
 
 # What touches torch, without DVC. test-all runs it on the oldest torch that is supported.
 test-core: setup
@@ -47,6 +48,9 @@ lint: setup
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports" --no-cache
+
+bench: setup
+	"$(BIN)/python" -m benchmarks.speed $(ARGS)
 
 gpu-check: setup
 	"$(BIN)/python" -m lmkiln.selfcheck

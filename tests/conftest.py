@@ -1,11 +1,13 @@
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
 # Before torch is imported. Tests run side by side, and spinning threads would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+for name in ("PYTHONDONTWRITEBYTECODE", "PREFECT_API_URL", "PREFECT_HOME"):
+    os.environ.pop(name, None)
 os.environ.update(
     CUDA_VISIBLE_DEVICES="",
     DVC_NO_ANALYTICS="1",
@@ -34,3 +36,28 @@ def here():
     from lmkiln.hardware.probe import probe
 
     return probe()
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (folder := os.environ.get("LMKILN_TEST_DATA")):
+        pytest.skip("LMKILN_TEST_DATA does not name a folder of real data")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    """A small one, trained on the demo's text."""
+    from itertools import islice
+
+    from lmkiln.data.demo import demo_documents
+    from lmkiln.data.vocabulary import train_tokenizer
+
+    return train_tokenizer(islice(demo_documents(), 8), 600)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    from lmkiln.pipeline.pretrained import open_model
+
+    return open_model("hf:openai-community/gpt2")

@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from lmkiln.model.config import ModelConfig
+from lmkiln.model.store import save_model
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.dvc import environment
 from lmkiln.pipeline.params_file import parse_assignments, set_params
@@ -47,11 +48,11 @@ def read_log(root):
     return [json.loads(line) for line in lines]
 
 
-def wait_until(condition, what, seconds=180):
+def wait_until(condition, what, seconds=180, every=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(every)
     return result
 
 
@@ -134,3 +135,17 @@ def corpus_documents(folder, split):
     from lmkiln.data.corpus import read_groups
 
     return [document for group in read_groups(folder, split) for document in group]
+
+
+def stored(model, tokenizer, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    save_model(model, tokenizer.hash, folder)
+    tokenizer.save(folder)
+    return folder
+
+
+def plain_log_probabilities(model, ids):
+    """Of each token after the first, from one forward pass."""
+    ids = torch.tensor(ids)
+    with torch.no_grad():
+        return model.logits(model(ids[None, :-1]))[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]

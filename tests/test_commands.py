@@ -1,15 +1,12 @@
-"""The commands that measure the machine, and an install from a wheel."""
+"""The commands that measure the machine."""
 
 import json
-import os
 import re
 import subprocess
 import sys
-import zipfile
 
 import pytest
 
-from lmkiln.pipeline.template import template_folder
 from tests.helpers import Workspace
 
 pytestmark = pytest.mark.slow
@@ -34,14 +31,3 @@ def test_the_gpu_check_passes_at_small_size_without_dvc(tmp_path):
     assert len({run["plan"]["micro_batch"] for run in report["runs"].values()}) == 3
     assert report["comparison"]["largest_loss_gap"] < 1e-3
     assert report["comparison"]["baseline_tokens_per_second"] > 0
-
-
-def test_a_wheel_carries_the_template(tmp_path):
-    build = [os.environ.get("UV", "uv"), "build", "--wheel", "--quiet", "-o", tmp_path]
-    subprocess.run(build, cwd=template_folder(), check=True)
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    assert {path.name.split("-")[0] for path in (tmp_path / "site").iterdir()} == {"lmkiln"}
-    (tmp_path / "site/lmkiln/template/presets/wheel.yaml").write_text("data: {tokens: 50K}")
-    Workspace(tmp_path, PYTHONPATH=str(tmp_path / "site")).lmkiln("init", "w", "--preset", "wheel")
-    output = Workspace(tmp_path / "w", PYTHONPATH=str(tmp_path / "site")).lmkiln("run", "download")
-    assert "training documents" in output

@@ -9,13 +9,6 @@ from lmkiln.data.demo import demo_documents
 
 
 @pytest.fixture(scope="session")
-def real_data():
-    if not (folder := os.environ.get("LMKILN_TEST_DATA")):
-        pytest.skip("LMKILN_TEST_DATA does not name a folder of real data")
-    return Path(folder)
-
-
-@pytest.fixture(scope="session")
 def web_pages():
     """Real FineWeb documents where they are at hand, or else the demo's text in such lengths."""
     if folder := os.environ.get("LMKILN_TEST_DATA"):

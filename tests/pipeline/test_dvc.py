@@ -12,7 +12,8 @@ import pytest
 from lmkiln.pipeline.code import LIBRARY
 from tests.helpers import Workspace, read_log, stages_run
 
-EVERY_STAGE = {"download", "tokenizer", "tokenize", "tune", "train", "evaluate", "sample"}
+EVERY_STAGE = {"base", "tasks", "export", "report"}
+EVERY_STAGE |= {"download", "tokenizer", "tokenize", "tune", "train", "evaluate", "sample"}
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +73,7 @@ def test_what_is_not_the_recipe_never_retrains(workspace):
     assert "train up to date" in status
     assert "sample stale: sample.temperature: 0.8 -> 0.1" in status
     assert "evaluate stale: lmkiln/evaluation/validation.py changed" in status
-    assert stages_run(workspace.dvc("repro")) == {"tune", "evaluate", "sample"}
+    assert stages_run(workspace.dvc("repro")) == {"tune", "evaluate", "sample", "report"}
 
 
 def test_another_machine_tunes_again_and_does_not_retrain(workspace):
@@ -124,6 +125,33 @@ def test_an_experiment_overrides_a_key(workspace):
     rows = workspace.dvc("exp", "show", "--csv").splitlines()
     loss = workspace.read("eval/metrics.json")["val_loss"]
     assert any(row.startswith("faster") and str(loss) in row for row in rows)
+
+
+def test_the_journal_has_the_run_and_gives_its_model_back(workspace):
+    original, scores = workspace.weights(), workspace.read("eval/metrics.json")
+    workspace.lmkiln("run", "--note", "the first")  # the same run, so no second entry
+    shutil.rmtree(workspace.root / "artifacts")
+    (run,) = json.loads(workspace.lmkiln("runs", "--json"))
+    assert (run["note"], run["metrics"]["val_bpb"]) == ("the first", scores["val_bpb"])
+    workspace.lmkiln("runs", "--get", run["name"], "--out", "back")
+    assert (workspace.root / "back/model.safetensors").read_bytes() == original
+
+
+@pytest.mark.slow
+def test_a_sweep_passes_a_failed_point_and_goes_on_after_a_stop(workspace):
+    before = (workspace.root / "params.yaml").read_bytes(), workspace.weights()
+    sweep = ("sweep", "model.heads=3,2,4")
+    with workspace.start("lmkiln", *sweep) as process:
+        assert any(line.startswith("Running stage 'train'") for line in process.stdout)
+        process.terminate()
+        process.communicate()
+    assert process.returncode == 130
+    said = workspace.lmkiln(*sweep, code=1)
+    assert "failed: params.yaml: model.width (32) must split" in said
+    assert said.count("Running stage 'train'") == 1 and "download" not in stages_run(said)
+    header, *rows = (line.split() for line in workspace.lmkiln("runs").splitlines())
+    assert header[:3] == ["run", "model.heads", "loss"] and [row[1] for row in rows] == ["2", "4"]
+    assert ((workspace.root / "params.yaml").read_bytes(), workspace.weights()) == before
 
 
 def test_plain_dvc_refuses_a_wrong_key_before_any_expensive_stage(workspace):

@@ -30,9 +30,12 @@ def batch():
 def test_an_adamw_step_is_plain_pytorchs(arch):
     model, (inputs, targets) = random_model(arch), batch()
     trainer = trainer_of(model, "adamw", micro_batch=3, recompute=True, attention="flash")
+    mixes = [w for name, w in model.named_parameters() if name.endswith("_mix")]
+    vectors = [w for name, w in model.named_parameters() if w.ndim == 1 and "_mix" not in name]
     groups = [
+        {"params": mixes, "weight_decay": 0.0, "lr": 5 * trainer.settings.lr / 2},
         {"params": [w for w in model.parameters() if w.ndim == 2], "weight_decay": 0.1},
-        {"params": [w for w in model.parameters() if w.ndim == 1], "weight_decay": 0.0},
+        {"params": vectors, "weight_decay": 0.0},
     ]
     plain = torch.optim.AdamW(groups, trainer.settings.lr / 2, betas=(0.9, 0.95))
     wanted = torch.nn.functional.cross_entropy(model.logits(model(inputs)).mT, targets)

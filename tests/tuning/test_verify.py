@@ -40,7 +40,7 @@ FAULTS = {
     "gradient of blocks.0.qkv.weight": (attention, "_sdpa", gradient_off_by_a_tenth),
     "update of embedding": (torch, "_fused_adamw_", lambda *_, **__: None),
     "update of blocks.0.qkv.weight": (torch, "baddbmm", lambda x, *_, **__: x * 0),
-    "decoding": (decoding, "inference_attention", lambda q, k, v: q),
+    "decoding": (decoding, "inference_attention", lambda q, *_: q),
     "sampling drew id 0": (torch, "multinomial", lambda *_, **__: torch.tensor([0])),
 }
 

@@ -53,7 +53,7 @@ def record(root: Path, params_text: bytes, stages: Sequence[str], note: str | No
     name = "-".join(["run", digests[0][:6], *(digest[:3] for digest in digests[1:])])
     try:
         with _repository(home(root)) as repository:
-            known = [ref for ref in _experiments(repository) if ref.endswith(f"/{name}".encode())]
+            known = _refs_named(repository, name)
             if note or not known:
                 saved = _save(repository, root, params_text, lock, name, note)
                 for ref in set(known) - {saved}:
@@ -73,8 +73,9 @@ def _repository(root: Path) -> Repo:
     return repository
 
 
-def _experiments(repository: Repo) -> list[Ref]:
-    return [ref for ref in repository.refs.allkeys() if ref.startswith(b"refs/exps/")]
+def _refs_named(repository: Repo, name: str) -> list[Ref]:
+    start, end = b"refs/exps/", f"/{name}".encode()
+    return [ref for ref in repository.refs.allkeys() if ref.startswith(start) and ref.endswith(end)]
 
 
 def _save(
@@ -100,7 +101,7 @@ def _save(
             message = f"{NOTE}{note}" if note else f"Train {name}"
             arguments = ("--name", name, "--message", message, "--include-untracked", "dvc.lock")
             dvc.ask(copy, "exp", "save", "recipe", *arguments, variables=_identity(repository))
-            (ref,) = _experiments(checkout)
+            (ref,) = _refs_named(checkout, name)
             repository.refs[ref] = checkout.refs[ref]
     return ref
 

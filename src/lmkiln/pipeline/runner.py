@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lmkiln.console import say, warn
 from lmkiln.errors import LmkilnError, StageFailed, Transient
-from lmkiln.pipeline import dvc, inputs, mirror, results, runs
+from lmkiln.pipeline import dvc, inputs, mirror, paths, results, runs
 from lmkiln.pipeline.params_file import load_params
 from lmkiln.pipeline.remote import Remote, has_remote, without_secrets
 from lmkiln.processes import Relay, run_child
@@ -172,7 +172,9 @@ class Runner:
             stage = self._unpushed[0]
             if pending := results.unpublished(self.root, remote, stage, self._settled[stage]):
                 say(f"Pushing {stage}.")
-                dvc.ask(self.root, "push", "--run-cache", stage)
+                # No machine takes another's plan, but a plain `dvc pull` fails without it.
+                plan = ["tune"] if stage == "train" and str(paths.PLAN) in self._present else []
+                dvc.ask(self.root, "push", "--run-cache", stage, *plan)
                 for path in pending:
                     results.publish(remote, path)
             if stage in ("tokenizer", "tasks"):  # the last stages that read the user's files

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from uuid import UUID
 
 import httpx
@@ -11,7 +12,7 @@ from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
-from prefect.flows import load_flow_from_entrypoint
+from prefect.flows import Flow, load_flow_from_entrypoint
 from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
@@ -57,7 +58,7 @@ def find(api: SyncPrefectClient, pool: str) -> UUID | None:
 
 def register(api: SyncPrefectClient, root: Path, pool: str, cron: CronSchedule | None) -> UUID:
     """It has no concurrency limit: a run that cannot renew its lease with the server is killed."""
-    flow = load_flow_from_entrypoint(str(root / ENTRY), use_placeholder_flow=False)
+    flow: Flow[..., Any] = load_flow_from_entrypoint(str(root / ENTRY), use_placeholder_flow=False)
     template = ProcessWorker.get_default_base_job_template()
     with suppress(ObjectAlreadyExists):
         api.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=template))

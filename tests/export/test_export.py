@@ -1,0 +1,156 @@
+"""Each format in the runtime that it is for, and transformers' folders back in lmkiln."""
+
+import json
+import shutil
+import subprocess
+from itertools import islice
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+import torch
+
+from lmkiln.data.tokenizer import BpeTokenizer, parse_ranks
+from lmkiln.data.vocabulary import gpt2_tokenizer
+from lmkiln.errors import LmkilnError
+from lmkiln.export.config import ExportConfig
+from lmkiln.export.formats import export
+from lmkiln.export.tokenizer import gguf_splitter, tokenizer_json
+from lmkiln.model.decoding import Sampling, generate
+from lmkiln.pipeline.pretrained import open_model
+from tests.helpers import free_port, random_model, stored, wait_until
+
+AWKWARD = "Déjà vu, naïve e\u0301!  日本語のテキスト 😀👩‍👩‍👧   it's 12345\t\n\n  The Government  "
+SHAPES = [("gpt2", 4), ("llama", 4), ("llama", 2), ("modern", 2)]
+
+
+@pytest.fixture
+def exported(tmp_path, tokenizer):
+    def make(arch, kv_heads, name, own=tokenizer):
+        model = random_model(arch, own.vocab_size, kv_heads=kv_heads, context=256, width=128)
+        folder = stored(model, own, tmp_path / "model")
+        export(ExportConfig(formats=[name]), folder, "A test.", tmp_path / "export")
+        return model, tmp_path / "export" / name
+
+    return make
+
+
+def logits_of(model, ids):
+    return model.logits(model(torch.tensor([ids]))).detach()
+
+
+@pytest.mark.parametrize(("arch", "kv_heads"), SHAPES)
+def test_transformers_loads_it_and_lmkiln_loads_what_transformers_saves(
+    exported, tokenizer, arch, kv_heads, tmp_path
+):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, folder = exported(arch, kv_heads, "hf")
+    theirs, ids = AutoTokenizer.from_pretrained(folder), tokenizer.encode(AWKWARD)
+    assert theirs(AWKWARD).input_ids == ids and theirs.decode(ids) == AWKWARD
+    assert (len(theirs), theirs.eos_token_id) == (600, 599) and len(ids) > 64
+    peer, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values())
+    wanted = peer(torch.tensor([ids])).logits
+    torch.testing.assert_close(logits_of(model, ids), wanted, rtol=0, atol=1e-4)
+    assert "A test." in (folder / "README.md").read_text()
+
+    peer.save_pretrained(tmp_path / "saved", max_shard_size="500KB")
+    theirs.save_pretrained(tmp_path / "saved")
+    again, its_tokenizer = open_model(str(tmp_path / "saved"))
+    assert its_tokenizer.encode(AWKWARD) == ids
+    torch.testing.assert_close(logits_of(again, ids), wanted, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"model_type": "mistral"}, "model_type mistral"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope_type llama3"),
+        ({"hidden_act": "gelu"}, "hidden_act gelu"),
+        ({"attention_bias": True}, "attention_bias True"),
+        ({"head_dim": 64}, "head_dim 64"),
+        ({"num_hidden_layers": 3}, "model.layers.2"),
+        ({"vocab_size": 500}, "tokenizer of 600 tokens"),
+    ],
+)
+def test_what_would_be_approximated_is_refused_by_name(exported, change, said):
+    _, folder = exported("llama", 2, "hf")
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(LmkilnError, match=said):
+        open_model(str(folder))
+
+
+def test_another_split_pattern_goes_into_tokenizer_json_and_not_into_gguf(tokenizer):
+    import tokenizers
+
+    own = BpeTokenizer(parse_ranks(tokenizer.definition.encode()), r"\p{L}{1,3}|\P{L}")
+    theirs = tokenizers.Tokenizer.from_str(json.dumps(tokenizer_json(own)))
+    assert theirs.encode(AWKWARD).ids == own.encode(AWKWARD) != tokenizer.encode(AWKWARD)
+    with pytest.raises(LmkilnError, match="Remove gguf"):
+        gguf_splitter(tokenizer_json(own))
+
+
+@pytest.mark.slow
+def test_gpt2s_merges_are_recovered_from_its_ranks():
+    from huggingface_hub import hf_hub_download
+
+    published = Path(hf_hub_download("openai-community/gpt2", "merges.txt")).read_text("utf-8")
+    assert tokenizer_json(gpt2_tokenizer())["model"]["merges"] == published.splitlines()[1:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "kv_heads"), SHAPES)
+def test_mlx_lm_loads_it(exported, tokenizer, arch, kv_heads):
+    mlx_lm, mx = pytest.importorskip("mlx_lm"), pytest.importorskip("mlx.core")
+    model, folder = exported(arch, kv_heads, "mlx" if arch == "modern" else "hf")
+    (peer, theirs), ids = mlx_lm.load(str(folder)), tokenizer.encode(AWKWARD)
+    assert theirs.encode(AWKWARD) == ids
+    np.testing.assert_allclose(np.array(peer(mx.array([ids]))), logits_of(model, ids), atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="`make test-all` fetches llama.cpp")
+@pytest.mark.parametrize(("arch", "kv_heads"), SHAPES[:3])
+def test_llama_cpp_gives_the_same_ids_and_greedy_tokens(exported, tokenizer, arch, kv_heads):
+    model, folder = exported(arch, kv_heads, "gguf")
+    port, ids = free_port(), tokenizer.encode(AWKWARD)
+    exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
+    command = [
+        "llama-server",
+        "-m",
+        folder / "model.gguf",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
+    with (
+        subprocess.Popen([*command, *exact, "--threads", "1", "--offline"]) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as api,
+    ):
+
+        def ready():
+            assert server.poll() is None
+            try:
+                return api.get("/health").is_success
+            except httpx.TransportError:
+                return False
+
+        try:
+            wait_until(ready, "llama.cpp")
+            assert api.post("/tokenize", json={"content": AWKWARD}).json()["tokens"] == ids
+            made = []
+            for _ in range(64):  # singly, since a random model's bytes are no text to return
+                ask = {
+                    "prompt": ids + made,
+                    "n_predict": 1,
+                    "temperature": 0,
+                    "return_tokens": True,
+                }
+                made += api.post("/completion", json=ask).json()["tokens"]
+        finally:
+            server.kill()
+    assert made == list(islice(generate(model, ids, Sampling(0)), 64))

@@ -1,0 +1,101 @@
+"""Going on from a trained model, through the whole pipeline."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from lmkiln.errors import LmkilnError
+from lmkiln.pipeline.base import check_claims
+from lmkiln.pipeline.editing import change_params
+from lmkiln.pipeline.params import claims_of
+from lmkiln.pipeline.params_file import load_params
+from lmkiln.pipeline.recipes import recipe_texts
+from tests.helpers import Workspace, live_steps, random_model, read_log, stored, wait_until
+
+
+@pytest.fixture
+def workspace(tmp_path, tokenizer):
+    made = Workspace.create(tmp_path / "w")
+    stored(random_model("llama", 600, kv_heads=2), tokenizer, made.root / "models/first")
+    change_params(made.root, {"model.init": "models/first"})
+    return made
+
+
+def test_naming_a_model_takes_its_shape_and_contradictions_are_refused(workspace):
+    root = workspace.root
+    params = load_params(root)
+    assert (params.model.arch, params.model.kv_heads, params.model.width) == ("llama", 2, 64)
+    for values, said in (
+        ({"model.layers": 3}, "model.layers is 3, and models/first has 2"),
+        ({"model.context": 64}, "model.context is 64, and models/first has 32"),
+        ({"tokenizer.source": "train"}, "has a tokenizer of its own"),
+        ({"model.init": "nowhere"}, "nowhere is not a model"),
+    ):
+        with pytest.raises(LmkilnError, match=said):
+            change_params(root, {"model.init": "models/first"} | values)
+    assert load_params(root) == params
+    (root / "params.yaml").write_text("model: {init: models/first, context: 32}")
+    bare = load_params(root)
+    assert check_claims(claims_of(bare), bare.tokenizer, root).arch == "llama"
+    workspace.set("model.init=artifacts/model")
+    with pytest.raises(LmkilnError, match="would overwrite"):
+        recipe_texts(load_params(root), root)
+
+
+def test_the_starting_weights_are_part_of_the_recipe(workspace, tokenizer):
+    params = load_params(workspace.root)
+    before = recipe_texts(params, workspace.root)["base"]
+    stored(random_model("llama", 600, kv_heads=2), tokenizer, workspace.root / "models/first")
+    assert recipe_texts(params, workspace.root)["base"] != before
+
+
+@pytest.mark.slow
+def test_adapters_train_on_two_processes_resume_and_are_merged(workspace):
+    item = {"query": "We the", "choices": ["people", "x"], "gold": 0}
+    (workspace.root / "quiz.jsonl").write_text(json.dumps(item))
+    workspace.set("model.layers=3")
+    assert "model.layers is 3" in (said := workspace.lmkiln("run", code=2))
+    assert "Running stage 'download'" not in said
+    workspace.set(
+        "model.layers=2", "model.lora_rank=4", "hardware.processes=2", "train.tokens=76800"
+    )
+    workspace.set("eval.tasks=[quiz=quiz.jsonl]", "export.formats=[hf, gguf]")
+    workspace.set("logging.tensorboard=true", "logging.wandb=true", 'sample.prompts=["<script>"]')
+    workspace.variables |= {"WANDB_MODE": "offline", "HOME": str(workspace.root.parent)}
+    with workspace.start("lmkiln", "run") as process:
+        wait_until(lambda: process.poll() is not None or live_steps(workspace.root) > 20, "steps")
+        process.terminate()
+        assert "saved up to step" in (said := process.communicate()[0])
+    said += workspace.lmkiln("run")
+    assert "warning" not in said.lower()
+
+    log, scores = read_log(workspace.root), workspace.read("eval/metrics.json")
+    assert workspace.read("train/metrics.json")["resumed_from_step"] > 20
+    assert log[-1]["loss"] < log[0]["loss"] - 0.2 and scores["quiz"]["count"] == 1
+    assert scores["val_loss"] == pytest.approx(log[-1]["val_loss"], abs=1e-4)  # merged, and not
+    old, new = (
+        load_file(workspace.root / f / "model.safetensors")
+        for f in ("models/first", "artifacts/model")
+    )
+    assert old.keys() == new.keys()
+    for name in old:
+        rank = torch.linalg.matrix_rank(torch.atleast_2d(new[name] - old[name]), atol=1e-4)
+        assert rank == (4 if "blocks" in name and "norm" not in name else 0), name
+    assert (workspace.root / "artifacts/export/gguf/model.gguf").exists()
+    report = (workspace.root / "artifacts/report.html").read_text()
+    assert (
+        "&lt;script&gt;" in report
+        and "<script" not in report
+        and "http" not in report.replace("http-equiv", "")
+    )
+    assert report.count("<h3>Steps") == 2 and "<td>quiz<td>acc_norm" in report
+
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (folder,) = (workspace.root / ".lmkiln/logs/tensorboard").iterdir()
+    events = EventAccumulator(str(folder), {"tensors": 0}).Reload().Tensors("loss")
+    assert {event.step for event in events} == set(range(1, 301))
+    offline = b"".join(path.read_bytes() for path in workspace.root.glob(".lmkiln/logs/**/*.wandb"))
+    assert repr(log[-1]["val_loss"]).encode() in offline
