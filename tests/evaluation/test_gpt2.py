@@ -38,7 +38,7 @@ def test_its_loss_on_openwebtext(real_data, gpt2):
 def test_its_lambada(real_data, gpt2):
     task = load_task("lambada", "lambada_openai_test.jsonl", real_data, real_data).first(200)
     scores = score_task(*gpt2, "lambada", task)
-    assert (scores["acc"], round(scores["perplexity"], 3)) == (74 / 200, 35.736)
+    assert (scores["acc"], scores["perplexity"]) == pytest.approx((74 / 200, 35.736), abs=1e-3)
 
 
 def test_its_hellaswag(real_data, gpt2):

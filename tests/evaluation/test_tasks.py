@@ -40,7 +40,7 @@ def test_shared_rows_score_each_continuation_as_it_would_be_alone(arch, batch_to
 
 
 def test_perplexity_scores_every_token_of_a_long_text_once(tokenizer):
-    model, text = random_model("llama", 600), "We the people, é 語. " * 5
+    model, text = random_model("llama", 600), "We the people, é 語. " * 4
     tokens = [tokenizer.end_of_text, *tokenizer.encode(text)]
     assert 33 < len(tokens) < 65
     first, last = (plain_log_probabilities(model, part) for part in (tokens[:33], tokens[-33:]))

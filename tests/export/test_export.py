@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-from itertools import islice
 from pathlib import Path
 
 import httpx
@@ -17,7 +16,7 @@ from lmkiln.errors import LmkilnError
 from lmkiln.export.config import ExportConfig
 from lmkiln.export.formats import export
 from lmkiln.export.tokenizer import gguf_splitter, tokenizer_json
-from lmkiln.model.decoding import Sampling, generate
+from lmkiln.model.decoding import Decoder
 from lmkiln.pipeline.pretrained import open_model
 from tests.helpers import free_port, random_model, stored, wait_until
 
@@ -142,15 +141,15 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_tokens(exported, tokenizer, arc
         try:
             wait_until(ready, "llama.cpp")
             assert api.post("/tokenize", json={"content": AWKWARD}).json()["tokens"] == ids
-            made = []
-            for _ in range(64):  # singly, since a random model's bytes are no text to return
-                ask = {
-                    "prompt": ids + made,
-                    "n_predict": 1,
-                    "temperature": 0,
-                    "return_tokens": True,
-                }
-                made += api.post("/completion", json=ask).json()["tokens"]
+            # The server refuses to return a random model's bytes where they are not text.
+            banned = [n for n in range(599) if not tokenizer.decode([n]).isascii()] + [599]
+            ask = {"prompt": ids, "n_predict": 64, "temperature": 0, "return_tokens": True}
+            ask["logit_bias"] = [[n, False] for n in banned]
+            made = api.post("/completion", json=ask).json()["tokens"]
         finally:
             server.kill()
-    assert made == list(islice(generate(model, ids, Sampling(0)), 64))
+    decoder, wanted = Decoder(model), []
+    for _ in range(64):
+        logits = decoder.feed(wanted[-1:] or ids)
+        wanted.append(int(logits.index_fill(0, torch.tensor(banned), -torch.inf).argmax()))
+    assert made == wanted and len(set(made)) > 3

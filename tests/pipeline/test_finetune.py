@@ -56,7 +56,8 @@ def test_adapters_train_on_two_processes_resume_and_are_merged(workspace):
     item = {"query": "We the", "choices": ["people", "x"], "gold": 0}
     (workspace.root / "quiz.jsonl").write_text(json.dumps(item))
     workspace.set("model.layers=3")
-    assert "model.layers is 3" in (said := workspace.lmkiln("run", code=2))
+    said = workspace.lmkiln("run", code=2)
+    assert "model.layers is 3" in said
     assert "Running stage 'download'" not in said
     workspace.set(
         "model.layers=2", "model.lora_rank=4", "hardware.processes=2", "train.tokens=76800"
@@ -67,7 +68,8 @@ def test_adapters_train_on_two_processes_resume_and_are_merged(workspace):
     with workspace.start("lmkiln", "run") as process:
         wait_until(lambda: process.poll() is not None or live_steps(workspace.root) > 20, "steps")
         process.terminate()
-        assert "saved up to step" in (said := process.communicate()[0])
+        said = process.communicate()[0]
+    assert "saved up to step" in said, said
     said += workspace.lmkiln("run")
     assert "warning" not in said.lower()
 

@@ -146,3 +146,11 @@ def test_params_yaml_as_editors_save_it_is_read_by_lmkiln_and_by_dvc(encoding, p
     assert main(["run", "recipe"]) == 0
     assert load_params(params.parent).sample.prompts[1] == "Café"
     assert load_yaml(params)["sample"]["prompts"][1] == "Café"
+
+
+@pytest.mark.parametrize("written", ["[]  # note", "[piqa]  # note", " # note\n  - piqa"])
+def test_a_list_of_any_layout_can_be_emptied_and_filled(written, params):
+    params.write_text(f"eval:\n  tasks: {written}\n  limit: 5\n")
+    for tasks in ([], ["piqa", "lambada"], []):
+        assert main(["set", f"eval.tasks={tasks}"]) == 0
+        assert load_params(params.parent).eval.tasks == tasks and "# note" in params.read_text()

@@ -119,7 +119,8 @@ def test_a_scheduled_run_finishes_and_the_next_is_cached(served):
     assert "chosen" in shown["hardware-plan"] and "val_bpb" in shown["metrics"]
     assert "We must" in shown["samples"]
 
-    assert served.end_of(again := served.start())["name"] == "Completed"
+    again = served.start()
+    assert served.end_of(again)["name"] == "Completed"
     states = {name: task["state_name"] for name, task in served.tasks(again, 14).items()}
     assert {name for name, state in states.items() if state != "Cached"} == {"recipe"}
 

@@ -20,6 +20,7 @@ from lmkiln.serving.engine import QUEUE_LIMIT
 from lmkiln.serving.listener import listen
 from tests.helpers import Workspace, random_model, stored, wait_until
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # completions
 HEADERS = {"Authorization": "Bearer key"}
 
 
@@ -134,7 +135,8 @@ def test_a_full_queue_refuses_and_clients_that_leave_end_their_work(client, monk
     monkeypatch.setattr(completion, "generate", endless)
     monkeypatch.setattr(Completion, "__iter__", noted)
     body = json.dumps({"model": "m", "max_tokens": 4096, "stream": stream})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer key\r\nContent-Length: {len(body)}"
+    head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer key\r\n"
+    head += f"Content-Length: {len(body)}"
     callers = [
         socket.create_connection(("127.0.0.1", client.base_url.port)) for _ in range(QUEUE_LIMIT)
     ]

@@ -17,8 +17,17 @@ from lmkiln.pipeline.stage import EXIT_VARIABLE
 from lmkiln.processes import NO_TELEMETRY, Relay, run_child, start_child
 
 DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
-# How DVC's lines of general advice begin.
-ADVICE = ("To track the", "To enable auto", "\tgit add", "\tdvc config", "Use `dvc push`")
+# How those of DVC's lines begin that tell nothing about a run.
+CHATTER = (
+    "> exec ",
+    "Updating lock",
+    "Generating lock",
+    "To track the",
+    "To enable auto",
+    "\tgit add",
+    "\tdvc config",
+    "Use `dvc push`",
+)
 
 
 @dataclass(frozen=True)

@@ -121,17 +121,18 @@ def _assign(section: dict[str, Any], key: str, value: Any) -> None:
         return
     if isinstance(value, list) and isinstance(old, CommentedSeq):
         trailing = old.ca.items.get(len(old) - 1)
+        trailing = trailing if trailing and trailing[0] else None
         value = CommentedSeq(list(value))
-        if old.fa.flow_style() or not value:
+        if old.fa.flow_style() or not old or not value:
             value.fa.set_flow_style()
         if trailing and value:
             value.ca.items[len(value) - 1] = trailing
-        elif trailing and isinstance(section, CommentedMap):
+        elif not value and isinstance(section, CommentedMap):
             note = section.ca.items.get(key, [None] * 4)
             beside = note[2] or (old.ca.comment or [None])[0]
-            if beside:
+            if beside and trailing:
                 beside.value = beside.value.rstrip("\n") + trailing[0].value
-            section.ca.items[key] = [None, None, beside or trailing[0], None]
+            section.ca.items[key] = [None, None, beside or (trailing and trailing[0]), None]
     section[key] = value
 
 

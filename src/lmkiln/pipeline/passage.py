@@ -42,7 +42,7 @@ class Passage:
 
     def _relay(self, line: str) -> None:
         self._computed |= line.startswith("Running stage '")
-        if line and not line.startswith(dvc.ADVICE):
+        if line and not line.startswith(dvc.CHATTER):
             say(line)
 
     def complete(self, note: str | None) -> str | None:

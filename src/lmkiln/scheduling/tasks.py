@@ -37,6 +37,7 @@ def stage_task(passage: Passage, stage: str) -> Task[[], State[Any]]:
 
     return Task(
         run,
+        log_prints=True,
         name=stage,
         task_run_name=stage,
         cache_policy=NO_CACHE,  # DVC is the only cache

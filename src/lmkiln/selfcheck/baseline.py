@@ -2,47 +2,63 @@
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.ranks import DTYPES, Rank
 from lmkiln.hardware.timing import seconds_each
+from lmkiln.model.config import Shape
 from lmkiln.tuning.workload import Workload
 
 
-def baseline_tokens_per_second(workload: Workload, plan: Plan, rank: Rank) -> float:
+class Baseline:
     """On one device, at the plan's precision and micro-batch, and compiled if the plan is."""
-    from transformers import GPT2Config, GPT2LMHeadModel  # not a dependency of lmkiln itself
 
-    shape, half = workload.shape, plan.precision != "fp32"
-    config = GPT2Config.from_dict(
-        {
+    def __init__(self, shape: Shape, plan: Plan, device: torch.device) -> None:
+        from transformers import GPT2Config, GPT2LMHeadModel  # not a dependency of lmkiln itself
+
+        sizes = {
             "vocab_size": shape.padded_vocab,
             "n_positions": shape.context,
             "n_embd": shape.width,
             "n_layer": shape.layers,
             "n_head": shape.heads,
-            "use_cache": False,
         }
-        | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    )
-    model: torch.nn.Module = GPT2LMHeadModel(config)
-    optimizer = torch.optim.AdamW(model.to(rank.device).parameters(), 1e-4, fused=True)
-    tokens = torch.randint(shape.vocab_size, (plan.micro_batch, shape.context + 1))
-    inputs, targets = tokens[:, :-1].to(rank.device), tokens[:, 1:].flatten().to(rank.device)
+        unused = {"use_cache": False, "bos_token_id": None, "eos_token_id": None}
+        no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+        self.plan, self.device = plan, device
+        self.model: torch.nn.Module = GPT2LMHeadModel(
+            GPT2Config.from_dict(sizes | unused | no_dropout)
+        )
+        weights = self.model.to(device).parameters()
+        self.optimizer = torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+        self._forward = torch.compile(self.loss) if plan.compile else self.loss
 
-    def loss() -> torch.Tensor:
-        with torch.autocast(rank.device.type, DTYPES[plan.precision] if half else None, half):
-            return F.cross_entropy(model(inputs).logits.flatten(0, 1), targets)
+    def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        half = self.plan.precision != "fp32"
+        with torch.autocast(self.device.type, DTYPES[self.plan.precision] if half else None, half):
+            return F.cross_entropy(self.model(inputs).logits.flatten(0, 1), targets.flatten())
 
-    forward = torch.compile(loss) if plan.compile else loss
-    micro_batches = -(-workload.sequences // plan.micro_batch)
+    def step(self, inputs: Tensor, targets: Tensor, lr: float) -> Tensor:
+        total, size = torch.zeros((), device=self.device), self.plan.micro_batch
+        for x, y in zip(inputs.split(size), targets.split(size), strict=True):
+            loss = self._forward(x, y) * (len(x) / len(inputs))
+            loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return total
+
+
+def baseline_tokens_per_second(workload: Workload, plan: Plan, rank: Rank) -> float:
+    shape, baseline = workload.shape, Baseline(workload.shape, plan, rank.device)
+    sequences = -(-workload.sequences // plan.micro_batch) * plan.micro_batch
+    inputs, targets = torch.randint(shape.vocab_size, (2, sequences, shape.context)).to(rank.device)
 
     def step() -> None:
-        for _ in range(micro_batches):
-            forward().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        baseline.step(inputs, targets, 1e-4)
 
     step()
-    return micro_batches * inputs.numel() / seconds_each(step, rank, budget=1.0)
+    return inputs.numel() / seconds_each(step, rank, budget=1.0)
