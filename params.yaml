@@ -68,7 +68,7 @@ hardware:
   processes: auto         # one for each card; on a CPU, they share the cores
   micro_batch: auto       # sequences in one forward pass
   precision: auto         # bf16 | fp16 | fp32
-  attention: auto         # flash | cudnn | efficient | varlen | flex | flex-small | math
+  attention: auto         # flash | cudnn | efficient | varlen | flex | flex-small | strips | math
   loss: auto              # triton | torch
   compile: auto           # true | false
   recompute: auto         # true | false: activations are computed twice to save memory

@@ -1,4 +1,4 @@
-"""Peak memory and time of a 124M step on 8 x 1,024 tokens, beside the eager baseline, on the CPU."""
+"""Peak memory and time of a 124M step on 8 x 1,024 tokens on the CPU, beside the baseline."""
 
 import time
 from concurrent.futures import ProcessPoolExecutor

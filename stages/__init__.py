@@ -1,1 +1,5 @@
 """One module for each stage of dvc.yaml: read the recipe, call the library, write outputs."""
+
+import gc
+
+gc.set_threshold(100_000)  # a stage is mostly imports, and collecting among them takes seconds

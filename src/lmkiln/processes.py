@@ -2,6 +2,7 @@
 
 import contextvars
 import ctypes
+import gc
 import os
 import signal
 import subprocess
@@ -43,6 +44,11 @@ def _watch_parent(parent: int, how: signal.Signals) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     os.kill(os.getpid(), how)
+
+
+def end_quickly() -> None:
+    """For a program whose work is done: Python would search all of torch for garbage at exit."""
+    gc.freeze()
 
 
 def unwind_on_signals() -> None:

@@ -161,6 +161,7 @@ def test_cancelling_saves_and_the_next_run_resumes_through_a_dead_server_and_ran
     reached = live_steps(root)
     wait_until(lambda: live_steps(root) > reached + 50, "steps with no server")
     members["lmkiln.training.worker"][0].kill()
+    wait_until(lambda: "being started again" in served.log.read_text(), "a new server")
     wait_until(
         lambda: "Trained to" in served.log.read_text().split("being started again")[-1],
         "the end",

@@ -6,7 +6,7 @@ from lmkiln.config import Auto, Config, Count, NonNegative, Positive
 
 DeviceType = Literal["cuda", "mps", "cpu"]  # to torch, a ROCm card is "cuda" too
 Precision = Literal["bf16", "fp16", "fp32"]
-Attention = Literal["flash", "cudnn", "efficient", "varlen", "flex", "flex-small", "math"]
+Attention = Literal["flash", "cudnn", "efficient", "varlen", "flex", "flex-small", "strips", "math"]
 LossKernel = Literal["triton", "torch"]
 
 

@@ -40,20 +40,21 @@ def torch_rows(
     """The row kernel for every device. It works in place, to stay in the CPU's cache."""
     z = logits.float()
     if softcap:
-        z.mul_(1 / softcap).tanh_()
-        slope = (z * z).neg_().add_(1)
-        z.mul_(softcap)
+        # tanh(x) is 2 sigmoid(2x) - 1. Softmax ignores the shift, and sigmoid costs a third.
+        gate = z.mul_(2 / softcap).sigmoid_()
+        z = gate * (2 * softcap)
     if vocab_size < z.size(1):
         z[:, vocab_size:] = -torch.inf
     scored = (targets != IGNORE).float()[:, None]
     index = targets.clamp(min=0)[:, None]
-    z.sub_(z.amax(1, keepdim=True))
-    picked = z.gather(1, index)
-    total = z.exp_().sum(1, keepdim=True)
-    z.mul_(scored / total).scatter_add_(1, index, -scored)  # softmax minus one-hot
+    below_top = z.amax(1, keepdim=True) - z.gather(1, index)
+    torch.softmax(z, 1, out=z)
+    losses = below_top - z.amax(1, keepdim=True).log()  # the target's own share may underflow
+    z.scatter_add_(1, index, -scored)  # softmax minus one-hot
+    z.mul_(4 * scored if softcap else scored)
     if softcap:
-        z.mul_(slope)
-    return ((total.log() - picked) * scored)[:, 0], z.to(logits.dtype)
+        z.mul_(gate.addcmul_(gate, gate, value=-1))
+    return (losses * scored)[:, 0], z.to(logits.dtype)
 
 
 def chunk_rows(device_type: str) -> int:

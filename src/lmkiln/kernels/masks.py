@@ -15,6 +15,7 @@ from lmkiln.kernels.attention import (
     inference_attention,
     reference_attention,
     sdpa,
+    strip_attention,
 )
 
 # FlexAttention's default tiles can need more shared memory than consumer cards' 101,376 bytes.
@@ -81,6 +82,8 @@ def attention_kernel(name: str, mask: Mask, device: torch.device) -> Attend:
     """The named kernel, computing exactly `mask`. One that cannot raises; none approximates."""
     if name in SDPA_BACKENDS:
         return sdpa(name, mask.dense(device))
+    if name == "strips":
+        return partial(strip_attention, allowed=mask.dense(device))
     if name == "varlen":
         return _varlen(mask)
     return _flex(mask, device, {"flex": None, "flex-small": SMALL_TILES}[name])

@@ -22,7 +22,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     """Bring the singular values of each matrix of [n, rows, columns] close to 1."""
     a, b, c = QUINTIC
     tall = matrices.size(1) > matrices.size(2)
-    x = matrices.mT if tall else matrices  # the Gram matrix is taken on the short side
+    x = matrices.mT.contiguous() if tall else matrices  # the Gram matrix is on the short side
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(ITERATIONS):
         gram = x @ x.mT

@@ -19,6 +19,7 @@ from lmkiln.pipeline import dvc
 
 NAME = "storage"
 PLUGINS = ("s3", "gs", "azure", "ssh", "oss", "hdfs")
+CLIENTS = ("dvc", "dvc_objects", "fsspec", "s3fs", "botocore", "aiobotocore", "gcsfs", "azure")
 SECRETS = re.compile(r"(?<=://)\S*@|\?\S*=\S+")  # a URL's user and password, or its query
 
 
@@ -66,7 +67,8 @@ class Remote:
     def __init__(self, root: Path) -> None:
         from dvc.repo import Repo
 
-        logging.disable(logging.ERROR)  # clients log each retry, addresses and all
+        for client in CLIENTS:  # they log each retry, addresses and all
+            logging.getLogger(client).setLevel(logging.CRITICAL)
         os.environ.setdefault("AWS_MAX_ATTEMPTS", "2")  # the callers have retries of their own
         with _guard(), Repo(str(root)) as repository:
             remote = repository.cloud.get_remote()

@@ -21,7 +21,7 @@ from lmkiln.errors import (
 from lmkiln.files import read_versioned
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.code import code_hashes
-from lmkiln.processes import NO_TELEMETRY, die_with_parent, unwind_on_signals
+from lmkiln.processes import NO_TELEMETRY, die_with_parent, end_quickly, unwind_on_signals
 
 C = TypeVar("C", bound=Config)
 
@@ -61,6 +61,8 @@ def run_stage(main: Callable[[], None]) -> None:
     except (Stopped, KeyboardInterrupt) as stopped:
         say(str(stopped) or "Stopped.")
         _exit(EXIT_STOPPED)
+    finally:
+        end_quickly()
 
 
 def _exit(code: int) -> None:

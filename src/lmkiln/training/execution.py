@@ -1,5 +1,6 @@
 """From a plan's words to the functions that it names."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 
@@ -22,11 +23,11 @@ def execution_of(plan: Plan, context: int, device: torch.device) -> Execution:
     execution = Execution(DTYPES[plan.precision], attention)
     if plan.compile:
         # One block is compiled and serves every layer, so the cost does not grow with depth.
-        execution = replace(
-            execution,
-            run_block=torch.compile(execution.run_block, fullgraph=True, dynamic=False),
-            loss_rows=torch.compile(execution.loss_rows, fullgraph=True, dynamic=False),
-        )
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime"
+        compiled = partial(torch.compile, fullgraph=True, dynamic=False)
+        execution = replace(execution, run_block=compiled(execution.run_block))
+        if device.type != "cpu":  # there the eager kernels have the faster exponential
+            execution = replace(execution, loss_rows=compiled(execution.loss_rows))
     if plan.loss == "triton":
         from lmkiln.kernels.loss_triton import triton_rows
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lmkiln.hardware.ranks import Rank
 from lmkiln.model.transformer import Transformer
+from lmkiln.optim.adamw import AdamW
 from lmkiln.optim.muon import Muon
 from lmkiln.training.config import TrainSettings
 
@@ -54,24 +55,13 @@ class Optimizer:
                 (vectors, settings.adam_lr, 0.0),
             ]
         groups.append((kinds["mix"], MIX_RATE * settings.adam_lr, 0.0))
-        self.adamw = torch.optim.AdamW(
-            [{"params": w, "peak_lr": lr, "weight_decay": d} for w, lr, d in groups if w],
-            betas=(settings.beta1, settings.beta2),
-            fused=True,
-        )
+        betas = (settings.beta1, settings.beta2)
+        self.adamw = [AdamW(weights, lr, betas, d) for weights, lr, d in groups if weights]
         self.names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
-        # AdamW would make these at its first step, too late for a checkpoint to be loaded into.
-        for weight in (weight for weights, _, _ in groups for weight in weights):
-            self.adamw.state[weight] = {
-                "step": torch.zeros((), device=rank.device),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
-            }
 
     def step(self, lr_factor: float) -> None:
-        for group in self.adamw.param_groups:
-            group["lr"] = group["peak_lr"] * lr_factor
-        self.adamw.step()
+        for group in self.adamw:
+            group.step(lr_factor)
         if self.muon:
             self.muon.step(self.lr * lr_factor)
 
@@ -79,6 +69,6 @@ class Optimizer:
         """Every tensor that it keeps, named after the weight that it belongs to."""
         velocities = self.muon.velocities if self.muon else {}
         state = {f"muon.{self.names[weight]}": tensor for weight, tensor in velocities.items()}
-        for weight, moments in self.adamw.state.items():
+        for weight, moments in (item for group in self.adamw for item in group.state.items()):
             state |= {f"adamw.{self.names[weight]}.{key}": t for key, t in moments.items()}
         return state

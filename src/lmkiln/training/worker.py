@@ -9,7 +9,7 @@ from lmkiln.errors import EXIT_REFUSED, LmkilnError, Stopped
 from lmkiln.files import write_text
 from lmkiln.hardware.memory import is_out_of_memory, limit_allocator
 from lmkiln.hardware.ranks import joined
-from lmkiln.processes import die_with_parent
+from lmkiln.processes import die_with_parent, end_quickly
 from lmkiln.training.control import STOP_SIGNALS, Control
 from lmkiln.training.job import Job
 from lmkiln.training.loop import train
@@ -46,3 +46,4 @@ def main(control: Control) -> None:
 
 if __name__ == "__main__":
     main(Control(Path(sys.argv[1])))
+    end_quickly()

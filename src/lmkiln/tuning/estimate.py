@@ -61,6 +61,8 @@ def _saved_per_token(workload: Workload, plan: Plan, item: int) -> int:
         attention += keys * item
     if plan.attention == "math":
         attention += 2 * 4 * shape.heads * shape.context
+    if plan.attention == "strips":
+        attention += item * (shape.heads * shape.context * 5 // 8 + width)
     mlp = shape.mlp_width * item * (4 if architecture.activation == "swiglu" else 2)
     return norms + attention + mlp
 

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 HALF_ONLY = ("flash", "cudnn", "varlen")  # on a GPU, these take no fp32
 CONSUMER_SHARED_MEMORY = 101_376
+STRIPS_CONTEXT = 512  # past it, their memory makes them a poor first guess
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ def options_for(
         return [pin]
 
     attention = _attention(weakest, can_compile=not no_compiler)
+    if kind == "cpu" and workload.shape.context <= STRIPS_CONTEXT:
+        attention.sort(key=lambda name: name != "strips")
     if workload.shape.architecture.documents and kind == "cuda":
         # Flash takes no mask, and varlen would wait for the device to count the documents.
         attention = [name for name in attention if name not in ("flash", "varlen")]
@@ -121,7 +124,7 @@ def _why_not_compile(machine: Machine, kind: DeviceType) -> str | None:
 
 def _attention(device: Device, *, can_compile: bool) -> list[Attention]:
     if device.type == "cpu":
-        return ["flash", "math"]
+        return ["flash", "strips", "math"]
     if device.type == "mps":
         return ["math"]
     flex: list[Attention] = ["flex", "flex-small"] if can_compile else []
