@@ -3,9 +3,8 @@
 from lmkiln.data.tokenizer import load_tokenizer
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.probe import probe
-from lmkiln.model.config import ModelConfig
+from lmkiln.model.config import ModelConfig, base_shape
 from lmkiln.pipeline import paths
-from lmkiln.pipeline.base import stored_shape
 from lmkiln.pipeline.stage import Recipe, run_stage
 from lmkiln.training.config import TrainConfig
 from lmkiln.tuning.tune import tune
@@ -18,7 +17,7 @@ def main() -> None:
         recipe.section("model", ModelConfig),
         recipe.section("train", TrainConfig),
         load_tokenizer(paths.TOKENIZER).vocab_size,
-        stored_shape(paths.BASE),
+        base_shape(paths.BASE),
     )
     tune(workload, recipe.section("hardware", HardwareConfig), probe()).write(paths.PLAN)
     workload.write(paths.WORKLOAD)

@@ -8,6 +8,8 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+from huggingface_hub import constants
+
 COMMIT = "c0ffee" + "0" * 34
 PAGE = 2
 
@@ -99,3 +101,10 @@ class Handler(BaseHTTPRequestHandler):
                 body = body[:middle] + bytes([body[middle] ^ 1]) + body[middle + 1 :]
             self.close_connection = fault == "cut"
             self.reply(206, body[:middle] if fault == "cut" else body, len(body), **span)
+
+
+def point_at(url, monkeypatch):
+    """What HF_ENDPOINT does when the client is imported."""
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)

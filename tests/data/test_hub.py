@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from huggingface_hub import constants
 
 from lmkiln.data.config import DataConfig
 from lmkiln.data.corpus import read_manifest
@@ -19,7 +18,7 @@ from lmkiln.data.hub import transfer
 from lmkiln.data.shards import open_stream, write_shards
 from lmkiln.data.sources import download
 from lmkiln.errors import LmkilnError
-from tests.data.hub import COMMIT, Hub
+from tests.data.hub import COMMIT, Hub, point_at
 from tests.helpers import Workspace, corpus_documents, free_port
 
 FINEWEB = "HuggingFaceFW/fineweb"
@@ -35,13 +34,6 @@ def parquet(texts, group=50, column="text", **options):
 
 def both(splits):
     return sorted(splits[0] + splits[1])
-
-
-def point_at(url, monkeypatch):
-    """What HF_ENDPOINT does when the client is imported."""
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    template = url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
 
 
 @pytest.fixture

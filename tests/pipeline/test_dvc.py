@@ -172,7 +172,10 @@ def test_an_archive_without_git_runs(tmp_path):
     [
         ("lmkiln.cli.main", "pydantic rich torch dvc"),
         ("stages.recipe, lmkiln.cli.setup, lmkiln.cli.run", "torch dvc"),
-        ("stages.probe, stages.tune, stages.train, stages.evaluate", "dvc prefect datasets triton"),
+        (
+            "stages.probe, stages.tune, stages.train, stages.evaluate",
+            "dvc prefect datasets pyarrow",
+        ),
     ],
 )
 def test_imports_stay_light(modules, heavy):

@@ -17,6 +17,8 @@ from lmkiln.files import read_versioned, write_text, write_versioned
 
 VERSION = 1
 INFO_FILE = "tokenizer_info.json"
+# Trained tokenizers split text as GPT-2 does, which every inference runtime can reproduce.
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 RUN_LIMIT = 2**15  # characters
 _SPACE = re.compile(r"\s")
 

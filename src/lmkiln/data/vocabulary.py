@@ -15,12 +15,17 @@ from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 from lmkiln.console import say
 from lmkiln.data.config import GPT2_VOCAB_SIZE, TokenizerConfig
 from lmkiln.data.corpus import read_groups, take
-from lmkiln.data.tokenizer import BpeTokenizer, JsonTokenizer, Tokenizer, parse_ranks, safe_pieces
+from lmkiln.data.tokenizer import (
+    GPT2_PATTERN,
+    BpeTokenizer,
+    JsonTokenizer,
+    Tokenizer,
+    parse_ranks,
+    safe_pieces,
+)
 from lmkiln.errors import LmkilnError
 from lmkiln.files import replacing_folder, sha256
 
-# Trained tokenizers split text as GPT-2 does, which every inference runtime can reproduce.
-GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 GPT2_REPOSITORY = "openai-community/gpt2"
 GPT2_FILES = {
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",

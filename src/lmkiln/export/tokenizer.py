@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from lmkiln.data.tokenizer import BpeTokenizer, Tokenizer, parse_ranks
-from lmkiln.data.vocabulary import GPT2_PATTERN
+from lmkiln.data.tokenizer import GPT2_PATTERN, BpeTokenizer, Tokenizer, parse_ranks
 from lmkiln.errors import LmkilnError
 
 END_OF_TEXT = "<|endoftext|>"

@@ -140,6 +140,11 @@ def read_shape(folder: Path) -> Shape:
     return Shape(**read_versioned(folder / "config.json", VERSION)["shape"])
 
 
+def base_shape(folder: Path) -> Shape | None:
+    """Of the starting model. A run from scratch has none."""
+    return read_shape(folder) if (folder / "config.json").exists() else None
+
+
 class ModelConfig(Config):
     arch: Arch = "modern"
     init: Source = "scratch"

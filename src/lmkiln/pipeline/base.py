@@ -9,7 +9,7 @@ from lmkiln.data.config import TokenizerConfig
 from lmkiln.data.vocabulary import existing_tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.files import replacing_folder, sha256, write_versioned
-from lmkiln.model.config import VERSION, Shape, read_shape
+from lmkiln.model.config import VERSION, Shape
 from lmkiln.pipeline.params import SHAPE_KEYS
 from lmkiln.pipeline.pretrained import model_shape, model_tokenizer, open_model
 
@@ -55,7 +55,3 @@ def store_base(claims: Mapping[str, Any], config: TokenizerConfig, root: Path, o
         tokenizer.save(new)
     digest = sha256(out / "model.safetensors")
     say(f"{claims['init']}: {count(model.shape.parameters)} parameters, hash {digest[:12]}")
-
-
-def stored_shape(folder: Path) -> Shape | None:
-    return read_shape(folder) if (folder / "config.json").exists() else None

@@ -13,7 +13,7 @@ from lmkiln.data.shards import open_stream
 from lmkiln.data.tokenizer import Tokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError, Stopped
 from lmkiln.hardware.ranks import Rank
-from lmkiln.model.config import read_shape
+from lmkiln.model.config import base_shape
 from lmkiln.model.store import load_into
 from lmkiln.model.transformer import Transformer
 from lmkiln.training.history import LogRow, diverged, finite, require_progress, why_skip
@@ -92,7 +92,7 @@ def train(
 
 
 def _starting_model(job: Job, tokenizer: Tokenizer) -> Transformer:
-    base = None if job.model.init == "scratch" else read_shape(Path(job.base))
+    base = base_shape(Path(job.base))
     model = Transformer(job.model.shape(tokenizer.vocab_size, tokenizer.end_of_text, base))
     model.initialise(job.train.seed)
     if base:
