@@ -36,7 +36,7 @@ def test_a_mask_allows_earlier_keys_in_the_window_and_the_document():
 
 
 @pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
-@pytest.mark.parametrize("name", ["flash", "math"])
+@pytest.mark.parametrize("name", ["flash", "strips", "math"])
 def test_sdpa_agrees_with_the_reference(name, mask):
     qkv = inputs(requires_grad=True)
     got, wanted = (

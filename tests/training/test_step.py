@@ -1,5 +1,6 @@
 import copy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.ranks import Rank
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Execution, Transformer
+from lmkiln.optim import gradients
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.step import Trainer
 from tests.helpers import ARCHS, random_model
@@ -118,17 +120,52 @@ def test_the_124m_forward_and_backward_capture_as_one_graph(arch):
 
 
 @pytest.mark.slow
-def test_compiling_changes_nothing_and_happens_once_for_uneven_micro_batches():
+def test_compiling_changes_nothing_and_happens_once_as_batches_rates_and_windows_move():
     from torch._dynamo.utils import counters
 
     torch.compiler.reset()
     counters.clear()
-    model, data = random_model("modern", layers=3), batch()
+    model, data = random_model("speedrun", layers=3), batch()
     eager = trainer_of(model)
-    compiled = trainer_of(model, micro_batch=3, compile=True, attention="flash")
+    compiled = trainer_of(model, micro_batch=3, compile=True, attention="strips")
     for factor in (1.0, 0.5):
+        for trainer in (eager, compiled):
+            trainer.model.windows = model.shape.windows(factor)
         results = [trainer.backward(*data) for trainer in (eager, compiled)]
         assert results[1] == pytest.approx(results[0], rel=1e-4)
         for trainer in (eager, compiled):
             trainer.update(results[0][1], factor)
-    assert counters["stats"]["unique_graphs"] == 2  # one block, and the loss rows
+    assert counters["stats"]["unique_graphs"] == 1  # one block serves every layer
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_only_the_loss_and_norm_are_ever_read_from_the_device(arch):
+    """A tensor on `meta` has no values, so any other wait for the device would raise."""
+    config = ModelConfig(arch=arch, context=32)
+    plan, rank = Plan(micro_batch=3, precision="bf16"), Rank(torch.device("meta"))
+    trainer = Trainer(Transformer(config.shape(300)), TrainConfig().resolved(config), plan, rank)
+    inputs, targets = (part.to("meta") for part in batch())
+    trainer.accumulate(inputs, targets, last=True)
+    trainer.optimizer.muon.step(0.01)
+    with pytest.raises(NotImplementedError, match="meta tensor") as read:
+        trainer.backward(inputs, targets)
+    assert read.traceback[-1].name == "loss_and_norm"
+
+
+def test_gradients_are_sent_once_a_step_while_the_last_backward_pass_runs(monkeypatch):
+    sent = []
+
+    def all_reduce(bucket, async_op):
+        sent.append((bucket.clone(), torch._C._current_graph_task_id() != -1))
+        return SimpleNamespace(wait=lambda: None)
+
+    monkeypatch.setattr(gradients, "BUCKET_ROWS", 16)
+    monkeypatch.setattr(
+        gradients, "dist", SimpleNamespace(all_reduce=all_reduce, is_initialized=lambda: True)
+    )
+    trainer = trainer_of(random_model("modern"), micro_batch=3)
+    trainer.rank = Rank(torch.device("cpu"), 0, world_size=2)
+    trainer.backward(*batch())
+    buckets, during_backward = zip(*sent, strict=True)
+    assert len(buckets) > 3 and all(during_backward)
+    assert torch.equal(torch.cat(buckets[::-1]), trainer.gradients.buffer)

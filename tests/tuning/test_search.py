@@ -7,6 +7,10 @@ from lmkiln.hardware.cards import CARDS
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.machine import AllReduce, Device
 from lmkiln.model.config import ModelConfig
+from lmkiln.pipeline.forecast import predicted_trial
+from lmkiln.pipeline.params import validate
+from lmkiln.pipeline.params_file import read_yaml
+from lmkiln.pipeline.template import template_folder
 from lmkiln.training.config import TrainConfig
 from lmkiln.tuning.estimate import predict_memory
 from lmkiln.tuning.options import options_for
@@ -149,3 +153,11 @@ def test_the_all_reduce_check_decides_how_cards_talk():
     with pytest.raises(LmkilnError, match=r"wrong sum.*hardware\.processes=1"):
         search(pair, all_reduce=AllReduce(failures=["wrong sum"]))
     assert search(pair, all_reduce=AllReduce(), processes=1).choose().processes == 1
+
+
+@pytest.mark.parametrize("card", ["4090", "4070tisuper"])
+def test_the_speedrun_preset_is_predicted_to_fit_24_and_16_gb(card):
+    params = validate(read_yaml(template_folder() / "presets/speedrun-124m.yaml"), "the preset")
+    workload = workload_of(params.model, params.train, 50_257)
+    plan = predicted_trial(workload, HardwareConfig(), CARDS[card], 1).plan
+    assert not plan.recompute and plan.attention == "flex-small"
