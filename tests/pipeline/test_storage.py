@@ -23,6 +23,8 @@ def fetched(workspace):
     return {path.name for path in (workspace.root / "artifacts").glob("**/*") if path.is_dir()}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("storage", ["s3"], indirect=True)
 def test_a_run_is_preempted_finished_elsewhere_and_evaluated_on_a_laptop(machine):
     first = machine("first")
     with first.start("lmkiln", "run") as process:

@@ -30,7 +30,7 @@ def batch():
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_an_adamw_step_is_plain_pytorchs(arch):
-    model, (inputs, targets) = random_model(arch), batch()
+    model, (inputs, targets) = random_model(arch, layers=3), batch()
     trainer = trainer_of(model, "adamw", micro_batch=3, recompute=True, attention="flash")
     mixes = [w for name, w in model.named_parameters() if name.endswith("_mix")]
     vectors = [w for name, w in model.named_parameters() if w.ndim == 1 and "_mix" not in name]

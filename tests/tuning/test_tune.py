@@ -27,12 +27,12 @@ QUICK = HardwareConfig(tune_seconds=0)
 
 
 def faulty(workload, plan, reference, rank):
-    """Flash crashes; the update has no room above 4 sequences, and validation none above 2."""
+    """One kernel crashes; the update has no room above 4 sequences, and validation none above 2."""
 
     def refuse(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    if plan.attention == "flash":
+    if plan.attention == "strips":
         os.kill(os.getpid(), signal.SIGSEGV)
     if plan.micro_batch > 4:
         Optimizer.step = refuse
@@ -45,10 +45,10 @@ def test_faults_cost_one_trial_each_and_are_recorded(here, tmp_path, capsys):
     tuning = tune(WORKLOAD, QUICK.model_copy(update={"precision": "fp32"}), here, faulty)
     tried = [t for t in tuning.trials if t.verdict != "skipped"]
     assert [(t.plan.attention, t.plan.micro_batch, t.verdict) for t in tried] == [
-        ("flash", 8, "failed"),
-        ("math", 8, "out of memory"),
-        ("math", 4, "out of memory"),
-        ("math", 2, "chosen"),
+        ("strips", 8, "failed"),
+        ("flash", 8, "out of memory"),
+        ("flash", 4, "out of memory"),
+        ("flash", 2, "chosen"),
     ]
     assert tried[-1].tokens_per_second > 0 and tried[-1].memory_bytes > 0 and tried[-1].error < 1e-4
     assert "failed: crashed with SIGSEGV" in capsys.readouterr().out

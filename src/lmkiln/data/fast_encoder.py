@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lmkiln.console import warn
-from lmkiln.data.tokenizer import BpeTokenizer, Encoded, Tokenizer, safe_pieces
-from lmkiln.data.vocabulary import GPT2_PATTERN
+from lmkiln.data.tokenizer import GPT2_PATTERN, BpeTokenizer, Encoded, Tokenizer, safe_pieces
 
 AWKWARD = "It's  <|endoftext|> naïve 日本語 🙂\r\n\n   1234567 we'LL\t\xa0_end "
 CHECKED_CHARACTERS = 20_000  # of each group

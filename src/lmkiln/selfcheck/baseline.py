@@ -61,4 +61,4 @@ def baseline_tokens_per_second(workload: Workload, plan: Plan, rank: Rank) -> fl
         baseline.step(inputs, targets, 1e-4)
 
     step()
-    return inputs.numel() / seconds_each(step, rank, budget=1.0)
+    return sequences * shape.context / seconds_each(step, rank, budget=1.0)
