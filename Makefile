@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 CONSTRAINTS ?= $(shell $(PYTHON) -I src/lmkiln/hardware/nvidia.py)
 UV = $(or $(shell command -v uv),.tools/bin/uv)
 
-.PHONY: setup run test test-all test-core lint bench gpu-check docker-check constraints uv programs
+.PHONY: setup run test test-all test-long test-core lint bench gpu-check docker-check constraints uv programs
 
 setup: $(VENV)/$(CONSTRAINTS)
 
@@ -29,8 +29,12 @@ test: setup
 
 # The slow checks: other programs, other installs, and compilation.
 test-all: test programs
-	UV="$(UV)" PATH="$$PATH:$(abspath .tools/programs/bin)" "$(BIN)/pytest" -n 2 -m slow
+	UV="$(abspath $(UV))" PATH="$$PATH:$(abspath .tools/programs/bin)" "$(BIN)/pytest" -n 2 -m "slow and not long"
 	$(MAKE) test-core VENV=.venv-cuda12 CONSTRAINTS=constraints-cuda12.txt
+
+# More ways of interrupting whole runs. They are left out of CI, to keep it within 40 minutes.
+test-long: setup
+	"$(BIN)/pytest" -n 2 -m long
 
 # An S3 server and llama.cpp, for the tests. With no conda to fetch them, those tests are skipped.
 CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)

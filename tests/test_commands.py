@@ -27,7 +27,7 @@ def test_the_gpu_check_passes_at_small_size_without_dvc(tmp_path):
     subprocess.run(command, cwd=tmp_path, check=True)
     report = json.loads((tmp_path / "gpu-check.json").read_text())
     assert report["failures"] == []
-    assert [row["verdict"] for row in report["kernels"]] == ["right"] * 5
+    assert [row["verdict"] for row in report["kernels"]] == ["right"] * 7
     assert len({run["plan"]["micro_batch"] for run in report["runs"].values()}) == 3
     assert report["comparison"]["largest_loss_gap"] < 1e-3
     assert report["comparison"]["baseline_tokens_per_second"] > 0

@@ -138,6 +138,7 @@ def test_the_journal_has_the_run_and_gives_its_model_back(workspace):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_sweep_passes_a_failed_point_and_goes_on_after_a_stop(workspace):
     before = (workspace.root / "params.yaml").read_bytes(), workspace.weights()
     sweep = ("sweep", "model.heads=3,2,4")

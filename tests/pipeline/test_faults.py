@@ -54,6 +54,7 @@ def training(workspace, *arguments, past=0):
     wait_until(lambda: not any(map(is_alive, everyone)), "every process to end")
 
 
+@pytest.mark.slow
 def test_a_signal_or_a_killed_dvc_loses_no_step(prepared, undisturbed, tmp_path):
     workspace = copy_of(prepared, tmp_path / "w")
     with training(workspace) as (process, members):
@@ -84,6 +85,7 @@ def test_a_signal_or_a_killed_dvc_loses_no_step(prepared, undisturbed, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_every_other_way_of_stopping_saves_and_leaves_nothing(prepared, undisturbed, tmp_path):
     workspace, step = copy_of(prepared, tmp_path / "w"), 0
     for name, number in (
@@ -122,6 +124,7 @@ def test_a_dead_or_hung_rank_restarts_a_bounded_number_of_times(prepared, undist
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_new_recipe_starts_anew_and_new_code_adopts_only_when_told(prepared, tmp_path):
     shutil.copytree(LIBRARY / "lmkiln", tmp_path / "lmkiln")
     workspace = copy_of(prepared, tmp_path / "w", PYTHONPATH=str(tmp_path))
@@ -153,6 +156,7 @@ def test_a_new_recipe_starts_anew_and_new_code_adopts_only_when_told(prepared, t
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_experiment_in_a_passing_copy_resumes(prepared, tmp_path):
     workspace = copy_of(prepared, tmp_path / "w")
     workspace.call("git", "commit", "-qam", "Shrink the model")

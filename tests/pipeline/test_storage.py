@@ -52,6 +52,7 @@ def test_a_run_is_preempted_finished_elsewhere_and_evaluated_on_a_laptop(machine
 
 @pytest.mark.slow
 @pytest.mark.parametrize("storage", ["folder"], indirect=True)
+@pytest.mark.long
 def test_outages_corruption_reruns_and_plain_dvc(machine, storage, tmp_path):
     first = machine("first", "checkpoint.every_seconds=0.1")
     with storage.outage():

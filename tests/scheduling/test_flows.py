@@ -184,6 +184,8 @@ def test_a_sweep_on_two_workers_with_a_workspace_each(served, tmp_path):
             "LMKILN_CACHE": cache,
         }
         machines.append(Workspace.create(tmp_path / name, **variables))
+        graph = machines[-1].root / "dvc.yaml"
+        graph.write_text(graph.read_text().partition("\n  evaluate:")[0])  # the rest adds only time
         machines[-1].lmkiln("remote", str(tmp_path / "storage"))
     one, two, laptop = machines
     laptop.set("model.width=48")

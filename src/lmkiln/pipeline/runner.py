@@ -173,7 +173,8 @@ class Runner:
             if pending := results.unpublished(self.root, remote, stage, self._settled[stage]):
                 say(f"Pushing {stage}.")
                 # No machine takes another's plan, but a plain `dvc pull` fails without it.
-                plan = ["tune"] if stage == "train" and str(paths.PLAN) in self._present else []
+                tuned = "tune" in results.read_lock(self.root) and (self.root / paths.PLAN).exists()
+                plan = ["tune"] if stage == "train" and tuned else []
                 dvc.ask(self.root, "push", "--run-cache", stage, *plan)
                 for path in pending:
                     results.publish(remote, path)
