@@ -54,9 +54,9 @@ class Muon:
             grads = [_gradient(matrix) for matrix in batch]
             velocities = [self.velocities[matrix] for matrix in batch]
             torch._foreach_lerp_(velocities, grads, 1 - self.momentum)
-            nesterov = torch._foreach_lerp(grads, velocities, self.momentum)
+            pairs = zip(grads, velocities, strict=True)
+            nesterov = (grad.lerp(velocity, self.momentum) for grad, velocity in pairs)
             stacked = torch.stack([whole(matrix.to(self.dtype)) for matrix in nesterov])
-            del nesterov
             # In fp32 and contiguous, as the batched add wants.
             updates = self._orthogonalise_together(stacked).contiguous().float()
             weights = [local(matrix) for matrix in batch]
