@@ -41,8 +41,8 @@ def main() -> None:
             deployment = log.read_text().split("/deployment/")[1].split()[0]
             api = httpx.Client(base_url=f"http://127.0.0.1:{PORT}/api", trust_env=False, timeout=60)
             for _ in range(3):
+                time.sleep(10)  # until the server has settled, and the last run's process gone
                 say(f"a cached flow run: {seconds_of_a_run(api, deployment):.1f} s")
-                time.sleep(5)  # until its process has gone
         finally:
             served.terminate()
             served.wait()

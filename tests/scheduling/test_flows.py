@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from contextlib import contextmanager
 
 import httpx
@@ -31,7 +32,15 @@ class Served:
         )
 
     def post(self, path, **body):
-        return self.api.post(path, json=body).raise_for_status().json()
+        return self.call("POST", path, json=body).json()
+
+    def call(self, method, path, **options):
+        """The server answers 503 while its SQLite file is locked, and its own client retries."""
+        for _ in range(20):
+            if (response := self.api.request(method, path, **options)).status_code != 503:
+                break
+            time.sleep(1)
+        return response.raise_for_status()
 
     def start(self, **parameters):
         return self.post(f"/deployments/{self.deployment}/create_flow_run", parameters=parameters)[
@@ -39,7 +48,7 @@ class Served:
         ]
 
     def state(self, run):
-        return self.api.get(f"/flow_runs/{run}").json()["state"]
+        return self.call("GET", f"/flow_runs/{run}").json()["state"]
 
     def end_of(self, run):
         final = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
@@ -88,8 +97,8 @@ def served(tmp_path_factory):
         made.first = wait_until(
             lambda: made.post("/flow_runs/filter", **filters), "cron", every=0.5
         )[0]
-        for schedule in made.api.get(f"/deployments/{made.deployment}/schedules").json():
-            made.api.delete(f"/deployments/{made.deployment}/schedules/{schedule['id']}")
+        for schedule in made.call("GET", f"/deployments/{made.deployment}/schedules").json():
+            made.call("DELETE", f"/deployments/{made.deployment}/schedules/{schedule['id']}")
         yield made
 
 

@@ -19,8 +19,8 @@ from lmkiln.errors import LmkilnError
 
 RECORD = "record.json"
 
-# It says so whenever one process writes, which here is the intent.
 warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.10 warns of itself
+# It says so whenever one process writes, which here is the intent.
 warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
 
 

@@ -46,8 +46,8 @@ Skipped steps: {{ training.skipped_steps }}.</p>
 <p class="sample"><b>{{ sample.prompt | printable }}</b>{{ sample.text | printable }}</p>
 {% endfor %}
 <h2>Machines and plans</h2>
-<p>A plan wins by the shortest time for the whole run, compilation included, among those that
-fit in memory and agree with the reference.</p>
+<p>Of the trials that fit in memory and agree with the reference, the fastest wins. Within 3%, the
+likelier or leaner plan is kept.</p>
 {% for stint, last in stints -%}
 <h3>Steps {{ stint.from_step + 1 }} to {{ last }}: {{ stint.machine }}
 {%- if stint.nodes > 1 %}, {{ stint.nodes }} nodes{% endif %}</h3>

@@ -8,10 +8,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Literal, TypeVar
+from unittest import mock
 
 from lmkiln.hardware.memory import is_out_of_memory
 from lmkiln.hardware.plan import Plan
@@ -37,6 +39,9 @@ def run_isolated(work: Callable[[Rank], T], plan: Plan, deadline: float) -> list
     server.set_forkserver_preload(["__main__", __name__, "torch._dynamo"])
     context = server if forking else multiprocessing.get_context("spawn")
 
+    # Trials are killed, so the tracker cleans up after them. It would warn each time that it does.
+    with mock.patch.dict(os.environ, PYTHONWARNINGS="ignore:resource_tracker"):
+        resource_tracker.ensure_running()
     children: dict[Connection, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
         try:

@@ -28,6 +28,7 @@ class Runner:
         self._offline = False
         self._settled: dict[str, str] = {}  # stages whose lock entry is current, and their keys
         self._present: set[str] = set()  # outputs known to be in the workspace
+        self._sound: dict[str, results.Entry] | None = None  # entries whose outputs were here
         self._unpushed: list[str] = []
         self._params = load_params(root)
         if inputs.has_local_sources(self._params, root):
@@ -133,7 +134,8 @@ class Runner:
         if not (missing := [path for path in outputs if path not in self._present]):
             return
         try:
-            self._checkout(missing)
+            if not self._in_place(stage):
+                self._checkout(missing)
         except LmkilnError as error:
             problem = f"Cannot get {', '.join(missing)}: {without_secrets(str(error))}"
             if stage == "train":
@@ -144,6 +146,20 @@ class Runner:
             warn(f"{problem}\nRunning {stage} here instead.")
             self._execute(stage, "--force")
         self._present.update(missing)
+
+    def _in_place(self, stage: str) -> bool:
+        """One `dvc status` answers for every stage, where a checkout of each takes a second."""
+        if not all((self.root / path).exists() for path in self.graph[stage].outs):
+            return False
+        lock = results.read_lock(self.root)
+        if self._sound is None:
+            changes = dvc.status(self.root)
+            self._sound = {
+                name: entry
+                for name, entry in lock.items()
+                if not any("changed outs" in change for change in changes.get(name, []))
+            }
+        return self._sound.get(stage) == lock[stage]
 
     def _checkout(self, outputs: list[str]) -> None:
         with suppress(LmkilnError):
