@@ -90,7 +90,9 @@ def loader(folder: Path) -> None:
     manifest = {"tokenizer": "", "text_bytes": None, "shards": names}
     write_versioned(folder / "manifest.json", shards.VERSION, manifest)
     started = time.perf_counter()
-    order = DataOrder(shards.open_stream(folder, ""), context=1024, sequences=512, seed=0)
+    order = DataOrder(
+        shards.open_stream(folder, "", scattered=True), context=1024, sequences=512, seed=0
+    )
     order.read(15_000, range(512))
     opened = time.perf_counter()
     for step in range(100):

@@ -7,7 +7,7 @@ from lmkiln.model.config import ModelConfig, base_shape
 from lmkiln.pipeline import paths
 from lmkiln.pipeline.stage import Recipe, run_stage
 from lmkiln.training.config import TrainConfig
-from lmkiln.tuning.tune import tune
+from lmkiln.tuning.tune import stored_tuning, tune
 from lmkiln.tuning.workload import workload_of
 
 
@@ -19,7 +19,9 @@ def main() -> None:
         load_tokenizer(paths.TOKENIZER).vocab_size,
         base_shape(paths.BASE),
     )
-    tune(workload, recipe.section("hardware", HardwareConfig), probe()).write(paths.PLAN)
+    work = (workload, recipe.section("hardware", HardwareConfig), probe())
+    (stored_tuning(paths.PLANNED, *work) or tune(*work)).write(paths.PLAN)
+    paths.PLANNED.unlink(missing_ok=True)
     workload.write(paths.WORKLOAD)
 
 

@@ -18,6 +18,7 @@ def test_doctor_and_plan_measure_without_downloading(tmp_path):
     output = workspace.lmkiln("plan", "--price", "2")
     assert "Measured on this machine" in output and re.search(r"epochs +5\.12", output)
     assert not (workspace.root / "artifacts").exists()
+    assert "trying" in output and "trying" not in workspace.lmkiln("run", "tune")
 
 
 def test_the_gpu_check_passes_at_small_size_without_dvc(tmp_path):

@@ -11,11 +11,11 @@ from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.discovery import discover
 from lmkiln.hardware.machine import Device, Probe, Speed
 from lmkiln.model.config import ModelConfig
-from lmkiln.pipeline import forecast
+from lmkiln.pipeline import forecast, paths
 from lmkiln.pipeline.params_file import load_params
 from lmkiln.pipeline.workspace import find_workspace
 from lmkiln.training.config import TrainConfig
-from lmkiln.tuning.tune import tune
+from lmkiln.tuning.tune import stored_tuning, tune
 from lmkiln.tuning.workload import workload_of
 
 
@@ -87,7 +87,9 @@ def plan(card: str | None, cards: int, price: float | None) -> None:
     workload = forecast.planned_workload(params, root)
     needs = forecast.storage(params.data, workload, root)
     if card is None:
-        tuning = tune(workload, params.hardware, probe.probe())
+        work = (workload, params.hardware, probe.probe())
+        if (tuning := stored_tuning(root / paths.PLAN, *work)) is None:
+            (tuning := tune(*work)).write(root / paths.PLANNED)
         chosen = tuning.require_plan()
         trial = next(trial for trial in tuning.trials if trial.plan == chosen)
         say("\nMeasured on this machine:")

@@ -1,6 +1,7 @@
 """Tokens on disk, in llm.c's format: a header of 256 int32, then the ids."""
 
 import hashlib
+import mmap
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
@@ -68,7 +69,7 @@ def _regroup(pieces: Iterable[Ids], length: int, dtype: np.dtype[Any]) -> Iterat
         yield buffer[:filled]
 
 
-def open_shard(path: Path, name: str | None = None) -> Ids:
+def open_shard(path: Path, name: str | None = None, *, scattered: bool = False) -> Ids:
     """Map a shard's ids into memory, after checking its header against its length."""
     name = name or str(path)
     if not path.is_file() or (n_bytes := path.stat().st_size) < HEADER_BYTES:
@@ -84,7 +85,11 @@ def open_shard(path: Path, name: str | None = None) -> Ids:
             f"{name} is damaged: its header counts {length:,} tokens, "
             f"and it holds {(n_bytes - HEADER_BYTES) // dtype.itemsize:,}."
         )
-    return np.asarray(np.memmap(path, np.uint8, "r"))[HEADER_BYTES:].view(dtype)
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if scattered:  # or else the system reads far around every window
+        mapped.madvise(mmap.MADV_RANDOM)
+    return np.frombuffer(mapped, dtype, offset=HEADER_BYTES)
 
 
 class TokenStream:
@@ -107,7 +112,8 @@ class TokenStream:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def open_stream(folder: Path, tokenizer_hash: str) -> TokenStream:
+def open_stream(folder: Path, tokenizer_hash: str, *, scattered: bool = False) -> TokenStream:
+    """`scattered` is for reading in training's order."""
     manifest = read_versioned(folder / "manifest.json", VERSION)
     if manifest["tokenizer"] != tokenizer_hash:
         raise LmkilnError(
@@ -115,5 +121,6 @@ def open_stream(folder: Path, tokenizer_hash: str) -> TokenStream:
             f"({manifest['tokenizer'][:12]}, not {tokenizer_hash[:12]}). `lmkiln run` remakes them."
         )
     return TokenStream(
-        (open_shard(folder / name) for name in manifest["shards"]), manifest["text_bytes"]
+        (open_shard(folder / name, scattered=scattered) for name in manifest["shards"]),
+        manifest["text_bytes"],
     )

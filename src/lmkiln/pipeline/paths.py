@@ -31,5 +31,6 @@ RESULTS = STATE / "results"
 DOWNLOADS = STATE / "downloads"
 SOURCES = STATE / "sources"
 PAST_RECIPES = STATE / "recipes"
+PLANNED = STATE / "planned.json"  # the trials of `lmkiln plan`, which the next tune takes over
 SCRATCH = STATE / "scratch"
 LOGS = STATE / "logs"

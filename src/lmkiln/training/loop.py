@@ -31,7 +31,7 @@ def train(
 ) -> None:
     settings, context = job.train, job.model.context
     tokenizer = load_tokenizer(Path(job.tokenizer))
-    stream = open_stream(Path(job.train_shards), tokenizer.hash)
+    stream = open_stream(Path(job.train_shards), tokenizer.hash, scattered=True)
     val_stream = open_stream(Path(job.val_shards), tokenizer.hash)
     order = DataOrder(stream, context, settings.batch_tokens // context, settings.seed)
     if len(val_stream) < 2:

@@ -78,13 +78,22 @@ def tune(workload: Workload, pins: HardwareConfig, probe: Probe, work: Measure =
     )
 
 
-def current_tuning(path: Path, workload: Workload, pins: HardwareConfig, probe: Probe) -> Tuning:
-    """The tuning in `path` if it was made here for this work, or else a new one."""
+def stored_tuning(
+    path: Path, workload: Workload, pins: HardwareConfig, probe: Probe
+) -> Tuning | None:
+    """The tuning in `path`, if it was made here for this work."""
     with suppress(LmkilnError):
         stored = read_tuning(path)
         made_for = (probe.machine.fingerprint, _request(workload, pins))
         if stored.plan and (stored.fingerprint, stored.request) == made_for:
+            say(f"Using the trials in {path}.")
             return stored
+    return None
+
+
+def current_tuning(path: Path, workload: Workload, pins: HardwareConfig, probe: Probe) -> Tuning:
+    if stored := stored_tuning(path, workload, pins, probe):
+        return stored
     say(f"{path} holds no plan for this machine and these settings. Tuning again.")
     return tune(workload, pins, probe)
 
