@@ -163,3 +163,13 @@ def test_ruined_weights_stop_the_run_and_never_reach_a_checkpoint(damage, new_jo
         train(job.model_copy(update={"checkpoint": CheckpointConfig(every_seconds=0)}), CPU)
     assert saved_steps(job) == [6, 5, 4]
     assert not (root / "artifacts/model").exists()
+
+
+def test_a_checkpoint_of_several_files_loads_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "FILE_BYTES", 40)
+    tensors = {name: torch.arange(n) + 0.5 for name, n in {"a": 20, "b": 4, "c": 6, "d": 1}.items()}
+    storage.save(storage.Snapshot(1, tensors, {}), tmp_path, keep=1)
+    saved = folder.newest_sound(tmp_path)
+    assert len(list(saved.glob("*.safetensors"))) == 3
+    storage.load(saved, loaded := {name: torch.zeros_like(t) for name, t in tensors.items()})
+    torch.testing.assert_close(loaded, tensors, rtol=0, atol=0)

@@ -18,6 +18,7 @@ from lmkiln.console import warn
 from lmkiln.errors import LmkilnError
 
 RECORD = "record.json"
+FILE_BYTES = 2**24
 
 warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.10 warns of itself
 # It says so whenever one process writes, which here is the intent.
@@ -40,7 +41,7 @@ def save(snapshot: Snapshot, run: Path, keep: int) -> None:
     from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter
 
     with staging(run) as folder:
-        writer = HuggingFaceStorageWriter(str(folder))
+        writer = HuggingFaceStorageWriter(str(folder), _file_numbers(snapshot.tensors))
         try:
             state_dict_saver.save(snapshot.tensors, storage_writer=writer, no_dist=True)
         except CheckpointException as error:  # not an Exception; the cause is inside
@@ -48,6 +49,16 @@ def save(snapshot: Snapshot, run: Path, keep: int) -> None:
         (folder / RECORD).write_text(json.dumps(snapshot.record), encoding="utf-8")
         seal(folder, snapshot.step)
     prune(run, keep)
+
+
+def _file_numbers(tensors: dict[str, Tensor]) -> dict[str, int]:
+    """The writer builds each file in memory, holding the interpreter's lock, so they are small."""
+    numbers, number, filled = {}, 1, 0
+    for name, tensor in tensors.items():
+        if filled and filled + tensor.nbytes > FILE_BYTES:
+            number, filled = number + 1, 0
+        numbers[name], filled = number, filled + tensor.nbytes
+    return numbers
 
 
 def load(folder: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
