@@ -16,7 +16,13 @@ class Report(Protocol):
 def say(text: str = "") -> None:
     """Never fails: a closed terminal must not keep a run from saving."""
     with suppress(OSError):
-        print(text, flush=True)
+        print(encodable(text), flush=True)
+
+
+def encodable(text: str) -> str:
+    """Escape what standard output's encoding lacks, as under a Latin-1 locale."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def warn(text: str) -> None:

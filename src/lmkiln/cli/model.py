@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lmkiln.console import printable, say, warn
+from lmkiln.console import encodable, printable, say, warn
 from lmkiln.data.task_items import parse_sources
 from lmkiln.data.tasks import load_task
 from lmkiln.data.tokenizer import Tokenizer
@@ -84,7 +84,7 @@ def generate(
             warn(completion.cut_notice)
     try:
         for text in completion:
-            print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+            print(encodable(printable(text) if sys.stdout.isatty() else text), end="", flush=True)
         print(flush=True)
     except BrokenPipeError:  # the reader has had enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -122,7 +122,7 @@ def allow_missing_git(root: Path) -> None:
     """A downloaded archive has no repository, and DVC must be told to do without."""
     local = root / ".dvc/config.local"
     in_git = any((folder / ".git").exists() for folder in (root, *root.parents))
-    told = local.exists() and "no_scm" in local.read_text()
+    told = local.exists() and b"no_scm" in local.read_bytes()
     if not in_git and not told:
         ask(root, "config", "--local", "core.no_scm", "true")
     elif in_git and told:

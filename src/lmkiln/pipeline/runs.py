@@ -46,7 +46,7 @@ def home(root: Path) -> Path:
 
 def run_name(settings: Mapping[str, Any], code: Mapping[str, str], root: Path) -> str:
     data = [
-        (root / shards / "manifest.json").read_text()
+        (root / shards / "manifest.json").read_text(encoding="utf-8")
         for shards in (paths.TRAIN_SHARDS, paths.VAL_SHARDS)
     ]
     if (weights := root / paths.BASE / "model.safetensors").exists():
