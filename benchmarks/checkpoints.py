@@ -22,7 +22,7 @@ from lmkiln.training.history import LogRow
 from lmkiln.training.resume import Checkpoints
 from lmkiln.training.step import Trainer
 
-ROUNDS, STEPS = 3, 4
+ROUNDS, STEPS = 6, 2
 
 
 def main() -> None:
@@ -49,7 +49,8 @@ def main() -> None:
             run.saver.wait()
             return time.perf_counter() - started
 
-        timed(saving=True, steps=1)
+        for _ in range(job.checkpoint.keep + 1):  # until each save also removes an old one
+            timed(saving=True, steps=1)
         costs = [timed(saving=True) - timed(saving=False) for _ in range(ROUNDS)]
         n_bytes = sum(tensor.nbytes for tensor in trainer.state().values())
     interval = CheckpointConfig().every_seconds

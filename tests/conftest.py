@@ -24,6 +24,12 @@ _scratch = tempfile.TemporaryDirectory(prefix="lmkiln-tests-")
 os.environ.update(LMKILN_CACHE=_scratch.name, DVC_SITE_CACHE_DIR=f"{_scratch.name}/dvc")
 
 
+def pytest_collection_modifyitems(items):
+    """Tests of whole runs go first, so that neither worker is left alone with one at the end."""
+    whole_runs = ("tests/scheduling", "tests/pipeline", "tests/test_install", "tests/test_commands")
+    items.sort(key=lambda item: not item.nodeid.startswith(whole_runs))
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     import torch
