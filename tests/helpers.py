@@ -30,6 +30,7 @@ TINY = [
     "train.tokens=5120",
     "sample.max_tokens=8",
     "hardware.tune_seconds=0",
+    "hardware.precision=fp32",  # so that tolerances hold on every CPU
 ]
 
 

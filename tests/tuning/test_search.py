@@ -59,6 +59,13 @@ def test_eight_cards_are_all_used_and_a_mac_needs_no_triton():
     assert (plan.device, plan.precision, plan.loss) == ("mps", "bf16", "torch")
 
 
+@pytest.mark.parametrize(("native", "wanted"), [(True, "bf16"), (False, "fp32")])
+def test_a_cpu_with_time_for_one_trial_spends_it_on_its_fastest_precision(native, wanted):
+    cpu = RTX.cpu.model_copy(update={"native_bf16": native})
+    machine = RTX.model_copy(update={"accelerators": [], "cpu": cpu})
+    assert search(machine, tune_seconds=0).choose().precision == wanted
+
+
 def test_memory_shrinks_the_micro_batch_then_recomputes_then_gives_up():
     plan = search(fault=lambda p: p.micro_batch > 6 and "out of memory").choose()
     assert (plan.micro_batch, plan.recompute) == (4, False)

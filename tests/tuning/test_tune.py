@@ -57,14 +57,15 @@ def test_faults_cost_one_trial_each_and_are_recorded(here, tmp_path, capsys):
 
 
 def test_memory_gb_is_honoured_on_a_cpu_with_several_processes(here):
-    tuning = tune(WORKLOAD, HardwareConfig(tune_seconds=0, memory_gb=0.005, processes=2), here)
+    pins = HardwareConfig(tune_seconds=0, precision="fp32", memory_gb=0.005, processes=2)
+    tuning = tune(WORKLOAD, pins, here)
     (chosen,) = (t for t in tuning.trials if t.verdict == "chosen")
     assert chosen.plan.micro_batch < 4
     assert chosen.memory_bytes <= 0.005 * 2**30
 
 
 def test_a_sharded_plan_is_checked_and_weighed_like_any_other(here):
-    pins = HardwareConfig(tune_seconds=0, shard=True, processes=3, micro_batch=2)
+    pins = HardwareConfig(tune_seconds=0, precision="fp32", shard=True, processes=3, micro_batch=2)
     trial = tune(WORKLOAD, pins, here).trials[0]
     assert (trial.verdict, trial.plan.shard) == ("chosen", True)
     assert trial.error < 1e-4

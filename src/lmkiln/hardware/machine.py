@@ -24,9 +24,9 @@ class Device(Config):
     @property
     def precisions(self) -> list[Precision]:
         """Those that the hardware itself has, the likely fastest first."""
-        if self.type == "cpu":
-            return ["fp32", "bf16"] if self.native_bf16 else ["fp32"]
-        return ["bf16" if self.native_bf16 else "fp16", "fp32"]
+        if self.native_bf16:
+            return ["bf16", "fp32"]
+        return ["fp32"] if self.type == "cpu" else ["fp16", "fp32"]
 
 
 class Machine(Config):
