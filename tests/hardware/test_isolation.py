@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
@@ -7,7 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lmkiln.hardware.isolation import Failure, run_isolated
+from lmkiln.hardware.isolation import Failure, bytes_spared, run_isolated
+from lmkiln.hardware.memory import process_peak_bytes
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import check_all_reduce, probe, timed_all_reduce
 
@@ -72,3 +75,16 @@ def test_a_hung_all_reduce_is_retried_without_peer_to_peer():
 def test_the_ceiling_is_measured_once_for_a_machine(here):
     assert here.matmul_ceiling("cpu", "fp32", 2) == here.cpu.matmul_flops["fp32"] > 0
     assert probe() == here
+
+
+def weigh(rank):
+    return process_peak_bytes(rank.device) + bytes_spared(Plan())
+
+
+def test_isolated_work_weighs_what_a_fresh_process_does():
+    code = (
+        "import torch, torch._dynamo, pytest, lmkiln.hardware.memory as memory;"
+        "print(memory.process_peak_bytes(torch.device('cpu')))"
+    )
+    fresh = int(subprocess.check_output([sys.executable, "-c", code]))
+    assert run_isolated(weigh, Plan(), 120)[0] == pytest.approx(fresh, rel=0.15)

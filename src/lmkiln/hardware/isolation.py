@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Literal, TypeVar
 from unittest import mock
 
+import psutil
+
 from lmkiln.hardware.memory import is_out_of_memory
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.ranks import Rank, joined
@@ -33,11 +35,9 @@ class Failure(Exception):
 
 def run_isolated(work: Callable[[Rank], T], plan: Plan, deadline: float) -> list[T]:
     """Every rank's result, or the first `Failure`. `work` must pickle; no process survives."""
-    # Forking from a server that has imported torch saves seconds, but no GPU driver survives it.
-    forking = plan.device == "cpu" and sys.platform == "linux"
     server = multiprocessing.get_context("forkserver")
     server.set_forkserver_preload(["__main__", __name__, "torch._dynamo"])
-    context = server if forking else multiprocessing.get_context("spawn")
+    context = server if _forks(plan) else multiprocessing.get_context("spawn")
 
     # Trials are killed, so the tracker cleans up after them. It would warn each time that it does.
     with mock.patch.dict(os.environ, PYTHONWARNINGS="ignore:resource_tracker"):
@@ -59,6 +59,25 @@ def run_isolated(work: Callable[[Rank], T], plan: Plan, deadline: float) -> list
                 process.kill()
                 process.join()
                 reader.close()
+
+
+def _forks(plan: Plan) -> bool:
+    """Forking from a server that has imported torch saves seconds. No GPU driver survives it."""
+    return plan.device == "cpu" and sys.platform == "linux"
+
+
+def bytes_spared(plan: Plan) -> int:
+    """From within isolated work: what a process that imported torch itself would also hold.
+
+    A forked process is not charged for the pages of libraries that only the import touched.
+    """
+    if not _forks(plan):
+        return 0
+    mine, server = (
+        {area.path: area.rss for area in psutil.Process(pid).memory_maps() if area.path[0] == "/"}
+        for pid in (os.getpid(), os.getppid())
+    )
+    return sum(max(0, n_bytes - mine.get(path, 0)) for path, n_bytes in server.items())
 
 
 def _collect(children: dict[Connection, BaseProcess], deadline: float, output: Path) -> list[T]:

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from lmkiln.config import Config
 from lmkiln.console import size
 from lmkiln.data.shards import TokenStream
-from lmkiln.hardware.isolation import Failure, FailureKind, run_isolated
+from lmkiln.hardware.isolation import Failure, FailureKind, bytes_spared, run_isolated
 from lmkiln.hardware.memory import free_bytes, limit_allocator, peak_bytes, process_peak_bytes
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.ranks import Rank
@@ -55,6 +55,7 @@ def measure(workload: Workload, plan: Plan, reference: Path, rank: Rank) -> Tria
     trial = _time_step(workload, plan, rank)
     if (used := trial.memory_bytes or 0) > limit:
         raise Failure("out of memory", f"needs {size(used)} of {size(limit)}")
+    trial = trial.but(process_memory_bytes=(trial.process_memory_bytes or 0) + bytes_spared(plan))
     gc.collect()
     return trial.but(error=verify(workload, plan, rank, load_file(reference)))
 
