@@ -120,7 +120,7 @@ def main() -> int:
     for name, during in sorted({(outcome.signal, outcome.during) for outcome in outcomes}):
         alike = [o for o in outcomes if (o.signal, o.during) == (name, during)]
         say(
-            f"{name} during {during}s: {sum(o.same_weights for o in alike)} of {len(alike)} the same; "
+            f"{name}, {during}: {sum(o.same_weights for o in alike)} of {len(alike)} the same; "
             f"most lost: {max(o.lost_steps for o in alike)} steps, "
             f"{max(o.lost_seconds for o in alike):.2f} s"
         )
