@@ -10,9 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lmkiln.config import Auto
 from lmkiln.console import say
 from lmkiln.errors import LmkilnError
-from lmkiln.hardware.config import HardwareConfig
+from lmkiln.hardware.config import HardwareConfig, Precision
 from lmkiln.hardware.isolation import Failure, run_isolated
 from lmkiln.hardware.machine import Probe
 from lmkiln.hardware.plan import Plan
@@ -42,6 +43,7 @@ class Size:
     memory_gb: tuple[float, ...]
     tune_seconds: float
     compile: bool
+    precision: Auto | Precision = "auto"
 
     @property
     def workload(self) -> Workload:
@@ -63,6 +65,7 @@ SMALL = Size(
     memory_gb=(0.012, 0.006),
     tune_seconds=0,
     compile=False,
+    precision="fp32",  # in which each of those bounds forces a smaller micro-batch
 )
 
 
@@ -85,10 +88,14 @@ def run_checks(size: Size, probe: Probe, seconds: float) -> dict[str, Any]:
             failures.append(f"{name}: {error.reason if isinstance(error, Failure) else error}")
             return None
 
-    options = options_for(workload, HardwareConfig(processes=1), probe.machine)
+    options = options_for(
+        workload, HardwareConfig(processes=1, precision=size.precision), probe.machine
+    )
     plans = [p for p in first_guesses(workload, options) if p.precision == options.precision[0]]
     pins = HardwareConfig(
-        compile=size.compile and True in options.compile, tune_seconds=size.tune_seconds
+        compile=size.compile and True in options.compile,
+        precision=size.precision,
+        tune_seconds=size.tune_seconds,
     )
     runs: dict[str, Any] = {}
     with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
