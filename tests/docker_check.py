@@ -13,9 +13,18 @@ import time
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parent.parent
+DISK_GB = 35  # vfs keeps a whole copy of the image for each container and each commit
+
+
+def ancestors(pid):
+    while pid > 1:
+        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+        yield pid
 
 
 def main(folder):
+    if (free := shutil.disk_usage(folder).free / 1e9) < DISK_GB:
+        raise SystemExit(f"This needs {DISK_GB} GB, and {folder} has {free:.0f}. Set TMPDIR.")
     os.environ.update(STORAGE_DRIVER="vfs", BUILDAH_ISOLATION="chroot")
     buildah = ["buildah", "--root", folder / "images", "--runroot", folder / "state"]
 
@@ -46,7 +55,9 @@ def main(folder):
         while not any(log.stat().st_size > 3000 for log in workspace.glob(".lmkiln/*/*/log.jsonl")):
             assert first.poll() is None, "the run ended before it trained"
             time.sleep(0.5)
-        os.kill(int((workspace / ".lmkiln-pid").read_text()), signal.SIGTERM)
+        pid = int((workspace / ".lmkiln-pid").read_text())
+        assert first.pid in ancestors(pid), "the container numbers its processes apart"
+        os.kill(pid, signal.SIGTERM)
     steps = next(workspace.glob(".lmkiln/*/*/log.jsonl")).read_text().count("\n")
     output = subprocess.check_output([*inside, *entrypoint, "run"], text=True)
     print(output)
