@@ -27,5 +27,5 @@ WORKDIR /workspace
 VOLUME /workspace
 
 # tini hands `docker stop`'s SIGTERM to lmkiln, which passes it down to the ranks.
-ENTRYPOINT ["tini", "--", "lmkiln"]
+ENTRYPOINT ["tini", "-s", "--", "lmkiln"]
 CMD ["run"]

@@ -44,6 +44,8 @@ def main(folder):
     container, workspace = call("from", "lmkiln"), folder / "workspace"
     workspace.mkdir()
     os.chown(workspace, 1000, 1000)
+    assert "/workspace" in call("inspect", "--format={{.OCIv1.Config.Volumes}}", container)
+    call("config", "--volume=/workspace-", container)  # or buildah's own would hide the host's
     inside = [*buildah, "run", f"--volume={workspace}:/workspace", container, "--"]
     entrypoint = call("inspect", "--format={{.OCIv1.Config.Entrypoint}}", container)[1:-1].split()
     assert subprocess.check_output([*inside, "id", "-u"], text=True).strip() == "1000"
