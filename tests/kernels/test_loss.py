@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lmkiln.hardware.memory import peak_bytes
-from lmkiln.kernels.loss import IGNORE, chunked_loss
+from lmkiln.kernels.loss import IGNORE, chunked_loss, reference_loss
 
 
 def case(rows=600, vocab=300, padded=320):
@@ -13,7 +13,7 @@ def case(rows=600, vocab=300, padded=320):
     return hidden, head, targets
 
 
-@pytest.mark.parametrize("softcap", [0.0, 15.0])
+@pytest.mark.parametrize("softcap", [0.0, 15.0, 100.0])
 @pytest.mark.parametrize("vocab", [300, 320])
 def test_loss_and_gradients_agree_with_plain_pytorch(softcap, vocab):
     hidden, head, targets = case(vocab=vocab)
@@ -31,6 +31,14 @@ def test_loss_and_gradients_agree_with_plain_pytorch(softcap, vocab):
     )
     with torch.no_grad():
         torch.testing.assert_close(chunked_loss(hidden, head, targets, vocab, softcap), wanted)
+
+
+@pytest.mark.parametrize("softcap", [0.0, 30.0, 100.0])
+def test_huge_logits_do_not_overflow(softcap):
+    hidden, head, targets = case()
+    got = chunked_loss(100 * hidden, head, targets, 300, softcap)
+    torch.testing.assert_close(got, reference_loss(100 * hidden, head, targets, 300, softcap))
+    assert all(grad.isfinite().all() for grad in torch.autograd.grad(got, (hidden, head)))
 
 
 def test_padding_takes_no_probability_and_no_gradient():

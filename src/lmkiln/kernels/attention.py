@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from lmkiln.kernels.strips import attend_in_strips
+
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-STRIPS = 4  # they leave out three eighths of the scores
 SDPA_BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -56,24 +57,9 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, backend: str, allowed: Tensor | None)
 
 
 def strip_attention(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None = None) -> Tensor:
-    """Plain matmuls, a strip of queries at a time, each against the keys up to its end.
-
-    It keeps the weights for the backward pass. At short contexts that beats a CPU's flash kernel.
-    """
-    shape, length = q.shape, q.size(2)
     hidden = ~(_causal(q, k) if allowed is None else allowed)
     bias = q.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
-    if allowed is not None:
-        bias = bias.expand(*shape[:2], length, length).flatten(0, 1)
-    q, k, v = (x.flatten(0, 1) for x in (q, _repeat_heads(k, q), _repeat_heads(v, q)))
-    strips, end = [], 0
-    for queries in q.chunk(STRIPS, dim=1):
-        start, end = end, end + queries.size(1)
-        scores = torch.baddbmm(
-            bias[..., start:end, :end], queries, k[:, :end].mT, alpha=shape[3] ** -0.5
-        )
-        strips.append(scores.softmax(-1) @ v[:, :end])
-    return torch.cat(strips, dim=1).view(shape)
+    return attend_in_strips(q, _repeat_heads(k, q), _repeat_heads(v, q), bias)
 
 
 def _repeat_heads(x: Tensor, q: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 IGNORE = -1  # a target that is not scored
+SAFE_SOFTCAP = 30.0  # up to here, a row's exponentials sum within fp32 with no maximum taken off
 
 # (logits [rows, padded_vocab], targets [rows], vocab_size, softcap)
 #   -> (losses [rows] in fp32, their gradient with respect to the logits)
@@ -38,23 +39,23 @@ def torch_rows(
     logits: Tensor, targets: Tensor, vocab_size: int, softcap: float
 ) -> tuple[Tensor, Tensor]:
     """The row kernel for every device. It works in place, to stay in the CPU's cache."""
-    z = logits.float()
-    if softcap:
-        # tanh(x) is 2 sigmoid(2x) - 1. Softmax ignores the shift, and sigmoid costs a third.
-        gate = z.mul_(2 / softcap).sigmoid_()
+    z, index = logits.float(), targets.clamp(min=0)[:, None]
+    # tanh(x) is 2 sigmoid(2x) - 1, and sigmoid costs a third. Softmax ignores any shift.
+    gate = z.mul_(2 / softcap).sigmoid_() if softcap else None
+    if gate is not None:
         z = gate * (2 * softcap)
     if vocab_size < z.size(1):
         z[:, vocab_size:] = -torch.inf
+    if not 0 < softcap <= SAFE_SOFTCAP:
+        z.sub_(z.amax(1, keepdim=True))
+    own = z.gather(1, index)
+    total = z.exp_().sum(1, keepdim=True)
     scored = (targets != IGNORE).float()[:, None]
-    index = targets.clamp(min=0)[:, None]
-    below_top = z.amax(1, keepdim=True) - z.gather(1, index)
-    torch.softmax(z, 1, out=z)
-    losses = below_top - z.amax(1, keepdim=True).log()  # the target's own share may underflow
-    z.scatter_add_(1, index, -scored)  # softmax minus one-hot
-    z.mul_(4 * scored if softcap else scored)
-    if softcap:
-        z.mul_(gate.addcmul_(gate, gate, value=-1))
-    return (losses * scored)[:, 0], z.to(logits.dtype)
+    z.scatter_add_(1, index, -total)  # softmax minus one-hot, times the total
+    z.mul_((4 if softcap else 1) * scored / total)
+    if gate is not None:
+        torch.ops.aten.sigmoid_backward.grad_input(z, gate, grad_input=z)
+    return ((total.log() - own) * scored)[:, 0], z.to(logits.dtype)
 
 
 def chunk_rows(device_type: str) -> int:
