@@ -2,34 +2,93 @@ import pytest
 import torch
 
 from lmkiln.optim.gradients import Gradients
-from lmkiln.optim.muon import Muon, orthogonalise
+from lmkiln.optim.muon import Muon
+from lmkiln.optim.roots import inverse_fourth_root, orthogonalise
 from lmkiln.optim.schedule import lr_factor
+from lmkiln.optim.whitened import WhitenedAdam
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_muon_agrees_with_torchs(dtype):
+def test_muon_takes_torchs_step_evened_out_between_neurons(dtype):
     start = [torch.randn(shape) for shape in ((48, 16), (48, 16), (16, 64), (32, 32))]
-    ours, theirs = ([w.clone().requires_grad_() for w in start] for _ in range(2))
+    ours, wanted = ([w.clone() for w in start] for _ in range(2))
+    steps, powers = [torch.zeros_like(w) for w in start], [0] * len(start)
     muon = Muon(ours, momentum=0.9, weight_decay=0.1, dtype=dtype)
-    reference = torch.optim.Muon(theirs, lr=0.02, momentum=0.9, weight_decay=0.1)
+    reference = torch.optim.Muon(steps, lr=0.02, momentum=0.9, weight_decay=0)
     for _ in range(5):
-        for a, b in zip(ours, theirs, strict=True):
-            a.grad = torch.randn_like(a)
-            b.grad = a.grad.clone()
+        for weight, step in zip(ours, steps, strict=True):
+            uneven = torch.linspace(0.2, 1, len(step))[:, None] * torch.linspace(1, 2, step.size(1))
+            weight.grad = step.zero_().grad = torch.randn_like(step) * uneven
         muon.step(0.02)
         reference.step()
-    for a, b, w in zip(ours, theirs, start, strict=True):
+        for n, step in enumerate(steps):
+            across = 1 if step.size(0) >= step.size(1) else 0
+            powers[n] = 0.95 * powers[n] + 0.05 * step.square().mean(across, keepdim=True)
+            even = step / powers[n].sqrt()
+            wanted[n] = wanted[n] * (1 - 0.02 * 0.1) + even * step.norm() / even.norm()
+    for a, b, w in zip(ours, wanted, start, strict=True):
         assert (a - b).norm() / (b - w).norm() < 0.03  # torch's iterates in bf16
 
 
-def test_orthogonalising_applies_the_quintic_to_the_singular_values():
-    matrices = torch.randn(3, 40, 24, dtype=torch.float64)
-    u, s, vh = torch.linalg.svd(matrices, full_matrices=False)
+def quintic_of(matrices):
+    u, s, vh = torch.linalg.svd(matrices.double(), full_matrices=False)
     s = s / s.norm(dim=1, keepdim=True)
     for _ in range(5):
         s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
-    torch.testing.assert_close(orthogonalise(matrices), u * s[:, None] @ vh)
-    assert not orthogonalise(torch.zeros(1, 4, 4)).any()
+    return u * s[:, None] @ vh
+
+
+@pytest.mark.parametrize("sides", [(40, 24), (24, 96), (30, 24), (24, 24)])
+def test_orthogonalising_applies_the_quintic_to_the_singular_values(sides):
+    matrices = torch.randn(3, *sides, dtype=torch.float64)
+    torch.testing.assert_close(orthogonalise(matrices), quintic_of(matrices))
+    assert not orthogonalise(torch.zeros(1, *sides)).any()
+
+
+@pytest.mark.parametrize("decades", [2, 4, 12])
+def test_orthogonalising_in_fp32_is_accurate_however_the_singular_values_spread(decades):
+    u, _, vh = torch.linalg.svd(torch.randn(2, 512, 128), full_matrices=False)
+    matrices = u * torch.logspace(-2, -2 - decades, 128) @ vh
+    wanted = quintic_of(matrices)
+    assert (orthogonalise(matrices) - wanted).norm() / wanted.norm() < 5e-3
+
+
+def root_of(covariance):
+    values, vectors = torch.linalg.eigh(covariance.double())
+    roots = (values / values.mean() + 0.03) ** -0.25
+    return (vectors * (roots / roots.square().mean().sqrt()) @ vectors.T).float()
+
+
+@pytest.mark.parametrize(("width", "rank"), [(16, 64), (128, 1), (768, 40)])
+def test_the_inverse_root_is_that_of_a_decomposition(width, rank):
+    samples = 1e-4 * torch.randn(rank, width)
+    covariance = samples.T @ samples
+    wanted = root_of(covariance)
+    assert (inverse_fourth_root(covariance, 0.03) - wanted).norm() / wanted.norm() < 1e-3
+    torch.testing.assert_close(inverse_fourth_root(0 * covariance, 0.03), torch.eye(width))
+
+
+def test_the_heads_step_is_torchs_adam_between_two_whitenings():
+    head, wanted, step = torch.zeros(3, 200, 16).unbind()
+    ours, mixing, covariance = WhitenedAdam(head, 0.02, (0.8, 0.99)), torch.randn(16, 16), 0
+    adam = torch.optim.Adam([step], 0.01, (0.8, 0.99))
+    for n in range(12):
+        head.grad = torch.randn(200, 16) @ mixing.roll(n // 3, 1)
+        if n % 10 == 0:
+            covariance = 0.6 * covariance + 0.4 * head.grad.T @ head.grad
+        step.zero_().grad = head.grad @ root_of(covariance)
+        adam.step()
+        wanted += step @ root_of(covariance)
+        ours.step(0.5)
+    assert (head - wanted).norm() / wanted.norm() < 1e-3
+
+
+def test_no_gradient_means_no_step():
+    matrix, head = torch.ones(32, 8), torch.ones(32, 8)
+    matrix.grad = head.grad = torch.zeros(32, 8)
+    Muon([matrix], momentum=0.9, weight_decay=0).step(0.02)
+    WhitenedAdam(head, 0.02, (0.8, 0.99)).step(1)
+    assert matrix.eq(1).all() and head.eq(1).all()
 
 
 def test_the_schedule_warms_up_holds_and_decays():

@@ -11,7 +11,7 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.ranks import Rank
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Execution, Transformer
-from lmkiln.optim import gradients
+from lmkiln.optim import adamw, gradients
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.step import Trainer
 from tests.helpers import ARCHS, random_model
@@ -139,14 +139,15 @@ def test_compiling_changes_nothing_and_happens_once_as_batches_rates_and_windows
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_only_the_loss_and_norm_are_ever_read_from_the_device(arch):
+def test_only_the_loss_and_norm_are_ever_read_from_the_device(arch, monkeypatch):
     """A tensor on `meta` has no values, so any other wait for the device would raise."""
+    monkeypatch.setattr(adamw, "adamw", lambda *_, **__: None)  # torch's fused one has no `meta`
     config = ModelConfig(arch=arch, context=32)
     plan, rank = Plan(micro_batch=3, precision="bf16"), Rank(torch.device("meta"))
     trainer = Trainer(Transformer(config.shape(300)), TrainConfig().resolved(config), plan, rank)
     inputs, targets = (part.to("meta") for part in batch())
     trainer.accumulate(inputs, targets, last=True)
-    trainer.optimizer.muon.step(0.01)
+    trainer.optimizer.step(1.0)
     with pytest.raises(NotImplementedError, match="meta tensor") as read:
         trainer.backward(inputs, targets)
     assert read.traceback[-1].name == "loss_and_norm"

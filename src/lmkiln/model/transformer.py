@@ -17,6 +17,7 @@ from lmkiln.model.block import Block, RunBlock, norm
 from lmkiln.model.config import Shape
 
 INIT_STD = 0.02
+FAN_IN_GAIN = 0.4  # a small start is soon outweighed by what is learnt
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Transformer(nn.Module):
             return INIT_STD / float((2 * self.shape.layers) ** 0.5) if into_residual else INIT_STD
         if into_residual or name == "head":
             return 0.0
-        return INIT_STD if "embedding" in name else float(inputs**-0.5)
+        return INIT_STD if "embedding" in name else FAN_IN_GAIN * float(inputs**-0.5)
 
     @property
     def device(self) -> torch.device:

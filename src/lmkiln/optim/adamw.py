@@ -28,16 +28,23 @@ class AdamW:
     @torch.no_grad()
     def step(self, lr_factor: float) -> None:
         weights = [weight for weight in self.state if weight.grad is not None]
-        steps, means, squares = zip(
-            *(self.state[weight].values() for weight in weights), strict=True
-        )
+        grads = [weight.grad for weight in weights if weight.grad is not None]
+        self._move(weights, grads, [self.state[weight] for weight in weights], lr_factor)
+
+    def _move(
+        self,
+        weights: list[Tensor],
+        grads: list[Tensor],
+        states: list[dict[str, Tensor]],
+        lr_factor: float,
+    ) -> None:
         adamw(
             weights,
-            [weight.grad for weight in weights if weight.grad is not None],
-            list(means),
-            list(squares),
+            grads,
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
             [],
-            list(steps),
+            [state["step"] for state in states],
             fused=True,
             amsgrad=False,
             beta1=self.betas[0],

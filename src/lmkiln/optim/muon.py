@@ -1,7 +1,8 @@
 """Muon: momentum, orthogonalised by Newton-Schulz iteration (Keller Jordan and others, 2024).
 
-It computes what `torch.optim.Muon` does, and also iterates in a chosen precision, takes matrices
-of one shape as a batch, and shares each batch between ranks.
+It takes the step of `torch.optim.Muon`, and evens it out between neurons as NorMuon does (Zichong
+Li and others, 2025). It iterates in a chosen precision, takes matrices of one shape as a batch, and
+shares each batch between ranks.
 """
 
 from collections import defaultdict
@@ -11,23 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lmkiln.optim.roots import orthogonalise
 from lmkiln.optim.sharded import local, rows_for, whole
 
-QUINTIC = (3.4445, -4.7750, 2.0315)
-ITERATIONS = 5
+NEURON_BETA = 0.95
 BATCH_ELEMENTS = 2**24  # bounds a rank's temporary memory in the update
-
-
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Bring the singular values of each matrix of [n, rows, columns] close to 1."""
-    a, b, c = QUINTIC
-    tall = matrices.size(1) > matrices.size(2)
-    x = matrices.mT.contiguous() if tall else matrices  # the Gram matrix is on the short side
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for _ in range(ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
 
 
 class Muon:
@@ -46,19 +35,28 @@ class Muon:
         self.momentum, self.weight_decay, self.dtype = momentum, weight_decay, dtype
         self.rank, self.world_size = rank, world_size
         self.batches = list(_batches(matrices, world_size))
-        self.velocities = {w: torch.zeros_like(w) for batch in self.batches for w in batch}
+        # A neuron is a row or a column, whichever there are more of. Every rank has all of these.
+        self._powers = [
+            local(batch[0]).new_zeros(len(batch), max(batch[0].shape)) for batch in self.batches
+        ]
+        self.state = {
+            matrix: {"velocity": torch.zeros_like(matrix), "power": power}
+            for batch, powers in zip(self.batches, self._powers, strict=True)
+            for matrix, power in zip(batch, powers, strict=True)
+        }
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
-        for batch in self.batches:
+        for batch, powers in zip(self.batches, self._powers, strict=True):
             grads = [_gradient(matrix) for matrix in batch]
-            velocities = [self.velocities[matrix] for matrix in batch]
+            velocities = [self.state[matrix]["velocity"] for matrix in batch]
             torch._foreach_lerp_(velocities, grads, 1 - self.momentum)
             pairs = zip(grads, velocities, strict=True)
             nesterov = (grad.lerp(velocity, self.momentum) for grad, velocity in pairs)
             stacked = torch.stack([whole(matrix.to(self.dtype)) for matrix in nesterov])
             # In fp32 and contiguous, as the batched add wants.
             updates = self._orthogonalise_together(stacked).contiguous().float()
+            _even_out(updates, powers)
             weights = [local(matrix) for matrix in batch]
             if self.weight_decay:
                 torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
@@ -77,6 +75,15 @@ class Muon:
         gathered = share.new_empty(self.world_size, *share.shape)
         dist.all_gather(list(gathered.unbind()), share)
         return gathered.flatten(0, 1)[: len(matrices)]
+
+
+def _even_out(updates: Tensor, powers: Tensor) -> None:
+    """Divide each neuron's step by its recent size, and keep the norm of each matrix's."""
+    across = 2 if updates.size(1) >= updates.size(2) else 1
+    power = updates.square().sum(across)
+    scale = powers.lerp_(power, 1 - NEURON_BETA).clamp(min=1e-10).rsqrt()
+    scaled = (power * scale.square()).sum(1, keepdim=True).clamp(min=1e-10)
+    updates.mul_((scale * (power.sum(1, keepdim=True) / scaled).sqrt()).unsqueeze(across))
 
 
 def _gradient(matrix: Tensor) -> Tensor:

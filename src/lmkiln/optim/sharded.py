@@ -32,6 +32,14 @@ def rows_for(like: Any, values: Tensor) -> Tensor:
     return values[start : start + each]
 
 
+def gram(tensor: Any) -> Tensor:
+    """`tensor.T @ tensor`, without gathering it. If it is sharded, every rank must ask together."""
+    result = local(tensor).T @ local(tensor)
+    if hasattr(tensor, "placements"):
+        dist.all_reduce(result)
+    return result
+
+
 class ShardedGradients:
     """`Gradients` for FSDP2, which has already averaged them over the ranks during backward."""
 

@@ -9,8 +9,10 @@ from lmkiln.hardware.ranks import Rank
 from lmkiln.model.transformer import Transformer
 from lmkiln.optim.adamw import AdamW
 from lmkiln.optim.muon import Muon
+from lmkiln.optim.whitened import WhitenedAdam
 from lmkiln.training.config import TrainSettings
 
+HEAD_RATE = 1.7  # times adam_lr, for a whitened head
 MIX_RATE = 5  # times adam_lr, for the few scalars that weigh skips and value embeddings
 
 
@@ -18,14 +20,16 @@ def _kind(name: str, weight: Tensor) -> str:
     """Adapters count as tables: they are too thin for Muon."""
     if weight.ndim == 1:
         return "mix" if name.endswith("_mix") else "vector"
+    if name == "head":
+        return "head"
     return "matrix" if name.endswith(".weight") else "table"
 
 
 class Optimizer:
     """The blocks' matrices go to `train.optimizer` at `lr`; all else to AdamW at `adam_lr`.
 
-    Weight decay applies to the blocks' matrices, and under AdamW alone to the tables too, as in
-    GPT-2's recipe. It never applies to norms and biases.
+    Beside Muon, an untied head's steps are whitened. Weight decay applies to the blocks' matrices,
+    and under AdamW alone to the tables too, as in GPT-2's recipe; never to norms and biases.
     """
 
     def __init__(
@@ -36,6 +40,8 @@ class Optimizer:
             kinds[_kind(name, trained)].append(trained)
         matrices, tables, vectors = kinds["matrix"], kinds["table"], kinds["vector"]
         self.lr, decay = settings.lr, settings.weight_decay
+        betas = (settings.beta1, settings.beta2)
+        self.adamw: list[AdamW] = []
         self.muon: Muon | None = None
         if settings.optimizer == "muon":
             self.muon = Muon(
@@ -47,16 +53,17 @@ class Optimizer:
                 rank=rank.index,
                 world_size=rank.world_size,
             )
+            head_lr = HEAD_RATE * settings.adam_lr
+            self.adamw += [WhitenedAdam(head, head_lr, betas) for head in kinds["head"]]
             groups = [(tables + vectors, settings.adam_lr, 0.0)]
         else:
             groups = [
                 (matrices, settings.lr, decay),
-                (tables, settings.adam_lr, decay),
+                (tables + kinds["head"], settings.adam_lr, decay),
                 (vectors, settings.adam_lr, 0.0),
             ]
         groups.append((kinds["mix"], MIX_RATE * settings.adam_lr, 0.0))
-        betas = (settings.beta1, settings.beta2)
-        self.adamw = [AdamW(weights, lr, betas, d) for weights, lr, d in groups if weights]
+        self.adamw += [AdamW(weights, lr, betas, d) for weights, lr, d in groups if weights]
         self.names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
 
     def step(self, lr_factor: float) -> None:
@@ -67,8 +74,11 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that it keeps, named after the weight that it belongs to."""
-        velocities = self.muon.velocities if self.muon else {}
-        state = {f"muon.{self.names[weight]}": tensor for weight, tensor in velocities.items()}
-        for weight, moments in (item for group in self.adamw for item in group.state.items()):
-            state |= {f"adamw.{self.names[weight]}.{key}": t for key, t in moments.items()}
-        return state
+        groups = [("adamw", group.state) for group in self.adamw]
+        groups += [("muon", self.muon.state)] if self.muon else []
+        return {
+            f"{optimizer}.{self.names[weight]}.{key}": tensor
+            for optimizer, state in groups
+            for weight, tensors in state.items()
+            for key, tensor in tensors.items()
+        }

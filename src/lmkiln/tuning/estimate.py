@@ -68,8 +68,11 @@ def _saved_per_token(workload: Workload, plan: Plan, item: int) -> int:
 
 
 def _update(workload: Workload, plan: Plan) -> int:
-    if workload.optimizer != "muon" or workload.shape.lora_rank:
+    shape = workload.shape
+    if workload.optimizer != "muon" or shape.lora_rank:
         return 0
-    largest = max(rows * columns for rows, columns in workload.shape.block_matrices.values())
-    together = min(workload.shape.layers, plan.processes * max(1, BATCH_ELEMENTS // largest))
-    return largest * together * (12 if plan.precision == "bf16" else 16)
+    largest = max(rows * columns for rows, columns in shape.block_matrices.values())
+    together = min(shape.layers, plan.processes * max(1, BATCH_ELEMENTS // largest))
+    head = 0 if shape.architecture.tied_head else shape.padded_vocab * shape.width
+    whitening = 8 * head // (plan.processes if plan.shard else 1)
+    return max(whitening, largest * together * (12 if plan.precision == "bf16" else 16))

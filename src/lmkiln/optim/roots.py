@@ -1,0 +1,62 @@
+"""Functions of a matrix's spectrum, by matmuls alone.
+
+A decomposition would wait for a GPU, and has no kernel on a Mac.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+QUINTIC = (3.4445, -4.7750, 2.0315)
+ITERATIONS = 5
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Bring the singular values of each matrix of [n, rows, columns] close to 1."""
+    tall = matrices.size(1) > matrices.size(2)
+    x = matrices.mT if tall else matrices  # the Gram matrix is on the short side
+    # The Gram matrix alone has the square of the condition number, which is too much for bf16.
+    if x.dtype != torch.bfloat16 and x.size(2) > 1.5 * x.size(1):
+        factor = _orthogonalising_factor(x @ x.mT)
+        return matrices @ factor.mT if tall else factor @ matrices
+    a, b, c = QUINTIC
+    x = x.contiguous() / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+def _orthogonalising_factor(gram: Tensor) -> Tensor:
+    """What the same iteration multiplies x by. At sides of 1 to 4 it saves 44% of the work."""
+    a, b, c = QUINTIC
+    squared_norm = _diagonal(gram).sum(-1).clamp(min=1e-14)[:, None, None]
+    gram, factor = gram / squared_norm, squared_norm.rsqrt()
+    for iteration in range(ITERATIONS):
+        step = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        _diagonal(step).add_(a)
+        factor = step @ factor if iteration else step * factor
+        if iteration < ITERATIONS - 1:
+            gram = step @ gram @ step.mT
+    return factor
+
+
+def inverse_fourth_root(covariance: Tensor, damping: float) -> Tensor:
+    """Of the covariance, with `damping` times its mean eigenvalue added to each.
+
+    The result's eigenvalues are scaled to a mean square of 1.
+    """
+    size = len(covariance)
+    root = identity = torch.eye(size, dtype=covariance.dtype, device=covariance.device)
+    floor = damping / size
+    rest = covariance / _diagonal(covariance).sum().clamp(min=1e-30) + floor * identity
+    # Coupled Newton iteration. A small eigenvalue of `rest` grows by 1.25 ** 4 each time, up to 1.
+    for _ in range(math.ceil(math.log(1 / floor, 1.25**4)) + 4):
+        step = 1.25 * identity - 0.25 * rest
+        root, rest = root @ step, torch.linalg.matrix_power(step, 4) @ rest
+    return root * (size / root.square().sum()).sqrt()
+
+
+def _diagonal(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(dim1=-2, dim2=-1)

@@ -1,0 +1,41 @@
+"""Adam for the output head, in a basis where its inputs are less correlated.
+
+Hidden states share a few strong directions, which Adam's scale for each entry cannot see: a step
+along them moves every logit, and so limits the rate in all the others. With C the covariance of the
+gradient's columns, both the gradient and Adam's step are multiplied by C ** -1/4.
+"""
+
+import torch
+from torch import Tensor
+
+from lmkiln.optim.adamw import AdamW
+from lmkiln.optim.roots import inverse_fourth_root
+from lmkiln.optim.sharded import gram, local
+
+DAMPING = 0.03
+REFRESH_STEPS = 10
+COVARIANCE_BETA = 0.6  # from one refresh to the next
+
+
+class WhitenedAdam(AdamW):
+    def __init__(self, head: Tensor, lr: float, betas: tuple[float, float]) -> None:
+        super().__init__([head], lr, betas, weight_decay=0.0)
+        self.head, width = head, head.size(1)
+        self.state[head] |= {
+            "covariance": torch.zeros(width, width, device=head.device),
+            "whitening": torch.zeros(width, width, device=head.device),
+            "age": torch.zeros((), device="cpu"),  # where reading it waits for nothing
+        }
+
+    @torch.no_grad()
+    def step(self, lr_factor: float) -> None:
+        assert self.head.grad is not None
+        state = {key: local(tensor) for key, tensor in self.state[self.head].items()}
+        if not state["age"].tolist():
+            state["covariance"].lerp_(gram(self.head.grad), 1 - COVARIANCE_BETA)
+            state["whitening"].copy_(inverse_fourth_root(state["covariance"], DAMPING))
+        state["age"].add_(1).remainder_(REFRESH_STEPS)
+        whitened = local(self.head.grad) @ state["whitening"]
+        update = torch.zeros_like(whitened)
+        self._move([update], [whitened], [state], lr_factor)
+        local(self.head).addmm_(update, state["whitening"])
