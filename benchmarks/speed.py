@@ -4,22 +4,18 @@ With no arguments it uses the demo's text. The shape and length are those of the
 docs/performance.md; KEY=VALUE changes them.
 """
 
-import argparse
 import json
-import os
 import statistics
-import subprocess
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from matplotlib.figure import Figure
 
+from benchmarks.race import race_parser, race_workspace, run_stage
 from lmkiln.console import flops, say, size, table
 from lmkiln.data.batches import training_batches
 from lmkiln.data.order import DataOrder
@@ -29,9 +25,8 @@ from lmkiln.hardware.discovery import discover
 from lmkiln.hardware.memory import process_peak_bytes
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import measure
-from lmkiln.pipeline import dvc, paths
-from lmkiln.pipeline.params_file import parse_assignments, set_params
-from lmkiln.pipeline.workspace import create_workspace
+from lmkiln.pipeline import paths
+from lmkiln.pipeline.params_file import set_params
 from lmkiln.selfcheck.baseline import Baseline
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.results import WARM_UP_STEPS
@@ -59,7 +54,7 @@ class Curve:
 
 
 def run_lmkiln(root: Path) -> Curve:
-    subprocess.run([*dvc.DVC, "repro", "train"], cwd=root, check=True)
+    run_stage(root, "train")
     log = list(map(json.loads, (root / paths.TRAIN / "log.jsonl").read_text().splitlines()))
     metrics = json.loads((root / paths.TRAIN / "metrics.json").read_bytes())
     batch, plan = read_workload(root / paths.WORKLOAD).batch_tokens, read_tuning(root / paths.PLAN)
@@ -134,19 +129,11 @@ def plot(curves: dict[str, Curve], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("keys", metavar="KEY=VALUE", nargs="*")
-    parser.add_argument("--shards", type=Path, help="a folder; a .tiktoken file in it is used")
+    parser = race_parser(__doc__)
     parser.add_argument("--loss", type=float, help="to reach; default: where the baseline ends")
     parser.add_argument("--plot", type=Path, default=Path("bench.png"))
     options = parser.parse_args()
-    values: dict[str, object] = {"train.tokens": 1_536_000}
-    if options.shards:
-        ranks = next(options.shards.resolve().glob("*.tiktoken"), "gpt2")
-        values |= {"data.source": str(options.shards.resolve()), "tokenizer.source": str(ranks)}
-    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, dvc.environment()):
-        create_workspace(root := Path(folder, "race"), "demo")
-        set_params(root, values | parse_assignments(options.keys))
+    with race_workspace(options) as root:
         curves = {"lmkiln": (ours := run_lmkiln(root))}
         plan, workload = (
             read_tuning(root / paths.PLAN).require_plan(),

@@ -1,0 +1,154 @@
+"""What each part of the default recipe and of `speedrun` is worth: the race, with one left out.
+
+Each variant trains on one core of the CPU. With no arguments it uses the demo's text.
+"""
+
+import contextlib
+import io
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field, replace
+from multiprocessing import get_context
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.race import race_parser, race_workspace, run_stage
+from lmkiln.console import say, table
+from lmkiln.data.tokenizer import load_tokenizer
+from lmkiln.hardware import host
+from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.probe import probe
+from lmkiln.hardware.ranks import Rank, keep_freed_memory
+from lmkiln.model.config import ARCHITECTURES, Arch
+from lmkiln.model.transformer import Transformer
+from lmkiln.optim.adamw import AdamW
+from lmkiln.pipeline.jobs import training_job
+from lmkiln.pipeline.params_file import load_params
+from lmkiln.training.job import Job
+from lmkiln.training.loop import train
+from lmkiln.training.optimizer import HEAD_RATE
+from lmkiln.training.step import Trainer
+
+CPU = Rank(torch.device("cpu"))
+EQUAL_TIME = "speedrun-equal-time"
+Change = Callable[[], AbstractContextManager[object]]
+
+
+def unit_gain() -> AbstractContextManager[object]:
+    return patch("lmkiln.model.transformer.FAN_IN_GAIN", 1.0)
+
+
+def plain_muon() -> AbstractContextManager[object]:
+    return patch("lmkiln.optim.muon._even_out", lambda *_: None)
+
+
+def plain_head() -> AbstractContextManager[object]:
+    return patch(
+        "lmkiln.training.optimizer.WhitenedAdam",
+        lambda head, lr, betas: AdamW([head], lr / HEAD_RATE, betas, 0.0),
+    )
+
+
+def without(part: str) -> Change:
+    changed = {"speedrun": replace(ARCHITECTURES["speedrun"], **{part: False})}  # type: ignore[arg-type]
+    return lambda: patch.dict(ARCHITECTURES, changed)
+
+
+@dataclass(frozen=True)
+class Variant:
+    arch: Arch = "modern"
+    changes: tuple[Change, ...] = ()
+    train: dict[str, float] = field(default_factory=dict)
+
+
+CUSTOMARY = {"lr": 0.015, "beta1": 0.8, "beta2": 0.95, "decay": 0.6, "final_lr": 0.0}
+VARIANTS = {
+    "modern": Variant(),
+    "customary": Variant("modern", (unit_gain, plain_muon, plain_head), CUSTOMARY),
+    "unit-gain": Variant("modern", (unit_gain,)),
+    "plain-muon": Variant("modern", (plain_muon,)),
+    "plain-head": Variant("modern", (plain_head,)),
+    "speedrun": Variant("speedrun"),
+    EQUAL_TIME: Variant("speedrun"),
+    **{
+        f"no-{part.replace('_', '-')}": Variant("speedrun", (without(part),))
+        for part in ("value_embeddings", "skips", "documents", "windows")
+    },
+}
+
+
+def job_of(root: Path, variant: Variant) -> Job:
+    params = load_params(root)
+    model = params.model.model_copy(update={"arch": variant.arch})
+    settings = params.train.resolved(model).model_copy(update=variant.train)
+    sequences = settings.batch_tokens // model.context
+    plan = Plan(micro_batch=sequences, attention="strips", compile=True)
+    return training_job(model, settings, plan, probe(), root)
+
+
+def step_ratio(job: Job, reference: Job, rounds: int = 100) -> float:
+    """How much longer its steps take, on all cores. They take turns, to share any slowdown."""
+
+    def stepper(job: Job) -> Callable[[], float]:
+        tokenizer = load_tokenizer(Path(job.tokenizer))
+        model = Transformer(job.model.shape(tokenizer.vocab_size, tokenizer.end_of_text))
+        model.initialise(0)
+        trainer = Trainer(model, job.train, job.plan, CPU)
+
+        def step() -> float:
+            tokens = torch.randint(
+                tokenizer.vocab_size, (2, job.plan.micro_batch, job.model.context)
+            )
+            started = time.perf_counter()
+            trainer.update(trainer.backward(*tokens)[1], 1.0)
+            return time.perf_counter() - started
+
+        return step
+
+    ours, theirs = stepper(job), stepper(reference)
+    return statistics.median(ours() / theirs() for _ in range(rounds))
+
+
+def val_loss(name: str, job: Job) -> float:
+    keep_freed_memory()
+    torch.set_num_threads(1)
+    with ExitStack() as stack:
+        for change in VARIANTS[name].changes:
+            stack.enter_context(change())
+        out = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        folders = {key: str(out / key) for key in ("run_folder", "model_out", "train_out")}
+        train(job.model_copy(update=folders), CPU)
+        return float(json.loads((out / "train_out/metrics.json").read_bytes())["val_loss"])
+
+
+def main() -> None:
+    parser = race_parser(__doc__)
+    parser.add_argument("--only", action="append", choices=VARIANTS, help="may be repeated")
+    options = parser.parse_args()
+    keep_freed_memory()
+    with race_workspace(options) as root:
+        run_stage(root, "tokenize")
+        jobs = {name: job_of(root, VARIANTS[name]) for name in options.only or VARIANTS}
+        if job := jobs.get(EQUAL_TIME):
+            ratio = step_ratio(job, job_of(root, VARIANTS["modern"]))
+            say(f"A step of speedrun takes {ratio:.3f} of one of modern.")
+            shorter = job.train.model_copy(update={"tokens": int(job.train.tokens / ratio)})
+            jobs[EQUAL_TIME] = job.model_copy(update={"train": shorter})
+        rows = [["variant", "steps", "validation loss"]]
+        with ProcessPoolExecutor(host.cores(), get_context("spawn"), max_tasks_per_child=1) as pool:
+            for name, loss in zip(jobs, pool.map(val_loss, jobs, jobs.values()), strict=True):
+                rows.append([name, str(jobs[name].train.steps), f"{loss:.3f}"])
+                say(" ".join(rows[-1]))
+    table(rows)
+
+
+if __name__ == "__main__":
+    main()
