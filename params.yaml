@@ -32,17 +32,17 @@ train:
   tokens: 1M              # length of the run; past the data's end, it takes more epochs
   batch_tokens: 2048      # in one step, on any hardware; a multiple of model.context
   optimizer: muon         # muon (with AdamW for embeddings, head and norms) | adamw
-  lr: auto                # peak rate of the blocks' matrices; auto is 0.015 for muon
+  lr: auto                # peak rate of the blocks' matrices; auto is 0.018 for muon
   adam_lr: auto           # peak rate of all other weights; auto falls with model.width
   momentum: auto          # Muon's; auto is 0.9, or 0.95 from 65,536 tokens a step
-  beta1: auto             # AdamW's; auto is 0.8 beside muon, or else 0.9
-  beta2: 0.95             # AdamW's
+  beta1: auto             # AdamW's; auto is 0.7 beside muon (0.8 from that size), or else 0.9
+  beta2: auto             # AdamW's; auto is 0.99 beside muon below that size, or else 0.95
   weight_decay: auto      # auto is 0.01 for muon, 0.1 for adamw
   clip: 1.0               # largest gradient norm; 0 turns clipping off
   schedule: linear        # the decay's curve: linear | cosine
   warmup: auto            # share of the run; auto is 0 for muon, 0.05 or more for adamw
-  decay: 0.6              # share of the run, at its end, over which the rates fall
-  final_lr: 0.0           # where they end, as a share of the peak
+  decay: 0.8              # share of the run, at its end, over which the rates fall
+  final_lr: 0.03          # where they end, as a share of the peak
   seed: 0                 # of the starting weights and the data order
 
 eval:

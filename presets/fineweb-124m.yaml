@@ -15,6 +15,7 @@ train:
   batch_tokens: 524288
   lr: 0.02
   decay: 0.4
+  final_lr: 0.0
 eval:
   tasks: [hellaswag, lambada]
 sample:

@@ -19,6 +19,7 @@ train:
   schedule: cosine
   warmup: 0.037
   decay: 1.0
+  final_lr: 0.0
 eval:
   tasks: [hellaswag, lambada]
 sample:

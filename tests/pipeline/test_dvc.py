@@ -63,7 +63,7 @@ def test_dvc_shows_the_metrics_the_curve_and_the_graph(workspace):
 
 
 def test_what_is_not_the_recipe_never_retrains(workspace):
-    workspace.set("train.tokens=5.12K", "train.lr=0.015")  # the same values, written otherwise
+    workspace.set("train.tokens=5.12K", "train.lr=0.018")  # the same values, written otherwise
     edit_code(workspace, "pipeline/status.py")
     assert stages_run(workspace.dvc("repro")) == set()
 
@@ -89,7 +89,7 @@ def test_another_machine_tunes_again_and_does_not_retrain(workspace):
 def test_the_learning_rate_retrains_and_an_edit_meanwhile_is_not_recorded(workspace):
     original = workspace.weights()
     workspace.set("train.lr=0.03")
-    assert "train.lr: 0.015 -> 0.03" in workspace.lmkiln("status")
+    assert "train.lr: 0.018 -> 0.03" in workspace.lmkiln("status")
     with workspace.start("dvc", "repro", "train") as process:
         assert any(line.startswith("Running stage 'train'") for line in process.stdout)
         workspace.set("train.lr=0.05")

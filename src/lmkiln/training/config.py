@@ -10,6 +10,7 @@ from lmkiln.optim.schedule import Curve, lr_factor
 
 OptimizerName = Literal["muon", "adamw"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+LARGE_BATCH = 2**16  # tokens a step, from which Muon's recipe takes the GPT-2 speedrun's betas
 
 
 class TrainSettings(Config):
@@ -58,24 +59,26 @@ class TrainConfig(Config):
     adam_lr: Auto | Positive = "auto"
     momentum: Auto | Beta = "auto"
     beta1: Auto | Beta = "auto"
-    beta2: Beta = 0.95
+    beta2: Auto | Beta = "auto"
     weight_decay: Auto | NonNegative = "auto"
     clip: NonNegative = 1.0
     schedule: Curve = "linear"
     warmup: Auto | Fraction = "auto"
-    decay: Fraction = 0.6
-    final_lr: Fraction = 0.0
+    decay: Fraction = 0.8
+    final_lr: Fraction = 0.03
     seed: Seed = 0
 
     def resolved(self, model: ModelConfig | Shape) -> TrainSettings:
         """Muon's step has the same size at any width. Adam's rates must fall as it grows."""
         width, steps = model.width, max(1, self.tokens // self.batch_tokens)
         if self.optimizer == "muon":
+            small = self.batch_tokens < LARGE_BATCH
             defaults = {
-                "lr": 0.015,
+                "lr": 0.018,
                 "adam_lr": _three_digits(0.006 * (128 / width) ** 0.5),
-                "momentum": 0.9 if self.batch_tokens < 2**16 else 0.95,
-                "beta1": 0.8,
+                "momentum": 0.9 if small else 0.95,
+                "beta1": 0.7 if small else 0.8,
+                "beta2": 0.99 if small else 0.95,
                 "weight_decay": 0.01,
                 "warmup": 0.0,
             }
@@ -88,6 +91,7 @@ class TrainConfig(Config):
                 "adam_lr": lr,
                 "momentum": 0.0,
                 "beta1": 0.9,
+                "beta2": 0.95,
                 "weight_decay": 0.1,
                 "warmup": _three_digits(min(0.4, max(0.05, 100 / steps))),
             }
