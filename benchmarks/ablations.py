@@ -29,11 +29,12 @@ from lmkiln.hardware.ranks import Rank, keep_freed_memory
 from lmkiln.model.config import ARCHITECTURES, Arch
 from lmkiln.model.transformer import Transformer
 from lmkiln.optim.adamw import AdamW
+from lmkiln.optim.roots import orthogonalise
 from lmkiln.pipeline.jobs import training_job
 from lmkiln.pipeline.params_file import load_params
+from lmkiln.training import optimizer
 from lmkiln.training.job import Job
 from lmkiln.training.loop import train
-from lmkiln.training.optimizer import HEAD_RATE
 from lmkiln.training.step import Trainer
 
 CPU = Rank(torch.device("cpu"))
@@ -45,19 +46,27 @@ def unit_gain() -> AbstractContextManager[object]:
     return patch("lmkiln.model.transformer.FAN_IN_GAIN", 1.0)
 
 
+def one_adam_rate() -> AbstractContextManager[object]:
+    return patch.object(optimizer, "TABLE_RATE", 1)
+
+
 def plain_muon() -> AbstractContextManager[object]:
-    return patch("lmkiln.optim.muon._even_out", lambda *_: None)
+    return patch.multiple(
+        "lmkiln.optim.muon",
+        _even_out=lambda *_: None,
+        _orthogonalise_parts=lambda x, parts: orthogonalise(x) * (sum(parts) / max(parts)) ** 0.5,
+    )
 
 
 def plain_head() -> AbstractContextManager[object]:
     return patch(
         "lmkiln.training.optimizer.WhitenedAdam",
-        lambda head, lr, betas: AdamW([head], lr / HEAD_RATE, betas, 0.0),
+        lambda head, lr, betas: AdamW([head], lr / optimizer.TABLE_RATE, betas, 0.0),
     )
 
 
-def without(part: str) -> Change:
-    changed = {"speedrun": replace(ARCHITECTURES["speedrun"], **{part: False})}  # type: ignore[arg-type]
+def without(part: str, arch: Arch = "speedrun") -> Change:
+    changed = {arch: replace(ARCHITECTURES[arch], **{part: False})}  # type: ignore[arg-type]
     return lambda: patch.dict(ARCHITECTURES, changed)
 
 
@@ -71,8 +80,11 @@ class Variant:
 CUSTOMARY = {"lr": 0.015, "beta1": 0.8, "beta2": 0.95, "decay": 0.6, "final_lr": 0.0}
 VARIANTS = {
     "modern": Variant(),
-    "customary": Variant("modern", (unit_gain, plain_muon, plain_head), CUSTOMARY),
-    "unit-gain": Variant("modern", (unit_gain,)),
+    "customary": Variant(
+        "modern",
+        (unit_gain, one_adam_rate, plain_muon, plain_head, without("fitted_rotary", "modern")),
+        CUSTOMARY,
+    ),
     "plain-muon": Variant("modern", (plain_muon,)),
     "plain-head": Variant("modern", (plain_head,)),
     "speedrun": Variant("speedrun"),

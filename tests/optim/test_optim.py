@@ -30,6 +30,18 @@ def test_muon_takes_torchs_step_evened_out_between_neurons(dtype):
         assert (a - b).norm() / (b - w).norm() < 0.03  # torch's iterates in bf16
 
 
+@pytest.mark.parametrize("parts", [(16, 16, 16), (16, 8, 8)])
+def test_muon_orthogonalises_the_parts_of_a_fused_matrix_apart(parts, monkeypatch):
+    monkeypatch.setattr("lmkiln.optim.muon._even_out", lambda *_: None)
+    fused, plain = torch.zeros(2, sum(parts), 16).unbind()
+    fused.grad = plain.grad = torch.randn_like(fused) * torch.logspace(-2, 0, len(fused))[:, None]
+    Muon([fused, plain], momentum=0.9, weight_decay=0, fused={fused: parts}).step(1)
+    apart = torch.cat([quintic_of(part[None])[0] for part in fused.grad.split(parts)])
+    together = quintic_of(plain.grad[None])[0] * (sum(parts) / 16) ** 0.5
+    torch.testing.assert_close(-fused, apart.float(), atol=1e-3, rtol=0)
+    torch.testing.assert_close(-plain, together.float(), atol=1e-3, rtol=0)
+
+
 def quintic_of(matrices):
     u, s, vh = torch.linalg.svd(matrices.double(), full_matrices=False)
     s = s / s.norm(dim=1, keepdim=True)

@@ -26,6 +26,7 @@ class Architecture:
     softcap: float = 0.0
     zero_init: bool = False  # of the head, and of the projections into the residual stream
     rotary_base: float = 10_000.0
+    fitted_rotary: bool = False  # a new model's base is its context, so that every channel turns
     value_embeddings: bool = False  # tables of their own add to every layer's values
     skips: bool = False  # from the embedding to every layer, and U-net-wise from early to late
     documents: bool = False  # attention stops at the start of a document
@@ -41,6 +42,7 @@ _MODERN = Architecture(
     qk_norm=True,
     softcap=15.0,
     zero_init=True,
+    fitted_rotary=True,
 )
 ARCHITECTURES: dict[Arch, Architecture] = {
     "gpt2": Architecture("layer", 1e-5, "gelu", rotation=0, bias=True, tied_head=True),
@@ -67,7 +69,7 @@ class Shape(Config):
     vocab_size: int
     end_of_text: int | None = None  # if attention stops at documents
     lora_rank: int = 0  # while fine-tuning; a stored model has its adapters merged
-    # Where a pretrained model departs from its architecture.
+    # Where a model departs from its architecture.
     norm_eps: float | None = None
     rotary_base: float | None = None
     softcap: float | None = None
@@ -101,11 +103,15 @@ class Shape(Config):
         return _round_up(self.vocab_size, 64)
 
     @property
+    def qkv_rows(self) -> tuple[int, int, int]:
+        return self.width, self.kv_heads * self.head_size, self.kv_heads * self.head_size
+
+    @property
     def block_matrices(self) -> dict[str, tuple[int, int]]:
         """(outputs, inputs) of each of a block's projections."""
         gated = self.architecture.activation == "swiglu"
         return {
-            "qkv": ((self.heads + 2 * self.kv_heads) * self.head_size, self.width),
+            "qkv": (sum(self.qkv_rows), self.width),
             "out": (self.width, self.width),
             "up": (self.mlp_width * (2 if gated else 1), self.width),
             "down": (self.width, self.mlp_width),
@@ -195,8 +201,9 @@ class ModelConfig(Config):
         if base:
             return base.model_copy(update={"context": self.context, "lora_rank": self.lora_rank})
         end_of_text = vocab_size - 1 if end_of_text is None else end_of_text
+        architecture = ARCHITECTURES[self.arch]
         # A gated MLP has three matrices, not two: 8/3 keeps the parameter count.
-        gated = ARCHITECTURES[self.arch].activation == "swiglu"
+        gated = architecture.activation == "swiglu"
         return Shape(
             arch=self.arch,
             layers=self.layers,
@@ -206,7 +213,8 @@ class ModelConfig(Config):
             mlp_width=_round_up(8 * self.width // 3, 64) if gated else 4 * self.width,
             context=self.context,
             vocab_size=vocab_size,
-            end_of_text=end_of_text if ARCHITECTURES[self.arch].documents else None,
+            end_of_text=end_of_text if architecture.documents else None,
+            rotary_base=self.context if architecture.fitted_rotary else None,
         )
 
     def _kv_heads(self) -> int:

@@ -12,14 +12,15 @@ from lmkiln.optim.muon import Muon
 from lmkiln.optim.whitened import WhitenedAdam
 from lmkiln.training.config import TrainSettings
 
-HEAD_RATE = 1.7  # times adam_lr, for a whitened head
+TABLE_RATE = 2  # times adam_lr, beside Muon: for a whitened head, and for normalised embeddings
 MIX_RATE = 5  # times adam_lr, for the few scalars that weigh skips and value embeddings
 
 
 def _kind(name: str, weight: Tensor) -> str:
-    """Adapters count as tables: they are too thin for Muon."""
     if weight.ndim == 1:
         return "mix" if name.endswith("_mix") else "vector"
+    if "lora" in name:  # too thin for Muon
+        return "adapter"
     if name == "head":
         return "head"
     return "matrix" if name.endswith(".weight") else "table"
@@ -48,18 +49,26 @@ class Optimizer:
                 matrices,
                 momentum=settings.momentum,
                 weight_decay=decay,
+                fused={
+                    weight: model.shape.qkv_rows
+                    for name, weight in model.named_parameters()
+                    if name.endswith("qkv.weight")
+                },
                 # The iteration is stable in bf16, and overflows in fp16.
                 dtype=torch.bfloat16 if dtype == torch.bfloat16 else torch.float32,
                 rank=rank.index,
                 world_size=rank.world_size,
             )
-            head_lr = HEAD_RATE * settings.adam_lr
-            self.adamw += [WhitenedAdam(head, head_lr, betas) for head in kinds["head"]]
-            groups = [(tables + vectors, settings.adam_lr, 0.0)]
+            table_lr = TABLE_RATE * settings.adam_lr
+            self.adamw += [WhitenedAdam(head, table_lr, betas) for head in kinds["head"]]
+            groups = [
+                (tables, table_lr if model.architecture.embedding_norm else settings.adam_lr, 0.0),
+                (vectors + kinds["adapter"], settings.adam_lr, 0.0),
+            ]
         else:
             groups = [
                 (matrices, settings.lr, decay),
-                (tables + kinds["head"], settings.adam_lr, decay),
+                (tables + kinds["head"] + kinds["adapter"], settings.adam_lr, decay),
                 (vectors, settings.adam_lr, 0.0),
             ]
         groups.append((kinds["mix"], MIX_RATE * settings.adam_lr, 0.0))
