@@ -8,7 +8,6 @@ import io
 import json
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
@@ -19,25 +18,17 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.race import race_parser, race_workspace, run_stage
+from benchmarks.race import CPU, race_job, race_parser, race_workspace, run_stage, stepper
 from lmkiln.console import say, table
-from lmkiln.data.tokenizer import load_tokenizer
 from lmkiln.hardware import host
-from lmkiln.hardware.plan import Plan
-from lmkiln.hardware.probe import probe
-from lmkiln.hardware.ranks import Rank, keep_freed_memory
+from lmkiln.hardware.ranks import keep_freed_memory
 from lmkiln.model.config import ARCHITECTURES, Arch
-from lmkiln.model.transformer import Transformer
 from lmkiln.optim.adamw import AdamW
 from lmkiln.optim.roots import orthogonalise
-from lmkiln.pipeline.jobs import training_job
-from lmkiln.pipeline.params_file import load_params
 from lmkiln.training import optimizer
 from lmkiln.training.job import Job
 from lmkiln.training.loop import train
-from lmkiln.training.step import Trainer
 
-CPU = Rank(torch.device("cpu"))
 EQUAL_TIME = "speedrun-equal-time"
 Change = Callable[[], AbstractContextManager[object]]
 
@@ -97,33 +88,12 @@ VARIANTS = {
 
 
 def job_of(root: Path, variant: Variant) -> Job:
-    params = load_params(root)
-    model = params.model.model_copy(update={"arch": variant.arch})
-    settings = params.train.resolved(model).model_copy(update=variant.train)
-    sequences = settings.batch_tokens // model.context
-    plan = Plan(micro_batch=sequences, attention="strips", compile=True)
-    return training_job(model, settings, plan, probe(), root)
+    job = race_job(root, variant.arch)
+    return job.model_copy(update={"train": job.train.model_copy(update=variant.train)})
 
 
 def step_ratio(job: Job, reference: Job, rounds: int = 100) -> float:
     """How much longer its steps take, on all cores. They take turns, to share any slowdown."""
-
-    def stepper(job: Job) -> Callable[[], float]:
-        tokenizer = load_tokenizer(Path(job.tokenizer))
-        model = Transformer(job.model.shape(tokenizer.vocab_size, tokenizer.end_of_text))
-        model.initialise(0)
-        trainer = Trainer(model, job.train, job.plan, CPU)
-
-        def step() -> float:
-            tokens = torch.randint(
-                tokenizer.vocab_size, (2, job.plan.micro_batch, job.model.context)
-            )
-            started = time.perf_counter()
-            trainer.update(trainer.backward(*tokens)[1], 1.0)
-            return time.perf_counter() - started
-
-        return step
-
     ours, theirs = stepper(job), stepper(reference)
     return statistics.median(ours() / theirs() for _ in range(rounds))
 

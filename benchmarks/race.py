@@ -3,15 +3,33 @@
 import argparse
 import os
 import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
+
+from lmkiln.data.batches import training_batches
+from lmkiln.data.order import DataOrder
+from lmkiln.data.shards import open_stream
+from lmkiln.data.tokenizer import load_tokenizer
+from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.probe import probe
+from lmkiln.hardware.ranks import Rank
+from lmkiln.model.config import Arch
+from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline import dvc
-from lmkiln.pipeline.params_file import parse_assignments, set_params
+from lmkiln.pipeline.jobs import training_job
+from lmkiln.pipeline.params_file import load_params, parse_assignments, set_params
 from lmkiln.pipeline.workspace import create_workspace
+from lmkiln.training.job import Job
+from lmkiln.training.step import Trainer
+
+CPU = Rank(torch.device("cpu"))
 
 
 def race_parser(description: str | None) -> argparse.ArgumentParser:
@@ -35,3 +53,31 @@ def race_workspace(options: argparse.Namespace) -> Iterator[Path]:
 
 def run_stage(root: Path, stage: str) -> None:
     subprocess.run([*dvc.DVC, "repro", stage], cwd=root, check=True)
+
+
+def race_job(root: Path, arch: Arch | None = None) -> Job:
+    """On a fixed plan: one process, compiled, in fp32. The workspace must have its shards."""
+    params = load_params(root)
+    model = params.model.model_copy(update={"arch": arch or params.model.arch})
+    settings = params.train.resolved(model)
+    sequences = settings.batch_tokens // model.context
+    plan = Plan(micro_batch=sequences, attention="strips", compile=True)
+    return training_job(model, settings, plan, probe(), root)
+
+
+def stepper(job: Job) -> Callable[[], float]:
+    """A function that takes the job's next step, and returns its seconds."""
+    tokenizer, rows = load_tokenizer(Path(job.tokenizer)), job.plan.micro_batch
+    model = Transformer(job.model.shape(tokenizer.vocab_size, tokenizer.end_of_text))
+    model.initialise(0)
+    trainer = Trainer(model, job.train, job.plan, CPU)
+    stream = open_stream(Path(job.train_shards), tokenizer.hash)
+    order = DataOrder(stream, job.model.context, rows, seed=0)
+    batches = training_batches(order, range(sys.maxsize), range(rows), CPU.device)
+
+    def step() -> float:
+        batch, started = next(batches), time.perf_counter()
+        trainer.update(trainer.backward(*batch)[1], 1.0)
+        return time.perf_counter() - started
+
+    return step
