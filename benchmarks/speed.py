@@ -33,7 +33,7 @@ from lmkiln.training.results import WARM_UP_STEPS
 from lmkiln.tuning.tune import read_tuning
 from lmkiln.tuning.workload import read_workload
 
-SHORT_RUNS = (1 / 12, 1 / 10, 1 / 8, 1 / 6, 1 / 4, 1 / 2)  # of the steps; each has its own schedule
+SHORT_RUNS = (12, 10, 9, 8, 6, 4, 2)  # divide the steps; each run has its own schedule
 
 
 @dataclass
@@ -107,8 +107,8 @@ def time_to(root: Path, plan: Plan, loss: float, whole: Curve) -> Curve | None:
     batch = read_workload(root / paths.WORKLOAD).batch_tokens
     keys = ("processes", "micro_batch", "precision", "attention", "loss", "compile")
     set_params(root, {f"hardware.{key}": getattr(plan, key) for key in keys})
-    for share in SHORT_RUNS:
-        set_params(root, {"train.tokens": max(3, round(share * len(whole.seconds))) * batch})
+    for divisor in SHORT_RUNS:
+        set_params(root, {"train.tokens": max(3, round(len(whole.seconds) / divisor)) * batch})
         if ((short := run_lmkiln(root)).val_loss or loss) <= loss:
             return short
     return whole if (whole.val_loss or loss) <= loss else None
