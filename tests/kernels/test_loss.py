@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lmkiln.hardware.memory import peak_bytes
-from lmkiln.kernels.loss import IGNORE, chunked_loss, reference_loss
+from lmkiln.kernels.loss import IGNORE, chunked_loss, reference_loss, torch_rows
 
 
 def case(rows=600, vocab=300, padded=320):
@@ -39,6 +39,17 @@ def test_huge_logits_do_not_overflow(softcap):
     got = chunked_loss(100 * hidden, head, targets, 300, softcap)
     torch.testing.assert_close(got, reference_loss(100 * hidden, head, targets, 300, softcap))
     assert all(grad.isfinite().all() for grad in torch.autograd.grad(got, (hidden, head)))
+
+
+@pytest.mark.slow
+def test_the_row_kernel_compiles_as_it_does_for_a_gpu():
+    hidden, head, targets = case(rows=256)
+    kernels = torch_rows, torch.compile(torch_rows, fullgraph=True, dynamic=False)
+    losses = [chunked_loss(hidden, head, targets, 300, 15.0, kernel) for kernel in kernels]
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, (hidden, head)) for loss in losses), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_padding_takes_no_probability_and_no_gradient():

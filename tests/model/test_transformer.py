@@ -28,6 +28,13 @@ def test_a_seed_fixes_the_start_which_is_near_a_uniform_guess(arch):
     assert models[0].loss(inputs, targets).item() / 1024 == pytest.approx(math.log(1000), abs=0.1)
 
 
+@pytest.mark.parametrize(("arch", "base"), [("modern", 512), ("speedrun", 512), ("llama", 10_000)])
+def test_the_rotary_base_is_chosen_once_and_kept_in_fine_tuning(arch, base):
+    shape = ModelConfig(arch=arch, context=512).shape(300)
+    tuned = ModelConfig(arch=arch, context=64).shape(300, base=shape)
+    assert shape.architecture.rotary_base == tuned.architecture.rotary_base == base
+
+
 def test_gpt2_small_has_its_published_size():
     shape = ModelConfig(arch="gpt2", layers=12, heads=12, width=768, context=1024).shape(50_257)
     with torch.device("meta"):

@@ -54,6 +54,21 @@ def test_an_adamw_step_is_plain_pytorchs(arch):
         torch.testing.assert_close(ours[clear], theirs[clear])
 
 
+@pytest.mark.parametrize(("arch", "embedding_rate"), [("modern", 2), ("llama", 1)])
+def test_beside_muon_each_weight_takes_its_own_kind_of_step(arch, embedding_rate):
+    start = random_model(arch, kv_heads=2)
+    trainer = trainer_of(start)
+    trainer.update(trainer.backward(*batch())[1], lr_factor=1)
+    moved = {name: w - start.get_parameter(name) for name, w in trainer.model.named_parameters()}
+    # Adam's first step is its rate in each entry, and Muon's is its rate in each row of a part.
+    rate = embedding_rate * trainer.settings.adam_lr
+    assert moved["embedding"].abs().max().item() == pytest.approx(rate, rel=1e-3)
+    for part in moved["blocks.0.qkv.weight"].split(start.shape.qkv_rows):
+        assert part.norm(dim=1).mean().item() == pytest.approx(trainer.settings.lr, rel=0.2)
+    keys = moved["blocks.0.qkv.weight"].split(start.shape.qkv_rows)[1]
+    assert torch.linalg.cond(keys) < 3
+
+
 def test_an_fp16_overflow_repeats_the_step_with_a_lower_scale():
     model, data = random_model("modern"), batch()
     half = trainer_of(model, precision="fp16")
