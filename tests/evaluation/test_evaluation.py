@@ -11,7 +11,7 @@ from lmkiln.evaluation.config import SampleConfig
 from lmkiln.evaluation.samples import continuation
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
-from tests.helpers import random_model
+from tests.helpers import plain_log_probabilities, random_model
 
 TOKENIZER = BpeTokenizer({bytes([i]): i for i in range(256)} | {b"ab": 256}, r"(?s).+")
 
@@ -23,6 +23,15 @@ def test_a_uniform_guess_costs_its_entropy_over_the_bytes():
     assert (metrics["val_tokens"], metrics["val_bytes"]) == (12, 22)
     assert metrics["val_loss"] == pytest.approx(math.log(258))
     assert metrics["val_bpb"] == pytest.approx(math.log2(258) * 12 / 22)
+
+
+@pytest.mark.parametrize("end", [257, 0])
+def test_end_of_text_counts_in_the_loss_and_not_in_bits_per_byte(end):
+    model, ids = random_model("llama", 258), [end, 97, 98, end, 99, end, 100]
+    losses = -plain_log_probabilities(model, ids)
+    metrics = validation.score(model, TokenStream([np.array(ids)], text_bytes=4), end)
+    assert metrics["val_loss"] == pytest.approx(losses.mean().item())
+    assert metrics["val_bpb"] == pytest.approx(losses[[0, 1, 3, 5]].mean().item() / math.log(2))
 
 
 @pytest.mark.parametrize("batch_tokens", [32, 96, 4096])

@@ -1,6 +1,6 @@
 """What each stage computes from one small recipe. reference_results.json has the stored values.
 
-They are those of 308cee8. `python -m tests.pipeline.reference` prints today's. A stored value is
+Revision 1 is 308cee8. `python -m tests.pipeline.reference` prints today's. A stored value is
 replaced only together with a new revision of its stage, in `CORRECTIONS`.
 """
 
@@ -23,6 +23,7 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.jobs import training_job
+from lmkiln.pipeline.recipe.code import revision_of
 from lmkiln.pipeline.recipe.params_file import load_params
 from lmkiln.pipeline.workspace import paths
 from lmkiln.training.loop import train
@@ -87,5 +88,6 @@ def stage_results(root):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         results = stage_results(Path(folder, "w"))
-    rows = (f'  "{s}": {json.dumps({"revision": 1, "result": r})}' for s, r in results.items())
+    entries = {stage: {"revision": revision_of(stage), "result": r} for stage, r in results.items()}
+    rows = (f'  "{stage}": {json.dumps(entry)}' for stage, entry in entries.items())
     print("{\n" + ",\n".join(rows) + "\n}")

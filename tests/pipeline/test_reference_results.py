@@ -21,5 +21,5 @@ def test_a_stage_computes_what_its_revision_always_has(stage, computed):
     assert revision_of(stage) == STORED[stage]["revision"], "store the new revision's result"
     assert computed[stage] == pytest.approx(STORED[stage]["result"], abs=1e-3), (
         f"{stage} computes something else now. New mathematics needs a new key; the correction of "
-        "a wrong result needs an entry in lmkiln.pipeline.code.CORRECTIONS."
+        "a wrong result needs an entry in lmkiln.pipeline.recipe.code.CORRECTIONS."
     )

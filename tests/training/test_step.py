@@ -77,6 +77,22 @@ def test_beside_muon_each_weight_takes_its_own_kind_of_step(arch, embedding_rate
     assert torch.linalg.cond(keys.cpu()) < 3
 
 
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.parametrize(
+    ("rates", "rate"), [({}, 1e-3), ({"lr": 0.02}, 0.02), ({"lr": 0.02, "adam_lr": 0.005}, 0.005)]
+)
+def test_adapters_step_at_the_rate_that_was_given(optimizer, rates, rate):
+    config = ModelConfig(arch="llama", init="hf:some/model", lora_rank=4, context=32)
+    settings = TrainConfig(batch_tokens=256, optimizer=optimizer, **rates).resolved(config)
+    start = random_model("llama")
+    model = Transformer(config.shape(300, base=start.shape))
+    model.initialise(0)
+    model.load_state_dict(start.state_dict(), strict=False)
+    trainer = Trainer(model, settings, Plan(micro_batch=8), Rank(model.device))
+    trainer.update(trainer.backward(*batch())[1], lr_factor=1)
+    assert model.blocks[0].up.lora_out.abs().max().item() == pytest.approx(rate, rel=1e-3)
+
+
 def test_an_fp16_overflow_repeats_the_step_with_a_lower_scale(device):
     model, data = random_model("modern").to(device), batch(device)
     half = trainer_of(model, precision="fp16")

@@ -22,6 +22,7 @@ for preset in root.glob("presets/*.yaml"):
     found[(root / "params.yaml").read_text()] = recipe_texts(load_params(root), root)
 print(json.dumps(found))
 """
+RESCORED = {"evaluate", "report"}  # since val_bpb was corrected
 
 
 def released(root, release):
@@ -74,7 +75,8 @@ def test_every_preset_has_the_recipes_that_it_had(release, tmp_path):
     for params, recipes in by_params.items():
         (new / "params.yaml").write_text(params)
         now = recipe_texts(load_params(new), new)
-        assert all(now[stage] == text for stage, text in recipes.items() if stage != "launch")
+        changed = {stage for stage, text in recipes.items() if now[stage] != text}
+        assert changed - {"launch"} == {"evaluate"}
     assert len(by_params) == 6
 
 
@@ -90,9 +92,10 @@ def test_a_checkouts_edited_stage_keeps_its_recipe(release, tmp_path):
 @pytest.mark.slow
 def test_a_finished_workspace_stays_finished(finished, tmp_path):
     plain, workspace = (copy_of(finished, tmp_path / name) for name in ("plain", "w"))
-    assert stages_run(plain.dvc("repro")) <= {"tune"}
-    assert stale(workspace) == {}
-    assert stages_run(workspace.lmkiln("run")) == set()
+    assert stages_run(plain.dvc("repro")) - {"tune"} == RESCORED
+    assert "val_bpb counted" in stale(workspace)["evaluate"]
+    assert stale(workspace).keys() <= RESCORED
+    assert stages_run(workspace.lmkiln("run")) == RESCORED
     assert plain.weights() == workspace.weights() == finished.weights()
 
     (run,) = json.loads(workspace.lmkiln("runs", "--json"))
@@ -115,8 +118,8 @@ def test_a_clone_finds_its_own_results_on_the_remote(finished, tmp_path):
     (by_path,) = (finished.root.parent / "storage/sources").iterdir()
     by_path.write_text(json.dumps({"version": 1, "files": {"another project's.txt": "0" * 64}}))
     clone = clone_of(finished, tmp_path / "clone")
-    assert stale(clone) == {}
-    assert stages_run(clone.lmkiln("run")) == set()
+    assert stale(clone).keys() <= RESCORED
+    assert stages_run(clone.lmkiln("run")) == RESCORED
     assert clone.weights() == finished.weights()
 
 

@@ -38,7 +38,7 @@ def evaluate(
     """Score the model on the validation text and the tasks, and write the metrics to `out`."""
     tokenizer = load_tokenizer(model_folder)
     model = load_model(model_folder, tokenizer.hash, torch.device("cpu"))
-    text = ValidationText(open_stream(shards, tokenizer.hash))
+    text = ValidationText(open_stream(shards, tokenizer.hash), tokenizer.end_of_text)
     requests = [task_requests(tokenizer, name, task) for name, task in tasks.items()]
     of_text, *of_tasks = score_parts(model, [text, *requests], plan)
     metrics = text.metrics(of_text)
@@ -48,9 +48,9 @@ def evaluate(
     say(f"Validation loss {metrics['val_loss']:.4f}, {metrics['val_bpb']:.4f} bits per byte.")
 
 
-def score(model: Model, stream: TokenStream) -> Metrics:
+def score(model: Model, stream: TokenStream, end_of_text: int | None = None) -> Metrics:
     """Score the validation text in fp32, on the model's own device."""
-    text = ValidationText(stream)
+    text = ValidationText(stream, end_of_text)
     with progress("evaluate", text.tokens) as report:
         scores = text.score(
             model, PLAIN, Rank(model.device), lambda done: report(int(done * text.tokens))
@@ -60,9 +60,13 @@ def score(model: Model, stream: TokenStream) -> Metrics:
 
 @dataclass(frozen=True)
 class ValidationText:
-    """The validation text as a `Part`. Ranks share its windows, and each gives one sum."""
+    """The validation text as a `Part`. Ranks share its windows.
+
+    Each gives two sums: over the targets that are text, and over those that are end-of-text.
+    """
 
     stream: TokenStream
+    end_of_text: int | None = None  # by default, the model's last id
     name = "validation"
     compiles = True
 
@@ -87,15 +91,20 @@ class ValidationText:
         batches = self._batches(
             model, execution, share(count, rank.index, rank.world_size), advance
         )
-        return [[Score([-total_loss(model, batches, execution)])]]
+        end = model.shape.vocab_size - 1 if self.end_of_text is None else self.end_of_text
+        sums = [torch.zeros(2, device=model.device)]
+        for inputs, targets in batches:
+            losses, ends = model.token_losses(inputs, targets, execution), targets.flatten() == end
+            sums.append(torch.stack((losses.where(~ends, 0).sum(), losses.where(ends, 0).sum())))
+        return [[Score([-nats]) for nats in torch.stack(sums).cpu().double().sum(0).tolist()]]
 
     def metrics(self, scores: Scores) -> Metrics:
-        """Return the loss, and bits per byte, which compares across tokenizers."""
-        nats, n_bytes = -scores[0][0].total, self.stream.text_bytes
+        """Return the loss, and bits per byte, which leaves out end-of-text: it has no bytes."""
+        (of_text, of_ends), n_bytes = scores[0], self.stream.text_bytes
         assert n_bytes
         return {
-            "val_loss": nats / self.tokens,
-            "val_bpb": nats / math.log(2) / n_bytes,
+            "val_loss": -(of_text.total + of_ends.total) / self.tokens,
+            "val_bpb": -of_text.total / math.log(2) / n_bytes,
             "val_tokens": self.tokens,
             "val_bytes": n_bytes,
         }

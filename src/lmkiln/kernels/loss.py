@@ -97,18 +97,30 @@ def chunked_loss(
     head_matmuls: Callable[[Tensor], Head] = PlainHead,
 ) -> Tensor:
     """Compute `reference_loss` without holding all the logits. `head_matmuls` is for training."""
-    weight, rows = cast(head, hidden.dtype), chunk_rows(hidden.device.type)
+    if not torch.is_grad_enabled():
+        return token_losses(hidden, head, targets, vocab_size, softcap, kernel).sum()
 
     def row_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         return kernel(logits, targets, vocab_size, softcap)
 
-    if torch.is_grad_enabled():
-        loss: Tensor = _ChunkedLoss.apply(
-            hidden, head, targets, head_matmuls(weight), row_losses, grad_sum(head)
-        )
-        return loss
+    matmuls = head_matmuls(cast(head, hidden.dtype))
+    loss: Tensor = _ChunkedLoss.apply(hidden, head, targets, matmuls, row_losses, grad_sum(head))
+    return loss
+
+
+@torch.no_grad()
+def token_losses(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    vocab_size: int,
+    softcap: float,
+    kernel: RowKernel = torch_rows,
+) -> Tensor:
+    """Compute the loss of each row, with no gradient."""
+    weight, rows = cast(head, hidden.dtype), chunk_rows(hidden.device.type)
     chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-    return torch.cat([row_losses(h @ weight.T, t)[0] for h, t in chunks]).sum()
+    return torch.cat([kernel(h @ weight.T, t, vocab_size, softcap)[0] for h, t in chunks])
 
 
 class _ChunkedLoss(torch.autograd.Function):

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lmkiln.errors import LmkilnError
-from lmkiln.kernels.loss import IGNORE, capped_logits, chunked_loss
+from lmkiln.kernels.loss import IGNORE, capped_logits, chunked_loss, token_losses
 from lmkiln.model.config import Counts, Shape, model_keys
 from lmkiln.model.roles import EMBEDDING, HEAD, MATRIX, SCALAR, Role, declared_roles
 from lmkiln.model.transformer import PLAIN, Execution
@@ -121,6 +121,15 @@ class CustomModel(nn.Module):
             return loss
         head, kernels = self.module.head_weight, (execution.loss_rows, execution.head_matmuls)
         return chunked_loss(output, head, targets, self.shape.vocab_size, self.softcap, *kernels)
+
+    @torch.no_grad()
+    def token_losses(self, inputs: Tensor, targets: Tensor, execution: Execution = PLAIN) -> Tensor:
+        """Return the loss of each target, flattened."""
+        output, targets = self.forward(inputs, execution).flatten(0, 1), targets.flatten()
+        if not self.chunked:
+            return F.cross_entropy(output.float(), targets, ignore_index=IGNORE, reduction="none")
+        head, vocab_size = self.module.head_weight, self.shape.vocab_size
+        return token_losses(output, head, targets, vocab_size, self.softcap, execution.loss_rows)
 
     def _set_recomputing(self, on: bool) -> None:
         self._recomputing = on

@@ -12,7 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmkiln.kernels.attention import Attend
-from lmkiln.kernels.loss import Head, PlainHead, RowKernel, capped_logits, chunked_loss, torch_rows
+from lmkiln.kernels.loss import (
+    Head,
+    PlainHead,
+    RowKernel,
+    capped_logits,
+    chunked_loss,
+    token_losses,
+    torch_rows,
+)
 from lmkiln.kernels.masks import Attention, Mask, inference_kernel
 from lmkiln.kernels.weights import lookup
 from lmkiln.model.block import Block, Linear, RunBlock, norm
@@ -200,6 +208,18 @@ class Transformer(nn.Module):
             self.architecture.softcap,
             execution.loss_rows,
             execution.head_matmuls,
+        )
+
+    @torch.no_grad()
+    def token_losses(self, inputs: Tensor, targets: Tensor, execution: Execution = PLAIN) -> Tensor:
+        """Return the loss of each target, flattened."""
+        return token_losses(
+            self.forward(inputs, execution).flatten(0, 1),
+            self.head_weight,
+            targets.flatten(),
+            self.shape.vocab_size,
+            self.architecture.softcap,
+            execution.loss_rows,
         )
 
 

@@ -98,6 +98,8 @@ class TrainConfig(Config):
             # Trained weights want smaller steps; adapters, which start at nothing, less so.
             adam = 1e-3 if model.lora_rank else 1e-4
             if self.optimizer == "muon":
+                if model.lora_rank and self.lr != "auto":  # adapters are all that is trained
+                    adam = self.lr
                 defaults |= {"lr": 0.002, "adam_lr": adam, "warmup": 0.1}
             else:
                 lr = adam if self.lr == "auto" else self.lr

@@ -56,6 +56,7 @@ def train(
     steps = range(len(log), settings.steps)
     rows = share(order.sequences, rank.index, rank.world_size)
     batches = training_batches(order, steps, rows, rank.device)
+    peak_lr = settings.adam_lr if model.shape.lora_rank else settings.lr
     validate_every = validation_interval(settings.steps, settings.batch_tokens, len(val_stream))
     bar = progress("train", settings.steps, start=steps.start, show=rank.leads)
     with closing(checkpoints), bar as report:
@@ -79,7 +80,7 @@ def train(
             row = LogRow(
                 step=step + 1,
                 loss=finite(loss),
-                lr=settings.lr * lr_factor,
+                lr=peak_lr * lr_factor,
                 grad_norm=finite(norm),
                 tokens_per_second=round(speed, 1),
             )

@@ -11,7 +11,9 @@ from lmkiln.pipeline.workspace import paths
 # For each stage, what was wrong with each earlier revision, as users will be told. An entry makes
 # every stored result of that stage stale, so add one only to correct a wrong result. New
 # mathematics gets a new key or name instead.
-CORRECTIONS: dict[str, tuple[str, ...]] = {}
+CORRECTIONS: dict[str, tuple[str, ...]] = {
+    "evaluate": ("val_bpb counted the loss of end-of-text tokens, which have no bytes",),
+}
 
 
 def revision_of(stage: str) -> int:

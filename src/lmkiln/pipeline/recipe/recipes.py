@@ -156,6 +156,9 @@ def corrections_since(stage: str, text: str, root: Path) -> tuple[str, ...]:
 
 
 def write_recipes(params: Params, root: Path) -> None:
+    lr, adam_lr = params.train.lr, params.train.adam_lr
+    if params.model.lora_rank and "auto" not in (lr, adam_lr) and lr != adam_lr:
+        warn(f"train.lr has no effect: only adapters are trained, at train.adam_lr ({adam_lr}).")
     for plugin in workspace_plugins(params, root).values():
         trust(plugin, paths.home(root))
     for stage, text in recipe_texts(params, root).items():
