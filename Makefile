@@ -37,12 +37,12 @@ test-all: test programs
 test-long: setup
 	"$(BIN)/pytest" -n 2 -m long
 
-# An S3 server and llama.cpp, for the tests. With no conda to fetch them, those tests are skipped.
+# An S3 server, llama.cpp and Ollama, for the tests. With no conda to fetch them, those tests are skipped.
 CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
 programs:
-	$(if $(CONDA),test -x .tools/programs/bin/llama-server || "$(CONDA)" create --quiet --yes \
+	$(if $(CONDA),test -x .tools/programs/bin/ollama || "$(CONDA)" create --quiet --yes \
 		--prefix "$(abspath .tools/programs)" --override-channels -c conda-forge \
-		seaweedfs 'llama.cpp=*=cpu*')
+		seaweedfs 'llama.cpp=*=cpu*' 'ollama=*=cpu*')
 
 # What touches torch, without DVC. test-all runs it on the oldest torch that is supported.
 test-core: setup

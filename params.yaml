@@ -20,14 +20,14 @@ tokenizer:
   pattern: gpt2           # how a .tiktoken file splits text: gpt2, or a regular expression
 
 model:
-  arch: modern            # modern | gpt2 | llama | speedrun | FILE.py:NAME
+  arch: lfm2              # lfm2 | speedrun2 | modern | speedrun | gpt2 | llama | FILE.py:NAME
   init: scratch           # the starting weights: scratch | hf:ORG/NAME | a model folder
   lora_rank: 0            # above 0, only adapters of this rank are trained; it needs init
   layers: 4               # transformer blocks
   heads: 2                # attention heads; aim for width / heads of 64 or 128
   kv_heads: auto          # fewer than heads is grouped-query attention; auto is heads
   width: 128              # of the residual stream
-  mlp_width: auto         # auto is 4 times the width, or 8/3 times for llama
+  mlp_width: auto         # auto is 4 times the width, or 8/3 times for lfm2 and llama
   head_size: auto         # auto is width / heads
   tied_head: auto         # true shares the embedding with the output; auto does only for gpt2
   context: 256            # tokens in a sequence
@@ -64,7 +64,7 @@ sample:
   - We must
 
 export:
-  formats: [hf]           # hf | gguf (gpt2 and llama) | mlx (modern); speedrun has none
+  formats: [hf]           # hf | gguf (not modern) | mlx (lfm2 and modern); the speedruns have none
 
 custom: {}                # any keys, for your own model, optimizer, data source and stages
 
@@ -76,6 +76,7 @@ hardware:
   precision: auto         # bf16 | fp16 | tf32 | fp32 | fp8 (the head only; never taken by auto)
   attention: auto         # flash | cudnn | efficient | varlen | flex | flex-small | strips | math
   loss: auto              # triton | torch
+  matmul: auto            # onednn | default: the library for a CPU's fp32 matmuls
   compile: auto           # true | false
   recompute: auto         # true | false: activations are computed twice to save memory
   shard: auto             # true | false: the processes split the model between them, by FSDP2

@@ -1,6 +1,8 @@
-# A 1.8M-parameter model on 12 MB of speeches: a few minutes on a laptop, and no download.
+# A 1.9M-parameter model on 12 MB of speeches: a few minutes on a laptop, and no download.
 data:
   source: demo
   val_tokens: 100K
+model:
+  arch: lfm2
 train:
   tokens: 1M

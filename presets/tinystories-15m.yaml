@@ -6,6 +6,7 @@ data:
 tokenizer:
   vocab_size: 6144
 model:
+  arch: lfm2
   layers: 6
   heads: 6
   width: 384

@@ -18,7 +18,7 @@ from lmkiln.pipeline.recipe.params_file import parse_assignments, set_params
 from lmkiln.pipeline.setup import create_workspace
 from lmkiln.pipeline.workspace.dvc import environment
 
-ARCHS = ["modern", "gpt2", "llama", "speedrun"]
+ARCHS = ["modern", "gpt2", "llama", "speedrun", "lfm2", "speedrun2"]
 TINY = [
     "data.tokens=60K",
     "data.val_tokens=1K",

@@ -1,8 +1,10 @@
 """Each format in the runtime that it is for, and transformers' folders back in lmkiln."""
 
 import json
+import os
 import shutil
 import subprocess
+from itertools import islice
 from pathlib import Path
 
 import httpx
@@ -16,7 +18,7 @@ from lmkiln.errors import LmkilnError
 from lmkiln.export.config import ExportConfig
 from lmkiln.export.formats import export
 from lmkiln.export.tokenizer import gguf_splitter, tokenizer_json
-from lmkiln.model.decoding import Decoder
+from lmkiln.model.decoding import Decoder, Sampling, generate
 from lmkiln.pretrained.loading import open_model
 from tests.helpers import free_port, random_model, stored, wait_until
 
@@ -30,6 +32,9 @@ SHAPES = {
     "modern": ("modern", {"kv_heads": 2}),
     "tied modern": ("modern", {"mlp_width": 96, "tied_head": True}),
     "reshaped modern": ("modern", {"mlp_width": 96, "head_size": 16, "tied_head": True}),
+    "lfm2": ("lfm2", {"layers": 3, "kv_heads": 2}),
+    "tied lfm2": ("lfm2", {"mlp_width": 96, "tied_head": True}),
+    "one-layer lfm2": ("lfm2", {"layers": 1}),
 }
 
 
@@ -109,6 +114,11 @@ def test_a_head_size_that_the_target_cannot_hold_is_refused(exported, arch, keys
         exported(arch, keys, name)
 
 
+def test_an_lfm2_that_llama_cpp_would_abort_on_is_refused(exported):
+    with pytest.raises(LmkilnError, match=r"model.layers .* export.formats to \[hf, mlx\]"):
+        exported("lfm2", {"layers": 1}, "gguf")
+
+
 def test_another_split_pattern_goes_into_tokenizer_json_and_not_into_gguf(tokenizer):
     import tokenizers
 
@@ -132,15 +142,18 @@ def test_gpt2s_merges_are_recovered_from_its_ranks():
 def test_mlx_lm_loads_it(exported, tokenizer, arch, keys):
     mlx_lm = pytest.importorskip("mlx_lm", reason="mlx needs glibc 2.35 or macOS 14")
     mx = pytest.importorskip("mlx.core")
-    model, folder = exported(arch, keys, "mlx" if arch == "modern" else "hf")
+    model, folder = exported(arch, keys, "mlx" if arch in ("modern", "lfm2") else "hf")
     (peer, theirs), ids = mlx_lm.load(str(folder)), tokenizer.encode(AWKWARD)
     assert theirs.encode(AWKWARD) == ids
     np.testing.assert_allclose(np.array(peer(mx.array([ids]))), logits_of(model, ids), atol=1e-3)
+    cache = mlx_lm.models.cache.make_prompt_cache(peer)
+    *_, last = (peer(mx.array([part]), cache=cache) for part in (ids[:-2], ids[-2:-1], ids[-1:]))
+    np.testing.assert_allclose(np.array(last)[0, 0], logits_of(model, ids)[0, -1], atol=1e-3)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="`make test-all` fetches llama.cpp")
-@for_shapes("modern", "tied modern", "reshaped modern")
+@for_shapes("modern", "tied modern", "reshaped modern", "one-layer lfm2")
 def test_llama_cpp_gives_the_same_ids_and_greedy_tokens(exported, tokenizer, arch, keys):
     model, folder = exported(arch, keys, "gguf")
     port, ids = free_port(), tokenizer.encode(AWKWARD)
@@ -181,3 +194,34 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_tokens(exported, tokenizer, arc
         logits = decoder.feed(wanted[-1:] or ids)
         wanted.append(int(logits.index_fill(0, torch.tensor(banned), -torch.inf).argmax()))
     assert made == wanted and len(set(made)) > 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("ollama"), reason="`make test-all` fetches Ollama")
+def test_ollama_gives_the_same_greedy_text(tmp_path, tokenizer):
+    model = random_model("lfm2", tokenizer.vocab_size, layers=4, kv_heads=2, context=256, width=128)
+    # Ollama drops bytes that are not text, and stops at end-of-text.
+    model.head.data[[n for n in range(599) if not tokenizer.decode([n]).isalpha()] + [599]] = 0
+    export(
+        ExportConfig(formats=["gguf"]), stored(model, tokenizer, tmp_path / "m"), "", tmp_path / "e"
+    )
+    (tmp_path / "Modelfile").write_text("FROM e/gguf/model.gguf\n")
+    host, prompt = f"127.0.0.1:{free_port()}", "Déjà vu: the state of our Union is"
+    env = os.environ | {"OLLAMA_HOST": host, "HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1"}
+    env["OLLAMA_MODELS"] = str(tmp_path / "models")
+
+    def ollama(*words):
+        return subprocess.run(["ollama", *words], env=env, cwd=tmp_path).returncode == 0
+
+    with subprocess.Popen(["ollama", "serve"], env=env) as server:
+        try:
+            wait_until(lambda: ollama("list"), "Ollama", every=0.5)
+            assert ollama("create", "mine")
+            options = {"temperature": 0, "repeat_penalty": 1, "num_predict": 32, "num_thread": 1}
+            ask = {"model": "mine", "prompt": prompt, "raw": True, "stream": False}
+            url = f"http://{host}/api/generate"
+            said = httpx.post(url, json=ask | {"options": options}, timeout=120, trust_env=False)
+        finally:
+            server.terminate()
+    wanted = list(islice(generate(model, tokenizer.encode(prompt), Sampling(0)), 32))
+    assert said.json()["response"] == tokenizer.decode(wanted) and len(set(wanted)) > 3

@@ -4,6 +4,7 @@ import torch
 from lmkiln.hardware.memory import peak_bytes
 from lmkiln.kernels.loss import IGNORE, chunked_loss, reference_loss, torch_rows
 from lmkiln.kernels.loss_fp8 import Fp8Head
+from lmkiln.kernels.loss_polynomial import polynomial_rows
 
 
 def case(rows=600, vocab=300, padded=320, device="cpu"):
@@ -53,6 +54,17 @@ def test_the_row_kernel_compiles_as_it_does_for_a_gpu(device):
     )
 
 
+@pytest.mark.parametrize("softcap", [0.0, 15.0, 100.0])
+@pytest.mark.parametrize("vocab", [300, 320])
+@pytest.mark.parametrize("size", [0.01, 5.0, 500.0])
+def test_polynomials_give_the_same_rows(softcap, vocab, size):
+    logits, targets = size * torch.randn(600, 320), case(vocab=vocab)[2]
+    got = polynomial_rows(logits, targets, vocab, softcap)
+    wanted = torch_rows(logits.clone(), targets, vocab, softcap)
+    torch.testing.assert_close(got, wanted, atol=2e-4, rtol=2e-4)
+    assert not got[1][:, vocab:].any() and not got[1][targets == IGNORE].any()
+
+
 @pytest.mark.parametrize("size", [1e-3, 1.0, 1e3])
 def test_the_fp8_head_is_near_the_reference_at_any_size_of_its_inputs(size, device):
     if device.type != "cuda" or torch.cuda.get_device_capability() < (8, 9):
@@ -80,7 +92,7 @@ def test_padding_takes_no_probability_and_no_gradient(device):
 
 @pytest.mark.parametrize("training", [True, False])
 def test_the_logits_are_never_held_whole(training):
-    hidden, head, targets = case(rows=8192, vocab=2048, padded=2048)
+    hidden, head, targets = case(rows=32768, vocab=2048, padded=2048)
 
     def work():
         with torch.set_grad_enabled(training):
@@ -88,5 +100,5 @@ def test_the_logits_are_never_held_whole(training):
         if training:
             loss.backward()
 
-    one_chunk, everything = 256 * 2048 * 4, 8192 * 2048 * 4
+    one_chunk, everything = 1024 * 2048 * 4, 32768 * 2048 * 4
     assert one_chunk < peak_bytes(torch.device("cpu"), work, []) < everything / 6

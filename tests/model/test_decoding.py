@@ -8,7 +8,16 @@ from tests.helpers import random_model
 
 
 @pytest.mark.parametrize(
-    ("arch", "kv_heads"), [("modern", 4), ("modern", 1), ("gpt2", 4), ("llama", 2), ("speedrun", 2)]
+    ("arch", "kv_heads"),
+    [
+        ("modern", 4),
+        ("modern", 1),
+        ("gpt2", 4),
+        ("llama", 2),
+        ("speedrun", 2),
+        ("lfm2", 2),
+        ("speedrun2", 2),
+    ],
 )
 def test_cached_decoding_agrees_with_the_full_forward_pass(arch, kv_heads):
     model, tokens = random_model(arch, kv_heads=kv_heads), torch.randint(300, (32,)).tolist()

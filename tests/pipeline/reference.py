@@ -59,7 +59,8 @@ def fixed_model(config, tokenizer):
 
 
 def stage_results(root):
-    workspace = Workspace.create(root, "eval.tasks=[quiz=quiz.jsonl]", "sample.temperature=0.5")
+    keys = "model.arch=modern", "eval.tasks=[quiz=quiz.jsonl]", "sample.temperature=0.5"
+    workspace = Workspace.create(root, *keys)
     (root / "quiz.jsonl").write_text("".join(json.dumps(item) + "\n" for item in QUIZ))
     with chdir(root):
         run("recipe", "base", "tasks", "download", "tokenizer", "tokenize")

@@ -97,7 +97,7 @@ def test_an_ejected_model_gives_the_built_in_curve(arch, optimizer):
     settings = TrainConfig(tokens=30 * 256, batch_tokens=256, optimizer=optimizer).resolved(config)
     built_in = build_model(config.shape(VOCAB), seed=7)
     ejected = own_model(source := model_source(arch), 7, **model_keys(built_in.shape))
-    if arch == "speedrun":  # see tests/training/curves.py
+    if arch.startswith("speedrun"):  # see tests/training/curves.py
         for ours, theirs in zip(built_in.blocks, ejected.module.blocks, strict=True):
             theirs.mlp.down.weight.data.copy_(ours.down.weight.data.normal_(std=0.02))
     assert losses(ejected, settings) == pytest.approx(losses(built_in, settings), abs=1e-3)

@@ -1,8 +1,8 @@
 """The runs behind reference_curves.json: each architecture and optimizer, in fp32 on the CPU.
 
-The stored curves are those of 308cee8. `python -m tests.training.curves` prints today's, from which
-a new architecture's or optimizer's can be added. An existing curve is never replaced to make a test
-pass: it is what users' recipes compute.
+Each stored curve is that of the first release to have it. `python -m tests.training.curves` prints
+today's, from which a new architecture's or optimizer's can be added. An existing curve is never
+replaced to make a test pass: it is what users' recipes compute.
 """
 
 import json
@@ -18,8 +18,9 @@ from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.step import Trainer
+from tests.helpers import ARCHS
 
-RUNS = list(product(["modern", "gpt2", "llama", "speedrun"], ["muon", "adamw"]))
+RUNS = list(product(ARCHS, ["muon", "adamw"]))
 STEPS, SEQUENCES, CONTEXT, VOCAB = 40, 8, 32, 300
 CPU = torch.device("cpu")
 
@@ -40,7 +41,7 @@ def curve(arch, optimizer, device=CPU, **plan):
     train = TrainConfig(tokens=STEPS * batch, batch_tokens=batch, optimizer=optimizer)
     settings, model = train.resolved(config), Transformer(config.shape(VOCAB))
     model.initialise(settings.seed)
-    if arch == "speedrun":
+    if arch.startswith("speedrun"):
         # Behind projections that are zero, a skip's gradient is rounding noise, which Adam
         # magnifies. A curve from there would differ between CPUs by more than the tolerance.
         generator = torch.Generator().manual_seed(1)

@@ -16,6 +16,7 @@ from lmkiln.console import Report
 from lmkiln.distributed.ranks import Rank
 from lmkiln.evaluation.parts import Score, Scores
 from lmkiln.kernels.attention import Attend, inference_attention
+from lmkiln.kernels.shifts import gathered
 from lmkiln.model.build import Model
 from lmkiln.model.transformer import PLAIN, Execution, Transformer
 
@@ -32,6 +33,7 @@ class _Row:
         self.start = len(context)
         self.tokens, self.positions = list(context), list(range(self.start))
         self.branches = [0] * self.start  # each continuation is a branch; all see branch 0
+        self.parents = list(range(-1, self.start - 1))  # the index of each token's predecessor
         self.scored: list[tuple[int, int, Score]] = []  # index in the row, target, and whose it is
 
     def add(self, continuation: list[int], score: Score) -> None:
@@ -41,6 +43,7 @@ class _Row:
             (n, token, score) for n, token in zip(predicting, continuation, strict=True)
         ]
         self.tokens += inputs
+        self.parents += predicting[:-1]
         self.positions += range(self.start, self.start + len(inputs))
         self.branches += [end] * len(inputs)
 
@@ -140,6 +143,7 @@ def _score(model: Model, rows: list[_Row], execution: Execution) -> None:
         places, branches = padded([r.positions for r in rows]), padded([r.branches for r in rows])
         attends = {window: _attend(places, branches, window) for window in set(model.windows)}
         layout = {"positions": places, "attends": [attends[window] for window in model.windows]}
+        layout["shift"] = partial(gathered, parents=padded([row.parents for row in rows]))
     hidden = model(padded([row.tokens for row in rows]), execution, **layout)
     scored = [(n, *entry) for n, row in enumerate(rows) for entry in row.scored]
     for start in range(0, len(scored), LOGIT_ROWS):

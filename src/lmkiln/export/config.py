@@ -11,7 +11,7 @@ POSSIBLE: dict[str, tuple[Format, ...]] = {
     "gpt2": ("hf", "gguf"),
     "llama": ("hf", "gguf"),
     "modern": ("hf", "mlx"),
-    "speedrun": (),
+    "lfm2": ("hf", "gguf", "mlx"),
 }
 
 
@@ -24,8 +24,12 @@ class ExportConfig(Config):
         if shape and shape.heads * shape.head_size != shape.width and not shape.is_custom:
             # These derive the size of a head, and transformers' Llama insists that they could.
             unable = {"gpt2": ("hf", "gguf"), "llama": ("hf",) * bool(shape.width % shape.heads)}
+            unable["lfm2"] = ("hf", "mlx")
             possible = tuple(name for name in possible if name not in unable.get(arch, ("mlx",)))
             model += " with heads of that model.head_size"
+        if shape and arch == "lfm2" and shape.attention_layers == shape.layers:
+            possible = tuple(name for name in possible if name != "gguf")  # llama.cpp would abort
+            model += " with no convolution among its model.layers"
         if impossible := [name for name in self.formats if name not in possible]:
             return (
                 f"export.formats has {', '.join(impossible)}, which {model} cannot be written as. "

@@ -1,19 +1,21 @@
 """Folders for transformers and for mlx-lm. Neither library is needed to write them."""
 
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from lmkiln.console import count
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.export.tokenizer import end_of_text_name, tokenizer_json
+from lmkiln.export.tying import tied
 from lmkiln.files import to_json, write_text
 from lmkiln.model.store import save_weights
 from lmkiln.model.transformer import Transformer
 from lmkiln.pretrained.hf_config import config_of
 from lmkiln.pretrained.hf_weights import hf_weights, renamed
 
-# mlx-lm reads GPT-2 and Llama as transformers writes them. For NanoChat it has names of its own.
+# mlx-lm reads the other families under transformers' names. For NanoChat it has its own.
 MLX_NAMES = {
     "embedding": "transformer.wte",
     "head": "lm_head",
@@ -45,28 +47,45 @@ Each training document began with `{end}`. The tokenizer's hash is `{hash}`.
 
 
 def write_hf(model: Transformer, tokenizer: Tokenizer, history: str, folder: Path) -> None:
-    _write_settings(model, tokenizer, history, "transformers", folder)
+    config = config_of(model.shape, tokenizer.end_of_text)
+    _write_settings(model, config, tokenizer, history, "transformers", folder)
     save_weights(hf_weights(model), folder / "model.safetensors")
 
 
 def write_mlx(model: Transformer, tokenizer: Tokenizer, history: str, folder: Path) -> None:
-    """Write a folder for mlx-lm. Its norms' epsilon is fixed, so the weights are scaled to suit."""
+    config = config_of(model.shape, tokenizer.end_of_text)
+    if model.shape.arch == "modern":
+        weights = _nanochat_weights(model)
+    elif model.head is None:
+        weights = hf_weights(model)
+    else:
+        config, weights = tied(config, hf_weights(model))
+    _write_settings(model, config, tokenizer, history, "mlx", folder)
+    save_weights(weights, folder / "model.safetensors")
+
+
+def _nanochat_weights(model: Transformer) -> dict[str, Tensor]:
+    """Return them for mlx-lm. Its norms' epsilon is fixed, so they are scaled to suit."""
     scale = (MLX_NORM_EPS / model.architecture.norm_eps) ** 0.5
     weights: dict[str, Tensor] = {
         name: weight * scale if name.split(".")[-2] in ("wte", "c_q", "c_k") else weight
         for name, weight in renamed(model, MLX_NAMES).items()
     }
     weights.setdefault("lm_head.weight", model.head_weight[: model.shape.vocab_size].detach())
-    _write_settings(model, tokenizer, history, "mlx", folder)
-    save_weights(weights, folder / "model.safetensors")
+    return weights
 
 
 def _write_settings(
-    model: Transformer, tokenizer: Tokenizer, history: str, library: str, folder: Path
+    model: Transformer,
+    config: dict[str, Any],
+    tokenizer: Tokenizer,
+    history: str,
+    library: str,
+    folder: Path,
 ) -> None:
     shape, end = model.shape, end_of_text_name(tokenizer)
     files = {
-        "config.json": config_of(shape, tokenizer.end_of_text),
+        "config.json": config,
         "generation_config.json": dict.fromkeys(
             ("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.end_of_text
         ),

@@ -1,4 +1,4 @@
-"""One GGUF file in fp32, for llama.cpp."""
+"""One GGUF file in fp32, for llama.cpp and Ollama."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.export.tokenizer import gguf_splitter, tokenizer_json
+from lmkiln.model.config import TAPS
 from lmkiln.model.transformer import Transformer
 from lmkiln.pretrained.hf_weights import renamed
 
@@ -24,6 +25,14 @@ NAMES = {
     "gpt2": _COMMON | {"positions": "position_embd", "qkv": "attn_qkv", "up": "ffn_up"},
     "llama": _COMMON | {"qkv": "attn_q attn_k attn_v", "up": "ffn_gate ffn_up"},
 }
+NAMES["lfm2"] = NAMES["llama"] | {
+    "final_norm": "token_embd_norm",
+    "query_norm": "attn_q_norm",
+    "key_norm": "attn_k_norm",
+    "conv_in": "shortconv.in_proj",
+    "taps": "shortconv.conv",
+    "conv_out": "shortconv.out_proj",
+}
 
 
 def write_gguf(model: Transformer, tokenizer: Tokenizer, history: str, folder: Path) -> None:
@@ -38,7 +47,12 @@ def write_gguf(model: Transformer, tokenizer: Tokenizer, history: str, folder: P
     writer.add_embedding_length(shape.width)
     writer.add_feed_forward_length(shape.mlp_width)
     writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
+    if shape.arch == "lfm2":  # a layer with no heads of keys is a convolution
+        layers = range(shape.layers)
+        writer.add_head_count_kv([0 if shape.is_convolution(n) else shape.kv_heads for n in layers])
+        writer.add_shortconv_l_cache(TAPS)
+    else:
+        writer.add_head_count_kv(shape.kv_heads)
     if shape.arch == "gpt2":
         writer.add_layer_norm_eps(architecture.norm_eps)
     else:
@@ -50,7 +64,7 @@ def write_gguf(model: Transformer, tokenizer: Tokenizer, history: str, folder: P
             writer.add_value_length(shape.head_dim)
     _add_tokenizer(writer, tokenizer, shape.vocab_size)
     for name, weight in renamed(model, NAMES[shape.arch]).items():
-        if name.endswith(("attn_q.weight", "attn_k.weight")):
+        if shape.arch == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
             weight = _interleaved(weight, shape.head_size)
         writer.add_tensor(name, weight.contiguous().numpy())
     writer.write_header_to_file()

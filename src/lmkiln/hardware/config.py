@@ -8,6 +8,7 @@ DeviceType = Literal["cuda", "mps", "cpu"]  # to torch, a ROCm GPU is "cuda" too
 Precision = Literal["fp8", "bf16", "fp16", "tf32", "fp32"]  # fp8 is the head's; the rest is bf16
 Attention = Literal["flash", "cudnn", "efficient", "varlen", "flex", "flex-small", "strips", "math"]
 LossKernel = Literal["triton", "torch"]
+MatmulLibrary = Literal["default", "onednn"]  # for a CPU's fp32 matmuls
 
 
 class HardwareConfig(Config):
@@ -17,6 +18,7 @@ class HardwareConfig(Config):
     precision: Auto | Precision = "auto"
     attention: Auto | Attention = "auto"
     loss: Auto | LossKernel = "auto"
+    matmul: Auto | MatmulLibrary = "auto"
     compile: Auto | bool = "auto"
     recompute: Auto | bool = "auto"
     shard: Auto | bool = "auto"

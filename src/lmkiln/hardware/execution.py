@@ -11,6 +11,7 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES
 from lmkiln.kernels.attention import Attend
 from lmkiln.kernels.loss_fp8 import Fp8Head, quantise
+from lmkiln.kernels.loss_polynomial import COMPILER_OPTIONS, polynomial_rows
 from lmkiln.kernels.masks import Mask, attention_kernel
 from lmkiln.model.transformer import Execution
 
@@ -31,8 +32,13 @@ def execution_of(plan: Plan, context: int, device: torch.device) -> Execution:
         execution = replace(execution, run_block=compiled(execution.run_block), fuse=compiled)
         # A user's model may have graph breaks.
         execution = replace(execution, compile_model=cache(partial(torch.compile, dynamic=False)))
-        if device.type != "cpu":  # there the eager kernels have the faster exponential
-            execution = replace(execution, loss_rows=compiled(execution.loss_rows))
+        if device.type == "cpu":
+            rows = torch.compile(
+                polynomial_rows, dynamic=False, fullgraph=True, options=COMPILER_OPTIONS
+            )
+        else:
+            rows = compiled(execution.loss_rows)
+        execution = replace(execution, loss_rows=rows)
     if plan.precision == "fp8":
         head = partial(Fp8Head, quantise=execution.fuse(quantise))
         execution = replace(execution, head_matmuls=head)

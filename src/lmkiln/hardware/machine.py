@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lmkiln.config import Config
 from lmkiln.files import read_versioned, write_versioned
-from lmkiln.hardware.config import DeviceType, Precision
+from lmkiln.hardware.config import DeviceType, MatmulLibrary, Precision
 
 VERSION = 1
 
@@ -63,8 +63,9 @@ class Machine(Config):
 class Speed(Config):
     name: str
     free_memory_bytes: int
-    matmul_flops: dict[Precision, float]
+    matmul_flops: dict[Precision, float]  # by the fastest library
     memory_bytes_per_second: float
+    matmul_libraries: list[MatmulLibrary] = ["default"]  # that are worth a trial, the fastest first
 
 
 class AllReduce(Config):

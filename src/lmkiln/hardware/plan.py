@@ -3,7 +3,7 @@
 from typing import Literal, Self
 
 from lmkiln.config import Config
-from lmkiln.hardware.config import Attention, DeviceType, LossKernel, Precision
+from lmkiln.hardware.config import Attention, DeviceType, LossKernel, MatmulLibrary, Precision
 
 
 class Plan(Config):
@@ -13,6 +13,7 @@ class Plan(Config):
     precision: Precision = "fp32"
     attention: Attention | Literal["own"] = "math"  # a user's model brings its own
     loss: LossKernel = "torch"
+    matmul: MatmulLibrary = "default"
     compile: bool = False
     recompute: bool = False
     shard: bool = False  # FSDP2, in place of a whole model on each rank
@@ -33,6 +34,7 @@ class Plan(Config):
 
     def __str__(self) -> str:
         switches = {
+            "oneDNN matmuls": self.matmul == "onednn",
             "compiled": self.compile,
             "recomputing": self.recompute,
             "sharded": self.shard,

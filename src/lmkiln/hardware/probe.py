@@ -14,6 +14,7 @@ from lmkiln.console import flops, say, size, warn
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
 from lmkiln.files import cache_folder
+from lmkiln.hardware.config import MatmulLibrary
 from lmkiln.hardware.discovery import discover
 from lmkiln.hardware.host import COMPILER_REMEDY
 from lmkiln.hardware.isolation import Failure, run_isolated
@@ -22,13 +23,16 @@ from lmkiln.hardware.memory import free_bytes
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES
 from lmkiln.hardware.timing import seconds_each
+from lmkiln.kernels import onednn
 from lmkiln.kernels.tf32 import tf32_matmuls
 
 DEADLINE = 120.0  # seconds
+METHOD = 2  # of measuring. A cached probe by an earlier one is not used
+ONEDNN_GAIN = 1.05  # the least that tells it from torch's default, which some CPUs get regardless
 
 
 def cache_path(machine: Machine) -> Path:
-    return cache_folder() / "probes" / f"{machine.fingerprint}.json"
+    return cache_folder() / "probes" / f"{machine.fingerprint}-{METHOD}.json"
 
 
 def probe() -> Probe:
@@ -84,11 +88,19 @@ def measure_speed(device: Device, rank: Rank) -> Speed:
         a, b, out = torch.randn(3, side, side, device=rank.device, dtype=DTYPES[precision])
         with tf32_matmuls(precision == "tf32"):
             rates[precision] = rate(2 * side**3, partial(torch.mm, a, b.T, out=out))
+    libraries: list[MatmulLibrary] = ["default"]
+    if device.type == "cpu" and onednn.is_exact():
+        a, b, out = torch.randn(3, side, side)
+        with onednn.onednn_matmuls(True):
+            found = rate(2 * side**3, partial(torch.mm, a, b.T, out=out))
+        if found > ONEDNN_GAIN * rates["fp32"]:
+            rates["fp32"], libraries = found, ["onednn", "default"]
     source, target = torch.ones(2, 2**25 if device.type == "cpu" else 2**27, device=rank.device)
     return Speed(
         name=device.name,
         free_memory_bytes=free,
         matmul_flops=rates,
+        matmul_libraries=libraries,
         memory_bytes_per_second=rate(2 * source.nbytes, lambda: target.copy_(source)),
     )
 

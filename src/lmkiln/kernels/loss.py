@@ -60,9 +60,11 @@ def torch_rows(
     return ((total.log() - own) * scored)[:, 0], z.to(logits.dtype)
 
 
-def chunk_rows(device_type: str) -> int:
+def chunk_rows(device_type: str, padded_vocab: int = 2**16) -> int:
     """Return the rows in a chunk: few enough for a CPU's cache, or enough to fill a GPU."""
-    return 256 if device_type == "cpu" else 4096
+    if device_type != "cpu":
+        return 4096
+    return 1024 if padded_vocab <= 2**12 else 512 if padded_vocab <= 2**13 else 256
 
 
 class Head(Protocol):
@@ -118,7 +120,7 @@ def token_losses(
     kernel: RowKernel = torch_rows,
 ) -> Tensor:
     """Compute the loss of each row, with no gradient."""
-    weight, rows = cast(head, hidden.dtype), chunk_rows(hidden.device.type)
+    weight, rows = cast(head, hidden.dtype), chunk_rows(hidden.device.type, len(head))
     chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
     return torch.cat([kernel(h @ weight.T, t, vocab_size, softcap)[0] for h, t in chunks])
 
@@ -135,7 +137,7 @@ class _ChunkedLoss(torch.autograd.Function):
         total: Tensor | None,
     ) -> Tensor:
         grad_head = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        losses, grad_hidden, rows = [], [], chunk_rows(hidden.device.type)
+        losses, grad_hidden, rows = [], [], chunk_rows(hidden.device.type, len(head))
         for h, t in zip(hidden.split(rows), targets.split(rows), strict=True):
             loss, grad_logits = row_losses(matmuls.logits(h), t)
             losses.append(loss)

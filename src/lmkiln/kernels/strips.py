@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-STRIPS = 4  # they leave out three eighths of the scores
+STRIP_ROWS = 128  # shorter strips skip more scores, and lose more than that in small matmuls
 
 
 def attend_in_strips(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class _Strips(torch.autograd.Function):
 
 
 def _spans(length: int) -> list[tuple[int, int]]:
-    rows = -(-length // STRIPS)
+    rows = min(STRIP_ROWS, -(-length // 2))
     return [(start, min(start + rows, length)) for start in range(0, length, rows)]
 
 

@@ -8,54 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmkiln.kernels.attention import Attend
-from lmkiln.kernels.weights import linear, vector
-from lmkiln.model.config import Shape
-from lmkiln.model.roles import ADAPTER, MATRIX, MIXING, SCALAR, Role
+from lmkiln.kernels.shifts import Shift, convolve, previous
+from lmkiln.kernels.weights import vector
+from lmkiln.model.config import TAPS, Shape
+from lmkiln.model.layers import Linear as Linear
+from lmkiln.model.layers import Norm
+from lmkiln.model.roles import MATRIX, MIXING, Role
 
-LORA_SCALE = 2.0  # the customary alpha / rank
 FP16_FACTOR = 8.0  # the most that is squared in fp16, which leaves room for the sum that follows
-
-
-class Linear(nn.Module):
-    """A projection that runs in its input's precision, with a low-rank adapter if it has a rank."""
-
-    def __init__(
-        self, outputs: int, inputs: int, *, bias: bool, rank: int, role: Role = MATRIX
-    ) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(outputs, inputs))
-        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
-        self.rank = rank
-        self.weight_roles = {"weight": role} | ({"bias": SCALAR} if bias else {})
-        if rank:
-            self.lora_in = nn.Parameter(torch.zeros(rank, inputs))
-            self.lora_out = nn.Parameter(torch.zeros(outputs, rank))
-            self.weight_roles |= {"lora_in": ADAPTER, "lora_out": ADAPTER}
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = linear(x, self.weight)
-        if self.bias is not None:
-            y = y + vector(self.bias, x.dtype)
-        if self.rank:
-            y = y + linear(LORA_SCALE * linear(x, self.lora_in), self.lora_out)
-        return y
-
-
-class Norm(nn.Module):
-    """LayerNorm or RMSNorm, in fp32 even where sharding hands it weights in half precision."""
-
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        kind, self.eps = shape.architecture.norm, shape.architecture.norm_eps
-        self.weight = None if kind == "weightless" else nn.Parameter(torch.ones(shape.width))
-        self.bias = nn.Parameter(torch.zeros(shape.width)) if kind == "layer" else None
-        self.weight_roles = {name: SCALAR for name, _ in self.named_parameters()}
-
-    def forward(self, x: Tensor) -> Tensor:
-        gain = None if self.weight is None else vector(self.weight)
-        if self.bias is None:
-            return F.rms_norm(x, x.shape[-1:], gain, self.eps)
-        return F.layer_norm(x, x.shape[-1:], gain, vector(self.bias), self.eps)
 
 
 def norm(shape: Shape) -> nn.Module:
@@ -70,45 +30,82 @@ def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, layer: int = 0) -> None:
         super().__init__()
-        self.architecture = shape.architecture
+        self.architecture = architecture = shape.architecture
         self.heads = (shape.heads, shape.kv_heads, shape.kv_heads)
+        self.convolves, sizes = shape.is_convolution(layer), shape.matrices_of(layer)
 
-        def projection(name: str, role: Role = MATRIX) -> Linear:
-            bias = self.architecture.bias
-            return Linear(*shape.block_matrices[name], bias=bias, rank=shape.lora_rank, role=role)
+        def projection(name: str, parts: tuple[int, ...] = ()) -> Linear:
+            role = Role(kind="matrix", parts=parts) if parts else MATRIX
+            return Linear(*sizes[name], bias=architecture.bias, rank=shape.lora_rank, role=role)
+
+        def mixing(start: float, *size: int) -> nn.Parameter:
+            return nn.Parameter(torch.full(size, start))
 
         self.attention_norm = norm(shape)
-        self.qkv = projection("qkv", Role(kind="matrix", parts=shape.qkv_rows))
-        self.out = projection("out")
+        if self.convolves:
+            self.conv_in = projection("conv_in", (shape.width,) * 3)
+            self.taps = mixing(0.0, TAPS, shape.width)
+            self.conv_out = projection("conv_out")
+        else:
+            self.qkv = projection("qkv", shape.qkv_rows)
+            self.out = projection("out")
+            if architecture.qk_norm:
+                self.query_norm, self.key_norm = (Norm(shape, shape.head_size) for _ in "qk")
         self.mlp_norm = norm(shape)
         self.up = projection("up")
         self.down = projection("down")
-        if self.architecture.value_embeddings:
-            self.value_mix = nn.Parameter(torch.full((2,), 0.5))
-            self.weight_roles = {"value_mix": MIXING}
+        if architecture.value_embeddings:
+            self.value_mix = mixing(0.5, 2)
+        if architecture.token_shift:
+            self.attention_taps = mixing(0.0, TAPS, shape.width)
+            self.mlp_taps = mixing(0.0, TAPS, shape.width)
+        if architecture.key_shift:
+            self.key_mix = mixing(1.0, shape.kv_heads, shape.head_size)
+            self.key_mix.data.view(shape.kv_heads, 2, -1)[..., : shape.rotary_pairs] = 0
+            self.query_gain = mixing(1.0, shape.heads, 1)
+        self.weight_roles = {name: MIXING for name, _ in self.named_parameters(recurse=False)}
 
     def forward(self, run: "RunBlock", *arguments: Any) -> Tensor:
         """Run `compute` through `run`, which compiles or recomputes it inside FSDP2's hooks."""
         return run(self, *arguments)
 
     def compute(
-        self, x: Tensor, rotary: Tensor, values: Tensor | None, attend: Attend, dtype: torch.dtype
+        self,
+        x: Tensor,
+        rotary: Tensor,
+        values: Tensor | None,
+        attend: Attend,
+        dtype: torch.dtype,
+        shift: Shift = previous,
     ) -> Tensor:
-        x = x + self._attention(self.attention_norm(x).to(dtype), rotary, values, attend)
-        return x + self._mlp(self.mlp_norm(x).to(dtype))
+        shifts = self.architecture.token_shift
+        y = self.attention_norm(x).to(dtype)
+        if shifts:
+            y = y + convolve(y, vector(self.attention_taps, dtype), shift)
+        if self.convolves:
+            x = x + self._convolution(y, shift)
+        else:
+            x = x + self._attention(y, rotary, values, attend, shift)
+        y = self.mlp_norm(x).to(dtype)
+        if shifts:
+            y = y + convolve(y, vector(self.mlp_taps, dtype), shift)
+        return x + self._mlp(y)
 
     def _attention(
-        self, x: Tensor, rotary: Tensor, values: Tensor | None, attend: Attend
+        self, x: Tensor, rotary: Tensor, values: Tensor | None, attend: Attend, shift: Shift
     ) -> Tensor:
         qkv = self.qkv(x).unflatten(-1, (sum(self.heads), -1))
         q, k, v = qkv.split(self.heads, dim=2)  # each [batch, time, heads, head_size]
+        if self.architecture.key_shift:  # so one layer can find what followed a token before
+            k = k.lerp(shift(k), vector(self.key_mix, k.dtype))
+        if self.architecture.qk_norm:
+            q, k = self.query_norm(q), self.key_norm(k)
+        if self.architecture.key_shift:
+            q = q * vector(self.query_gain, q.dtype)
         if self.architecture.rotation:
             q, k = _rotate(q, rotary), _rotate(k, rotary)
-        if self.architecture.qk_norm:
-            q = F.rms_norm(q, (q.size(-1),), eps=self.architecture.norm_eps)
-            k = F.rms_norm(k, (k.size(-1),), eps=self.architecture.norm_eps)
         if values is not None:
             own, embedded = vector(self.value_mix).unbind()
             v = (own * v + embedded * values.view_as(v)).to(v.dtype)
@@ -116,13 +113,22 @@ class Block(nn.Module):
         out: Tensor = self.out(y.transpose(1, 2).flatten(2))
         return out
 
+    def _convolution(self, x: Tensor, shift: Shift) -> Tensor:
+        """LFM2's short convolution, between two gates."""
+        parts, half = self.conv_in(x), x.dtype == torch.float16
+        before, after, value = (parts.float() if half else parts).chunk(3, dim=-1)
+        y = after * convolve(before * value, vector(self.taps, value.dtype), shift)
+        if not half:
+            out: Tensor = self.conv_out(y)
+            return out
+        scale = _fp16_scale(y, FP16_FACTOR**2)
+        out = self.conv_out((y / scale).half())
+        return out * scale
+
     def _mlp(self, x: Tensor) -> Tensor:
         x, scale = self.up(x), None
         if x.dtype == torch.float16 and self.architecture.activation != "gelu":
-            # Past 256, a product of two activations overflows, which no loss scale can cure. So a
-            # token with large ones is scaled down for the projection, and up again in fp32.
-            largest = torch.linalg.vector_norm(x.detach(), torch.inf, dim=-1, keepdim=True)
-            scale = (largest / FP16_FACTOR).clamp(min=1)
+            scale = _fp16_scale(x, FP16_FACTOR)
 
         def factor(activation: Tensor) -> Tensor:
             return activation if scale is None else activation / scale
@@ -139,4 +145,14 @@ class Block(nn.Module):
         return out if scale is None else out * scale.float().square()
 
 
-RunBlock = Callable[[Block, Tensor, Tensor, Tensor | None, Attend, torch.dtype], Tensor]
+def _fp16_scale(x: Tensor, limit: float) -> Tensor:
+    """Return what each token's activations must be divided by to stay within the limit.
+
+    In fp16 a product of activations soon overflows, which no loss scale can cure. So a token with
+    large ones is scaled down for the projection, and up again in fp32.
+    """
+    largest: Tensor = torch.linalg.vector_norm(x.detach(), torch.inf, dim=-1, keepdim=True)
+    return (largest / limit).clamp(min=1)
+
+
+RunBlock = Callable[[Block, Tensor, Tensor, Tensor | None, Attend, torch.dtype, Shift], Tensor]

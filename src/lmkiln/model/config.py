@@ -11,10 +11,12 @@ from lmkiln.config import Auto, Config, Count, PluginName, Source, is_plugin
 from lmkiln.files import read_versioned
 from lmkiln.plugins.plugin import Plugin
 
-VERSION = 2  # of a model's folder. It added plugins and head_dim; without them, 1 is written
+VERSION = 2  # of a model's folder. A model that the first release could read is written as 1
 SHAPE_KEYS = ("arch", "layers", "heads", "kv_heads", "width")  # that `model.init` decides
 OPTIONAL_KEYS = ("mlp_width", "head_size", "tied_head")  # likewise, but they may be `auto`
-Arch = Literal["modern", "gpt2", "llama", "speedrun"]
+Arch = Literal["lfm2", "speedrun2", "modern", "gpt2", "llama", "speedrun"]
+TAPS = 3  # of every convolution
+BIGRAM_ROWS = 4  # for each token of the vocabulary
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,15 @@ class Architecture:
     skips: bool = False  # from the embedding to every layer, and U-net-wise from early to late
     documents: bool = False  # attention stops at the start of a document
     windows: bool = False  # three layers in four see half the context; all start with less
+    convolutions: bool = False  # every second layer has a gated convolution in place of attention
+    token_shift: bool = False  # attention and the MLP read a short convolution of their input
+    key_shift: bool = False  # half of each head has no position, and there a key is the one before
+    keys_as_queries: bool = False  # they start as equal matrices, so a token attends to its like
+    bigrams: bool = False  # a table of hashed token pairs adds to every layer's input
+
+    @property
+    def shifts(self) -> bool:
+        return self.convolutions or self.token_shift or self.key_shift or self.bigrams
 
 
 _MODERN = Architecture(
@@ -48,11 +59,18 @@ _MODERN = Architecture(
     zero_init=True,
     fitted_rotary=True,
 )
+_SPEEDRUN = replace(_MODERN, value_embeddings=True, skips=True, documents=True, windows=True)
 ARCHITECTURES: dict[str, Architecture] = {
     "gpt2": Architecture("layer", 1e-5, "gelu", rotation=0, bias=True, tied_head=True),
     "llama": Architecture("rms", 1e-5, "swiglu", rotation=1),
     "modern": _MODERN,
-    "speedrun": replace(_MODERN, value_embeddings=True, skips=True, documents=True, windows=True),
+    "lfm2": replace(
+        _MODERN, norm="rms", activation="swiglu", rotation=1, softcap=0.0, convolutions=True
+    ),
+    "speedrun": _SPEEDRUN,
+    "speedrun2": replace(
+        _SPEEDRUN, token_shift=True, key_shift=True, keys_as_queries=True, bigrams=True
+    ),
 }
 
 
@@ -102,6 +120,8 @@ class Shape(Config):
     softcap: float | None = None
     tied_head: bool | None = None
     head_dim: int | None = None  # if it is not width / heads
+    embedding_norm: bool | None = None
+    convolution_layers: list[int] | None = None
     # Of a user's own model. Its source is stored beside the shape, never in it.
     counts: Counts | None = None
     plugin: Plugin | None = Field(None, exclude=True, repr=False)
@@ -109,7 +129,7 @@ class Shape(Config):
     @model_serializer(mode="wrap")
     def _without_unused_fields(self, dump: Callable[["Shape"], dict[str, Any]]) -> dict[str, Any]:
         """Leave out later fields that are unset, so that workload.json keeps its hash."""
-        later = ("head_dim", "counts")
+        later = ("head_dim", "counts", "embedding_norm", "convolution_layers")
         return {key: x for key, x in dump(self).items() if x is not None or key not in later}
 
     @property
@@ -118,7 +138,7 @@ class Shape(Config):
 
     @property
     def architecture(self) -> Architecture:
-        keys = ("norm_eps", "rotary_base", "softcap", "tied_head")
+        keys = ("norm_eps", "rotary_base", "softcap", "tied_head", "embedding_norm")
         own = {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
         return replace(architecture_of(self.arch), **own)
 
@@ -126,6 +146,20 @@ class Shape(Config):
     def value_tables(self) -> int:
         """The number of value embedding tables, which the layers take in turn."""
         return -(-self.layers // 4) if self.architecture.value_embeddings else 0
+
+    @property
+    def bigram_rows(self) -> int:
+        return BIGRAM_ROWS * self.vocab_size * self.architecture.bigrams
+
+    def is_convolution(self, layer: int) -> bool:
+        """Return whether the layer convolves in place of attending. The last one attends."""
+        if self.convolution_layers is not None:
+            return layer in self.convolution_layers
+        return self.architecture.convolutions and (self.layers - layer) % 2 == 0
+
+    @property
+    def attention_layers(self) -> int:
+        return sum(not self.is_convolution(layer) for layer in range(self.layers))
 
     def windows(self, scale: float = 1.0) -> list[int | None]:
         """Return how far back each layer sees, with the windows at `scale` of their full size."""
@@ -144,13 +178,18 @@ class Shape(Config):
         return _round_up(self.vocab_size, 64)
 
     @property
+    def rotary_pairs(self) -> int:
+        """The number of pairs of channels in a head that turn with the position."""
+        return self.head_size // (4 if self.architecture.key_shift else 2)
+
+    @property
     def qkv_rows(self) -> tuple[int, int, int]:
         keys = self.kv_heads * self.head_size
         return self.heads * self.head_size, keys, keys
 
     @property
     def block_matrices(self) -> dict[str, tuple[int, int]]:
-        """The (outputs, inputs) of each of a block's projections."""
+        """The (outputs, inputs) of each projection of a block that attends."""
         gated = self.architecture.activation == "swiglu"
         return {
             "qkv": (sum(self.qkv_rows), self.width),
@@ -159,11 +198,20 @@ class Shape(Config):
             "down": (self.width, self.mlp_width),
         }
 
+    def matrices_of(self, layer: int) -> dict[str, tuple[int, int]]:
+        if not self.is_convolution(layer):
+            return self.block_matrices
+        mixing = {"conv_in": (3 * self.width, self.width), "conv_out": (self.width, self.width)}
+        return mixing | {name: self.block_matrices[name] for name in ("up", "down")}
+
+    def _all_matrices(self) -> list[tuple[int, int]]:
+        return [size for layer in range(self.layers) for size in self.matrices_of(layer).values()]
+
     @property
     def block_parameters(self) -> int:
         if self.counts:
             return self.counts.matrix_parameters
-        return self.layers * sum(rows * columns for rows, columns in self.block_matrices.values())
+        return sum(rows * columns for rows, columns in self._all_matrices())
 
     @property
     def parameters(self) -> int:
@@ -173,13 +221,13 @@ class Shape(Config):
         tables = self.vocab_size * (1 if self.architecture.tied_head else 2)
         positions = 0 if self.architecture.rotation else self.context
         values = self.value_tables * self.vocab_size * self.kv_heads * self.head_size
-        return self.block_parameters + (tables + positions) * self.width + values
+        return self.block_parameters + (tables + positions + self.bigram_rows) * self.width + values
 
     @property
     def trained_parameters(self) -> int:
         if self.counts:
             return self.counts.trained_parameters
-        adapters = self.layers * self.lora_rank * sum(map(sum, self.block_matrices.values()))
+        adapters = self.lora_rank * sum(map(sum, self._all_matrices()))
         return adapters or self.parameters
 
     @property
@@ -193,7 +241,7 @@ class Shape(Config):
 
     @property
     def attention_flops(self) -> int:
-        return 12 * self.layers * self.context * self.qkv_rows[0]
+        return 12 * self.attention_layers * self.context * self.qkv_rows[0]
 
 
 def model_keys(shape: Shape) -> dict[str, Any]:
@@ -305,6 +353,8 @@ class ModelConfig(Config):
             rotary_base=self.context if architecture.fitted_rotary else None,
             tied_head=given.get("tied_head"),
             head_dim=given.get("head_size"),
+            # Exports fold this norm into the table, which would change a tied head.
+            embedding_norm=False if self.arch == "lfm2" and given.get("tied_head") else None,
             plugin=(plugins or {}).get(self.arch),
         )
 

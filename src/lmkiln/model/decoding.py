@@ -1,5 +1,6 @@
 """Token-by-token generation with a key-value cache."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -33,6 +34,24 @@ class _LayerCache:
         return inference_attention(q, self.keys[:, :, :end], self.values[:, :, :end], allowed)
 
 
+class _ShiftCache:
+    """A shift that keeps the last position of each tensor that one forward pass shifts."""
+
+    def __init__(self) -> None:
+        self.last: deque[Tensor] = deque()  # in the order in which the next pass will ask
+        self.continues = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        first = self.last.popleft() if self.continues else torch.zeros_like(x[:, :1])
+        self.last.append(x[:, -1:])
+        return torch.cat((first, x[:, :-1]), dim=1)
+
+    def begin_pass(self, continues: bool) -> None:
+        self.continues = continues
+        if not continues:
+            self.last.clear()
+
+
 class Decoder:
     """One growing sequence. When the context is full, it starts over from the last half."""
 
@@ -42,6 +61,7 @@ class Decoder:
             [_LayerCache(model, w) for w in model.windows] if isinstance(model, Transformer) else []
         )
         self.seen: list[int] = []
+        self._shift = _ShiftCache()
         self._custom_cache: object = None
 
     @torch.no_grad()
@@ -60,7 +80,9 @@ class Decoder:
                 cache.length = 0
         new = torch.tensor([self.seen[start:]], device=model.device)
         if isinstance(model, Transformer):
-            hidden = model(new, positions=slice(start, keep), attends=self.caches)
+            self._shift.begin_pass(continues=start > 0)
+            places = slice(start, keep)
+            hidden = model(new, positions=places, attends=self.caches, shift=self._shift)
         elif hasattr(model.module, "cached_forward"):
             logits, self._custom_cache = model.module.eval().cached_forward(new, self._custom_cache)
             return torch.as_tensor(logits)[0, -1].float().cpu()

@@ -14,14 +14,15 @@ from torch import Tensor
 
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_versioned
-from lmkiln.model.block import LORA_SCALE, Linear
 from lmkiln.model.build import Model, build_model
 from lmkiln.model.config import VERSION, read_shape
 from lmkiln.model.custom import CustomModel
+from lmkiln.model.layers import LORA_SCALE, Linear
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.plugins.trust import require_trust
 
 CODE = "code"
+FIRST_ARCHS = ("modern", "gpt2", "llama", "speedrun")  # that version 1 of the format had
 PLUGIN_FILE = re.compile(r"(\w[\w-]*/)*\w[\w-]*\.py")  # it cannot point out of its folder
 
 
@@ -79,7 +80,8 @@ def save_model(model: Model, tokenizer_hash: str, folder: Path) -> None:
     if plugin := model.shape.plugin:
         plugin.write(folder / CODE)
         config["code"] = {"files": list(plugin.files), "custom": plugin.custom}
-    write_versioned(folder / "config.json", VERSION if plugin or "head_dim" in shape else 1, config)
+    as_first = model.shape.arch in FIRST_ARCHS and "head_dim" not in shape
+    write_versioned(folder / "config.json", 1 if as_first else VERSION, config)
     save_weights(weights, folder / "model.safetensors")
 
 

@@ -5,6 +5,7 @@ Weights and the residual stream are always fp32. `Execution.dtype` is the precis
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,13 +23,16 @@ from lmkiln.kernels.loss import (
     torch_rows,
 )
 from lmkiln.kernels.masks import Attention, Mask, inference_kernel
+from lmkiln.kernels.shifts import Shift, previous
 from lmkiln.kernels.weights import lookup
-from lmkiln.model.block import Block, Linear, RunBlock, norm
-from lmkiln.model.config import Shape, window_scale
+from lmkiln.model.block import Block, RunBlock, norm
+from lmkiln.model.config import TAPS, Shape, window_scale
+from lmkiln.model.layers import Linear
 from lmkiln.model.roles import ADAPTER, HEAD, MIXING, Role, declared_roles
 
 INIT_STD = 0.02
 FAN_IN_GAIN = 0.4  # a small start is soon outweighed by what is learnt
+BIGRAMS = Role(kind="embedding", rate=2)
 
 
 @dataclass(frozen=True)
@@ -68,15 +72,21 @@ class Transformer(nn.Module):
             table(shape.padded_vocab, shape.kv_heads * shape.head_size)
             for _ in range(shape.value_tables)
         )
-        self.embedding_norm = norm(shape) if architecture.embedding_norm else nn.Identity()
+        self.bigrams = table(shape.bigram_rows) if architecture.bigrams else None
+        self.embedding_norm: nn.Module = nn.Identity()
+        if architecture.embedding_norm:
+            self.embedding_norm = nn.RMSNorm(shape.width, architecture.norm_eps, False)
         if architecture.skips:
             self.embedding_mix = nn.Parameter(torch.zeros(shape.layers))
             self.unet_mix = nn.Parameter(torch.zeros(shape.layers))
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
+        if architecture.bigrams:
+            self.bigram_mix = nn.Parameter(torch.ones(shape.layers))
+        self.blocks = nn.ModuleList(Block(shape, layer) for layer in range(shape.layers))
         self.final_norm = norm(shape)
         self.head = None if architecture.tied_head else table(shape.padded_vocab)
         embedding = Role(kind="embedding", normalised=architecture.embedding_norm)
-        own = {"head": HEAD, "embedding_mix": MIXING, "unet_mix": MIXING}
+        own = {"head": HEAD, "bigrams": BIGRAMS}
+        own |= dict.fromkeys(("embedding_mix", "unet_mix", "bigram_mix"), MIXING)
         self.weight_roles = {
             name: own.get(name, embedding) for name, _ in self.named_parameters(recurse=False)
         }
@@ -85,8 +95,9 @@ class Transformer(nn.Module):
             for weight, role in declared_roles(self).items():
                 weight.requires_grad_(role == ADAPTER)
 
-        channels = torch.arange(0, shape.head_size, 2) / shape.head_size
-        frequencies = 1 / architecture.rotary_base**channels
+        frequencies = torch.zeros(-(-shape.head_size // 2))
+        channels = torch.arange(shape.rotary_pairs) / shape.rotary_pairs
+        frequencies[: shape.rotary_pairs] = 1 / architecture.rotary_base**channels
         angles = architecture.rotation * torch.arange(shape.context)[:, None, None] * frequencies
         self.register_buffer("rotary", torch.stack((angles.cos(), angles.sin())), persistent=False)
 
@@ -119,16 +130,25 @@ class Transformer(nn.Module):
         for name, weight in self.trained_weights().items():
             if weight.ndim == 2 and (std := self._init_std(name, weight.size(1))):
                 weight.copy_(std * torch.randn(weight.shape, generator=generator))
+        if self.architecture.keys_as_queries and not self.shape.lora_rank:
+            for block in (block for block in self.blocks if not block.convolves):
+                q, k, _ = block.qkv.weight.split(self.shape.qkv_rows)
+                q.view(self.shape.kv_heads, -1, self.shape.head_size, q.size(1)).copy_(
+                    k.view(self.shape.kv_heads, 1, self.shape.head_size, -1)
+                )
 
     def _init_std(self, name: str, inputs: int) -> float:
         into_residual = name.endswith(("out.weight", "down.weight"))
         if "lora" in name:  # an adapter starts by changing nothing
             return float((3 * inputs) ** -0.5) if name.endswith("lora_in") else 0.0
+        if name.endswith(".taps"):
+            return 1 / TAPS
         if not self.architecture.zero_init:
             return INIT_STD / float((2 * self.shape.layers) ** 0.5) if into_residual else INIT_STD
-        if into_residual or name == "head":
-            return 0.0
-        return INIT_STD if "embedding" in name else FAN_IN_GAIN * float(inputs**-0.5)
+        if "embedding" in name:
+            return INIT_STD
+        reads_residual = name.endswith(".weight") and not into_residual
+        return FAN_IN_GAIN * float(inputs**-0.5) if reads_residual else 0.0
 
     @property
     def device(self) -> torch.device:
@@ -145,40 +165,48 @@ class Transformer(nn.Module):
         *,
         positions: Tensor | slice | None = None,
         attends: Sequence[Attend] | None = None,
+        shift: Shift | None = None,
     ) -> Tensor:
         """Map tokens [batch, time] to hidden states [batch, time, width].
 
-        Decoding and scoring place the tokens themselves, and give each layer its attention.
+        Decoding and scoring place the tokens themselves, and give the attention and the shift.
         """
         positions = slice(tokens.size(1)) if positions is None else positions
         attends, rotary = attends or self._attends(tokens, execution), self.rotary[:, positions]
-        fuse, dtype = execution.fuse, execution.dtype
-        x, embedded, values = fuse(Transformer._embed)(self, tokens, positions, dtype)
+        fuse, dtype, shift = execution.fuse, execution.dtype, shift or self._shift(tokens)
+        x, embedded, values, pairs = fuse(Transformer._embed)(self, tokens, positions, dtype, shift)
         if self.architecture.skips:
             embedding_mix, unet_mix = self.embedding_mix.unbind(), self.unet_mix.unbind()
+        bigram_mix = self.bigram_mix.unbind() if self.architecture.bigrams else ()
         earlier = [embedded]  # then the outputs of the first half's layers
         for n, block in enumerate(self.blocks):
+            skips = [(bigram_mix[n], pairs)] if bigram_mix else []
             if self.architecture.skips and n:
-                skips = [(embedding_mix[n], embedded)]
+                skips.append((embedding_mix[n], embedded))
                 if (mirror := len(self.blocks) - n) < n:
                     skips.append((unet_mix[n], earlier[mirror]))
+            if skips:
                 x = fuse(_add_skips)(x, skips)
             value = values[n % len(values)] if values else None
-            x = block(execution.run_block, x, rotary, value, attends[n], dtype)
+            x = block(execution.run_block, x, rotary, value, attends[n], dtype, shift)
             if self.architecture.skips and 2 * n < len(self.blocks):
                 earlier.append(x)
         hidden: Tensor = fuse(Transformer._finish)(self, x, dtype)
         return hidden
 
     def _embed(
-        self, tokens: Tensor, positions: Tensor | slice, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-        """Return the embedded tokens, a copy of them for the skips, and the value embeddings."""
+        self, tokens: Tensor, positions: Tensor | slice, dtype: torch.dtype, shift: Shift
+    ) -> tuple[Tensor, Tensor | None, list[Tensor], Tensor | None]:
+        """Return the embedded tokens, a copy for the skips, and the values' and pairs' rows."""
         x = self.embedding_norm(lookup(tokens, self.embedding))
         if self.positions is not None:
             x = x + self.positions[positions]
         values = [_unit(lookup(tokens, table)).to(dtype) for table in self.value_embeddings]
-        return x, x.to(dtype) if self.architecture.skips else None, values
+        pairs = None
+        if self.bigrams is not None:
+            rows = _hash_pairs(shift(tokens), tokens) % self.shape.bigram_rows
+            pairs = lookup(rows, self.bigrams).to(dtype)
+        return x, x.to(dtype) if self.architecture.skips else None, values, pairs
 
     def _finish(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         hidden: Tensor = self.final_norm(x).to(dtype)
@@ -193,6 +221,11 @@ class Transformer(nn.Module):
             for window in set(self.windows)
         }
         return [kernels[window] for window in self.windows]
+
+    def _shift(self, tokens: Tensor) -> Shift:
+        if self.shape.end_of_text is None or not self.architecture.shifts:
+            return previous
+        return partial(previous, follows=tokens != self.shape.end_of_text)
 
     def logits(self, hidden: Tensor) -> Tensor:
         softcap = self.architecture.softcap
@@ -227,6 +260,11 @@ def _add_skips(x: Tensor, skips: list[tuple[Tensor, Tensor]]) -> Tensor:
     for gain, earlier in skips:
         x = x.addcmul(gain, earlier)
     return x
+
+
+def _hash_pairs(first: Tensor, second: Tensor) -> Tensor:
+    """Hash pairs of ids. The factors are arbitrary, and part of every stored model's meaning."""
+    return (first * 1_540_483_477 + second * 668_265_263) % (2**31 - 1)
 
 
 def _unit(x: Tensor) -> Tensor:

@@ -7,15 +7,16 @@ from typing import Any
 from lmkiln.config import is_plugin
 from lmkiln.errors import LmkilnError
 from lmkiln.files import write_text
-from lmkiln.model.config import ARCHITECTURES, OPTIONAL_KEYS, model_keys
+from lmkiln.model.config import ARCHITECTURES, OPTIONAL_KEYS, Architecture, model_keys
 from lmkiln.pipeline.recipe.params import Params, validate_value
 from lmkiln.pipeline.recipe.params_file import load_params, set_params
 
 
-def model_source(arch: str) -> str:
+def model_source(arch: str, parts: Architecture | None = None) -> str:
     """Return the source of a built-in architecture, with none of the other architectures' parts."""
     import jinja2
 
+    parts = parts or ARCHITECTURES[arch]
     template = files("lmkiln.model").joinpath("ejected.py.jinja").read_text(encoding="utf-8")
     options: dict[str, Any] = {
         "trim_blocks": True,
@@ -23,7 +24,7 @@ def model_source(arch: str) -> str:
         "keep_trailing_newline": True,
     }
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, **options)
-    return environment.from_string(template).render(arch=arch, **vars(ARCHITECTURES[arch]))
+    return environment.from_string(template).render(arch=arch, shifts=parts.shifts, **vars(parts))
 
 
 def eject_model(root: Path, file: str) -> dict[str, Any]:
@@ -40,7 +41,8 @@ def eject_model(root: Path, file: str) -> dict[str, Any]:
     if (root / file).exists():
         raise LmkilnError(f"{file} exists. Name a new file with --out.")
     values = {"model.arch": entry} | _same_recipe(params, entry)
-    set_params(root, values, lambda _: write_text(root / file, model_source(params.model.arch)))
+    source = model_source(params.model.arch, params.model.shape(1).architecture)
+    set_params(root, values, lambda _: write_text(root / file, source))
     return values
 
 

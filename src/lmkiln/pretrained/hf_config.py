@@ -3,12 +3,13 @@
 from typing import Any
 
 from lmkiln.errors import LmkilnError
-from lmkiln.model.config import Shape
+from lmkiln.model.config import TAPS, Shape
 
 FAMILIES: dict[str, tuple[str, str]] = {  # model_type, and class
     "gpt2": ("gpt2", "GPT2LMHeadModel"),
     "llama": ("llama", "LlamaForCausalLM"),
     "modern": ("nanochat", "NanoChatForCausalLM"),
+    "lfm2": ("lfm2", "Lfm2ForCausalLM"),
 }
 _LLAMA_KEYS = {
     "layers": "num_hidden_layers",
@@ -31,6 +32,7 @@ KEYS: dict[str, dict[str, str]] = {  # Shape's fields, and their names there
     },
     "llama": _LLAMA_KEYS,
     "modern": _LLAMA_KEYS | {"softcap": "final_logit_softcapping"},
+    "lfm2": _LLAMA_KEYS | {"norm_eps": "norm_eps"},
 }
 # The values that lmkiln computes exactly. The first is what a missing key means.
 SUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {
@@ -42,7 +44,9 @@ SUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {
     },
     "llama": {"hidden_act": ("silu", "swish"), "attention_bias": (False,), "mlp_bias": (False,)},
     "modern": {"hidden_act": ("relu2",), "attention_bias": (False,)},
+    "lfm2": {"conv_bias": (False,), "conv_L_cache": (TAPS,)},
 }
+ATTENDS = "full_attention"  # among LFM2's layer_types
 _NONE_SUPPORTED = ("quantization_config", "auto_map", "sliding_window", "pruned_heads")
 
 
@@ -67,6 +71,11 @@ def config_of(shape: Shape, end_of_text: int) -> dict[str, Any]:
         config["n_ctx"] = shape.context
     elif shape.arch == "modern":
         config["final_logit_softcapping"] = shape.architecture.softcap or None
+    elif shape.arch == "lfm2":
+        kinds = ("conv" if shape.is_convolution(n) else ATTENDS for n in range(shape.layers))
+        config |= {"layer_types": list(kinds), "block_auto_adjust_ff_dim": False}
+        # mlx-lm needs these too.
+        config |= {"block_dim": shape.width, "block_multiple_of": 1, "block_ffn_dim_multiplier": 1}
     return config
 
 
@@ -79,6 +88,8 @@ def shape_of(config: dict[str, Any], name: str) -> Shape:
         )
     config = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
     config["rope_type"] = config.get("rope_type") or config.get("type", "default")
+    if arch == "lfm2":
+        config = _lfm2_spelt_out(config)
     fields = {ours: config.get(theirs) for ours, theirs in KEYS[arch].items()}
     needed = [KEYS[arch][key] for key in ("layers", "heads", "width", "context")] + ["vocab_size"]
     needed += [] if arch == "gpt2" else ["intermediate_size"]
@@ -103,6 +114,25 @@ def shape_of(config: dict[str, Any], name: str) -> Shape:
         defaults["norm_eps"] = 1e-6
     if "final_logit_softcapping" in config and arch == "modern":
         defaults["softcap"] = 0.0
+    if arch == "lfm2":
+        convolving = [n for n, kind in enumerate(config["layer_types"]) if kind != ATTENDS]
+        defaults |= {"embedding_norm": False, "convolution_layers": convolving}
     given = {key: value for key, value in fields.items() if value is not None}
     tied = bool(config.get("tie_word_embeddings", arch == "gpt2"))
     return Shape(arch=arch, vocab_size=config["vocab_size"], tied_head=tied, **defaults | given)
+
+
+def _lfm2_spelt_out(config: dict[str, Any]) -> dict[str, Any]:
+    """Replace LFM2's defaults, older names and derived values with what transformers uses."""
+    config = {"norm_eps": 1e-5, "rope_theta": 1e6, "tie_word_embeddings": True} | config
+    config["tie_word_embeddings"] = config.get("tie_embedding", config["tie_word_embeddings"])
+    width = config.get("block_ff_dim", config.get("intermediate_size"))
+    if type(width) is int and config.get("block_auto_adjust_ff_dim", True):
+        width = 2 * width // 3
+        if (factor := config.get("block_ffn_dim_multiplier", 1.0)) is not None:
+            unit = config.get("block_multiple_of", 256)
+            width = -(-int(factor * width) // unit) * unit
+    if not config.get("layer_types") and type(layers := config.get("num_hidden_layers")) is int:
+        attending = config.get("full_attn_idxs") or range(layers)
+        config["layer_types"] = [ATTENDS if n in attending else "conv" for n in range(layers)]
+    return config | {"intermediate_size": width}

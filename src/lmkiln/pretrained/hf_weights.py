@@ -39,6 +39,22 @@ NAMES: dict[str, dict[str, str]] = {
         "down": "mlp.down_proj",
     },
     "modern": {**_ENDS, **_ATTENTION, "blocks": "model.layers", "up": "mlp.fc1", "down": "mlp.fc2"},
+    "lfm2": {
+        **_ENDS,
+        **_ATTENTION,
+        "final_norm": "model.embedding_norm",
+        "blocks": "model.layers",
+        "attention_norm": "operator_norm",
+        "query_norm": "self_attn.q_layernorm",
+        "key_norm": "self_attn.k_layernorm",
+        "out": "self_attn.out_proj",
+        "conv_in": "conv.in_proj",
+        "taps": "conv.conv",
+        "conv_out": "conv.out_proj",
+        "mlp_norm": "ffn_norm",
+        "up": "feed_forward.w1 feed_forward.w3",
+        "down": "feed_forward.w2",
+    },
 }
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq")  # older files store these too
 
@@ -48,7 +64,12 @@ def renamed(model: Transformer, names: dict[str, str]) -> dict[str, Tensor]:
     views: dict[str, Tensor] = {}
     heads = [n * shape.head_size for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
     for name, weight in stored_weights(model).items():
-        *place, module, kind = (name if "." in name else f"{name}.weight").split(".")
+        full = name if name.endswith((".weight", ".bias")) else f"{name}.weight"
+        *place, module, kind = full.split(".")
+        if module == "taps":
+            weight = weight.T  # [channels, taps]
+        if name == "embedding" and shape.arch == "lfm2":  # LFM2 has no such norm: it is folded in
+            weight = model.embedding_norm(weight)
         prefix, parts = f"{names['blocks']}.{place[1]}." if place else "", names[module].split()
         pieces = weight.split(heads) if len(parts) == 3 else weight.chunk(len(parts))
         views |= {f"{prefix}{part}.{kind}": w for part, w in zip(parts, pieces, strict=True)}
@@ -57,6 +78,7 @@ def renamed(model: Transformer, names: dict[str, str]) -> dict[str, Tensor]:
 
 def hf_weights(model: Transformer) -> dict[str, Tensor]:
     views = renamed(model, NAMES[model.shape.arch])
+    views |= {name: w[:, None] for name, w in views.items() if name.endswith("conv.conv.weight")}
     # GPT-2's projections are stored as [inputs, outputs].
     return {name: w.t() if name.startswith("h.") else w for name, w in views.items()}
 

@@ -50,7 +50,7 @@ class Size:
 
     @property
     def speedrun(self) -> Self:
-        return replace(self, model=self.model.model_copy(update={"arch": "speedrun"}))
+        return replace(self, model=self.model.model_copy(update={"arch": "speedrun2"}))
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,10 @@ class Runner:
 
     def options(self, **pins: object) -> Options:
         pinned = self.size.pins.model_copy(update=pins)
-        return options_for(self.size.workload, pinned, self.probe.machine, self.probe.all_reduce)
+        probe, libraries = self.probe, self.probe.cpu.matmul_libraries
+        return options_for(
+            self.size.workload, pinned, probe.machine, probe.all_reduce, None, libraries
+        )
 
     def plan(self, **pins: object) -> Plan:
         """Return the plan that the tuner would try first under these pins."""

@@ -24,6 +24,7 @@ from lmkiln.hardware.memory import is_out_of_memory
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES
 from lmkiln.kernels.loss import IGNORE
+from lmkiln.kernels.onednn import onednn_matmuls
 from lmkiln.kernels.tf32 import tf32_matmuls
 from lmkiln.kernels.weights import prepared
 from lmkiln.model.build import Model
@@ -136,6 +137,7 @@ class Trainer:
         """Prepare the weights and matmuls for micro-batches, until the next update."""
         with ExitStack() as stack:
             stack.enter_context(tf32_matmuls(self.plan.precision == "tf32"))
+            stack.enter_context(onednn_matmuls(self.plan.matmul == "onednn"))
             if self.plan.shard:
                 stack.enter_context(gathering(self.model))
             else:  # a plan that recomputes has no memory for a cast of every weight
@@ -166,7 +168,8 @@ class Trainer:
     def update(self, norm: float, lr_factor: float) -> None:
         if 0 < self.settings.clip < norm:
             self.gradients.scale(self.settings.clip / norm)
-        self.optimizer.step(lr_factor)
+        with onednn_matmuls(self.plan.matmul == "onednn"):
+            self.optimizer.step(lr_factor)
         self.loss_scale.count_good_step()
 
     def validate(self, stream: TokenStream) -> float:

@@ -46,13 +46,16 @@ def _backward(workload: Workload, plan: Plan) -> int:
     half = item == 2
     block = tokens * _saved_per_token(workload, plan, item)
     stream = 4 * tokens * shape.width
-    saved = shape.layers * (stream if plan.recompute else block) + 3 * stream
+    convolution = tokens * _saved_per_token(workload, plan, item, convolves=True)
+    blocks = shape.attention_layers * block + (shape.layers - shape.attention_layers) * convolution
+    saved = (shape.layers * stream if plan.recompute else blocks) + 3 * stream
     saved += stream * (2 * shape.value_tables + shape.layers // 2 * shape.architecture.skips)
+    saved += stream * shape.architecture.bigrams
     if shape.architecture.documents and not plan.attention.startswith("flex"):
         saved += 2 * tokens * shape.context * item  # a dense mask for each of the two windows
 
     head = 0 if shape.lora_rank else shape.padded_vocab * shape.width  # its gradient
-    chunk = min(tokens, chunk_rows(plan.device)) * shape.padded_vocab
+    chunk = min(tokens, chunk_rows(plan.device, shape.padded_vocab)) * shape.padded_vocab
     fused = plan.loss == "triton" or (plan.compile and plan.device != "cpu")
     fp32_copies = 0 if fused else half + bool(shape.architecture.softcap)
     logits = chunk * (item + 4 * fp32_copies + (2 if half and fp32_copies else 0))
@@ -66,7 +69,7 @@ def _backward(workload: Workload, plan: Plan) -> int:
     return saved + max(in_loss, in_block)
 
 
-def _saved_per_token(workload: Workload, plan: Plan, item: int) -> int:
+def _saved_per_token(workload: Workload, plan: Plan, item: int, convolves: bool = False) -> int:
     """Return the bytes a token that one block keeps for its backward pass."""
     shape, architecture = workload.shape, workload.shape.architecture
     width, keys = shape.width, shape.kv_heads * shape.head_size
@@ -83,7 +86,11 @@ def _saved_per_token(workload: Workload, plan: Plan, item: int) -> int:
     if plan.attention == "math":
         attention += 2 * 4 * shape.heads * shape.context
     if plan.attention == "strips":
-        attention += item * (shape.heads * shape.context * 5 // 8 + width)
+        attention += item * (shape.heads * shape.context * 3 // 4 + width)
+    if architecture.token_shift:  # compiled, the convolutions' shifted inputs are computed again
+        attention += ((2 if plan.compile else 7) * width + 2 * keys) * item
+    if convolves:
+        attention = (5 if plan.compile else 8) * width * item
     if architecture.activation != "swiglu":
         return norms + attention + 2 * shape.mlp_width * item
     if plan.compile:  # it computes the gate's SiLU again, and does not keep the unrotated q and k

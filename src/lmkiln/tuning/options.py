@@ -6,7 +6,14 @@ from typing import Literal, TypeVar
 
 from lmkiln.config import Auto
 from lmkiln.errors import LmkilnError
-from lmkiln.hardware.config import Attention, DeviceType, HardwareConfig, LossKernel, Precision
+from lmkiln.hardware.config import (
+    Attention,
+    DeviceType,
+    HardwareConfig,
+    LossKernel,
+    MatmulLibrary,
+    Precision,
+)
 from lmkiln.hardware.host import COMPILER_REMEDY
 from lmkiln.hardware.machine import AllReduce, Device, Machine
 from lmkiln.hardware.plan import Plan
@@ -37,6 +44,7 @@ class Options:
     micro_batch: int | None  # if it is pinned
     memory_bytes: int  # of one GPU; or of the host, which its processes share
     matmul_flops: Mapping[Precision, float] = field(default_factory=dict)  # of one, if measured
+    matmul: Sequence[MatmulLibrary] = ("default",)
 
     def memory_for(self, processes: int) -> int:
         return usable_memory(self.base.but(processes=processes), self.memory_bytes)
@@ -62,6 +70,7 @@ def options_for(
     machine: Machine,
     all_reduce: AllReduce | None = None,
     matmul_flops: Mapping[Precision, float] | None = None,
+    matmul_libraries: Sequence[MatmulLibrary] = ("default",),
 ) -> Options:
     kind = machine.best_device if pins.device == "auto" else pins.device
     if not (devices := machine.devices(kind)):
@@ -99,6 +108,10 @@ def options_for(
     losses: list[LossKernel] = ["torch"] if no_triton else ["triton", "torch"]
     if pins.precision != "auto" and (why := _why_not_precision(pins.precision, weakest, workload)):
         choose("precision", pins.precision, [], why)
+    libraries: Sequence[MatmulLibrary] = matmul_libraries if kind == "cpu" else ["default"]
+    libraries = choose(
+        "matmul", pins.matmul, libraries, None if kind == "cpu" else "It is a CPU's."
+    )
     options = Options(
         base=Plan(
             device=kind,
@@ -119,6 +132,7 @@ def options_for(
         micro_batch=None if pins.micro_batch == "auto" else pins.micro_batch,
         memory_bytes=min(device.memory_bytes for device in devices),
         matmul_flops=matmul_flops or {},
+        matmul=libraries,
     )
     if kind == "cuda" and pins.precision in FULL_WIDTH and pins.attention in HALF_ONLY:
         raise LmkilnError(

@@ -26,7 +26,7 @@ COMPILING = {"cpu": (45.0, 0.2), "mps": (60.0, 0.15), "cuda": (60.0, 0.35)}
 USUAL_SHARE, BEST_SHARE = 0.4, 0.8
 ASSUMED_FLOPS = 1e14  # of a GPU that has not been measured
 # How unlikely a plan becomes with each step down a list of options, as `first_guesses` counts.
-FALLBACK_COST = {"precision": 3, "attention": 1, "loss": 1, "compile": 1}
+FALLBACK_COST = {"precision": 3, "attention": 1, "loss": 1, "matmul": 1, "compile": 1}
 
 
 class DoesNotFit(LmkilnError):
@@ -127,6 +127,8 @@ class Search:
         best = self._first_that_works()
         if best.device == "cpu":
             best = self._vary(self._vary(best, "precision"), "processes")
+            if best.precision == "fp32":  # or else few of its matmuls would change
+                best = self._vary(best, "matmul")
         best = self._try_compiling(best)  # before the kernels, which rank differently compiled
         best = self._vary(self._vary_micro_batch(self._vary(best, "attention")), "loss")
         if best.device != "cpu":

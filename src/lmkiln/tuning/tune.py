@@ -55,7 +55,8 @@ def tune(workload: Workload, pins: HardwareConfig, probe: Probe, work: Measure =
     """Choose a plan. A model too large for this machine is recorded, not raised."""
     check_plugins(workload, show=True)
     flops = probe.accelerators[0].matmul_flops if probe.accelerators else None
-    options = options_for(workload, pins, probe.machine, probe.all_reduce, flops)
+    libraries = probe.cpu.matmul_libraries
+    options = options_for(workload, pins, probe.machine, probe.all_reduce, flops, libraries)
     with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
         reference = Path(folder, "reference.safetensors")
 
@@ -157,6 +158,7 @@ def _show(trials: list[Trial]) -> None:
         plan = trial.plan
         switches = ("compile", "recompute", "shard", "reduce_once")
         extras = [name for name in switches if getattr(plan, name)]
+        extras += ["onednn"] * (plan.matmul == "onednn")
         rows.append(
             [
                 *map(str, (plan.processes, plan.micro_batch, plan.precision)),

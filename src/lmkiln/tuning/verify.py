@@ -1,6 +1,6 @@
 """Compare a plan's arithmetic with plain fp32 PyTorch on the CPU, before it is trusted.
 
-The subject is one layer of the real model at the real micro-batch, so the kernels that are checked
+The subject is the real model with fewer layers, at the real micro-batch, so the kernels checked
 are the ones that will train. Its weights are random, because zero projections would hide errors.
 A user's own model is checked whole.
 """
@@ -18,6 +18,7 @@ from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
 from lmkiln.kernels.loss import IGNORE
 from lmkiln.kernels.masks import reference_kernel
+from lmkiln.kernels.onednn import onednn_matmuls
 from lmkiln.model.build import Model, build_model, whole_model
 from lmkiln.model.contract import disturb, is_random
 from lmkiln.model.custom import CustomModel
@@ -107,7 +108,8 @@ def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
     results["decoding"] = _decode(plain, _prompt(tokens))
     if workload.optimizer_plugin and not plan.shard:  # then the plan has no part in its step
         return results
-    return results | _updates(model, trainer.optimizer)
+    with onednn_matmuls(plan.matmul == "onednn"):
+        return results | _updates(model, trainer.optimizer)
 
 
 class FixedTrainer(Trainer):
@@ -118,12 +120,15 @@ class FixedTrainer(Trainer):
 
 
 def _layers(workload: Workload) -> int:
-    return 3 if workload.shape.architecture.skips else 1  # the fewest that use every skip
+    """Return the fewest layers that use every skip, and every kind of block."""
+    architecture = workload.shape.architecture
+    return 3 if architecture.skips else 1 + architecture.convolutions
 
 
 def _subject(workload: Workload) -> tuple[Model, Tensor]:
     shape = workload.shape
-    shape = shape if shape.is_custom else shape.model_copy(update={"layers": _layers(workload)})
+    if not shape.is_custom:
+        shape = shape.model_copy(update={"layers": _layers(workload), "convolution_layers": None})
     generator, model = torch.Generator().manual_seed(0), build_model(shape)
     if isinstance(model, CustomModel):
         disturb(model)

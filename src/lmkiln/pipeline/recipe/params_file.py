@@ -107,6 +107,7 @@ def preset_values(name: str, root: Path, template: Path) -> dict[str, Any]:
         )
     validate(read_yaml(found[name]), found[name].name)
     defaults = _flatten(read_yaml(template / paths.PRESETS / "demo.yaml", keep_layout=True))
+    del defaults["model.arch"]  # the demo lends only its spelling of counts, such as 100K
     return recipe_values(Params()) | defaults | _flatten(read_yaml(found[name], keep_layout=True))
 
 

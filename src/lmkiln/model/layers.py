@@ -1,0 +1,54 @@
+"""The projections and norms that blocks are made of."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lmkiln.kernels.weights import linear, vector
+from lmkiln.model.config import Shape
+from lmkiln.model.roles import ADAPTER, MATRIX, SCALAR, Role
+
+LORA_SCALE = 2.0  # the customary alpha / rank
+
+
+class Linear(nn.Module):
+    """A projection that runs in its input's precision, with a low-rank adapter if it has a rank."""
+
+    def __init__(
+        self, outputs: int, inputs: int, *, bias: bool, rank: int, role: Role = MATRIX
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(outputs, inputs))
+        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+        self.rank = rank
+        self.weight_roles = {"weight": role} | ({"bias": SCALAR} if bias else {})
+        if rank:
+            self.lora_in = nn.Parameter(torch.zeros(rank, inputs))
+            self.lora_out = nn.Parameter(torch.zeros(outputs, rank))
+            self.weight_roles |= {"lora_in": ADAPTER, "lora_out": ADAPTER}
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = linear(x, self.weight)
+        if self.bias is not None:
+            y = y + vector(self.bias, x.dtype)
+        if self.rank:
+            y = y + linear(LORA_SCALE * linear(x, self.lora_in), self.lora_out)
+        return y
+
+
+class Norm(nn.Module):
+    """LayerNorm or RMSNorm, in its input's precision whatever sharding makes of its weights."""
+
+    def __init__(self, shape: Shape, size: int | None = None) -> None:
+        super().__init__()
+        size = size or shape.width
+        kind, self.eps = shape.architecture.norm, shape.architecture.norm_eps
+        self.weight = None if kind == "weightless" else nn.Parameter(torch.ones(size))
+        self.bias = nn.Parameter(torch.zeros(size)) if kind == "layer" else None
+        self.weight_roles = {name: SCALAR for name, _ in self.named_parameters()}
+
+    def forward(self, x: Tensor) -> Tensor:
+        gain = None if self.weight is None else vector(self.weight, x.dtype)
+        if self.bias is None:
+            return F.rms_norm(x, x.shape[-1:], gain, self.eps)
+        return F.layer_norm(x, x.shape[-1:], gain, vector(self.bias, x.dtype), self.eps)
