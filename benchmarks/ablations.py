@@ -1,4 +1,4 @@
-"""What each part of the default recipe and of `speedrun` is worth: the race, with one left out.
+"""What each architecture and each of its parts is worth: the race, with one thing changed.
 
 Each variant trains on one core of the CPU. With no arguments it uses the demo's text.
 """
@@ -8,13 +8,16 @@ import io
 import json
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from multiprocessing import get_context
+from operator import truediv
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 from unittest.mock import patch
 
 import torch
@@ -30,7 +33,7 @@ from lmkiln.training import optimizer
 from lmkiln.training.job import Job
 from lmkiln.training.loop import train
 
-EQUAL_TIME = "speedrun-equal-time"
+TIMED_ROUNDS = 15
 Change = Callable[[], AbstractContextManager[object]]
 
 
@@ -58,7 +61,7 @@ def plain_head() -> AbstractContextManager[object]:
     )
 
 
-def without(part: str, arch: Arch = "speedrun") -> Change:
+def without(part: str, arch: Arch) -> Change:
     changed = {arch: replace(ARCHITECTURES[arch], **{part: False})}  # type: ignore[arg-type]
     return lambda: patch.dict(ARCHITECTURES, changed)
 
@@ -71,8 +74,11 @@ class Variant:
 
 
 CUSTOMARY = {"lr": 0.015, "beta1": 0.8, "beta2": 0.95, "decay": 0.6, "final_lr": 0.0}
+PARTS: dict[Arch, tuple[str, ...]] = {
+    "speedrun": ("value_embeddings", "skips", "documents", "windows"),
+    "speedrun2": ("token_shift", "key_shift", "keys_as_queries", "bigrams"),
+}
 VARIANTS = {
-    "modern": Variant(),
     "customary": Variant(
         "modern",
         (unit_gain, one_adam_rate, plain_muon, plain_head, without("fitted_rotary", "modern")),
@@ -80,11 +86,11 @@ VARIANTS = {
     ),
     "plain-muon": Variant("modern", (plain_muon,)),
     "plain-head": Variant("modern", (plain_head,)),
-    "speedrun": Variant("speedrun"),
-    EQUAL_TIME: Variant("speedrun"),
+    **{arch: Variant(arch) for arch in get_args(Arch)},
     **{
-        f"no-{part.replace('_', '-')}": Variant("speedrun", (without(part),))
-        for part in ("value_embeddings", "skips", "documents", "windows")
+        f"no-{part.replace('_', '-')}": Variant(arch, (without(part, arch),))
+        for arch, parts in PARTS.items()
+        for part in parts
     },
 }
 
@@ -94,43 +100,55 @@ def job_of(root: Path, variant: Variant) -> Job:
     return job.model_copy(update={"train": job.train.model_copy(update=variant.train)})
 
 
-def step_ratio(job: Job, reference: Job, rounds: int = 100) -> float:
-    """How much longer its steps take, on all cores. They take turns, to share any slowdown."""
-    ours, theirs = stepper(job), stepper(reference)
-    return statistics.median(ours() / theirs() for _ in range(rounds))
-
-
-def val_loss(name: str, job: Job) -> float:
-    keep_freed_memory()
-    torch.set_num_threads(1)
+@contextlib.contextmanager
+def changed(name: str) -> Iterator[None]:
     with ExitStack() as stack:
         for change in VARIANTS[name].changes:
             stack.enter_context(change())
-        out = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        folders = {key: str(out / key) for key in ("run_folder", "model_out", "train_out")}
-        train(job.model_copy(update=folders), CPU)
-        return float(json.loads((out / "train_out/metrics.json").read_bytes())["val_loss"])
+        yield
+
+
+def step_ratio(jobs: dict[str, Job], name: str, reference: str) -> float:
+    """Return how much longer its steps take. They take turns, to share any slowdown."""
+    steps, seconds = {}, {key: list[float]() for key in (name, reference)}
+    for _ in range(TIMED_ROUNDS):
+        for key in seconds:
+            with changed(key):
+                if key not in steps:
+                    steps[key] = stepper(jobs[key])
+                started = time.process_time()
+                steps[key]()
+                seconds[key].append(time.process_time() - started)
+    return statistics.median(map(truediv, seconds[name], seconds[reference]))
+
+
+def result(jobs: dict[str, Job], time_of: str | None, name: str) -> list[str]:
+    """Train a variant, and return its row of the table."""
+    keep_freed_memory()
+    torch.set_num_threads(1)
+    job, ratio = jobs[name], step_ratio(jobs, name, time_of) if time_of and time_of != name else 1
+    settings = job.train.model_copy(update={"tokens": int(job.train.tokens / ratio)})
+    with changed(name), tempfile.TemporaryDirectory() as out:
+        folders = {key: str(Path(out, key)) for key in ("run_folder", "model_out", "train_out")}
+        with contextlib.redirect_stdout(io.StringIO()):
+            train(job.model_copy(update=folders | {"train": settings}), CPU)
+        loss = json.loads(Path(out, "train_out/metrics.json").read_bytes())["val_loss"]
+    return [name, str(settings.steps), f"{loss:.3f}"]
 
 
 def main() -> None:
     parser = race_parser(__doc__)
     parser.add_argument("--only", action="append", choices=VARIANTS, help="may be repeated")
+    parser.add_argument("--time-of", choices=VARIANTS, help="give each this one's time, not steps")
     options = parser.parse_args()
-    keep_freed_memory()
     with race_workspace(options) as root:
         run_stage(root, "tokenize")
-        jobs = {name: job_of(root, VARIANTS[name]) for name in options.only or VARIANTS}
-        if job := jobs.get(EQUAL_TIME):
-            ratio = step_ratio(job, job_of(root, VARIANTS["modern"]))
-            say(f"A step of speedrun takes {ratio:.3f} of one of modern.")
-            shorter = job.train.model_copy(update={"tokens": int(job.train.tokens / ratio)})
-            jobs[EQUAL_TIME] = job.model_copy(update={"train": shorter})
+        jobs = {name: job_of(root, variant) for name, variant in VARIANTS.items()}
         rows = [["variant", "steps", "validation loss"]]
         with ProcessPoolExecutor(host.cores(), get_context("spawn"), max_tasks_per_child=1) as pool:
-            for name, loss in zip(jobs, pool.map(val_loss, jobs, jobs.values()), strict=True):
-                rows.append([name, str(jobs[name].train.steps), f"{loss:.3f}"])
-                say(" ".join(rows[-1]))
+            for row in pool.map(partial(result, jobs, options.time_of), options.only or VARIANTS):
+                rows.append(row)
+                say(" ".join(row))
     table(rows)
 
 

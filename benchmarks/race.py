@@ -15,13 +15,13 @@ import torch
 
 from lmkiln.data.shards.batches import training_batches
 from lmkiln.data.shards.format import open_stream
-from lmkiln.data.shards.order import DataOrder
+from lmkiln.data.shards.order import DataOrder, share
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.model.build import build_model
-from lmkiln.model.config import Arch
+from lmkiln.model.config import Arch, Shape
 from lmkiln.pipeline.jobs import training_job
 from lmkiln.pipeline.recipe.params_file import load_params, parse_assignments, set_params
 from lmkiln.pipeline.setup import create_workspace
@@ -30,6 +30,7 @@ from lmkiln.training.job import Job
 from lmkiln.training.step import Trainer
 
 CPU = Rank(torch.device("cpu"))
+VAL_TOKENS = 124_631  # all that the race's shards have
 
 
 def race_parser(description: str | None) -> argparse.ArgumentParser:
@@ -45,6 +46,7 @@ def race_workspace(options: argparse.Namespace) -> Iterator[Path]:
     if options.shards:
         ranks = next(options.shards.resolve().glob("*.tiktoken"), "gpt2")
         values |= {"data.source": str(options.shards.resolve()), "tokenizer.source": str(ranks)}
+        values |= {"data.val_tokens": VAL_TOKENS}
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, dvc.environment()):
         create_workspace(root := Path(folder, "race"), "demo")
         set_params(root, values | parse_assignments(options.keys))
@@ -56,23 +58,31 @@ def run_stage(root: Path, stage: str) -> None:
 
 
 def race_job(root: Path, arch: Arch | None = None) -> Job:
-    """On a fixed plan: one process, compiled, in fp32. The workspace must have its shards."""
+    """Compiled, in one process and fp32, unless `hardware` has pins. It needs the shards."""
     params = load_params(root)
     model = params.model.model_copy(update={"arch": arch or params.model.arch})
     settings = params.train.resolved(model)
-    sequences = settings.batch_tokens // model.context
+    pins = {key: x for key, x in params.hardware if key in Plan.model_fields and x != "auto"}
+    sequences = settings.batch_tokens // model.context // pins.get("processes", 1)
+    here = probe()
     plan = Plan(micro_batch=sequences, attention="strips", compile=True)
-    return training_job(model, settings, plan, probe(), root)
+    plan = plan.but(matmul=here.cpu.matmul_libraries[0]).but(**pins)
+    return training_job(model, settings, plan, here, root)
 
 
-def stepper(job: Job) -> Callable[[], float]:
-    """A function that takes the job's next step, and returns its seconds."""
-    tokenizer, rows = load_tokenizer(Path(job.tokenizer)), job.plan.micro_batch
-    shape = job.model.shape(tokenizer.vocab_size, tokenizer.end_of_text, plugins=job.plugins)
-    trainer = Trainer(build_model(shape, seed=0), job.train, job.plan, CPU)
-    stream = open_stream(Path(job.train_shards), tokenizer.hash)
+def shape_of(job: Job) -> Shape:
+    tokenizer = load_tokenizer(Path(job.tokenizer))
+    return job.model.shape(tokenizer.vocab_size, tokenizer.end_of_text, plugins=job.plugins)
+
+
+def stepper(job: Job, rank: Rank = CPU) -> Callable[[], float]:
+    """Return a function that takes the job's next step, and returns its seconds."""
+    trainer = Trainer(build_model(shape_of(job), seed=0), job.train, job.plan, rank)
+    stream = open_stream(Path(job.train_shards), load_tokenizer(Path(job.tokenizer)).hash)
+    rows = job.train.batch_tokens // job.model.context
     order = DataOrder(stream, job.model.context, rows, seed=0)
-    batches = training_batches(order, range(sys.maxsize), range(rows), CPU.device)
+    mine = share(rows, rank.index, rank.world_size)
+    batches = training_batches(order, range(sys.maxsize), mine, rank.device)
 
     def step() -> float:
         batch, started = next(batches), time.perf_counter()

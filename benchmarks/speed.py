@@ -105,7 +105,7 @@ def baseline_apart(root: Path, plan: Plan, steps: int | None) -> Curve:
 def time_to(root: Path, plan: Plan, loss: float, whole: Curve) -> Curve | None:
     """The shortest run, on the same plan, that ends at that validation loss or below."""
     batch = read_workload(root / paths.WORKLOAD).batch_tokens
-    keys = ("processes", "micro_batch", "precision", "attention", "loss", "compile")
+    keys = ("processes", "micro_batch", "precision", "attention", "loss", "matmul", "compile")
     set_params(root, {f"hardware.{key}": getattr(plan, key) for key in keys})
     for divisor in SHORT_RUNS:
         set_params(root, {"train.tokens": max(3, round(len(whole.seconds) / divisor)) * batch})

@@ -1,57 +1,78 @@
-"""The race's step in lmkiln and in the baseline. They take turns, to share any slowdown.
+"""The race's step in lmkiln and in the compiled baseline. They take turns, to share any slowdown.
 
-They share a process too, so the baseline gains from lmkiln's allocator settings.
+The baseline runs on all cores in lmkiln's first process, so it gains from its allocator and OpenMP
+settings. `hardware.precision` applies to both, and the other pins to lmkiln.
 """
 
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 
 import torch
 
-from benchmarks.race import CPU, race_job, race_parser, race_workspace, run_stage, stepper
-from lmkiln.console import table
-from lmkiln.data.tokenizer.tokenizers import load_tokenizer
-from lmkiln.hardware.process import keep_freed_memory
+from benchmarks.race import race_job, race_parser, race_workspace, run_stage, shape_of, stepper
+from lmkiln.console import flops, say, table
+from lmkiln.distributed.ranks import Rank
+from lmkiln.hardware import host
+from lmkiln.hardware.isolation import run_isolated
+from lmkiln.model.config import ARCHITECTURES
 from lmkiln.selfcheck.baseline import Baseline
 from lmkiln.training.job import Job
 
-WARM_UP, ROUNDS = 10, 200
+WARM_UP, DEADLINE = 5, 3600
 
 
-def baseline_stepper(job: Job, compiled: bool) -> Callable[[], float]:
-    tokenizer = load_tokenizer(Path(job.tokenizer))
-    shape = job.model.shape(tokenizer.vocab_size, tokenizer.end_of_text)
-    baseline = Baseline(shape, job.plan.but(compile=compiled), CPU.device)
+def baseline_stepper(job: Job, rank: Rank) -> Callable[[], float]:
+    shape, threads = shape_of(job), torch.get_num_threads()
+    rows = job.train.batch_tokens // shape.context
+    baseline = Baseline(shape, job.plan.but(micro_batch=rows, compile=True), rank.device)
 
     def step() -> float:
-        inputs, targets = torch.randint(shape.vocab_size, (2, job.plan.micro_batch, shape.context))
+        inputs, targets = torch.randint(shape.vocab_size, (2, rows, shape.context))
         started = time.perf_counter()
-        baseline.step(inputs, targets, 1e-4)
-        return time.perf_counter() - started
+        if rank.leads:
+            torch.set_num_threads(host.cores())
+            baseline.step(inputs, targets, 1e-4)
+            torch.set_num_threads(threads)
+        seconds = time.perf_counter() - started
+        rank.sum(0)  # the others sleep until here
+        return seconds
 
     return step
 
 
-def main() -> None:
-    options = race_parser(__doc__).parse_args()
-    keep_freed_memory()
+def take_turns(jobs: list[Job], rounds: int, rank: Rank) -> list[list[float]]:
+    """Return each round's seconds: the baseline's, then each job's."""
     torch.manual_seed(0)
+    torch._dynamo.config.recompile_limit *= len(jobs)
+    steps = [baseline_stepper(jobs[0], rank), *(stepper(job, rank) for job in jobs)]
+    return [[step() for step in steps] for _ in range(WARM_UP + rounds)][WARM_UP:]
+
+
+def time_steps(jobs: list[Job], rounds: int) -> list[list[float]]:
+    return run_isolated(partial(take_turns, jobs, rounds), jobs[0].plan, DEADLINE)[0]
+
+
+def main() -> None:
+    parser = race_parser(__doc__)
+    parser.add_argument("--arch", action="append", choices=ARCHITECTURES, help="may be repeated")
+    parser.add_argument("--rounds", type=int, default=100)
+    options = parser.parse_args()
     with race_workspace(options) as root:
         run_stage(root, "tokenize")
-        job = race_job(root)
-        steps = {
-            "baseline": baseline_stepper(job, compiled=False),
-            "baseline, compiled": baseline_stepper(job, compiled=True),
-            "lmkiln": stepper(job),
-        }
-        rounds = [[step() for step in steps.values()] for _ in range(WARM_UP + ROUNDS)][WARM_UP:]
-    rows = [["", "ms a step", "speed: median", "quartiles"]]
-    for column, name in enumerate(steps):
+        jobs = [race_job(root, arch) for arch in options.arch or [None]]
+        rounds = time_steps(jobs, options.rounds)
+        shapes = [shape_of(job) for job in (race_job(root, "gpt2"), *jobs)]
+    say(f"Plan: {jobs[0].plan}. Matmul ceiling: {flops(jobs[0].matmul_ceiling)}.")
+    rows = [["", "ms a step", "speed: median", "quartiles", "of ceiling"]]
+    for column, shape in enumerate(shapes):
         seconds = statistics.median(taken[column] for taken in rounds)
         low, median, high = statistics.quantiles(taken[0] / taken[column] for taken in rounds)
-        rows.append([name, f"{seconds * 1000:.0f}", f"{median:.2f}", f"{low:.2f} to {high:.2f}"])
+        used = shape.flops_per_token * jobs[0].train.batch_tokens / seconds / jobs[0].matmul_ceiling
+        name = shape.arch if column else "baseline, compiled"
+        quartiles = f"{low:.2f} to {high:.2f}"
+        rows.append([name, f"{seconds * 1000:.0f}", f"{median:.2f}", quartiles, f"{used:.0%}"])
     table(rows)
 
 

@@ -89,7 +89,7 @@ def measure_speed(device: Device, rank: Rank) -> Speed:
         with tf32_matmuls(precision == "tf32"):
             rates[precision] = rate(2 * side**3, partial(torch.mm, a, b.T, out=out))
     libraries: list[MatmulLibrary] = ["default"]
-    if device.type == "cpu" and onednn.is_exact():
+    if device.type == "cpu" and onednn.is_usable():
         a, b, out = torch.randn(3, side, side)
         with onednn.onednn_matmuls(True):
             found = rate(2 * side**3, partial(torch.mm, a, b.T, out=out))
