@@ -15,7 +15,6 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing import get_context
-from operator import truediv
 from pathlib import Path
 from typing import Any, get_args
 from unittest.mock import patch
@@ -119,7 +118,7 @@ def step_ratio(jobs: dict[str, Job], name: str, reference: str) -> float:
                 started = time.process_time()
                 steps[key]()
                 seconds[key].append(time.process_time() - started)
-    return statistics.median(map(truediv, seconds[name], seconds[reference]))
+    return statistics.median(a / b for a, b in zip(seconds[name], seconds[reference], strict=True))
 
 
 def result(jobs: dict[str, Job], time_of: str | None, name: str) -> list[str]:

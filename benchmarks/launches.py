@@ -34,8 +34,8 @@ MICRO_BATCH_TOKENS = 16_384
 
 
 def workload_124m(arch: Arch) -> Workload:
-    """The size of the presets: `speedrun`'s has the longer context."""
-    context = 2048 if arch == "speedrun" else 1024
+    """The size of the presets: the speedruns' have the longer context."""
+    context = 2048 if arch.startswith("speedrun") else 1024
     model = ModelConfig(arch=arch, layers=12, heads=6, width=768, context=context)
     return workload_of(model, TrainConfig(tokens=10**10, batch_tokens=2**19), 50_257)
 

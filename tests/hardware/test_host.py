@@ -1,3 +1,5 @@
+import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -102,3 +104,16 @@ def test_a_gpu_is_judged_by_its_capability_not_by_its_claims(minor, usable, driv
         assert machine.accelerators[0].precisions == ["fp16", "fp32"]
     else:
         assert machine.best_device == "cpu" and "needs CUDA 12" in machine.problems[0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is GNU OpenMP's setting")
+@pytest.mark.parametrize(
+    ("chosen", "spins"),
+    [({}, 1000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0), ({"GOMP_SPINCOUNT": "5"}, 5)],
+)
+def test_torchs_threads_spin_briefly_unless_the_user_chose(chosen, spins):
+    variables = {name: x for name, x in os.environ.items() if "OMP_" not in name}
+    variables |= chosen | {"OMP_DISPLAY_ENV": "verbose"}
+    command = [sys.executable, "-c", "import lmkiln.training.step"]
+    shown = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
+    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", shown.stderr)) == {str(spins)}

@@ -58,6 +58,14 @@ def test_speedrun_attends_within_a_document_and_a_window():
     assert reached() == list(range(2, 6))
 
 
+def test_nothing_of_speedrun2_crosses_the_start_of_a_document():
+    model, tokens = random_model("speedrun2", layers=3), torch.randint(298, (1, 32))
+    tokens[0, 6] = 299
+    changed = tokens.clone()
+    changed[0, 5] += 1
+    assert (model(tokens) != model(changed)).any(-1)[0].nonzero().tolist() == [[5]]
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_weight_has_a_gradient(arch):
     model = random_model(arch, layers=4)

@@ -41,6 +41,7 @@ from lmkiln.tuning.options import options_for
 from lmkiln.tuning.search import first_guesses
 from lmkiln.tuning.tune import tune
 from lmkiln.tuning.workload import workload_of
+from tests.null_card import ON_THE_4090_ALONE
 
 GPU = torch.device("cuda", 0)
 TRAIN = TrainConfig(tokens=4 * 1024, batch_tokens=1024)
@@ -116,10 +117,14 @@ def attempt(work, *arguments):
 
 
 def one_gpu():
-    found = {"probe": probe().model_dump()}
+    found, is_4090 = (
+        {"probe": probe().model_dump()},
+        probe().machine.accelerators[0].capability == 89,
+    )
+    archs = [arch for arch in ARCHITECTURES if is_4090 or arch not in ON_THE_4090_ALONE]
     for work in (candidates, compiled_step, save_and_load):
-        found[work.__name__] = {arch: attempt(work, arch) for arch in ARCHITECTURES}
-    if probe().machine.accelerators[0].capability == 89:
+        found[work.__name__] = {arch: attempt(work, arch) for arch in archs}
+    if is_4090:
         found["compiled_step"]["fp8"] = attempt(compiled_step, "modern", "fp8")
     return found
 

@@ -8,17 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.helpers import ARCHS
-from tests.null_card import AVAILABLE, CAPABILITIES, NEEDS, build, environment
+from tests.null_card import AVAILABLE, CAPABILITIES, NEEDS, ON_THE_4090_ALONE, build, environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not AVAILABLE, reason=NEEDS)]
 GPUS = ["4090", "h100", "t4"]
 each_gpu = pytest.mark.parametrize("gpu", GPUS)
-each_arch = pytest.mark.parametrize("arch", ARCHS)
+PAIRS = [(g, a) for g in GPUS for a in ARCHS if g == "4090" or a not in ON_THE_4090_ALONE]
+each_gpu_and_arch = pytest.mark.parametrize(("gpu", "arch"), PAIRS)
 
 # At most so many launches in a micro-batch and in the update, and so many GB at the peak.
 BOUNDS = {
     "modern": (400, 130, 9.3),
     "speedrun": (550, 130, 11.9),
+    "speedrun2": (800, 130, 16),
+    "lfm2": (500, 160, 9),
     "llama": (450, 150, 8.7),
     "gpt2": (650, 115, 7.5),
     "fp8": (430, 130, 9.9),
@@ -70,8 +73,7 @@ def test_the_probe_finds_and_measures_the_gpu(gpu, result):
     assert list(speed["matmul_flops"]) == wanted
 
 
-@each_gpu
-@each_arch
+@each_gpu_and_arch
 def test_every_candidate_takes_a_step(gpu, arch, result):
     raised = dict(result("candidates", arch))
     if gpu != "t4":  # cuDNN asks more of a driver than this one has
@@ -82,7 +84,7 @@ def test_every_candidate_takes_a_step(gpu, arch, result):
     assert {name: error for name, error in raised.items() if error} == {}
 
 
-@pytest.mark.parametrize(("gpu", "arch"), [*((c, a) for c in GPUS for a in ARCHS), ("4090", "fp8")])
+@pytest.mark.parametrize(("gpu", "arch"), [*PAIRS, ("4090", "fp8")])
 def test_the_compiled_124m_step_keeps_to_its_launches_waits_and_memory(gpu, arch, result):
     step, (micro_batch, update, gigabytes) = result("compiled_step", arch), BOUNDS[arch]
     if gpu == "t4":
@@ -97,8 +99,7 @@ def test_the_compiled_124m_step_keeps_to_its_launches_waits_and_memory(gpu, arch
         assert step["validation"] < step["micro_batch"] / 2  # uncompiled, it would be as many
 
 
-@each_gpu
-@each_arch
+@each_gpu_and_arch
 def test_a_run_saves_resumes_and_loads(gpu, arch, result):
     assert result("save_and_load", arch) == {"resumed_from_step": 2, "device": "cuda"}
 

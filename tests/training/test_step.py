@@ -39,11 +39,14 @@ def test_an_adamw_step_is_plain_pytorchs(arch, device):
     trainer = trainer_of(
         model, "adamw", micro_batch=3, recompute=True, attention=attention_on(device)
     )
-    mixes = [w for name, w in model.named_parameters() if name.endswith("_mix")]
-    vectors = [w for name, w in model.named_parameters() if w.ndim == 1 and "_mix" not in name]
+    weights = dict(model.named_parameters())
+    mixes = [weights.pop(n) for n in list(weights) if n.endswith(("_mix", "taps", "_gain"))]
+    pairs = [weights.pop("bigrams")] if "bigrams" in weights else []
+    vectors = [w for w in weights.values() if w.ndim == 1]
     groups = [
         {"params": mixes, "weight_decay": 0.0, "lr": 5 * trainer.settings.lr / 2},
-        {"params": [w for w in model.parameters() if w.ndim == 2], "weight_decay": 0.1},
+        {"params": pairs, "weight_decay": 0.1, "lr": 2 * trainer.settings.lr / 2},
+        {"params": [w for w in weights.values() if w.ndim == 2], "weight_decay": 0.1},
         {"params": vectors, "weight_decay": 0.0},
     ]
     plain = torch.optim.AdamW(groups, trainer.settings.lr / 2, betas=(0.9, 0.95))
@@ -210,7 +213,7 @@ def test_compiling_changes_nothing_and_happens_once_as_batches_rates_and_windows
 
     torch.compiler.reset()
     counters.clear()
-    model, data = random_model("speedrun", layers=5).to(device), batch(device)
+    model, data = random_model("speedrun2", layers=5).to(device), batch(device)
     stream = TokenStream([torch.randint(300, (150,)).numpy()])
     eager, graphs = trainer_of(model), []
     attention = "strips" if device.type == "cpu" else attention_on(device)
@@ -241,7 +244,7 @@ def captured(trainer):
 
 @pytest.mark.parametrize("arch", [*ARCHS, "adapters"])
 def test_gradients_that_a_captured_graph_adds_are_autograds(arch):
-    model, data = random_model("llama" if arch == "adapters" else arch, layers=3), batch()
+    model, data = random_model("lfm2" if arch == "adapters" else arch, layers=3), batch()
     if arch == "adapters":
         model = Transformer(model.shape.model_copy(update={"lora_rank": 4}))
         for weight in model.parameters():

@@ -55,6 +55,25 @@ def test_each_gpu_gets_a_plan_that_suits_and_fits_it(name):
     assert predict_memory(LONG, plan) < GPUS[name].memory_mib * 2**20
 
 
+@pytest.mark.parametrize(
+    ("onednn", "chosen"), [(2.0, "onednn"), (0.5, "default"), (None, "default")]
+)
+def test_onednn_is_taken_only_if_its_trial_is_right_and_faster(onednn, chosen):
+    def run(plan):
+        speed = onednn if plan.matmul == "onednn" else 1.0
+        return Trial(plan=plan, verdict="ok" if speed else "wrong", tokens_per_second=speed)
+
+    small = workload_of(ModelConfig(), TrainConfig(), 300)
+    pins, libraries = HardwareConfig(device="cpu", precision="fp32"), ["onednn", "default"]
+    options = options_for(small, pins, RTX, matmul_libraries=libraries)
+    assert Search(small, options, run, 100).choose().matmul == chosen
+
+
+def test_onednn_cannot_be_pinned_on_a_gpu():
+    with pytest.raises(LmkilnError, match=r"hardware\.matmul"):
+        search(matmul="onednn")
+
+
 def test_eight_gpus_are_all_used_and_a_mac_needs_no_triton():
     assert search(GPUS["h100"].machine(8)).choose().processes == 8
     plan = search(MAC).choose()
@@ -204,8 +223,9 @@ def test_the_all_reduce_check_decides_how_gpus_talk():
 
 
 @pytest.mark.parametrize("gpu", ["4090", "4070tisuper"])
-def test_the_speedrun_preset_is_predicted_to_fit_24_and_16_gb(gpu):
-    params = validate(read_yaml(template_folder() / "presets/speedrun-124m.yaml"), "the preset")
+@pytest.mark.parametrize("name", ["speedrun", "speedrun2"])
+def test_the_speedrun_presets_are_predicted_to_fit_24_and_16_gb(gpu, name):
+    params = validate(read_yaml(template_folder() / f"presets/{name}-124m.yaml"), "the preset")
     workload = workload_of(params.model, params.train, 50_257)
     plan = predicted_trial(workload, HardwareConfig(), GPUS[gpu], 1).plan
     assert not plan.recompute and plan.attention == "flex-small"

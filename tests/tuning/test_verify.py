@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
-from lmkiln.kernels import attention
+from lmkiln.kernels import attention, onednn
 from lmkiln.model import decoding
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainConfig
@@ -34,6 +34,15 @@ def test_a_sound_device_passes_with_room_to_spare(arch, precision, micro_batch, 
     with RoundingOfACard():
         error = verify(workload(arch), plan, RANK, reference)
     assert (1e-4 if precision == "tf32" else 0) < error < TOLERANCE[precision] / margin
+
+
+@pytest.mark.skipif(not onednn.is_usable(), reason="this CPU's fp32 matmuls cannot use oneDNN")
+def test_onednn_takes_the_matmuls_and_keeps_all_of_fp32(capfd):
+    plan, reference = Plan(micro_batch=4, matmul="onednn"), reference_results(workload("lfm2"))
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        assert verify(workload("lfm2"), plan, RANK, reference) < TOLERANCE["fp32"] / 50
+    assert ",matmul," in capfd.readouterr().out
+    assert torch.backends.mkldnn.matmul.fp32_precision != "bf16"
 
 
 class RoundingOfACard(TorchDispatchMode):

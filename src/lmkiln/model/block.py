@@ -122,8 +122,8 @@ class Block(nn.Module):
             out: Tensor = self.conv_out(y)
             return out
         scale = _fp16_scale(y, FP16_FACTOR**2)
-        out = self.conv_out((y / scale).half())
-        return out * scale
+        scaled: Tensor = self.conv_out((y / scale).half())
+        return scaled * scale
 
     def _mlp(self, x: Tensor) -> Tensor:
         x, scale = self.up(x), None

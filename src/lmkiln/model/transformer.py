@@ -131,7 +131,7 @@ class Transformer(nn.Module):
             if weight.ndim == 2 and (std := self._init_std(name, weight.size(1))):
                 weight.copy_(std * torch.randn(weight.shape, generator=generator))
         if self.architecture.keys_as_queries and not self.shape.lora_rank:
-            for block in (block for block in self.blocks if not block.convolves):
+            for block in (b for b in self.blocks if isinstance(b, Block) and not b.convolves):
                 q, k, _ = block.qkv.weight.split(self.shape.qkv_rows)
                 q.view(self.shape.kv_heads, -1, self.shape.head_size, q.size(1)).copy_(
                     k.view(self.shape.kv_heads, 1, self.shape.head_size, -1)

@@ -83,7 +83,7 @@ class Checks:
         require(found == step, f"it stopped after step {step}, and went on from step {found}")
 
     def speedrun(self) -> None:
-        """Train the architecture with masks, skips and value tables, verified against the CPU."""
+        """Train `speedrun2`, with its masks, skips and tables, verified against the CPU."""
         runner = self._speedrunner()
         plan, trials = _tuned(runner)
         run = self.runs["speedrun"] = runner.direct(plan)

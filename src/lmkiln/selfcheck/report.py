@@ -21,13 +21,13 @@ VERSION = 1
 PART_SHARE = 0.5  # of the time limit: a part that takes longer has hung
 
 FULL = Size(
-    ModelConfig(layers=12, heads=6, width=768, context=1024),
+    ModelConfig(arch="lfm2", layers=12, heads=6, width=768, context=1024),
     TrainConfig(tokens=10 * 2**16, batch_tokens=2**16),  # a GPU's share of a step on 8 H100s
     vocab_size=50_257,
     pins=HardwareConfig(processes=1),
 )
 SMALL = Size(
-    ModelConfig(layers=2, heads=2, width=64, context=64),
+    ModelConfig(arch="lfm2", layers=2, heads=2, width=64, context=64),
     TrainConfig(tokens=16 * 1024, batch_tokens=1024),
     vocab_size=500,
     pins=HardwareConfig(device="cpu", processes=1, precision="fp32", compile=False),
