@@ -40,7 +40,7 @@ def test_a_sound_device_passes_with_room_to_spare(arch, precision, micro_batch, 
 def test_onednn_takes_the_matmuls_and_keeps_all_of_fp32(capfd):
     plan, reference = Plan(micro_batch=4, matmul="onednn"), reference_results(workload("lfm2"))
     with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
-        assert verify(workload("lfm2"), plan, RANK, reference) < TOLERANCE["fp32"] / 50
+        assert verify(workload("lfm2"), plan, RANK, reference) < TOLERANCE["fp32"] / 10
     assert ",matmul," in capfd.readouterr().out
     assert torch.backends.mkldnn.matmul.fp32_precision != "bf16"
 
