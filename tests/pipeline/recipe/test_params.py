@@ -9,6 +9,8 @@ from lmkiln.pipeline.recipe.params_file import load_params
 from lmkiln.pipeline.workspace.template import template_folder
 from lmkiln.pipeline.workspace.yaml_files import read_yaml
 
+SHIPPED = Params(model={"arch": "lfm2"})  # a file without that key still means `modern`
+
 
 @pytest.fixture
 def params(tmp_path, monkeypatch):
@@ -29,7 +31,7 @@ def test_counts_are_read_as_people_write_them(written):
 def test_the_shipped_file_lists_every_key_with_its_default_and_a_comment():
     path = template_folder() / "params.yaml"
     assert {f"{s}.{key}" for s, keys in read_yaml(path).items() for key in keys} == set(KEYS)
-    assert load_params(template_folder()) == Params()
+    assert load_params(template_folder()) == SHIPPED
     assert all("#" in line for line in path.read_text().splitlines() if re.match(r"  \w+:", line))
 
 
@@ -97,7 +99,7 @@ def test_set_keeps_every_comment(prompts, params):
 def test_set_mends_a_bad_file_and_missing_keys_take_defaults(params):
     params.write_text("train:\n  lr: fast\nmodel:\n")
     assert main(["set", "train.lr=auto", "model.layers=4", "sample.seed=0"]) == 0
-    assert load_params(params.parent) == Params()
+    assert load_params(params.parent) == SHIPPED
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,7 @@ def test_a_preset_replaces_the_recipe_and_leaves_the_hardware(name, weights, par
     assert shape.parameters == pytest.approx(weights, rel=0.03)
     assert (loaded.train.seed, loaded.hardware.device) == (0, "cpu")
     assert main(["preset", "demo"]) == main(["set", "hardware.device=auto"]) == 0
-    assert load_params(params.parent) == Params()
+    assert load_params(params.parent) == SHIPPED
     assert comments(params) == before
 
 
