@@ -30,7 +30,8 @@ test: setup
 
 # The slow checks: other programs, other installs, and compilation.
 test-all: test programs
-	UV="$(abspath $(UV))" PATH="$$PATH:$(abspath .tools/programs/bin)" "$(BIN)/pytest" -n 2 -m "slow and not long"
+	UV="$(abspath $(UV))" PATH="$$PATH:$(abspath .tools/programs/bin):$(abspath .tools/ollama/bin)" \
+		"$(BIN)/pytest" -n 2 -m "slow and not long"
 	$(MAKE) test-core VENV=.venv-cuda12 CONSTRAINTS=constraints-cuda12.txt
 
 # More ways of interrupting whole runs. They are left out of CI, to keep it within an hour on a slow machine.
@@ -39,10 +40,11 @@ test-long: setup
 
 # An S3 server, llama.cpp and Ollama, for the tests. With no conda to fetch them, those tests are skipped.
 CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
-programs:
-	$(if $(CONDA),test -x .tools/programs/bin/ollama || "$(CONDA)" create --quiet --yes \
-		--prefix "$(abspath .tools/programs)" --override-channels -c conda-forge \
-		seaweedfs 'llama.cpp=*=cpu*' 'ollama=*=cpu*')
+CREATE = "$(CONDA)" create --quiet --yes --override-channels -c conda-forge --prefix
+programs: # Ollama is kept apart: it crashes on llama.cpp's build of ggml.
+	$(if $(CONDA),test -x .tools/programs/bin/llama-server \
+		|| $(CREATE) "$(abspath .tools/programs)" seaweedfs 'llama.cpp=*=cpu*')
+	$(if $(CONDA),test -x .tools/ollama/bin/ollama || $(CREATE) "$(abspath .tools/ollama)" 'ollama=*=cpu*')
 
 # What touches torch, without DVC. test-all runs it on the oldest torch that is supported.
 test-core: setup

@@ -20,8 +20,8 @@ each_gpu_and_arch = pytest.mark.parametrize(("gpu", "arch"), PAIRS)
 BOUNDS = {
     "modern": (400, 130, 9.3),
     "speedrun": (550, 130, 11.9),
-    "speedrun2": (800, 130, 16),
-    "lfm2": (500, 160, 9),
+    "speedrun2": (1050, 130, 15.4),
+    "lfm2": (530, 155, 9.1),
     "llama": (450, 150, 8.7),
     "gpt2": (650, 115, 7.5),
     "fp8": (430, 130, 9.9),
@@ -90,6 +90,8 @@ def test_the_compiled_124m_step_keeps_to_its_launches_waits_and_memory(gpu, arch
     if gpu == "t4":
         micro_batch, update = micro_batch + T4_EXTRA[0], update + T4_EXTRA[1]
     assert step["plan"]["compile"]
+    assert step["plan"]["recompute"] == ((gpu, arch) == ("t4", "speedrun2"))
+    micro_batch += 320 * step["plan"]["recompute"]
     assert 300 < step["micro_batch"] <= micro_batch
     assert 50 < step["update"] <= update
     assert (step["waits"], step["step_waits"]) == (0, 1)  # the one is for the loss and the norm

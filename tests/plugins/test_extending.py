@@ -145,7 +145,7 @@ def test_a_researcher_ejects_edits_sweeps_and_reads_the_winner(tmp_path):
     workspace = Workspace.create(tmp_path / "w")
     said = follow("Change the built-in model", workspace)
     runs = json.loads(workspace.lmkiln("runs", "--json"))
-    assert [run["params"]["model.arch"] for run in runs] == ["modern", "model.py:Model"]
+    assert [run["params"]["model.arch"] for run in runs] == ["lfm2", "model.py:Model"]
     assert abs(runs[0]["metrics"]["val_loss"] - runs[1]["metrics"]["val_loss"]) > 1e-4
     best = min(runs, key=lambda run: run["metrics"]["val_bpb"])["name"]
     assert f"The fewest bits per byte: {best}." in said

@@ -98,8 +98,8 @@ def test_a_finished_workspace_stays_finished(finished, tmp_path):
     assert stages_run(workspace.lmkiln("run")) == RESCORED
     assert plain.weights() == workspace.weights() == finished.weights()
 
-    (run,) = json.loads(workspace.lmkiln("runs", "--json"))
-    assert run["note"] == "before the upgrade"
+    runs = json.loads(workspace.lmkiln("runs", "--json"))  # with the old scores, and the new
+    (run,) = (run for run in runs if run["note"] == "before the upgrade")
     workspace.lmkiln("runs", "--get", run["name"], "--out", "back")
     assert (workspace.root / "back/model.safetensors").read_bytes() == finished.weights()
 
@@ -119,7 +119,7 @@ def test_a_clone_finds_its_own_results_on_the_remote(finished, tmp_path):
     by_path.write_text(json.dumps({"version": 1, "files": {"another project's.txt": "0" * 64}}))
     clone = clone_of(finished, tmp_path / "clone")
     assert stale(clone).keys() <= RESCORED
-    assert stages_run(clone.lmkiln("run")) == RESCORED
+    assert stages_run(clone.lmkiln("run")) <= RESCORED  # another test may have sent the scores
     assert clone.weights() == finished.weights()
 
 
