@@ -42,6 +42,7 @@ RECIPE = {
     "train.batch_tokens": BATCH_TOKENS,
     "train.tokens": BATCH_TOKENS * STEPS,
     "hardware.tune_seconds": 0,
+    "hardware.matmul": "default",
     "checkpoint.every_seconds": INTERVAL,
 }
 BRIEF = ("save", "upload")  # over before the processes could be listed, so that is done in advance

@@ -72,7 +72,7 @@ class Workspace:
     def create(cls, root, *assignments, **variables):
         create_workspace(root, "demo")
         workspace = cls(root, **variables)
-        workspace.set(*TINY, *assignments)
+        workspace.set(*TINY, "hardware.matmul=default", *assignments)  # or each probe would choose
         return workspace
 
     def set(self, *assignments):

@@ -27,7 +27,7 @@ from tests.helpers import ARCHS, Workspace
 WORKLOAD = workload_of(
     ModelConfig(layers=2, width=64, context=64), TrainConfig(batch_tokens=512), 300
 )
-QUICK = HardwareConfig(tune_seconds=0)
+QUICK = HardwareConfig(tune_seconds=0, matmul="default")
 
 
 def faulty(workload, plan, reference, rank):
@@ -61,7 +61,7 @@ def test_faults_cost_one_trial_each_and_are_recorded(here, tmp_path, capsys):
 
 
 def test_memory_gb_is_honoured_on_a_cpu_with_several_processes(here):
-    pins = HardwareConfig(tune_seconds=0, precision="fp32", memory_gb=0.005, processes=2)
+    pins = QUICK.model_copy(update={"precision": "fp32", "memory_gb": 0.005, "processes": 2})
     tuning = tune(WORKLOAD, pins, here)
     (chosen,) = (t for t in tuning.trials if t.verdict == "chosen")
     assert chosen.plan.micro_batch < 4

@@ -64,10 +64,7 @@ class Runner:
 
     def options(self, **pins: object) -> Options:
         pinned = self.size.pins.model_copy(update=pins)
-        probe, libraries = self.probe, self.probe.cpu.matmul_libraries
-        return options_for(
-            self.size.workload, pinned, probe.machine, probe.all_reduce, None, libraries
-        )
+        return options_for(self.size.workload, pinned, self.probe.machine, self.probe.all_reduce)
 
     def plan(self, **pins: object) -> Plan:
         """Return the plan that the tuner would try first under these pins."""
