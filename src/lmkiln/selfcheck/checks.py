@@ -210,6 +210,7 @@ def _likeliest(runner: Runner) -> Plan:
 def _tuned(runner: Runner) -> tuple[Plan, list[Trial]]:
     """Verify and weigh the likeliest plan. It is pinned, so that no fallback hides its failure."""
     guess = _likeliest(runner)
-    pinned = _kernels(guess) | {"compile": guess.compile, "tune_seconds": 0.0}
-    tuning = tune(runner.size.workload, runner.size.pins.model_copy(update=pinned), runner.probe)
+    pinned = _kernels(guess) | {"matmul": guess.matmul, "compile": guess.compile}
+    pins = runner.size.pins.model_copy(update=pinned | {"tune_seconds": 0.0})
+    tuning = tune(runner.size.workload, pins, runner.probe)
     return tuning.require_plan(), tuning.trials

@@ -17,6 +17,7 @@ from lmkiln.hardware.config import (
 from lmkiln.hardware.host import COMPILER_REMEDY
 from lmkiln.hardware.machine import AllReduce, Device, Machine
 from lmkiln.hardware.plan import Plan
+from lmkiln.kernels import onednn
 from lmkiln.kernels.loss_fp8 import ALIGNMENT
 from lmkiln.tuning.workload import Workload
 
@@ -109,9 +110,8 @@ def options_for(
     if pins.precision != "auto" and (why := _why_not_precision(pins.precision, weakest, workload)):
         choose("precision", pins.precision, [], why)
     libraries: Sequence[MatmulLibrary] = matmul_libraries if kind == "cpu" else ["default"]
-    libraries = choose(
-        "matmul", pins.matmul, libraries, None if kind == "cpu" else "It is a CPU's."
-    )
+    if pins.matmul == "onednn" and not (kind == "cpu" and onednn.is_usable()):
+        choose("matmul", pins.matmul, [], "It needs a CPU with AVX-512 and without AMX.")
     options = Options(
         base=Plan(
             device=kind,
@@ -132,7 +132,7 @@ def options_for(
         micro_batch=None if pins.micro_batch == "auto" else pins.micro_batch,
         memory_bytes=min(device.memory_bytes for device in devices),
         matmul_flops=matmul_flops or {},
-        matmul=libraries,
+        matmul=choose("matmul", pins.matmul, libraries, None),
     )
     if kind == "cuda" and pins.precision in FULL_WIDTH and pins.attention in HALF_ONLY:
         raise LmkilnError(
