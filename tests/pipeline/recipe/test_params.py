@@ -99,7 +99,7 @@ def test_set_keeps_every_comment(prompts, params):
 def test_set_mends_a_bad_file_and_missing_keys_take_defaults(params):
     params.write_text("train:\n  lr: fast\nmodel:\n")
     assert main(["set", "train.lr=auto", "model.layers=4", "sample.seed=0"]) == 0
-    assert load_params(params.parent) == SHIPPED
+    assert load_params(params.parent) == Params()
 
 
 @pytest.mark.parametrize(
