@@ -19,7 +19,7 @@ from lmkiln.model.config import Arch
 from lmkiln.training.job import Job
 from lmkiln.training.launch import launch
 
-FIRST_STEPS: dict[Arch, int] = {"speedrun2": 295, "lfm2": 565, "speedrun": 580, "modern": 660}
+FIRST_STEPS: dict[Arch, int] = {"speedrun2": 280, "lfm2": 565, "speedrun": 580, "modern": 660}
 GROWTH, ROUNDS = 1.04, 40
 
 
