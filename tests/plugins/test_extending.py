@@ -149,7 +149,7 @@ def test_a_researcher_ejects_edits_sweeps_and_reads_the_winner(tmp_path):
     assert abs(runs[0]["metrics"]["val_loss"] - runs[1]["metrics"]["val_loss"]) > 1e-4
     best = min(runs, key=lambda run: run["metrics"]["val_bpb"])["name"]
     assert f"The fewest bits per byte: {best}." in said
-    assert "F.gelu" in workspace.call("git", "show", f"{runs[1]['commit']}:model.py")
+    assert "F.sigmoid" in workspace.call("git", "show", f"{runs[1]['commit']}:model.py")
 
 
 def test_a_data_source_and_a_stage(tmp_path):
