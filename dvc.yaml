@@ -162,3 +162,4 @@ stages:
 
 plots:
   - artifacts/train/loss.csv: {x: step, y: loss, title: Training loss}
+  - validation: {x: step, y: {artifacts/train/loss.csv: val_loss}, title: Validation loss}

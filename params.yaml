@@ -8,7 +8,7 @@ data:
   mix: []                 # in place of source: a list of {name, source, weight, final_weight}, each
                           # with any of the keys from here to val_source
   tokens: all             # how much training text to prepare, of each source: all, or a count
-  val_tokens: 100K        # about this much is held out
+  val_tokens: auto        # about this much is held out; auto is 100K, or a tenth of a small text
   sampling: spread        # where both come from: spread over the source | its head
   seed: 0                 # of that spread
   subset: auto            # of a hub data set; FineWeb has sample-10BT and sample-100BT
@@ -41,9 +41,13 @@ model:
   head_size: auto         # auto is width / heads
   tied_head: auto         # true shares the embedding with the output; auto does only for gpt2
   context: 256            # tokens in a sequence
+  dropout: 0.0            # about 0.1 makes more epochs pay; it slows a run of one or two
 
 train:
   tokens: 1M              # length of the run; past the data's end, it takes more epochs
+  epochs: none            # passes over the data, in place of tokens
+  max_epochs: 4           # shortens a run, and its schedule, that would take more; or none
+  lineage: []             # the finished runs that this one goes on from; `lmkiln extend` writes it
   batch_tokens: 2048      # in one step, on any hardware; a multiple of model.context
   optimizer: muon         # muon (with AdamW for embeddings, head and norms) | adamw | FILE.py:NAME
   lr: auto                # peak rate of the blocks' matrices; auto is 0.018 for muon
@@ -59,6 +63,10 @@ train:
   final_lr: 0.03          # where they end, as a share of the peak
   spikes: recheck         # if the loss leaps: recheck skips the step only if the weights are at fault
                           # | skip | ignore
+  shift_windows: true     # each epoch cuts the text into sequences at other places
+  val_every: auto         # steps between validations on a fixed subset; auto gives about 20
+  keep: best              # the weights of the best validation | the last
+  patience: none          # stop after this many validations with no improvement
   seed: 0                 # of the starting weights and the data order
 
 eval:
@@ -98,6 +106,7 @@ hardware:
 checkpoint:
   every_seconds: 300      # also on a signal to stop, and at the end
   keep: 3                 # the newest ones, here and in shared storage
+  final_state: true       # store the optimizer's state with the model, for `lmkiln extend`
   restarts: 3             # after a rank dies or hangs
   hang_seconds: 900       # without progress, compilation included, before a job counts as hung
 

@@ -1,7 +1,7 @@
 # A 1.9M-parameter model on 12 MB of speeches: a few minutes on a laptop, and no download.
 data:
   source: demo
-  val_tokens: 100K
+  val_tokens: auto
   sampling: spread
   dedup: exact
 tokenizer:
@@ -11,3 +11,6 @@ model:
 train:
   tokens: 1M
   spikes: recheck
+  max_epochs: 4
+  shift_windows: true
+  keep: best

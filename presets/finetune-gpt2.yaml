@@ -20,3 +20,6 @@ train:
   batch_tokens: 1024
   optimizer: adamw
   spikes: recheck
+  max_epochs: 4
+  shift_windows: true
+  keep: best

@@ -19,6 +19,9 @@ train:
   decay: 0.4
   final_lr: 0.0
   spikes: recheck
+  max_epochs: 4
+  shift_windows: true
+  keep: best
 eval:
   tasks: [hellaswag, lambada]
 sample:

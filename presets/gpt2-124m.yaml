@@ -23,6 +23,9 @@ train:
   decay: 1.0
   final_lr: 0.0
   spikes: recheck
+  max_epochs: 4
+  shift_windows: true
+  keep: best
 eval:
   tasks: [hellaswag, lambada]
 sample:

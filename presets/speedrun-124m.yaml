@@ -18,6 +18,9 @@ train:
   decay: 0.45
   final_lr: 0.1
   spikes: recheck
+  max_epochs: 4
+  shift_windows: true
+  keep: best
 eval:
   tasks: [hellaswag, lambada]
 sample:

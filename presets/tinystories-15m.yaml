@@ -18,6 +18,9 @@ train:
   tokens: 300M
   batch_tokens: 65536
   spikes: recheck
+  max_epochs: 4
+  shift_windows: true
+  keep: best
 sample:
   max_tokens: 200
   prompts:

@@ -49,6 +49,7 @@ def _check_source(source: str) -> str:
 
 
 Auto = Literal["auto"]
+Off = Literal["none"]
 Count = Annotated[int, BeforeValidator(parse_count)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]

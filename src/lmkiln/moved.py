@@ -80,6 +80,8 @@ MODULES = {
     "training.execution": "hardware.execution",
     "training.nodes": "distributed.nodes",
     "training.sharding": "distributed.fsdp model.build",
+    "experiments.forecast": "experiments.data_size",
+    "training.loop": "training.validation",
 }
 # By present module: an old name, and the new one. A method is CLASS.NAME.
 NAMES: dict[str, dict[str, str]] = {

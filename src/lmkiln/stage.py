@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from lmkiln.files import write_text as write_text
     from lmkiln.hardware.host import cores as cores
     from lmkiln.hardware.probe import write_probe as write_probe
+    from lmkiln.model.config import trained_tokens as trained_tokens
     from lmkiln.pipeline.recipe.reading import Recipe as Recipe
     from lmkiln.pipeline.setup import start_run as start_run
     from lmkiln.pipeline.stage import run_stage as run_stage

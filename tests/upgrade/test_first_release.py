@@ -178,3 +178,13 @@ def test_an_edited_stage_stays_fresh_until_its_meaning_changes(finished, release
     assert "train" not in stale(workspace)
     helper.write_text("X = 2\n")
     assert stale(workspace)["train"] == "helper.py changed"
+
+
+@pytest.mark.slow
+def test_a_finished_run_extends_from_its_weights(finished, tmp_path):
+    workspace = copy_of(finished, tmp_path / "w")
+    workspace.dvc("remote", "default", "--unset")
+    said = workspace.lmkiln("extend", "10240")
+    assert "stored without its optimizer's state" in said and "from the weights alone" in said
+    metrics, before = (w.read("train/metrics.json") for w in (workspace, finished))
+    assert metrics["resumed_from_step"] == 20 and metrics["val_loss"] < before["val_loss"]

@@ -10,7 +10,7 @@ from lmkiln.console import duration, printable, say, table
 from lmkiln.data.config import WEIGHT_KEYS
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments import journal
-from lmkiln.experiments.sweep import describe, grid, run_here, run_points
+from lmkiln.experiments.sweep import Outcome, Point, describe, grid, run_here, run_points
 from lmkiln.files import digest, to_json
 from lmkiln.pipeline.setup import find_workspace, ready_workspace
 from lmkiln.scheduling.server import connect
@@ -24,16 +24,22 @@ def schedule(cron: str | None, timezone: str, port: int, pool: str | None) -> No
     serve(root, server, pool, cron, timezone)
 
 
+def run_sweep(
+    root: Path, points: list[Point], pool: str | None, note: str | None, target: str | None = None
+) -> list[Outcome]:
+    """Run the points as far as `target`, here or on a pool's machines."""
+    if not pool:
+        return run_points(points, lambda point: run_here(root, point, note, target=target))
+    connect(root, 0, shared=True)
+    from lmkiln.scheduling.pool import run_on_pool
+
+    return run_on_pool(root, pool, points, note, target)
+
+
 def sweep(assignments: list[str], pool: str | None, note: str | None) -> int:
     """Run every point of the grid. Exits with 1 if any failed."""
     root, points = ready_workspace(), grid(assignments)
-    if pool:
-        connect(root, 0, shared=True)
-        from lmkiln.scheduling.pool import run_on_pool
-
-        outcomes = run_on_pool(root, pool, points, note)
-    else:
-        outcomes = run_points(points, lambda point: run_here(root, point, note))
+    outcomes = run_sweep(root, points, pool, note)
     say()
     table([("point", "run"), *zip(map(describe, points), map(str, outcomes), strict=True)])
     say("\n`lmkiln runs` compares them.")

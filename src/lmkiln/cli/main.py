@@ -38,6 +38,10 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--adopt", action="store_true", help="resume a run that other code began")
     sub.add_argument("--note", metavar="TEXT", help="to show beside it in `lmkiln runs`")
 
+    sub = command("extend", "run:extend", "take the finished run on to a larger total")
+    sub.add_argument("tokens", metavar="TOKENS", help="the new total, as 2M")
+    sub.add_argument("--note", metavar="TEXT", help="to show beside it in `lmkiln runs`")
+
     sub = command("rerun", "run:rerun", "run one stage again on this machine")
     sub.add_argument("stage", metavar="STAGE")
 
@@ -63,12 +67,38 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--full", action="store_true", help="run the GPU check; small without a GPU")
     sub.add_argument("--out", metavar="FILE", type=Path, help="its report; default: gpu-check.json")
 
-    sub = command("plan", "plan:plan", "forecast a run's time, cost, memory and disk")
-    sub.add_argument("--for", dest="gpu", metavar="GPU", help="predict for a GPU, as rtx4090")
+    def machine_command(name: str, summary: str) -> argparse.ArgumentParser:
+        sub = command(name, f"{name}:{name}", summary)
+        sub.add_argument("--for", dest="gpu", metavar="GPU", help="predict for a GPU, as rtx4090")
+        sub.add_argument(
+            "--gpus", "--cards", metavar="N", type=int, default=1, help="how many, with --for"
+        )
+        sub.add_argument("--price", metavar="AMOUNT", type=float, help="of the machine, per hour")
+        return sub
+
+    machine_command("plan", "forecast a run's time, cost, memory and disk")
+
+    sub = machine_command("size", "choose the model and the run's length for a budget")
+    budget = sub.add_mutually_exclusive_group(required=True)
+    budget.add_argument("--time", metavar="DURATION", help="of training, as 10m, 2h or 1h30m")
+    budget.add_argument("--cost", metavar="AMOUNT", type=float, help="of training; needs --price")
+    budget.add_argument("--layers", metavar="N", type=int, help="a depth, in place of a budget")
+    sub.add_argument("--dry-run", action="store_true", help="leave params.yaml as it is")
+
+    sub = command("scale", "scale:scale", "fit loss against compute, over a ladder of small runs")
     sub.add_argument(
-        "--gpus", "--cards", metavar="N", type=int, default=1, help="how many, with --for"
+        "--flops", metavar="A,B,C", help="the budgets; default: four, up to 1/4 of the run's"
     )
-    sub.add_argument("--price", metavar="AMOUNT", type=float, help="of the machine, per hour")
+    sub.add_argument("--predict", metavar="FLOPS", help="default: 4 times the largest budget")
+    sub.add_argument(
+        "--against",
+        metavar="KEY=VALUE",
+        nargs="+",
+        default=[],
+        help="compare with the recipe that these changes make",
+    )
+    sub.add_argument("--pool", metavar="NAME", help="run them on that pool's machines")
+    sub.add_argument("--out", metavar="FILE", type=Path, help="default: scaling.html")
 
     sub = command("schedule", "experiments:schedule", "serve runs from Prefect, with its UI")
     sub.add_argument("--cron", metavar="'M H D M W'", help="replaces the schedules that it has")

@@ -2,19 +2,21 @@
 
 import math
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from lmkiln.console import count, duration, say, size, table, warn
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments import forecast
+from lmkiln.experiments.data_size import source_tokens
 from lmkiln.hardware.config import HardwareConfig
-from lmkiln.hardware.gpus import find_gpu
+from lmkiln.hardware.gpus import Gpu, find_gpu
 from lmkiln.hardware.probe import probe
 from lmkiln.pipeline.recipe.params import Params
 from lmkiln.pipeline.recipe.params_file import load_params
 from lmkiln.pipeline.setup import find_workspace
 from lmkiln.pipeline.workspace import paths
+from lmkiln.training.epochs import length_notes, source_epochs
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.tune import stored_tuning, tune
 from lmkiln.tuning.workload import Workload
@@ -22,39 +24,61 @@ from lmkiln.tuning.workload import Workload
 
 def plan(gpu: str | None, gpus: int, price: float | None) -> None:
     """Forecast the workspace's run: measured on this machine, or predicted for `gpu`."""
+    known = machine_of(gpu, gpus, price)
+    root = find_workspace()
+    params = load_params(root)
+    workload = forecast.planned_workload(params, root)
+    lengths = source_tokens(params, workload.shape.vocab_size, root)
+    fitted = params.train.resolved(params.model).fitted(lengths.values(), params.model.context)
+    workload = workload.model_copy(update={"steps": len(fitted.segments[-1])})
+    basis = known or _measured_trial(workload, params.hardware, root)
+    show_forecast(params, root, workload, lengths, basis, gpus, price)
+
+
+def machine_of(gpu: str | None, gpus: int, price: float | None) -> Gpu | None:
+    """Check the flags that describe a machine, and return the GPU that they name."""
     if price is not None and not 0 <= price < math.inf:
         raise LmkilnError(f"--price is {price}, and should be 0 or more.")
     if gpus < 1 or (gpus > 1 and gpu is None):
         raise LmkilnError("--gpus should be 1 or more, and goes with --for.")
-    root = find_workspace()
-    params = load_params(root)
-    workload = forecast.planned_workload(params, root)
+    return None if gpu is None else find_gpu(gpu)
+
+
+def show_forecast(
+    params: Params,
+    root: Path,
+    workload: Workload,
+    lengths: Mapping[str, float],
+    basis: Trial | Gpu,
+    gpus: int,
+    price: float | None,
+) -> None:
+    """Print what the run will take, from a trial on this machine or from a GPU's description."""
     needs = forecast.storage(params.data, workload, root)
-    if gpu is None:
-        slow = fast = _measured_trial(workload, params.hardware, root)
-        notes = []
+    if isinstance(basis, Trial):
+        slow, fast, notes = basis, basis, []
         say("\nMeasured on this machine:")
     else:
-        known = find_gpu(gpu)
-        slow, fast = forecast.predicted_range(workload, params.hardware, known, gpus)
-        notes = forecast.prediction_notes(workload, slow.plan, known)
-        say(f"A prediction for {gpus} x {known.name}. Nothing here was measured:")
+        slow, fast = forecast.predicted_range(workload, params.hardware, basis, gpus)
+        notes = forecast.prediction_notes(workload, slow.plan, basis)
+        say(f"A prediction for {gpus} x {basis.name}. Nothing here was measured:")
 
-    val_tokens = sum(source.val_tokens for source in params.data.sources.values())
-    seconds = [forecast.training_seconds(workload, val_tokens, t) for t in (fast, slow)]
+    val_tokens, val_every = forecast.validation_tokens(params, lengths), params.train.val_every
+    seconds = [forecast.training_seconds(workload, val_tokens, t, val_every) for t in (fast, slow)]
     speeds = (t.tokens_per_second or 0 for t in (slow, fast))
-    speed = _span(count(n) if gpu else f"{n:,.0f}" for n in speeds)
+    speed = _span(count(n) if isinstance(basis, Gpu) else f"{n:,.0f}" for n in speeds)
     memory = f"{size(slow.memory_bytes or 0)} of tensors"
     if slow.process_memory_bytes:
         memory += f", {size(slow.process_memory_bytes)} in all"
     cost = "give --price"
     if price is not None:
         cost = f"{_span(f'{price * n / 3600:,.2f}' for n in seconds)} at {price:g} an hour"
+    after = ", after those of train.lineage" * bool(params.train.lineage)
     table(
         [
             ("model", f"{params.model.arch}, {count(workload.shape.parameters)} parameters"),
-            ("run", f"{count(workload.tokens)} tokens in {workload.steps:,} steps"),
-            *_epochs(params, root, needs.tokens, workload.tokens),
+            ("run", f"{count(workload.tokens)} tokens in {workload.steps:,} steps{after}"),
+            *_epochs(params, lengths),
             ("plan", str(slow.plan)),
             ("time", f"{_span(map(duration, seconds))}, at {speed} tokens/s"),
             ("cost", cost),
@@ -65,20 +89,23 @@ def plan(gpu: str | None, gpus: int, price: float | None) -> None:
     )
     for note in notes:
         say(note)
-    if gpu is None and (free := shutil.disk_usage(root).free) < needs.disk_bytes:
+    settings = params.train.resolved(params.model)
+    for note in length_notes(settings, lengths, params.model, params.data.weights):
+        warn(note)
+    if isinstance(basis, Trial) and (free := shutil.disk_usage(root).free) < needs.disk_bytes:
         warn(f"This disk has only {size(free)} free.")
 
 
-def _epochs(
-    params: Params, root: Path, estimated: dict[str, float], total: int
-) -> list[tuple[str, str]]:
-    """Return a row for each source. Its tokens are estimated until they have been counted."""
-    tokens = forecast.prepared_tokens(params, root) or estimated
+def _epochs(params: Params, lengths: Mapping[str, float]) -> list[tuple[str, str]]:
+    """Return a row for each source."""
+    settings = params.train.resolved(params.model)
+    epochs = source_epochs(settings, lengths, params.model.context, params.data.weights)
     if not params.data.mix:
-        return [("epochs", f"{total / tokens['']:.2f}")]
+        return [("epochs", f"{epochs['']:.2f}")]
+    total = sum((drawn := forecast.tokens_drawn(params, lengths)).values())
     return [
-        ("epochs", f"{drawn / tokens[name]:.2f} of {name}, which is {drawn / total:.1%} of the run")
-        for name, drawn in forecast.tokens_drawn(params).items()
+        ("epochs", f"{epochs[name]:.2f} of {name}, which is {drawn[name] / total:.1%} of the run")
+        for name in drawn
     ]
 
 
@@ -87,8 +114,7 @@ def _measured_trial(workload: Workload, pins: HardwareConfig, root: Path) -> Tri
     work = (workload, pins, probe())
     if (tuning := stored_tuning(root / paths.PLAN, *work)) is None:
         (tuning := tune(*work)).write(root / paths.PLANNED)
-    chosen = tuning.require_plan()
-    return next(trial for trial in tuning.trials if trial.plan == chosen)
+    return tuning.chosen_trial()
 
 
 def _span(ends: Iterable[str]) -> str:

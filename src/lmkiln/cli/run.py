@@ -1,4 +1,4 @@
-"""`lmkiln run`, `rerun` and `status`."""
+"""`lmkiln run`, `extend`, `rerun` and `status`."""
 
 import json
 import os
@@ -6,12 +6,14 @@ import textwrap
 from pathlib import Path
 
 from lmkiln.checkpoint.folder import step_of
+from lmkiln.config import parse_count
 from lmkiln.console import printable, say, table, warn
 from lmkiln.distributed.nodes import nodes_from_environment
+from lmkiln.errors import LmkilnError
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.pipeline.executor import Executor
 from lmkiln.pipeline.recipe.inputs import absent_sources
-from lmkiln.pipeline.recipe.params_file import load_params
+from lmkiln.pipeline.recipe.params_file import load_params, set_params
 from lmkiln.pipeline.setup import ready_workspace
 from lmkiln.pipeline.status import stale_reasons
 from lmkiln.pipeline.storage import runs
@@ -40,6 +42,22 @@ def run(stage: str | None, adopt: bool, note: str | None) -> None:
         _summarise(root)
 
 
+def extend(tokens: str, note: str | None) -> None:
+    from lmkiln.experiments.extension import extension_values  # imports torch
+
+    root = ready_workspace()
+    try:
+        total = parse_count(tokens)
+    except ValueError as error:
+        raise LmkilnError(f"TOKENS is {tokens!r}, and {error}.") from None
+    train = load_params(root).train
+    if not (train.lineage and train.tokens == total):  # or else this resumes an extension
+        with exclusive(root):
+            set_params(root, extension_values(root, total))
+        say(f"params.yaml now has train.tokens={total}, and the finished run in train.lineage.")
+    run(None, adopt=False, note=note)
+
+
 def rerun(stage: str) -> None:
     root = ready_workspace(stage)
     with exclusive(root):
@@ -63,8 +81,9 @@ def _summarise(root: Path) -> None:
     training = json.loads((root / paths.TRAIN / "metrics.json").read_bytes())
     say(
         f"\nValidation loss {scores['val_loss']:.4f}, {scores['val_bpb']:.4f} bits per byte. "
-        f"Trained at {training['tokens_per_second']:,} tokens/s.\n"
+        f"Trained at {training['tokens_per_second']:,} tokens/s."
     )
+    say(f"Verdict: {training['verdict']}\n" if "verdict" in training else "")
     for sample in json.loads((root / paths.SAMPLES).read_bytes())[:1]:
         text = printable(sample["prompt"] + sample["text"])
         say(textwrap.fill(text, 96, initial_indent="    ", subsequent_indent="    ") + "\n")

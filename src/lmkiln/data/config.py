@@ -1,5 +1,6 @@
 """The `data` and `tokenizer` sections of params.yaml."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -19,6 +20,7 @@ from lmkiln.config import (
 )
 
 GPT2_VOCAB_SIZE = 50_257
+VAL_TOKENS = 100_000
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class SourceConfig(Config):
 
     source: SourceOrPlugin = "demo"
     tokens: Literal["all"] | Count = "all"
-    val_tokens: Annotated[Count, Field(ge=2)] = 100_000
+    val_tokens: Auto | Annotated[Count, Field(ge=2)] = VAL_TOKENS
     subset: str = "auto"
     split: str = "train"
     revision: str = "main"
@@ -96,6 +98,12 @@ class SourceConfig(Config):
                     f"data.{key} does not apply to {self.source}. Set it to {default}."
                 )
         return self
+
+    def held_out_tokens(self, available: float = math.inf) -> int:
+        """Return `val_tokens` as a number, for a source that has about `available` tokens."""
+        if self.val_tokens == "auto":
+            return max(2, int(min(VAL_TOKENS, available / 10)))
+        return self.val_tokens
 
     @property
     def repository(self) -> str | None:

@@ -1,32 +1,27 @@
 """What a recipe will take, before anything is downloaded."""
 
-import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lmkiln.config import is_plugin
-from lmkiln.data.config import DataConfig, SourceConfig
-from lmkiln.data.corpus import demo
-from lmkiln.data.corpus.hub.failures import hub_errors
-from lmkiln.data.corpus.hub.listing import list_files
-from lmkiln.data.corpus.local import by_split, find_files
+from lmkiln.config import Auto
+from lmkiln.data.config import DataConfig
 from lmkiln.data.corpus.splits import VAL_BYTES_PER_TOKEN, wanted_bytes
-from lmkiln.data.corpus.tally import Tally
-from lmkiln.data.download import DISK_PER_BYTE, OFFLINE, text_bytes
+from lmkiln.data.download import DISK_PER_BYTE
 from lmkiln.data.parts import naming_source
-from lmkiln.data.shards.mixture import sequences_drawn
 from lmkiln.data.tokenizer.sources import existing_tokenizer
 from lmkiln.errors import LmkilnError
+from lmkiln.experiments.data_size import available_bytes
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import GPT2_FLOPS, Gpu, Range, scaled
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import Shape
 from lmkiln.pipeline.recipe.params import Params, claims_of
-from lmkiln.pipeline.recipe.recipes import dvc_hash, recipe_texts, workspace_plugins
-from lmkiln.pipeline.workspace import lockfile, paths
+from lmkiln.pipeline.recipe.recipes import workspace_plugins
 from lmkiln.pretrained.base import check_claims
-from lmkiln.training.loop import validation_interval
+from lmkiln.training.epochs import source_draws
+from lmkiln.training.validation import subset_stride, validation_interval
 from lmkiln.tuning.estimate import predict_memory
 from lmkiln.tuning.options import options_for
 from lmkiln.tuning.search import DoesNotFit, first_guesses, memory_advice
@@ -61,35 +56,20 @@ def planned_workload(params: Params, root: Path) -> Workload:
     return workload_of(params.model, params.train, vocab_size, None, plugins)
 
 
-def _available(data: SourceConfig, root: Path) -> float:
-    """Estimate the source's bytes of text. A hub data set is listed to find out."""
-    if is_plugin(data.source):
-        if data.tokens == "all":
-            raise LmkilnError(f"{data.source} has no size until it has run. Set data.tokens.")
-        return wanted_bytes(data)
-    if data.known_subset:
-        return data.known_subset[1]
-    if data.repository:
-        with hub_errors(data.repository, OFFLINE):
-            return text_bytes({file.path: file.size for file in list_files(data, data.repository)})
-    if not data.is_local:
-        return demo.TEXT_BYTES
-    if (files := find_files(data.source, root)) is None:
-        raise LmkilnError(f"data.source {data.source} is not on this machine to be measured.")
-    return text_bytes({n: path.stat().st_size for n, path in by_split(files, Tally())[0].items()})
-
-
 def storage(data: DataConfig, workload: Workload, root: Path) -> Storage:
     texts, tokens = {}, {}
     for name, source in data.sources.items():
         with naming_source(name):
-            available = _available(source, root)
+            available = available_bytes(source, root)
         texts[name] = min(available, wanted_bytes(source))
-        held_out = source.val_tokens * (source.val_source == "none")
+        held_out = source.held_out_tokens(available / VAL_BYTES_PER_TOKEN) * (
+            source.val_source == "none"
+        )
         limit = math.inf if source.tokens == "all" else source.tokens
         tokens[name] = min(limit, max(1, available / VAL_BYTES_PER_TOKEN - held_out))
     fetched = sum(texts[name] for name, source in data.sources.items() if source.repository)
-    weights = (2 + 4 * 3) * 4 * workload.shape.parameters  # two models, four checkpoints
+    # Two models with the optimizer's state, and four checkpoints that also hold the best weights.
+    weights = (2 * 3 + 4 * 4) * 4 * workload.shape.parameters
     return Storage(
         download_bytes=COMPRESSED * fetched,
         disk_bytes=DISK_PER_BYTE * sum(texts.values()) + weights,
@@ -98,39 +78,29 @@ def storage(data: DataConfig, workload: Workload, root: Path) -> Storage:
     )
 
 
-def tokens_drawn(params: Params) -> dict[str, int]:
-    """Return the tokens that the run takes from each source of a mixture."""
+def tokens_drawn(params: Params, lengths: Mapping[str, float] | None = None) -> dict[str, int]:
+    """Return the tokens that the run takes from each source. With `lengths`, epochs count."""
     settings, context = params.train.resolved(params.model), params.model.context
-    total, decay = (
-        n * settings.batch_tokens // context for n in (settings.steps, settings.decay_step)
+    settings = settings.fitted(lengths.values(), context) if lengths else settings
+    return source_draws(settings, context, params.data.weights)
+
+
+def validation_tokens(params: Params, lengths: Mapping[str, float]) -> int:
+    """Estimate the tokens that are held out, given each source's tokens for training."""
+    return sum(
+        source.held_out_tokens(lengths[name]) for name, source in params.data.sources.items()
     )
-    return {
-        name: n * context for name, n in sequences_drawn(total, params.data.weights, decay).items()
-    }
 
 
-def prepared_tokens(params: Params, root: Path) -> dict[str, float]:
-    """Return each source's training tokens as counted, if the shards are this recipe's."""
-    lock, recipes = lockfile.read_lock(root), recipe_texts(params, root)
-    made = lockfile.output_hashes(lock)
-    for stage in ("base", "download", "clean", "tokenizer", "tokenize", "describe"):
-        inputs = lockfile.hashes(lock.get(stage, {}), "deps").items()
-        is_fresh = lockfile.recipe_hash(lock, stage) == dvc_hash(recipes.get(stage, ""))
-        if not is_fresh or any(made.get(path, md5) != md5 for path, md5 in inputs):
-            return {}
-    if not (path := root / paths.DESCRIPTION).exists():
-        return {}
-    sources = json.loads(path.read_bytes()).get("sources", {})
-    return {
-        name: source["train"]["tokens"] for name, source in sources.items() if "train" in source
-    }
-
-
-def training_seconds(workload: Workload, val_tokens: int, trial: Trial) -> float:
+def training_seconds(
+    workload: Workload, val_tokens: int, trial: Trial, val_every: int | Auto = "auto"
+) -> float:
     """Predict the seconds of all steps and validation, at the trial's speeds."""
     assert trial.tokens_per_second and trial.val_tokens_per_second
-    interval = validation_interval(workload.steps, workload.batch_tokens, val_tokens)
-    validated = -(-workload.steps // interval) * val_tokens
+    subset = val_tokens // subset_stride(workload.tokens, val_tokens)
+    if val_every == "auto":
+        val_every = validation_interval(workload.steps, workload.batch_tokens, subset)
+    validated = (1 + -(-workload.steps // val_every)) * subset + val_tokens * (subset < val_tokens)
     return workload.tokens / trial.tokens_per_second + validated / trial.val_tokens_per_second
 
 

@@ -45,9 +45,11 @@ def describe(point: Point) -> str:
     return " ".join(f"{key}={value}" for key, value in point.items())
 
 
-def run_here(root: Path, point: Point, note: str | None, *, may_run: bool = True) -> str | None:
+def run_here(
+    root: Path, point: Point, note: str | None, *, may_run: bool = True, target: str | None = None
+) -> str | None:
     with workspace_for(root, None, point, computes=may_run) as workspace:
-        return Experiment(workspace, None, may_run=may_run).complete(note)
+        return Experiment(workspace, target, may_run=may_run).complete(note)
 
 
 def run_points(points: Sequence[Point], run: Callable[[Point], str | None]) -> list[Outcome]:

@@ -11,6 +11,7 @@ from lmkiln.kernels.attention import Attend
 from lmkiln.kernels.shifts import Shift, convolve, previous
 from lmkiln.kernels.weights import vector
 from lmkiln.model.config import TAPS, Shape
+from lmkiln.model.dropout import dropout
 from lmkiln.model.layers import Linear as Linear
 from lmkiln.model.layers import Norm
 from lmkiln.model.roles import MATRIX, MIXING, Role
@@ -33,6 +34,7 @@ class Block(nn.Module):
     def __init__(self, shape: Shape, layer: int = 0) -> None:
         super().__init__()
         self.architecture = architecture = shape.architecture
+        self.dropout = shape.dropout or 0.0
         self.heads = (shape.heads, shape.kv_heads, shape.kv_heads)
         self.convolves, sizes = shape.is_convolution(layer), shape.matrices_of(layer)
 
@@ -79,19 +81,23 @@ class Block(nn.Module):
         attend: Attend,
         dtype: torch.dtype,
         shift: Shift = previous,
+        dropout_keys: Tensor | None = None,  # [batch, 2], for the two branches
     ) -> Tensor:
+        def drop(y: Tensor, branch: int) -> Tensor:
+            return y if dropout_keys is None else dropout(y, self.dropout, dropout_keys[:, branch])
+
         shifts = self.architecture.token_shift
         y = self.attention_norm(x).to(dtype)
         if shifts:
             y = y + convolve(y, vector(self.attention_taps, dtype), shift)
         if self.convolves:
-            x = x + self._convolution(y, shift)
+            x = x + drop(self._convolution(y, shift), 0)
         else:
-            x = x + self._attention(y, rotary, values, attend, shift)
+            x = x + drop(self._attention(y, rotary, values, attend, shift), 0)
         y = self.mlp_norm(x).to(dtype)
         if shifts:
             y = y + convolve(y, vector(self.mlp_taps, dtype), shift)
-        return x + self._mlp(y)
+        return x + drop(self._mlp(y), 1)
 
     def _attention(
         self, x: Tensor, rotary: Tensor, values: Tensor | None, attend: Attend, shift: Shift
@@ -155,4 +161,4 @@ def _fp16_scale(x: Tensor, limit: float) -> Tensor:
     return (largest / limit).clamp(min=1)
 
 
-RunBlock = Callable[[Block, Tensor, Tensor, Tensor | None, Attend, torch.dtype, Shift], Tensor]
+RunBlock = Callable[..., Tensor]  # takes the arguments of `Block.compute`

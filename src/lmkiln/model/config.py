@@ -114,6 +114,7 @@ class Shape(Config):
     vocab_size: int
     end_of_text: int | None = None  # if attention stops at documents, or may in a user's model
     lora_rank: int = 0  # while fine-tuning; a stored model has its adapters merged
+    dropout: float | None = None  # while training; a stored model has none
     # Where a model departs from its architecture.
     norm_eps: float | None = None
     rotary_base: float | None = None
@@ -129,7 +130,7 @@ class Shape(Config):
     @model_serializer(mode="wrap")
     def _without_unused_fields(self, dump: Callable[["Shape"], dict[str, Any]]) -> dict[str, Any]:
         """Leave out later fields that are unset, so that workload.json keeps its hash."""
-        later = ("head_dim", "counts", "embedding_norm", "convolution_layers")
+        later = ("head_dim", "counts", "embedding_norm", "convolution_layers", "dropout")
         return {key: x for key, x in dump(self).items() if x is not None or key not in later}
 
     @property
@@ -254,6 +255,11 @@ def read_shape(folder: Path) -> Shape:
     return Shape(**read_versioned(folder / "config.json", VERSION)["shape"])
 
 
+def trained_tokens(folder: Path, planned: int) -> int:
+    """Return the tokens that a model has seen, given those that its recipe names."""
+    return int(read_versioned(folder / "config.json", VERSION).get("trained_tokens", planned))
+
+
 def base_shape(folder: Path) -> Shape | None:
     """Return the starting model's shape, or None for a run from scratch."""
     return read_shape(folder) if (folder / "config.json").exists() else None
@@ -271,6 +277,7 @@ class ModelConfig(Config):
     head_size: Auto | Count = "auto"
     tied_head: Auto | bool = "auto"
     context: Annotated[Count, Field(le=2**20)] = 256
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -308,6 +315,15 @@ class ModelConfig(Config):
             raise ValueError(f"model.lora_rank must be at most model.width ({self.width}).")
         return self
 
+    @model_validator(mode="after")
+    def _dropout_applies(self) -> Self:
+        if self.dropout and is_plugin(self.arch):
+            raise ValueError(
+                "model.dropout reaches only the built-in architectures. Set it to 0, and put "
+                "nn.Dropout in your own model."
+            )
+        return self
+
     def resolved(self) -> Self:
         """Return it as recipes hold it. A key that the first release lacked prefers `auto`."""
         usual = self._automatic().items()
@@ -336,7 +352,8 @@ class ModelConfig(Config):
         `base` is the shape of `init`. End-of-text is the last id unless another is given.
         """
         if base and not base.is_custom:
-            return base.model_copy(update={"context": self.context, "lora_rank": self.lora_rank})
+            own = {"context": self.context, "lora_rank": self.lora_rank}
+            return base.model_copy(update=own | {"dropout": self.dropout or None})
         end_of_text = vocab_size - 1 if end_of_text is None else end_of_text
         architecture, automatic = architecture_of(self.arch), self._automatic()
         given = {key: x for key in automatic if (x := getattr(self.resolved(), key)) != "auto"}
@@ -350,6 +367,7 @@ class ModelConfig(Config):
             context=self.context,
             vocab_size=vocab_size,
             end_of_text=end_of_text if architecture.documents or is_plugin(self.arch) else None,
+            dropout=self.dropout or None,
             rotary_base=self.context if architecture.fitted_rotary else None,
             tied_head=given.get("tied_head"),
             head_dim=given.get("head_size"),

@@ -38,12 +38,14 @@ def stored_weights(model: Model) -> dict[str, Tensor]:
     }
 
 
-def save_weights(weights: Mapping[str, Tensor], path: Path) -> None:
+def save_weights(
+    weights: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None
+) -> None:
     layout = torch.contiguous_format
     copies = {name: w.to("cpu", copy=True, memory_format=layout) for name, w in weights.items()}
     path.touch()
     mode = path.stat().st_mode
-    save_file(copies, path, {"format": "pt"})
+    save_file(copies, path, metadata or {"format": "pt"})
     path.chmod(mode)  # safetensors leaves it readable by its owner alone
 
 
@@ -68,15 +70,22 @@ def fill(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], origin: Path
 
 
 @torch.no_grad()
-def save_model(model: Model, tokenizer_hash: str, folder: Path) -> None:
-    """Save a model, with any adapters merged into their matrices."""
+def save_model(
+    model: Model, tokenizer_hash: str, folder: Path, trained_tokens: int | None = None
+) -> None:
+    """Save a model, with any adapters merged into their matrices.
+
+    `trained_tokens` is for a model that has seen another number than its recipe's `train.tokens`.
+    """
     weights = stored_weights(model)
     for name, module in model.named_modules():
         if isinstance(module, Linear) and module.rank:
             change = LORA_SCALE * module.lora_out @ module.lora_in
             weights[f"{name}.weight"] = module.weight + change
-    shape = model.shape.model_dump(exclude={"lora_rank"}, exclude_none=True)
+    shape = model.shape.model_dump(exclude={"lora_rank", "dropout"}, exclude_none=True)
     config: dict[str, object] = {"shape": shape, "tokenizer": tokenizer_hash}
+    if trained_tokens is not None:
+        config["trained_tokens"] = trained_tokens
     if plugin := model.shape.plugin:
         plugin.write(folder / CODE)
         config["code"] = {"files": list(plugin.files), "custom": plugin.custom}

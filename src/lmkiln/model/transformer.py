@@ -27,6 +27,7 @@ from lmkiln.kernels.shifts import Shift, previous
 from lmkiln.kernels.weights import lookup
 from lmkiln.model.block import Block, RunBlock, norm
 from lmkiln.model.config import TAPS, Shape, window_scale
+from lmkiln.model.dropout import derive, dropout
 from lmkiln.model.layers import Linear
 from lmkiln.model.roles import ADAPTER, HEAD, MIXING, Role, declared_roles
 
@@ -166,10 +167,12 @@ class Transformer(nn.Module):
         positions: Tensor | slice | None = None,
         attends: Sequence[Attend] | None = None,
         shift: Shift | None = None,
+        dropout_keys: Tensor | None = None,
     ) -> Tensor:
         """Map tokens [batch, time] to hidden states [batch, time, width].
 
         Decoding and scoring place the tokens themselves, and give the attention and the shift.
+        Training gives a dropout key for each sequence; without them nothing is dropped.
         """
         positions = slice(tokens.size(1)) if positions is None else positions
         attends, rotary = attends or self._attends(tokens, execution), self.rotary[:, positions]
@@ -178,6 +181,10 @@ class Transformer(nn.Module):
         if self.architecture.skips:
             embedding_mix, unet_mix = self.embedding_mix.unbind(), self.unet_mix.unbind()
         bigram_mix = self.bigram_mix.unbind() if self.architecture.bigrams else ()
+        block_keys: Sequence[Tensor | None] = [None] * len(self.blocks)
+        if dropout_keys is not None and self.shape.dropout:
+            keys = derive(derive(dropout_keys, 1 + len(self.blocks)).T, 2)  # [places, batch, 2]
+            x, block_keys = fuse(dropout)(x, self.shape.dropout, keys[0, :, 0]), keys[1:].unbind()
         earlier = [embedded]  # then the outputs of the first half's layers
         for n, block in enumerate(self.blocks):
             skips = [(bigram_mix[n], pairs)] if bigram_mix else []
@@ -188,7 +195,9 @@ class Transformer(nn.Module):
             if skips:
                 x = fuse(_add_skips)(x, skips)
             value = values[n % len(values)] if values else None
-            x = block(execution.run_block, x, rotary, value, attends[n], dtype, shift)
+            x = block(
+                execution.run_block, x, rotary, value, attends[n], dtype, shift, block_keys[n]
+            )
             if self.architecture.skips and 2 * n < len(self.blocks):
                 earlier.append(x)
         hidden: Tensor = fuse(Transformer._finish)(self, x, dtype)
@@ -231,10 +240,16 @@ class Transformer(nn.Module):
         softcap = self.architecture.softcap
         return capped_logits(hidden, self.head_weight, self.shape.vocab_size, softcap)
 
-    def loss(self, inputs: Tensor, targets: Tensor, execution: Execution = PLAIN) -> Tensor:
+    def loss(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        execution: Execution = PLAIN,
+        dropout_keys: Tensor | None = None,
+    ) -> Tensor:
         """Return the summed loss, so that parts of a batch add up however it is split."""
         return chunked_loss(
-            self.forward(inputs, execution).flatten(0, 1),
+            self.forward(inputs, execution, dropout_keys=dropout_keys).flatten(0, 1),
             self.head_weight,
             targets.flatten(),
             self.shape.vocab_size,

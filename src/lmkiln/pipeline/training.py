@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lmkiln.checkpoint import folder
 from lmkiln.console import say, warn
+from lmkiln.data.shards.format import stored_lengths
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
@@ -20,12 +21,15 @@ from lmkiln.pipeline.jobs import training_job
 from lmkiln.pipeline.loggers import logged
 from lmkiln.pipeline.recipe.reading import Recipe
 from lmkiln.pipeline.storage import mirror, runs
-from lmkiln.pipeline.tuning import recipe_workload
+from lmkiln.pipeline.storage.ancestors import start_from_ancestor
+from lmkiln.pipeline.tuning import fitted_workload
 from lmkiln.pipeline.workspace import paths
 from lmkiln.pipeline.workspace.dvc import has_remote
 from lmkiln.processes import run_child, start_child
 from lmkiln.signals import stop_signals
 from lmkiln.training.config import TrainSettings
+from lmkiln.training.data import fitted_settings
+from lmkiln.training.epochs import length_notes
 from lmkiln.training.job import Job
 from lmkiln.training.launch import launch, library_copy
 from lmkiln.tuning.tune import current_tuning
@@ -34,7 +38,7 @@ from lmkiln.tuning.tune import current_tuning
 def train(recipe: Recipe, setup: Recipe) -> None:
     """Train a recipe on this machine's plan. The plan is read without being a dependency."""
     here, pins = probe(), setup.section("hardware")
-    tuning = current_tuning(paths.PLAN, recipe_workload(recipe), pins, here)
+    tuning = current_tuning(paths.PLAN, fitted_workload(recipe), pins, here)
     model, settings = recipe.section("model"), recipe.section("train", TrainSettings)
     mix = {name: (early, late) for name, (early, late) in recipe.settings.get("mix", {}).items()}
     job = training_job(model, settings, tuning.require_plan(), here, trials=tuning.trials, mix=mix)
@@ -59,7 +63,9 @@ def train_resumably(job: Job, recipe: Recipe, setup: Recipe) -> None:
         raise LmkilnError(f"This run ({run.name}) is already training on this machine.") from None
 
     with closing(lock):
-        model, settings = job.model, job.train
+        model, settings = job.model, fitted_settings(job)
+        for note in length_notes(job.train, stored_lengths(paths.TRAIN_SHARDS), model, job.mix):
+            warn(note)
         description = (
             f"{model.arch}, {model.layers} layers of width {model.width}, {settings.optimizer} at "
             f"{settings.lr:g}, seed {settings.seed}, {settings.steps:,} steps"
@@ -72,6 +78,9 @@ def train_resumably(job: Job, recipe: Recipe, setup: Recipe) -> None:
             _mirrored(root, run, checkpoint.keep, adopt=adopt),
             logged(setup.section("logging"), root, run, recipe.settings),
         ):
+            is_rerun = os.environ.get(runs.RERUN_VARIABLE, "0") != "0"
+            if settings.lineage and not (is_rerun or folder.newest_sound(run)):
+                start_from_ancestor(job, recipe)
             # A stopping run gives way at once. The next waits at the writer lock for its save.
             _launch(job, recipe, on_stop=lock.close)
         outputs = (paths.MODEL / "model.safetensors", paths.TRAIN / "metrics.json")

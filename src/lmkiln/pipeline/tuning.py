@@ -1,5 +1,6 @@
 """The tune stage: the plan for this machine and a recipe's workload."""
 
+from lmkiln.data.shards.format import stored_lengths
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.hardware.probe import probe
 from lmkiln.model.config import base_shape
@@ -15,10 +16,22 @@ def recipe_workload(recipe: Recipe) -> Workload:
     return workload_of(model, train, vocab_size, base, recipe.plugins())
 
 
+def fitted_workload(recipe: Recipe) -> Workload:
+    """Return the workload with the steps that will be taken, if the shards are here to tell.
+
+    Those decide what is worth compiling. They are not in workload.json, which needs no shards.
+    """
+    workload = recipe_workload(recipe)
+    if not (paths.TRAIN_SHARDS / "manifest.json").exists():
+        return workload
+    settings = recipe.section("train").resolved(recipe.section("model"))
+    fitted = settings.fitted(stored_lengths(paths.TRAIN_SHARDS).values(), workload.shape.context)
+    return workload.model_copy(update={"steps": len(fitted.segments[-1])})
+
+
 def choose_plan(recipe: Recipe) -> None:
     """Write the plan and the workload. Trials that `lmkiln plan` has made are not repeated."""
-    workload = recipe_workload(recipe)
-    work = (workload, recipe.section("hardware"), probe())
+    work = (fitted_workload(recipe), recipe.section("hardware"), probe())
     (stored_tuning(paths.PLANNED, *work) or tune(*work)).write(paths.PLAN)
     paths.PLANNED.unlink(missing_ok=True)
-    workload.write(paths.WORKLOAD)
+    recipe_workload(recipe).write(paths.WORKLOAD)

@@ -1,12 +1,11 @@
 """The report's Jinja template. It is a module so that a change to it makes the stage stale."""
 
-PAGE = """<!doctype html>
+HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
       content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>lmkiln: {{ shape.arch }} on {{ text }}</title>
 <style>
   body { font: 15px/1.5 system-ui, sans-serif; color: #1f2937; background: white;
          max-width: 64rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
@@ -18,13 +17,20 @@ PAGE = """<!doctype html>
   .tokens span:nth-child(odd) { background: #bfdbfe }
   .chosen { font-weight: bold }
 </style>
+"""
 
+PAGE = (
+    HEAD
+    + """<title>lmkiln: {{ shape.arch }} on {{ text }}</title>
 <h1>{{ shape.arch }}, {{ shape.parameters | count }} parameters, on {{ text }}</h1>
 <p>Validation loss <b>{{ "%.4f" | format(scores.val_loss) }}</b>,
 <b>{{ "%.4f" | format(scores.val_bpb) }}</b> bits per byte.
-{{ recipe.train.tokens | count }} tokens in {{ training.seconds | duration }} of steps,
+{{ training.get("tokens", recipe.train.tokens) | count }} tokens
+in {{ training.seconds | duration }} of steps,
 at {{ "{:,}".format(training.tokens_per_second) }} tokens/s on {{ training.hardware }}.
 Skipped steps: {{ training.skipped_steps }}.</p>
+{% if "verdict" in training %}<p><b>Verdict:</b> {{ training.verdict }}</p>
+{% endif -%}
 {% for title, picture in plots.items() %}<img alt="{{ title }}" src="{{ picture }}">{% endfor %}
 
 <h2>Evaluation</h2>
@@ -90,3 +96,4 @@ plan that was tried first, or that needs less memory, is kept.</p>
 </table>
 </html>
 """
+)

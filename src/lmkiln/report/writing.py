@@ -1,14 +1,11 @@
 """One HTML file that tells of a run, and needs no network."""
 
-import base64
-import io
 import json
-import logging
 import shlex
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jinja2
 
@@ -19,11 +16,12 @@ from lmkiln.files import sha256, write_text
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import read_shape
 from lmkiln.report.data import rows_of, title_of, visible
+from lmkiln.report.figures import BLUE, RED, data_url, new_axes
 from lmkiln.report.page import PAGE
 from lmkiln.training.config import TrainConfig
+from lmkiln.training.history import LogRow, validation_curve
 
 POINTS = 500
-BLUE, RED = "#2563eb", "#dc2626"
 
 Row = Mapping[str, Any]
 
@@ -103,26 +101,16 @@ def _read(path: Path) -> Any:
 
 def _plot(log: Sequence[Row], key: str, label: str) -> str:
     """Plot a curve as a data URL. Long runs are averaged in spans."""
-    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it tells of building its font cache
-    import matplotlib
-    from matplotlib.figure import Figure
-
     rows = [row for row in log if "skipped" not in row]
     span = len(rows) // POINTS + 1
     spans = [rows[start : start + span] for start in range(0, len(rows), span)]
     means = [statistics.fmean(row[key] for row in part) for part in spans]
-    figure = Figure(figsize=(5.2, 3), layout="constrained")
-    axes = figure.subplots()
+    axes = new_axes("step", label)
     axes.plot([part[-1]["step"] for part in spans], means, BLUE, linewidth=1, label="training")
     if key == "loss":
-        validated = [(row["step"], row["val_loss"]) for row in log if "val_loss" in row]
+        validated = validation_curve(cast(list[LogRow], log)).items()
         axes.plot(*zip(*validated, strict=True), "o", color=RED, markersize=4, label="validation")
         axes.legend(frameon=False)
     else:
         axes.set_ylim(0, 1.1 * max(means, default=1))
-    axes.set(xlabel="step", ylabel=label)
-    axes.spines[["top", "right"]].set_visible(False)
-    picture = io.BytesIO()
-    with matplotlib.rc_context({"svg.hashsalt": "lmkiln"}):  # the same bytes every time
-        figure.savefig(picture, format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()
+    return data_url(axes)

@@ -17,14 +17,16 @@ from lmkiln.scheduling.submissions import CANCELLED, Submissions
 DATA_KEYS = ("data.", "tokenizer.", "model.init")
 
 
-def run_on_pool(root: Path, pool: str, points: Sequence[Point], note: str | None) -> list[Outcome]:
+def run_on_pool(
+    root: Path, pool: str, points: Sequence[Point], note: str | None, target: str | None = None
+) -> list[Outcome]:
     if not has_remote(root):
         raise LmkilnError("--pool needs shared storage. Set it with `lmkiln remote URL`.")
     with deployment.client() as api:
-        if (target := deployment.find(api, pool)) is None:
+        if (served := deployment.find(api, pool)) is None:
             raise LmkilnError(f"There is no pool {pool}. `lmkiln schedule --pool {pool}` makes it.")
         recipes = _recipes(root, points)
-        submissions = Submissions(api, pool, target)
+        submissions = Submissions(api, pool, served)
         tokenize = maker_of(read_graph(root), paths.TRAIN_SHARDS)
         say("Preparing the data.")  # first, or every machine would prepare its own
         preparing = {
@@ -39,12 +41,16 @@ def run_on_pool(root: Path, pool: str, points: Sequence[Point], note: str | None
             if (data := preparing[_data_of(recipe)]).problem == CANCELLED:
                 submitted[name] = data  # the point's own run would redo what was cancelled
             else:
-                submitted[name] = submissions.add(name, {"overrides": recipe, "note": note})
+                until = {"target": target} if target else {}
+                submitted[name] = submissions.add(
+                    name, {"overrides": recipe, "note": note, **until}
+                )
 
         def collect(point: Point) -> str | None:
             if (run := submitted.get(describe(point))) and (problem := submissions.wait(run)):
                 raise LmkilnError(problem)
-            return run_here(root, point, note, may_run=False)  # this enters it in the journal
+            # This enters it in the journal.
+            return run_here(root, point, note, may_run=False, target=target)
 
         return run_points(points, collect)
 

@@ -1,17 +1,35 @@
 """The `train` section of params.yaml."""
 
-from typing import Annotated, Literal
+from collections.abc import Collection
+from itertools import pairwise
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from lmkiln.config import Auto, Config, Count, Fraction, NonNegative, PluginName, Positive, Seed
+from lmkiln.config import (
+    Auto,
+    Config,
+    Count,
+    Fraction,
+    NonNegative,
+    Off,
+    PluginName,
+    Positive,
+    Seed,
+)
+from lmkiln.errors import LmkilnError
 from lmkiln.model.config import ModelConfig, Shape, architecture_of, window_scale
 from lmkiln.optim.schedule import Curve, decay_start, lr_factor
+from lmkiln.training.length import LENGTH_KEYS, EarlierRun, Epochs, epoch_tokens, steps_of
 
 OptimizerName = Literal["muon", "adamw"]
 SpikeRule = Literal["recheck", "skip", "ignore"]
+Keep = Literal["best", "last"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 LARGE_BATCH = 2**16  # tokens a step, from which Muon's recipe takes the GPT-2 speedrun's betas
+# An extension warms up again over this share of its steps. Its peak is below the first run's by
+# that factor times the share of the total that is done: so 0.55 of it for twice the tokens.
+REWARM_SHARE, REWARM_DISCOUNT = 0.01, 0.9
 
 
 class TrainSettings(Config):
@@ -33,27 +51,78 @@ class TrainSettings(Config):
     final_lr: float
     seed: int
     spikes: SpikeRule = "skip"
-
-    @property
-    def decay_step(self) -> int:
-        return decay_start(self.steps, warmup=self.warmup, decay=self.decay)
+    epochs: Epochs = "none"
+    max_epochs: Epochs = "none"
+    shift_windows: bool = False
+    val_every: Auto | int = "auto"
+    keep: Keep = "last"
+    patience: Off | int = "none"
+    lineage: list[EarlierRun] = []
 
     @property
     def steps(self) -> int:
+        """The run's steps, with those of its lineage. Epochs count only once it is `fitted`."""
         return self.tokens // self.batch_tokens
+
+    @property
+    def segments(self) -> list[range]:
+        """The steps of each run of the lineage, and then of this one. Each has its own schedule."""
+        ends = [run.tokens // self.batch_tokens for run in self.lineage]
+        return [range(*pair) for pair in pairwise([0, *ends, self.steps])]
+
+    @property
+    def decays(self) -> list[range]:
+        """The steps of each segment's decay."""
+        return [
+            steps[decay_start(len(steps), warmup=self._warmup(steps), decay=self.decay) :]
+            for steps in self.segments
+        ]
+
+    @property
+    def decay_step(self) -> int:
+        return self.decays[-1].start
 
     def window_scale(self, step: int) -> float:
         return window_scale(step, self.steps)
 
     def lr_factor(self, step: int) -> float:
-        return lr_factor(
-            step,
-            self.steps,
-            warmup=self.warmup,
+        steps = next(x for x in reversed(self.segments) if step >= x.start)
+        peak = 1 - REWARM_DISCOUNT * steps.start / steps.stop
+        return peak * lr_factor(
+            step - steps.start,
+            len(steps),
+            warmup=self._warmup(steps),
             decay=self.decay,
             final=self.final_lr,
             curve=self.schedule,
         )
+
+    def _warmup(self, segment: range) -> float:
+        return REWARM_SHARE if segment.start else self.warmup
+
+    def fitted(self, lengths: Collection[float], context: int) -> Self:
+        """Return it with every length in tokens, for sources that have those many tokens."""
+        runs, batch = list[EarlierRun](), self.batch_tokens
+        for run in reversed([*self.lineage, EarlierRun(**self.model_dump(include=LENGTH_KEYS))]):
+            lengths = [run.data_tokens] if run.data_tokens else lengths
+            epoch = epoch_tokens(lengths, context)
+            steps = steps_of(run.tokens, run.epochs, run.max_epochs, batch, epoch)
+            length = {"tokens": steps * batch, "epochs": "none", "max_epochs": "none"}
+            runs.insert(0, run.model_copy(update=length))
+        for before, after in pairwise(runs):
+            if after.tokens <= before.tokens:
+                raise LmkilnError(
+                    f"train.lineage has a run of {before.tokens:,} tokens, and the next would end "
+                    f"at {after.tokens:,}. Raise train.tokens or train.max_epochs, or start anew "
+                    "with `lmkiln set train.lineage=[]`."
+                )
+        length = runs.pop().model_dump(include=LENGTH_KEYS)
+        return self.model_copy(update=length | {"lineage": runs})
+
+    def ancestor(self, index: int) -> Self:
+        """Return the settings that a run of the lineage had."""
+        length = self.lineage[index].model_dump(include=LENGTH_KEYS)
+        return self.model_copy(update=length | {"lineage": self.lineage[:index]})
 
 
 class TrainConfig(Config):
@@ -73,10 +142,18 @@ class TrainConfig(Config):
     final_lr: Fraction = 0.03
     seed: Seed = 0
     spikes: SpikeRule = "skip"
+    epochs: Epochs = "none"
+    max_epochs: Epochs = "none"
+    shift_windows: bool = False
+    val_every: Auto | Count = "auto"
+    keep: Keep = "last"
+    patience: Off | Count = "none"
+    lineage: list[EarlierRun] = []
 
     def resolved(self, model: ModelConfig | Shape) -> TrainSettings:
         """Replace each `auto` with its value. Adam's rates fall with width; Muon's need not."""
-        width, steps = model.width, max(1, self.tokens // self.batch_tokens)
+        first = self.lineage[0] if self.lineage else self  # an extension keeps its warm-up
+        width, steps = model.width, max(1, first.tokens // self.batch_tokens)
         if self.optimizer == "muon":
             small = self.batch_tokens < LARGE_BATCH
             defaults = {
@@ -101,6 +178,8 @@ class TrainConfig(Config):
                 "weight_decay": 0.1,
                 "warmup": _three_digits(min(0.4, max(0.05, 100 / steps))),
             }
+            if first.epochs != "none":  # its steps are not known yet
+                defaults["warmup"] = 0.1
         if isinstance(model, ModelConfig) and model.init != "scratch":
             # Trained weights want smaller steps; adapters, which start at nothing, less so.
             adam = 1e-3 if model.lora_rank else 1e-4
@@ -113,6 +192,8 @@ class TrainConfig(Config):
                 defaults |= {"lr": lr, "adam_lr": lr, "warmup": 0.1}
         values = self.model_dump()
         values |= {key: value for key, value in defaults.items() if values[key] == "auto"}
+        if self.epochs != "none":  # so that the unused train.tokens is no part of the recipe
+            values["tokens"] = self.batch_tokens
         return TrainSettings(**values)
 
 

@@ -2,9 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NotRequired, TypedDict
 
+from lmkiln.config import Off
 from lmkiln.errors import LmkilnError
 from lmkiln.training.config import SpikeRule
 
@@ -18,8 +19,30 @@ class LogRow(TypedDict):
     lr: float
     grad_norm: float | None
     tokens_per_second: float
-    val_loss: NotRequired[float]
+    val_loss: NotRequired[float]  # on the fixed subset; at a run's last step, on all of the text
+    subset_loss: NotRequired[float]  # at that last step
+    start_loss: NotRequired[float]  # on the subset, before a run's first step
     skipped: NotRequired[str]  # why the weights were not updated
+
+
+def validation_curve(log: Sequence[LogRow], start: int = 0) -> dict[int, float]:
+    """Return the loss on the validation subset by step, from the run that begins after `start`."""
+    curve = {row["step"] - 1: row["start_loss"] for row in log[start:] if "start_loss" in row}
+    rows = (row for row in log[start:] if "val_loss" in row)
+    curve |= {row["step"]: row.get("subset_loss", row["val_loss"]) for row in rows}
+    return dict(sorted(curve.items()))
+
+
+def best_step(curve: Mapping[int, float]) -> int:
+    return min(curve, key=curve.__getitem__)
+
+
+def lost_patience(curve: Mapping[int, float], patience: int | Off) -> bool:
+    """Return whether that many validations have passed since the best."""
+    if patience == "none" or not curve:
+        return False
+    best = best_step(curve)
+    return sum(step > best for step in curve) >= patience
 
 
 def finite(value: float) -> float | None:

@@ -1,7 +1,5 @@
 """The training loop, as every rank runs it."""
 
-import math
-import statistics
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -11,23 +9,30 @@ from pathlib import Path
 import torch
 
 from lmkiln.console import count, progress, say, warn
-from lmkiln.data.parts import naming_source
 from lmkiln.data.shards.batches import training_batches
-from lmkiln.data.shards.format import TokenStream, open_stream, open_streams, validated_on
 from lmkiln.data.shards.mixture import MixtureOrder
-from lmkiln.data.shards.order import DataOrder, share
-from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
+from lmkiln.data.shards.order import share
+from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError, Stopped
 from lmkiln.files import digest
-from lmkiln.model.build import Model, build_model
-from lmkiln.model.config import base_shape
-from lmkiln.model.store import load_into
-from lmkiln.training.history import LogRow, diverged, finite, require_progress, why_skip
+from lmkiln.model.dropout import sequence_keys
+from lmkiln.training.data import data_order, fitted_settings, validation_streams
+from lmkiln.training.extension import starting_model
+from lmkiln.training.history import (
+    LogRow,
+    best_step,
+    finite,
+    lost_patience,
+    require_progress,
+    validation_curve,
+    why_skip,
+)
 from lmkiln.training.job import Job
 from lmkiln.training.results import write_results
 from lmkiln.training.resume import Checkpoints
 from lmkiln.training.step import Trainer
+from lmkiln.training.validation import Validation
 
 
 def train(
@@ -36,31 +41,49 @@ def train(
     stop_requested: Callable[[], bool] = lambda: False,
     heartbeat: Callable[[], object] = lambda: None,
 ) -> None:
-    settings, tokenizer = job.train, load_tokenizer(Path(job.tokenizer))
-    order, val_streams = _data_order(job, tokenizer), _validation_streams(job, tokenizer)
-    val_tokens = [len(stream) - 1 for stream in val_streams]
+    settings, tokenizer = fitted_settings(job), load_tokenizer(Path(job.tokenizer))
+    order = data_order(job, settings, tokenizer.hash)
+    val_streams = validation_streams(job, tokenizer.hash)
     _require_agreement(job, rank, order.sequences)
-    model = _starting_model(job, tokenizer)
     # Each node has tuned for its own memory, and all must reduce at the same times.
     plan = job.plan.but(reduce_once=all(rank.gather(job.plan.reduce_once)))
-    trainer = Trainer(model, settings, plan, rank, heartbeat, job.plugins.get(settings.optimizer))
+    plugin = job.plugins.get(settings.optimizer)
+    trainer = Trainer(starting_model(job), settings, plan, rank, heartbeat, plugin)
     if rank.leads:
         of_sources = order.epochs(settings.steps).items()
         epochs = ", ".join(f"{n:.2f} epochs{f' of {name}' * bool(name)}" for name, n in of_sources)
         say(
-            f"Training {count(model.shape.trained_parameters)} parameters for "
+            f"Training {count(trainer.model.shape.trained_parameters)} parameters for "
             f"{settings.steps:,} steps ({epochs}) on {plan}."
         )
 
-    checkpoints = Checkpoints(job, trainer)
-    log = checkpoints.log
-    steps = range(len(log), settings.steps)
+    with closing(Checkpoints(job, trainer)) as run:
+        for earlier, segment in zip([None, *settings.lineage], settings.segments, strict=True):
+            if earlier and earlier.optimizer_state == "reset" and len(run.log) == segment.start:
+                trainer.reset_optimizer()
+            if len(run.log) < segment.stop:
+                _train_segment(
+                    run, order, Validation(trainer, val_streams, segment), stop_requested
+                )
+        run.save_now()  # the run is not safe until DVC has its outputs
+    write_results(job, trainer, tokenizer, run)
+
+
+def _train_segment(
+    run: Checkpoints,
+    order: MixtureOrder,
+    validation: Validation,
+    stop_requested: Callable[[], bool],
+) -> None:
+    """Take the steps of one schedule: those of the whole run, unless it has been extended."""
+    job, trainer, rank, log, segment = run.job, run.trainer, run.rank, run.log, validation.steps
+    model, settings, steps = trainer.model, trainer.settings, range(len(log), segment.stop)
     rows = share(order.sequences, rank.index, rank.world_size)
     batches = training_batches(order, steps, rows, rank.device)
     peak_lr = settings.adam_lr if model.shape.lora_rank else settings.lr
-    validate_every = validation_interval(
-        settings.steps, settings.batch_tokens, sum(map(len, val_streams))
-    )
+    is_final = segment.stop == settings.steps
+    keeps_best = is_final and settings.keep == "best"
+    patience = settings.patience if is_final else "none"
 
     def rescore(step: int) -> float:
         tokens = torch.from_numpy(order.read(step, rows)).to(rank.device)
@@ -69,84 +92,67 @@ def train(
     judge = partial(
         why_skip, fp16=trainer.loss_scale.enabled, spikes=settings.spikes, rescore=rescore
     )
-    bar = progress("train", settings.steps, start=steps.start, show=rank.leads)
-    with closing(checkpoints), bar as report:
+    if lost_patience(curve := validation_curve(log, segment.start), patience):
+        return
+    if steps.start == segment.start:
+        model.set_step(segment.start + 1, segment.stop)
+        curve[segment.start] = validation.of_subset(segment.start)
+        if keeps_best:
+            run.keep_as_best()
+
+    with progress("train", segment.stop, start=steps.start, show=rank.leads) as report:
         for step in steps:
-            started, lr_factor = time.perf_counter(), settings.lr_factor(step)
-            model.set_step(step + 1, settings.steps)
+            started, lr_factor, done = time.perf_counter(), settings.lr_factor(step), step + 1
+            model.set_step(done, segment.stop)
             _seed_plugins(job, step, rank.index)
-            loss, norm = trainer.backward(*next(batches))
+            keys = None
+            if model.shape.dropout:
+                keys = sequence_keys(settings.seed, step, rows).to(rank.device)
+            loss, norm = trainer.backward(*next(batches), keys)
             if not (fault := judge(loss, norm, log)):
                 # Saved here, between backward and update: this loss has just vouched for the
                 # weights, so an update that ruined them can never reach a checkpoint.
-                if checkpoints.save_if_due(stop=stop_requested()):
+                if run.save_if_due(stop=stop_requested()):
                     raise Stopped(
                         f"Stopped after step {step:,}, and saved up to step "
-                        f"{checkpoints.saver.saved_step:,}. The same command resumes."
+                        f"{run.saver.saved_step:,}. The same command resumes."
                     )
                 _seed_plugins(job, step, None)  # every rank must make the same update
                 trainer.update(norm, lr_factor)
             speed = settings.batch_tokens / (time.perf_counter() - started)
 
             row = LogRow(
-                step=step + 1,
+                step=done,
                 loss=finite(loss),
                 lr=peak_lr * lr_factor,
                 grad_norm=finite(norm),
                 tokens_per_second=round(speed, 1),
             )
+            if step == segment.start:
+                row["start_loss"] = curve[step]
             if fault:
                 row["skipped"] = fault
                 require_progress([*log, row], settings.steps, settings.spikes)
                 if rank.leads:
-                    warn(f"Step {step + 1:,} is skipped: {fault}.")
-            if (step + 1) % validate_every == 0 or step + 1 == settings.steps:
-                row["val_loss"] = statistics.fmean(map(trainer.validate, val_streams), val_tokens)
-                if not math.isfinite(row["val_loss"]):
-                    raise diverged("the validation loss is not finite", step + 1)
-            checkpoints.add(row)
-            report(step + 1, f"loss {loss:.3f}  {speed:,.0f} tokens/s")
-        checkpoints.save_now()  # the run is not safe until DVC has its outputs
-    write_results(job, trainer, tokenizer, checkpoints)
-
-
-def _data_order(job: Job, tokenizer: Tokenizer) -> MixtureOrder:
-    """Return the order of the training data. A single source is a mixture of one, named ""."""
-    settings, context, orders = job.train, job.model.context, {}
-    weights, sequences = job.mix or {"": (1.0, 1.0)}, settings.batch_tokens // context
-    for name in weights:
-        with naming_source(name):
-            stream = open_stream(Path(job.train_shards, name), tokenizer.hash, scattered=True)
-            orders[name] = DataOrder(stream, context, sequences, settings.seed)
-    return MixtureOrder(orders, weights, sequences, settings.decay_step)
-
-
-def _validation_streams(job: Job, tokenizer: Tokenizer) -> list[TokenStream]:
-    streams = open_streams(Path(job.val_shards), tokenizer.hash)
-    if min(map(len, streams.values())) < 2:
-        raise LmkilnError("There is nothing to validate on. Raise data.val_tokens.")
-    return [streams[name] for name in validated_on(streams)]
-
-
-def _starting_model(job: Job, tokenizer: Tokenizer) -> Model:
-    base = base_shape(Path(job.base))
-    shape = job.model.shape(tokenizer.vocab_size, tokenizer.end_of_text, base, job.plugins)
-    model = build_model(shape, job.train.seed)
-    if base:
-        load_into(model, Path(job.base), tokenizer.hash)
-    return model
+                    warn(f"Step {done:,} is skipped: {fault}.")
+            if validation.is_due(done):
+                row["val_loss"] = curve[done] = validation.of_subset(done)
+                if keeps_best and best_step(curve) == done:
+                    run.keep_as_best()
+            ends = done == segment.stop or (done in curve and lost_patience(curve, patience))
+            if ends and validation.stride > 1:
+                row["subset_loss"], row["val_loss"] = curve[done], validation.of_all(done)
+            run.add(row)
+            validated = f"  val {curve[max(curve)]:.3f}" if curve else ""
+            report(done, f"loss {loss:.3f}{validated}  {speed:,.0f} tokens/s")
+            if ends:
+                return
 
 
 def _seed_plugins(job: Job, step: int, rank: int | None) -> None:
     """Make what a user's code draws, such as dropout masks, the same when a run is resumed."""
     if job.plugins:
         torch.manual_seed(int(digest([job.train.seed, step, rank])[:15], 16))
-
-
-def validation_interval(steps: int, batch_tokens: int, val_tokens: int) -> int:
-    """Return the steps between validations: at most 20 in a run, and 2% of its arithmetic."""
-    forward_share = 1 / 3  # of a training token's cost
-    return math.ceil(max(steps / 20, val_tokens * forward_share / 0.02 / batch_tokens))
 
 
 def _require_agreement(job: Job, rank: Rank, sequences: int) -> None:

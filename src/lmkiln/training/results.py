@@ -4,16 +4,26 @@ import json
 import statistics
 from pathlib import Path
 
-from lmkiln.console import say
+import numpy as np
+
+from lmkiln.console import say, warn
+from lmkiln.data.shards.format import open_streams
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.files import digest, replacing_folder, write_text, write_versioned
 from lmkiln.hardware.memory import process_peak_bytes
-from lmkiln.model.build import whole_model
+from lmkiln.model.build import Model, whole_model
 from lmkiln.model.store import save_model
-from lmkiln.training.history import LogRow
+from lmkiln.training.config import TrainConfig
+from lmkiln.training.data import validation_streams
+from lmkiln.training.extension import final_state, write_final_state
+from lmkiln.training.history import LogRow, best_step, validation_curve
 from lmkiln.training.job import Job
+from lmkiln.training.length import epoch_tokens, steps_of
 from lmkiln.training.resume import Checkpoints
-from lmkiln.training.step import Trainer
+from lmkiln.training.state import gather, scatter
+from lmkiln.training.step import Trainer, model_state
+from lmkiln.training.validation import Validation
+from lmkiln.training.verdict import IMPROVING, Outcome, unigram_loss, verdict
 
 VERSION = 1
 WARM_UP_STEPS = 2  # they hold compilation and first allocations
@@ -23,12 +33,24 @@ CURVE_POINTS = 1000
 def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpoints) -> None:
     """Write the model, log and metrics on rank 0. Every rank calls it, to gather the shards."""
     peak_memory, log = process_peak_bytes(trainer.rank.device), run.log
+    settings, val_streams = trainer.settings, validation_streams(job, tokenizer.hash)
+    kept_step, val_loss = _keep_weights(
+        run, Validation(trainer, val_streams, settings.segments[-1])
+    )
+    extends = job.checkpoint.final_state and kept_step == settings.steps
+    state = final_state(trainer) if all(trainer.rank.gather(extends)) else None
     model = whole_model(trainer.model) if trainer.plan.shard else trainer.model
     if not trainer.rank.leads:
         return
     with replacing_folder(Path(job.model_out)) as new:
-        save_model(model, tokenizer.hash, new)
+        as_planned = kept_step == job.train.steps and job.train.epochs == "none"
+        save_model(
+            model, tokenizer.hash, new, None if as_planned else kept_step * settings.batch_tokens
+        )
         tokenizer.save(new)
+        if state:
+            write_final_state(state, new)
+    outcome = _outcome(run, model, tokenizer, kept_step, val_loss)
 
     plans = run.plans_used()
     latest = log[plans[-1]["from_step"] :]  # the speed is that of the last machine
@@ -36,7 +58,11 @@ def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpo
         row["tokens_per_second"] for row in latest[WARM_UP_STEPS:] or latest
     )
     metrics = {
-        "val_loss": log[-1]["val_loss"],
+        "val_loss": val_loss,
+        "verdict": verdict(outcome),
+        "tokens": len(log) * settings.batch_tokens,
+        "epochs": round(len(log) * settings.batch_tokens / outcome.epoch, 3),
+        "kept_step": kept_step,
         "tokens_per_second": round(speed),
         "seconds": round(sum(job.train.batch_tokens / row["tokens_per_second"] for row in log)),
         "hardware": f"{plans[-1]['nodes'] * plans[-1]['processes']} x {plans[-1]['machine']}",
@@ -48,21 +74,73 @@ def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpo
         metrics["code"] = digest(sorted({plugin.digest for plugin in job.plugins.values()}))[:6]
     folder = Path(job.train_out)
     write_text(folder / "log.jsonl", "".join(json.dumps(row) + "\n" for row in log))
-    write_text(folder / "loss.csv", _curve([row for row in log if "skipped" not in row]))
+    write_text(folder / "loss.csv", _curve(log))
     write_versioned(folder / "plans.json", VERSION, {"plans": plans})
     write_versioned(folder / "metrics.json", VERSION, metrics)
 
     ceiling = job.matmul_ceiling * job.nodes.count if len(log) > run.first_step else 0
     used = speed * model.shape.flops_per_token
     share = f", {used / ceiling:.0%} of the matmul ceiling" if ceiling else ""
-    say(f"Trained to validation loss {metrics['val_loss']:.4f} at {speed:,.0f} tokens/s{share}.")
+    say(f"Trained to validation loss {val_loss:.4f} at {speed:,.0f} tokens/s{share}.")
+    (say if str(metrics["verdict"]).startswith(IMPROVING) else warn)(
+        f"Verdict: {metrics['verdict']}"
+    )
+
+
+def _keep_weights(run: Checkpoints, validation: Validation) -> tuple[int, float]:
+    """Leave the weights of `train.keep` in the model, and return their step and validation loss.
+
+    The subset nominates the best. They are kept only if they beat the last on all of the text.
+    """
+    trainer, last, last_loss = run.trainer, len(run.log), run.log[-1]["val_loss"]
+    best = best_step(validation_curve(run.log, validation.steps.start))
+    if trainer.settings.keep == "last" or best == last:
+        return last, last_loss
+    trainer.model.set_step(last, validation.steps.stop)
+    latest = gather(weights := model_state(trainer.model), run.rank)
+    scatter(run.best, weights, run.rank)
+    if (loss := validation.of_all(best)) < last_loss:
+        return best, loss
+    scatter(latest, model_state(trainer.model), run.rank)
+    return last, last_loss
+
+
+def _outcome(
+    run: Checkpoints, model: Model, tokenizer: Tokenizer, kept_step: int, val_loss: float
+) -> Outcome:
+    job, settings = run.job, run.trainer.settings
+    train = list(open_streams(Path(job.train_shards), tokenizer.hash).values())
+    val = validation_streams(job, tokenizer.hash)
+    epoch = epoch_tokens(map(len, train), job.model.context)
+    asked, limit = job.train, job.train.max_epochs
+    unlimited = steps_of(asked.tokens, asked.epochs, "none", asked.batch_tokens, epoch)
+    usual = TrainConfig(batch_tokens=settings.batch_tokens, optimizer=settings.optimizer)
+    weights, roles = model.trained_weights(), model.roles()
+    matrices = (x.detach() for name, x in weights.items() if roles[name].kind in ("matrix", "head"))
+    return Outcome(
+        log=run.log,
+        curve=validation_curve(run.log, settings.segments[-1].start),
+        val_loss=val_loss,
+        kept_step=kept_step,
+        unigram_loss=unigram_loss(train, val, tokenizer.vocab_size),
+        weight_size=max((float(x.square().mean().sqrt()) for x in matrices), default=0),
+        settings=settings,
+        usual=usual.resolved(job.model),
+        epoch=epoch,
+        max_epochs=limit if limit != "none" and settings.steps < unlimited else None,
+    )
 
 
 def _curve(log: list[LogRow]) -> str:
-    """Return the loss as CSV for `dvc plots`. Long runs are averaged in spans."""
-    span = len(log) // CURVE_POINTS + 1
-    spans = (log[start : start + span] for start in range(0, len(log), span))
-    return "step,loss\n" + "".join(
-        f"{rows[-1]['step']},{statistics.fmean(row['loss'] or 0 for row in rows):.5f}\n"
-        for rows in spans
-    )
+    """Return the losses as CSV for `dvc plots`. Long runs are averaged in spans.
+
+    A plot needs a value in every row, so `val_loss` runs straight from one validation to the next.
+    """
+    validated = validation_curve(log)
+    steps, losses = list(validated), list(validated.values())
+    taken = [row for row in log if "skipped" not in row]
+    span, lines = len(taken) // CURVE_POINTS + 1, ["step,loss,val_loss\n"]
+    for rows in (taken[start : start + span] for start in range(0, len(taken), span)):
+        step, loss = rows[-1]["step"], statistics.fmean(row["loss"] or 0 for row in rows)
+        lines.append(f"{step},{loss:.5f},{np.interp(step, steps, losses):.5f}\n")
+    return "".join(lines)

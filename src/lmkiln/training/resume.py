@@ -6,22 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from lmkiln.checkpoint.folder import clear_partial, newest_sound
 from lmkiln.checkpoint.storage import Saver, Snapshot, load, read_record
 from lmkiln.console import say
-from lmkiln.distributed.dtensor import local, rows_for, whole
 from lmkiln.files import hold_lock
 from lmkiln.training.custom_optimizer import CustomOptimizer
 from lmkiln.training.history import LogRow
 from lmkiln.training.job import Job
-from lmkiln.training.step import LossScale, Trainer
-
-
-def _whole_like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype)
+from lmkiln.training.state import Tensors, empty_whole, gather, scatter
+from lmkiln.training.step import LossScale, Trainer, model_state
 
 
 class Checkpoints:
@@ -32,6 +25,7 @@ class Checkpoints:
         self.run = Path(job.run_folder)
         self.log: list[LogRow] = []
         self.plans: list[dict[str, Any]] = []  # of the launches before this one
+        self.best: Tensors = {}  # on rank 0, the weights of the best validation so far
         if self.rank.leads:  # an earlier launch may still be writing its last checkpoint
             self._lock = hold_lock(self.run / "writer.lock", wait=True)
             clear_partial(self.run)
@@ -45,6 +39,12 @@ class Checkpoints:
         self.log.append(row)
         self._show("a", [row])
 
+    def keep_as_best(self) -> None:
+        self.best = gather(model_state(self.trainer.model), self.rank)
+
+    def _best_by_stored_name(self) -> Tensors:
+        return {f"best.{name}": tensor for name, tensor in self.best.items()}
+
     def _show(self, mode: str, rows: list[LogRow]) -> None:
         """Write rows to a copy of the log, for watching. Errors are left for saves to report."""
         if self.rank.leads:
@@ -55,22 +55,24 @@ class Checkpoints:
         folder = newest_sound(self.run) if self.rank.leads else None
         if (record := self.rank.gather(folder and read_record(folder))[0]) is None:
             return
-        state, optimizer = self.trainer.state(), self.trainer.optimizer
-        if isinstance(optimizer, CustomOptimizer):  # it makes its state only as it steps
-            state_dicts, blank = optimizer.blank_state(record["optimizer"])
+        weights, optimizer = model_state(self.trainer.model), self.trainer.optimizer
+        state, stored = dict(weights), {}
+        if isinstance(optimizer, CustomOptimizer) and "optimizer" in record:
+            state_dicts, blank = optimizer.blank_state(record["optimizer"])  # made only as it steps
             state |= blank
+        elif not record.get("weights_only"):
+            state |= optimizer.state()
         if folder:
-            load(folder, stored := {name: _whole_like(tensor) for name, tensor in state.items()})
+            if record.get("has_best"):
+                self.best = {name: empty_whole(tensor) for name, tensor in weights.items()}
+            stored = {name: empty_whole(tensor) for name, tensor in state.items()}
+            load(folder, stored | self._best_by_stored_name())
             say(f"Resuming from step {len(record['log']):,}.")
-        for name, tensor in state.items():
-            values = stored.pop(name) if self.rank.leads else _whole_like(tensor)
-            if self.rank.world_size > 1:
-                dist.broadcast(values, src=0)
-            local(tensor).copy_(rows_for(tensor, values))
-        if isinstance(optimizer, CustomOptimizer):
+        scatter(stored, state, self.rank)
+        if isinstance(optimizer, CustomOptimizer) and "optimizer" in record:
             optimizer.load(state_dicts)
         self.log, self.plans = record["log"], record["plans"]
-        if self.trainer.loss_scale.enabled and record["loss_scale"]["enabled"]:
+        if self.trainer.loss_scale.enabled and record.get("loss_scale", {}).get("enabled"):
             self.trainer.loss_scale = LossScale(**record["loss_scale"])
 
     def plans_used(self) -> list[dict[str, Any]]:
@@ -105,14 +107,15 @@ class Checkpoints:
         if len(self.log) == self.snapshot_step:
             return
         self.snapshot_step, self.snapshot_time = len(self.log), time.monotonic()
-        tensors = {}
-        for name, tensor in self.trainer.state().items():
-            gathered = whole(tensor)
-            if self.rank.leads:
-                tensors[name] = gathered.to("cpu", copy=True).contiguous()
+        tensors = gather(self.trainer.state(), self.rank) | self._best_by_stored_name()
         if self.rank.leads:
             scale = dict(vars(self.trainer.loss_scale))
-            record = {"log": list(self.log), "plans": self.plans_used(), "loss_scale": scale}
+            record: dict[str, Any] = {
+                "log": list(self.log),
+                "plans": self.plans_used(),
+                "loss_scale": scale,
+            }
+            record |= {"has_best": True} if self.best else {}
             if isinstance(self.trainer.optimizer, CustomOptimizer):
                 record["optimizer"] = self.trainer.optimizer.outline()
             self.saver.start(Snapshot(len(self.log), tensors, record))

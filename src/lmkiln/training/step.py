@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lmkiln.console import warn
-from lmkiln.data.shards.batches import Batch, count_windows, validation_batches
+from lmkiln.data.shards.batches import Batch, count_targets, count_windows, validation_batches
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.data.shards.order import share
 from lmkiln.distributed.fsdp import gathering, reduce_in_backward, shard
@@ -29,6 +29,7 @@ from lmkiln.kernels.tf32 import tf32_matmuls
 from lmkiln.kernels.weights import prepared
 from lmkiln.model.build import Model
 from lmkiln.model.scoring import total_loss
+from lmkiln.model.transformer import Transformer
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.optimizer import build_optimizer
@@ -57,6 +58,14 @@ class LossScale:
             self.value, self.good_steps = self.value * 2, 0
 
 
+def model_state(model: Model) -> dict[str, Tensor]:
+    """Return the model's live tensors that training changes, by their names in a checkpoint."""
+    stored = model.state_dict()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    own = (model.trained_weights() | buffers).items()
+    return {f"model.{name}": tensor.detach() for name, tensor in own}
+
+
 class Trainer:
     """One rank's model, gradients and optimizer."""
 
@@ -80,28 +89,31 @@ class Trainer:
             self.gradients = ShardedGradients(model.trained_weights().values())
         else:
             self.gradients = Gradients(model.to(rank.device).weights_in_order_of_use())
-        tf32 = plan.precision != "fp32"
-        self.optimizer = build_optimizer(
-            model, settings, optimizer_plugin, DTYPES[plan.precision], rank, tf32
-        )
+        self._optimizer_plugin = optimizer_plugin
+        self.reset_optimizer()
         fp16 = plan.precision == "fp16"
         self.loss_scale = LossScale(fp16, 2.0**16 if fp16 else 1.0)
 
+    def reset_optimizer(self) -> None:
+        dtype, tf32 = DTYPES[self.plan.precision], self.plan.precision != "fp32"
+        self.optimizer = build_optimizer(
+            self.model, self.settings, self._optimizer_plugin, dtype, self.rank, tf32
+        )
+
     def state(self) -> dict[str, Tensor]:
         """Return the live tensors that a checkpoint holds."""
-        stored = self.model.state_dict()
-        buffers = {name: buffer for name, buffer in self.model.named_buffers() if name in stored}
-        own = (self.model.trained_weights() | buffers).items()
-        return {f"model.{name}": tensor.detach() for name, tensor in own} | self.optimizer.state()
+        return model_state(self.model) | self.optimizer.state()
 
-    def backward(self, inputs: Tensor, targets: Tensor) -> tuple[float, float]:
+    def backward(
+        self, inputs: Tensor, targets: Tensor, dropout_keys: Tensor | None = None
+    ) -> tuple[float, float]:
         """Find the gradient of the step's mean loss, given this rank's share of its sequences.
 
         Returns that loss and the gradient's norm, which are the same on every rank.
         """
         scale_before = replace(self.loss_scale)
         while True:
-            self._within_memory(lambda: self.accumulate(inputs, targets, last=True))
+            self._within_memory(lambda: self.accumulate(inputs, targets, dropout_keys, last=True))
             if self.rank.world_size > 1:
                 self.gradients.sum_over_ranks()
             self.gradients.scale(1 / self.loss_scale.value)
@@ -114,7 +126,14 @@ class Trainer:
                 self.loss_scale = scale_before
                 return loss, norm
 
-    def accumulate(self, inputs: Tensor, targets: Tensor, *, last: bool = False) -> None:
+    def accumulate(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        dropout_keys: Tensor | None = None,
+        *,
+        last: bool = False,
+    ) -> None:
         """Accumulate this rank's part of the gradient, without waiting for the device.
 
         With `last`, the ranks begin to add their parts while the last backward pass still runs.
@@ -127,10 +146,17 @@ class Trainer:
             for index, (x, y) in enumerate(self._padded(batches, count), start=1):
                 if self.plan.reduce_once:
                     reduce_in_backward(self.model, index == count)
-                loss = self.model.loss(x, y, self.execution) / batch_tokens
+                keys = None if dropout_keys is None else dropout_keys[(index - 1) * size :][:size]
+                loss = self._loss(x, y, keys) / batch_tokens
                 self.gradients.loss += loss.detach()
                 self.gradients.final = last and self.rank.world_size > 1 and index == count
                 (loss * self.loss_scale.value).backward()
+
+    def _loss(self, inputs: Tensor, targets: Tensor, dropout_keys: Tensor | None) -> Tensor:
+        if dropout_keys is None or not isinstance(self.model, Transformer):
+            return self.model.loss(inputs, targets, self.execution)
+        padded = F.pad(dropout_keys, (0, len(inputs) - len(dropout_keys)))
+        return self.model.loss(inputs, targets, self.execution, padded)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -172,15 +198,17 @@ class Trainer:
             self.optimizer.step(lr_factor)
         self.loss_scale.count_good_step()
 
-    def validate(self, stream: TokenStream) -> float:
-        """Return the mean loss over all of the stream, which the ranks share."""
+    def validate(self, stream: TokenStream, stride: int = 1) -> float:
+        """Return the mean loss over every `stride`th window of a stream. The ranks share them."""
         context, rank = self.model.shape.context, self.rank
-        windows = share(count_windows(stream, context), rank.index, rank.world_size)
+        scored = range(0, count_windows(stream, context), stride)
+        mine = share(len(scored), rank.index, rank.world_size)
+        windows = scored[mine.start : mine.stop]
 
         def batches(size: int) -> Iterable[Batch]:
             return validation_batches(stream, context, windows, size, rank.device)
 
-        return self._total_loss(batches, len(windows)) / (len(stream) - 1)
+        return self._total_loss(batches, len(windows)) / count_targets(stream, context, stride)
 
     def score(self, inputs: Tensor, targets: Tensor) -> float:
         """Return a step's mean loss, given this rank's share. The gradients stay as they are."""

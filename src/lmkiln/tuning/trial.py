@@ -45,14 +45,16 @@ class Trial(Config):
         return self.model_copy(update=changes)
 
 
-def measure(workload: Workload, plan: Plan, reference: Path, rank: Rank) -> Trial:
-    """Run one rank's part of a trial."""
+def measure(
+    workload: Workload, plan: Plan, reference: Path, rank: Rank, timing: float = TIMING_SECONDS
+) -> Trial:
+    """Run one rank's part of a trial. The step is timed for about `timing` seconds."""
     limit = usable_memory(plan, free_bytes(rank.device))
     # A CPU's allocator does not refuse: the system swaps, or kills a process of its own choice.
     if plan.device == "cpu" and (predicted := predict_memory(workload, plan)) > 1.5 * limit:
         raise Failure("out of memory", f"would need about {size(predicted)} of {size(limit)}")
     limit_allocator(rank.device, limit)
-    trial = _time_step(workload, plan, rank)
+    trial = _time_step(workload, plan, rank, timing)
     if (used := trial.memory_bytes or 0) > limit:
         raise Failure("out of memory", f"needs {size(used)} of {size(limit)}")
     trial = trial.but(process_memory_bytes=(trial.process_memory_bytes or 0) + bytes_spared(plan))
@@ -60,7 +62,7 @@ def measure(workload: Workload, plan: Plan, reference: Path, rank: Rank) -> Tria
     return trial.but(error=verify(workload, plan, rank, load_file(reference)))
 
 
-def _time_step(workload: Workload, plan: Plan, rank: Rank) -> Trial:
+def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float) -> Trial:
     """Time a step from two micro-batches and its fixed part, since it may hold hundreds."""
     shape, sequences = workload.shape, workload.busiest_rank(plan.processes)
     model, plugin = build_model(shape, seed=0), workload.optimizer_plugin
@@ -71,15 +73,17 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank) -> Trial:
     val_stream = TokenStream([torch.randint(shape.vocab_size, (val_length + 1,)).numpy()])
     inputs, targets = tokens[:, :-1].to(rank.device), tokens[:, 1:].to(rank.device)
 
+    keys = torch.arange(timed, device=rank.device) if shape.dropout else None
+
     def step() -> None:
-        trainer.update(trainer.backward(inputs, targets)[1], lr_factor=0.1)
+        trainer.update(trainer.backward(inputs, targets, keys)[1], lr_factor=0.1)
 
     def step_and_validate() -> None:
         step()
         trainer.validate(val_stream)
 
     def seconds(work: Callable[[], object], share: float = 1.0) -> float:
-        return seconds_each(work, rank, budget=share * TIMING_SECONDS)
+        return seconds_each(work, rank, budget=share * timing)
 
     step_and_validate()  # compiles, and warms the allocator
     step_seconds = seconds(step)
@@ -87,9 +91,9 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank) -> Trial:
         computed = (
             -(-sequences // plan.micro_batch) * plan.micro_batch if plan.compile else sequences
         )
-        more = seconds(lambda: trainer.accumulate(inputs, targets))
+        more = seconds(lambda: trainer.accumulate(inputs, targets, keys))
         if plan.reduce_once:  # further micro-batches send nothing, so time the second one alone
-            first = inputs[: plan.micro_batch], targets[: plan.micro_batch]
+            first = inputs[: plan.micro_batch], targets[: plan.micro_batch], keys
             more = max(more / 4, 2 * (more - seconds(lambda: trainer.accumulate(*first))))
         step_seconds += more * (computed / timed - 1)
     val_seconds = seconds(lambda: trainer.validate(val_stream), 0.1)

@@ -39,6 +39,14 @@ class Tuning(Config):
             raise DoesNotFit(self.problem)
         return self.plan
 
+    def chosen_trial(self) -> Trial:
+        plan = self.require_plan()
+        return next(trial for trial in self.trials if trial.plan == plan)
+
+    def serving(self, workload: Workload, pins: HardwareConfig) -> "Tuning":
+        """Return it as the tuning of a workload that differs only in its number of steps."""
+        return self.model_copy(update={"request": _request(workload, pins)})
+
     def write(self, path: Path) -> None:
         """Write the tuning, with the plan's fields at the top level, where people look for them."""
         plan = self.plan.model_dump() if self.plan else dict.fromkeys(Plan.model_fields)

@@ -46,8 +46,8 @@ def reference_results(workload: Workload) -> Results:
     """Compute the results that every plan must reproduce."""
     model, tokens = _subject(workload)
     results: Results = {}
-    for row in tokens:
-        hidden = model(row[None, :-1], PLAIN_PYTORCH)[0]
+    for key, row in enumerate(tokens):
+        hidden = _forward(model, row[None, :-1], PLAIN_PYTORCH, torch.tensor([key]))[0]
         nats = F.cross_entropy(model.logits(hidden), row[1:], reduction="sum")
         loss = nats / tokens[:, 1:].numel()
         loss.backward()
@@ -98,11 +98,12 @@ def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
     batch[[0, -1]] = tokens
     inputs, targets = batch[:, :-1].to(rank.device), batch[:, 1:].clone().to(rank.device)
     targets[1:-1] = IGNORE
+    keys = torch.arange(len(batch), device=rank.device).clamp(max=1)  # of dropout's masks
 
     with trainer.computing():  # contiguous, as a step makes it, so that it is compiled once
         last = inputs[-plan.micro_batch :].contiguous()
-        hidden = model(last, trainer.execution)[-1].detach().cpu()
-    loss, _ = trainer.backward(inputs, targets)
+        hidden = _forward(model, last, trainer.execution, keys[-len(last) :])[-1].detach().cpu()
+    loss, _ = trainer.backward(inputs, targets, keys)
     results = {"forward pass": hidden, "loss": torch.tensor(loss), **_gradients(model)}
     plain = whole_model(model).to(rank.device) if plan.shard else model
     results["decoding"] = _decode(plain, _prompt(tokens))
@@ -110,6 +111,12 @@ def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
         return results
     with onednn_matmuls(plan.matmul == "onednn"):
         return results | _updates(model, trainer.optimizer)
+
+
+def _forward(model: Model, inputs: Tensor, execution: Execution, dropout_keys: Tensor) -> Tensor:
+    keywords = {"dropout_keys": dropout_keys} if model.shape.dropout else {}
+    hidden: Tensor = model(inputs, execution, **keywords)
+    return hidden
 
 
 class FixedTrainer(Trainer):

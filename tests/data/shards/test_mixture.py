@@ -41,3 +41,9 @@ def test_a_step_is_the_same_on_any_number_of_ranks(order, ranks):
     for step in (0, 49, 50, 10**9):
         parts = [order.read(step, share(8, rank, ranks)) for rank in range(ranks)]
         assert np.array_equal(np.concatenate(parts), order.read(step, range(8)))
+
+
+def test_an_extension_goes_back_to_the_first_weights_until_its_own_decay(order):
+    longer = MixtureOrder(order.orders, WEIGHTS, 8, 90, [range(50, 60)])
+    assert all(np.array_equal(*(x.read(n, range(8)) for x in (order, longer))) for n in range(60))
+    assert [longer.drawn(8 * step)["c"] for step in (50, 60, 90, 100)] == [0, 48, 48, 96]

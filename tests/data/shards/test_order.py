@@ -42,3 +42,23 @@ def test_each_epoch_and_seed_has_its_own_order_of_all_the_data():
 def test_too_little_data_for_one_sequence_is_refused():
     with pytest.raises(LmkilnError, match=r"model\.context"):
         DataOrder(TokenStream([np.arange(10)]), 10, 1, 0)
+
+
+def test_later_epochs_cut_the_text_elsewhere():
+    plain, shifted = (DataOrder(STREAM, 10, 100, 0, shifted=on) for on in (False, True))
+    assert np.array_equal(plain.read(0, range(100)), shifted.read(0, range(100)))
+    epochs = [shifted.read(epoch, range(100)) for epoch in range(5)]
+    assert [int(batch[:, 0].min()) for batch in epochs] == [0, 6, 2, 8, 4]
+    assert all((np.diff(batch) == 1).all() and len(np.unique(batch)) > 990 for batch in epochs)
+
+
+@pytest.mark.parametrize("drawn", [10, 40, 65])
+def test_enlarged_data_keeps_the_order_so_far_and_gives_unseen_text_next(drawn):
+    small = DataOrder(STREAM.head(401), 10, 1, 0)
+    middle = DataOrder(STREAM.head(701), 10, 1, 0, earlier=(small, drawn))
+    large = DataOrder(STREAM, 10, 1, 0, earlier=(middle, drawn + 5))
+    starts = large.read_sequences(range(300))[:, 0].tolist()
+    assert starts[:drawn] == small.read_sequences(range(drawn))[:, 0].tolist()
+    unseen, everything = set(range(0, 1000, 10)) - set(starts[:drawn]), list(range(0, 1000, 10))
+    assert set(starts[drawn:][: len(unseen)]) == unseen
+    assert sorted(starts[drawn + len(unseen) :][:100]) == everything

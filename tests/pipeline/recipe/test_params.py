@@ -10,10 +10,10 @@ from lmkiln.pipeline.workspace.template import template_folder
 from lmkiln.pipeline.workspace.yaml_files import read_yaml
 
 SHIPPED = Params(  # a file without these keys still means what it did
-    data={"sampling": "spread", "dedup": "exact"},
+    data={"val_tokens": "auto", "sampling": "spread", "dedup": "exact"},
     tokenizer={"train_pattern": "deepseek_v3"},
     model={"arch": "lfm2"},
-    train={"spikes": "recheck"},
+    train={"spikes": "recheck", "max_epochs": 4, "shift_windows": True, "keep": "best"},
 )
 MIX = "data.mix=[{name: a, source: demo, weight: 3}, {name: b, source: fineweb, tokens: 1M}]"
 

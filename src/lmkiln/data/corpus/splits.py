@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lmkiln.console import count, progress, say, size
-from lmkiln.data.config import SourceConfig
+from lmkiln.data.config import VAL_TOKENS, SourceConfig
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_versioned
@@ -34,12 +34,13 @@ Split = Literal["train", "val"]
 
 def wanted_bytes(config: SourceConfig) -> float:
     train = math.inf if config.tokens == "all" else config.tokens * TRAIN_BYTES_PER_TOKEN
-    return train + config.val_tokens * VAL_BYTES_PER_TOKEN
+    return train + config.held_out_tokens() * VAL_BYTES_PER_TOKEN
 
 
 def held_out_bytes(config: SourceConfig, available: float) -> int:
     """Return how much text to hold out: with `spread`, ample, if that is a tenth of it at most."""
-    least, most = (config.val_tokens * n for n in (VAL_BYTES_PER_TOKEN, MOST_BYTES_PER_TOKEN))
+    tokens = config.held_out_tokens(available / VAL_BYTES_PER_TOKEN)
+    least, most = (tokens * n for n in (VAL_BYTES_PER_TOKEN, MOST_BYTES_PER_TOKEN))
     return int(max(least, min(most, available / 10))) if config.sampling == "spread" else least
 
 
@@ -57,7 +58,13 @@ def write_corpus(
     """
     passed_over: list[str] = []
     choice: dict[str, int] = {}  # how tokenizing is to treat the validation text
-    known = available if available < math.inf else 0  # a function's documents may be few
+    if config.val_tokens == "auto" and available == math.inf:  # a function's documents may be few
+        first = list(take(documents, enough := 10 * VAL_TOKENS * VAL_BYTES_PER_TOKEN))
+        held = sum(len(document.encode()) for document in first)
+        documents, available = chain(first, documents), held if held < enough else math.inf
+    val_tokens = config.held_out_tokens(math.inf if validation else available / VAL_BYTES_PER_TOKEN)
+    config = config.model_copy(update={"val_tokens": val_tokens})
+    known = available if available < math.inf else 0
     val_bytes = held_out_bytes(config, math.inf if validation else known)
     if validation and config.val_source != "none":
         held_out, choice = list(validation), {"own": True}
@@ -66,9 +73,9 @@ def write_corpus(
         passed_over = [] if validation else too_large
         if config.sampling == "spread":
             held_out = list(dict.fromkeys(held_out))
-            choice = {"tokens": config.val_tokens, "spare": not validation}
+            choice = {"tokens": val_tokens, "spare": not validation}
     rest = _without(set(held_out), chain(passed_over, documents), tally)
-    train_bytes = wanted_bytes(config) - config.val_tokens * VAL_BYTES_PER_TOKEN
+    train_bytes = wanted_bytes(config) - val_tokens * VAL_BYTES_PER_TOKEN
     val = _write(held_out, folder / "val.parquet", val_bytes, show=False)
     train = _write(take(rest, train_bytes), folder / "train.parquet", min(available, train_bytes))
     if not val["documents"]:
@@ -81,7 +88,7 @@ def write_corpus(
         raise LmkilnError(f"data.source {config.source} holds no text but that of validation.")
     if not train["documents"]:
         raise LmkilnError(
-            f"data.val_tokens ({config.val_tokens:,}) takes all {size(val['bytes'])} of "
+            f"data.val_tokens ({val_tokens:,}) takes all {size(val['bytes'])} of "
             f"{config.source} and leaves nothing to train on. Lower it, for instance to "
             f"{count(max(2, val['bytes'] // VAL_BYTES_PER_TOKEN // 10))}."
         )

@@ -40,16 +40,20 @@ def count_windows(stream: TokenStream, context: int) -> int:
     return -(-(len(stream) - 1) // context)
 
 
+def count_targets(stream: TokenStream, context: int, stride: int = 1) -> int:
+    """Count the targets in every `stride`th of those windows."""
+    starts = range(0, len(stream) - 1, stride * context)
+    return (len(starts) - 1) * context + min(context, len(stream) - 1 - starts[-1])
+
+
 def validation_batches(
     stream: TokenStream, context: int, windows: range, sequences: int, device: torch.device
 ) -> Iterator[Batch]:
     """Yield those windows in order, `sequences` at a time. A short one is padded with IGNORE."""
-    for first in windows[::sequences]:
-        length = min(sequences, windows.stop - first) * context
-        ids = stream.read(first * context, length + 1)
-        inputs, targets = np.zeros(length, np.int64), np.full(length, IGNORE, np.int64)
-        inputs[: len(ids) - 1], targets[: len(ids) - 1] = ids[:-1], ids[1:]
-        yield (
-            torch.from_numpy(inputs).view(-1, context).to(device),
-            torch.from_numpy(targets).view(-1, context).to(device),
-        )
+    for first in range(0, len(windows), sequences):
+        size = (len(chosen := windows[first : first + sequences]), context)
+        inputs, targets = np.zeros(size, np.int64), np.full(size, IGNORE, np.int64)
+        for row, window in enumerate(chosen):
+            ids = stream.read(window * context, context + 1)
+            inputs[row, : len(ids) - 1], targets[row, : len(ids) - 1] = ids[:-1], ids[1:]
+        yield torch.from_numpy(inputs).to(device), torch.from_numpy(targets).to(device)

@@ -105,6 +105,11 @@ class TokenStream:
     def __len__(self) -> int:
         return self.starts[-1]
 
+    def head(self, length: int) -> "TokenStream":
+        """Return the stream of the first `length` ids."""
+        pairs = zip(self.shards, self.starts, strict=False)
+        return TokenStream(shard[: length - start] for shard, start in pairs if start < length)
+
     def read(self, start: int, length: int) -> Ids:
         """Read `length` ids from `start`, or fewer where the stream ends."""
         parts, index = [], bisect_right(self.starts, start) - 1
@@ -137,6 +142,25 @@ def open_streams(
     """Open each source of a mixture by name. Shards of no mixture are one source, named ""."""
     names = read_versioned(folder / "manifest.json", MIXTURE_VERSION).get("sources", [""])
     return {name: open_stream(folder / name, tokenizer_hash, scattered=scattered) for name in names}
+
+
+def stored_lengths(folder: Path) -> dict[str, int]:
+    """Return each source's tokens, from the manifests alone."""
+    names = read_versioned(folder / "manifest.json", MIXTURE_VERSION).get("sources", [""])
+    manifests = {n: read_versioned(folder / n / "manifest.json", VERSION) for n in names}
+    return {n: sum(x["tokens"] for x in own["shards"].values()) for n, own in manifests.items()}
+
+
+def starts_with(stream: TokenStream, manifest: dict[str, Any]) -> bool:
+    """Return whether a stream begins with the ids of the shards that a manifest lists."""
+    start = 0
+    for shard in manifest["shards"].values():
+        if start + shard["tokens"] > len(stream):
+            return False
+        if hashlib.sha256(stream.read(start, shard["tokens"]).data).hexdigest() != shard["sha256"]:
+            return False
+        start += shard["tokens"]
+    return True
 
 
 def validated_on(names: Iterable[str]) -> list[str]:

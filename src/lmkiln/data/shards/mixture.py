@@ -39,9 +39,13 @@ class MixtureOrder:
     weights: Weights
     sequences: int  # in a step, over all ranks
     decay_step: int  # from which the final weights hold
+    earlier_decays: Sequence[range] = ()  # of an extended run: their steps have those weights too
 
     def drawn(self, sequences: int) -> dict[str, int]:
-        return sequences_drawn(sequences, self.weights, self.decay_step * self.sequences)
+        decays = (*self.earlier_decays, range(self.decay_step, sequences))
+        size = self.sequences
+        late = sum(len(range(x.start * size, min(x.stop * size, sequences))) for x in decays)
+        return sequences_drawn(sequences, self.weights, sequences - late)
 
     def epochs(self, steps: int) -> dict[str, float]:
         drawn = self.drawn(steps * self.sequences)

@@ -51,6 +51,10 @@ class DataOrder:
     context: int
     sequences: int  # in a step, over all ranks
     seed: int
+    shifted: bool = False  # whether each epoch after the first cuts its windows at another offset
+    # Of a run whose data was enlarged on the way: the order on the stream's first part, and the
+    # sequences that were drawn from it.
+    earlier: "tuple[DataOrder, int] | None" = None
 
     def __post_init__(self) -> None:
         if self.windows < 1:
@@ -63,6 +67,20 @@ class DataOrder:
     def windows(self) -> int:
         return (len(self.stream) - 1) // self.context
 
+    @property
+    def _start(self) -> int:
+        """The number of the first sequence that is not the earlier order's."""
+        return max(self.earlier[1], self.earlier[0]._all_seen) if self.earlier else 0
+
+    @property
+    def _old_windows(self) -> int:
+        return self.earlier[0].windows if self.earlier else 0
+
+    @property
+    def _all_seen(self) -> int:
+        """The number of sequences after which every window has been visited."""
+        return self._start + self.windows - self._old_windows
+
     def read(self, step: int, rows: range) -> NDArray[np.int64]:
         """Read those rows of the step's batch, as [rows, context + 1], with the last target."""
         first = step * self.sequences
@@ -70,11 +88,25 @@ class DataOrder:
 
     def read_sequences(self, numbers: Sequence[int]) -> NDArray[np.int64]:
         """Read sequences by their number in the order, which goes on from epoch to epoch."""
-        epochs, places = np.divmod(np.array(numbers, np.uint64), np.uint64(self.windows))
-        for epoch in np.unique(epochs):
-            now = epochs == epoch
-            places[now] = permute(places[now], self.windows, f"{self.seed}/{epoch}")
         batch = np.empty((len(numbers), self.context + 1), np.int64)
-        for row, window in enumerate(places.tolist()):
-            batch[row] = self.stream.read(window * self.context, self.context + 1)
+        for row, start in enumerate(self._places(np.array(numbers, np.uint64)).tolist()):
+            batch[row] = self.stream.read(start, self.context + 1)
         return batch
+
+    def _places(self, numbers: Indices) -> Indices:
+        """Return where in the stream each sequence starts."""
+        places, own = np.empty_like(numbers), numbers >= self._start
+        if self.earlier:
+            places[~own] = self.earlier[0]._places(numbers[~own])
+        old = self._old_windows  # the first epoch on enlarged data has only its new windows
+        epochs, windows = np.divmod(numbers[own] - self._start + old, np.uint64(self.windows))
+        for epoch in np.unique(epochs).tolist():
+            now, first = epochs == epoch, 0 if epoch else old
+            drawn = permute(windows[now] - first, self.windows - first, f"{self.seed}/{epoch}")
+            windows[now] = (first + drawn) * self.context + self._offset(epoch)
+        places[own] = np.minimum(windows, len(self.stream) - self.context - 1)
+        return places
+
+    def _offset(self, epoch: int) -> int:
+        """Return a multiple of the golden ratio, within a window: any first few lie far apart."""
+        return (epoch * 0x9E3779B9 % 2**32) * self.context >> 32 if self.shifted else 0

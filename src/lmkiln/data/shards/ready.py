@@ -1,7 +1,7 @@
 """Data that is tokens already: llm.c's shards, or nanoGPT's train.bin and val.bin."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -24,17 +24,16 @@ def import_shards(
 
     Files with `val` in their name are validation. If there is none, the first tokens are.
     """
-    val_names, test_names = (
-        [name for name in files if re.search(f"(?<![a-z]){word}(?![a-z])", name.lower())]
-        for word in ("val(id(ation)?)?", "test")
-    )
-    others = [name for name in files if name not in val_names]
-    if (train_names := [name for name in others if name not in test_names] or others) != others:
+    train_names, val_names, test_names = _by_split(files)
+    if test_names:
         say(f"{config.source}: the test split is left out: {', '.join(test_names[:5])}")
     opened = (_open(files[name](), name) for name in train_names)
     leftover: list[Ids] = []
     val_source = (_open(files[name](), name) for name in val_names) if val_names else opened
-    val = list(_first(val_source, config.val_tokens, [] if val_names else leftover))
+    wanted = config.held_out_tokens()
+    if config.val_tokens == "auto" and len(train_names) == 1 and not val_names:
+        wanted = config.held_out_tokens(len(_open(files[train_names[0]](), train_names[0])))
+    val = list(_first(val_source, wanted, [] if val_names else leftover))
     if not val:
         raise LmkilnError(f"data.source {config.source} holds no validation tokens.")
     width = 256 ** max(ids.itemsize for ids in val)
@@ -57,10 +56,28 @@ def import_shards(
             f"{config.source} gives {tokens['train']:,} training and {tokens['val']:,} validation "
             "tokens. Add shards, or lower data.val_tokens."
         )
-    if tokens["val"] < config.val_tokens:
-        warn(f"data.val_tokens is {config.val_tokens:,}, and the shards have {tokens['val']:,}.")
+    if tokens["val"] < wanted and config.val_tokens != "auto":
+        warn(f"data.val_tokens is {wanted:,}, and the shards have {tokens['val']:,}.")
     say(f"{config.source}: {tokens['train']:,} training and {tokens['val']:,} validation tokens")
     return {"kind": "tokens", **{split: {"tokens": n} for split, n in tokens.items()}}
+
+
+def stored_tokens(files: Mapping[str, Path], config: SourceConfig) -> int:
+    """Count the tokens that these files leave for training."""
+    train_names, val_names, _ = _by_split(files)
+    tokens = sum(len(_open(files[name], name)) for name in train_names)
+    return tokens - (0 if val_names else config.held_out_tokens(tokens))
+
+
+def _by_split(names: Collection[str]) -> tuple[list[str], list[str], list[str]]:
+    """Return the names for training, those for validation, and those of a test split."""
+    val, test = (
+        [name for name in names if re.search(f"(?<![a-z]){word}(?![a-z])", name.lower())]
+        for word in ("val(id(ation)?)?", "test")
+    )
+    others = [name for name in names if name not in val]
+    train = [name for name in others if name not in test] or others
+    return train, val, [name for name in others if name not in train]
 
 
 def _open(path: Path, name: str) -> Ids:

@@ -5,7 +5,7 @@ import codecs
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import rustbpe
@@ -13,8 +13,14 @@ from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 
 from lmkiln.console import say
 from lmkiln.data.config import GPT2_VOCAB_SIZE, TokenizerConfig
-from lmkiln.data.corpus.edits import clean_groups
-from lmkiln.data.corpus.splits import read_manifest, source_names, take
+from lmkiln.data.corpus.edits import Verdict, clean_groups, judged_groups
+from lmkiln.data.corpus.splits import (
+    TRAIN_BYTES_PER_TOKEN,
+    read_groups,
+    read_manifest,
+    source_names,
+    take,
+)
 from lmkiln.data.tokenizer.tokenizers import (
     GPT2_PATTERN,
     PATTERNS,
@@ -46,10 +52,16 @@ def build_tokenizer(
     folder: Path,
     base: Path = Path(),
     edits: Path | None = None,
+    data_tokens: int | None = None,
 ) -> None:
-    """Train a tokenizer on the text as cleaning's `edits` leave it, or load the one named."""
+    """Train a tokenizer on the text as cleaning's `edits` leave it, or load the one named.
+
+    With `data_tokens`, it is trained only on the text that this smaller `data.tokens` would give.
+    """
     if config.source == "train":
         documents, pattern = _sample(text, edits, config.vocab_size), PATTERNS[config.train_pattern]
+        if data_tokens:
+            documents = islice(documents, _documents_within(text, edits, data_tokens))
         tokenizer: Tokenizer = train_tokenizer(documents, config.vocab_size, pattern)
     else:
         tokenizer = existing_tokenizer(config, base)
@@ -70,6 +82,15 @@ def _sample(text: Path, edits: Path | None, vocab_size: int) -> Iterator[str]:
     for name in names:
         groups = clean_groups(text / name, edits and edits / name, "train")
         yield from take(chain.from_iterable(groups), share)
+
+
+def _documents_within(text: Path, edits: Path | None, data_tokens: int) -> int:
+    """Count the documents that are fetched for that `data.tokens`, and that cleaning keeps."""
+    fetched = take(
+        chain.from_iterable(read_groups(text, "train")), data_tokens * TRAIN_BYTES_PER_TOKEN
+    )
+    judged = chain.from_iterable(judged_groups(text, edits, "train"))
+    return sum(verdict == Verdict.KEPT for _, (_, verdict) in zip(fetched, judged, strict=False))
 
 
 def train_tokenizer(

@@ -34,6 +34,9 @@ def change_params(
         context = parse_count(preset.get("model.context") or _context(root))
         values = values_from(init, context, home(root)) | dict(values)
 
+    if "train.tokens" in values and _stated(root, "train", "epochs") not in (None, "none"):
+        values = {"train.epochs": "none", **values}  # or else it would stand in their place
+
     def check(params: Params) -> None:
         # With shared storage a path need not exist: results made from it elsewhere will do.
         in_mix = any(key.startswith("data.mix") for key in values)
@@ -48,9 +51,16 @@ def change_params(
     return dict(values)
 
 
-def _context(root: Path) -> int:
-    """Read `model.context` alone, since the file may be invalid until the change is made."""
+def _stated(root: Path, section: str, key: str) -> Any:
+    """Read one key alone, since the file may be invalid until the change is made."""
     try:
-        return parse_count(read_yaml(root / paths.PARAMS)["model"]["context"])
-    except (KeyError, TypeError, ValueError):
+        return read_yaml(root / paths.PARAMS)[section][key]
+    except (KeyError, TypeError):
+        return None
+
+
+def _context(root: Path) -> int:
+    try:
+        return parse_count(_stated(root, "model", "context"))
+    except ValueError:
         return ModelConfig().context

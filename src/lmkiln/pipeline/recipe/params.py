@@ -5,6 +5,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import AfterValidator, ValidationError, model_validator
@@ -19,6 +20,7 @@ from lmkiln.export.config import ExportConfig
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.model.config import OPTIONAL_KEYS, SHAPE_KEYS, ModelConfig
 from lmkiln.training.config import TrainConfig
+from lmkiln.training.length import EarlierRun
 
 WORD_LISTS = ("eval.tasks", "export.formats")  # no item of these has a comma
 MIX_EXAMPLE = "{name: web, source: fineweb, weight: 0.8}"
@@ -89,7 +91,7 @@ class Params(Config):
                 f"train.batch_tokens ({batch}) must be a multiple of model.context ({context}). "
                 f"The nearest is {max(1, round(batch / context)) * context}."
             )
-        if self.train.tokens < batch:
+        if self.train.epochs == "none" and self.train.tokens < batch:
             raise ValueError(
                 f"train.tokens ({self.train.tokens}) must be at least one step, which is "
                 f"train.batch_tokens ({batch})."
@@ -99,6 +101,21 @@ class Params(Config):
                 f"hardware.processes ({self.hardware.processes}) must be at most "
                 f"{batch // context}, the sequences in a step (train.batch_tokens / model.context)."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _lineage_grows(self) -> Self:
+        train = self.train
+        runs: list[EarlierRun | TrainConfig] = [*train.lineage, train]
+        for before, after in pairwise(runs):
+            is_exact = before.epochs == before.max_epochs == after.epochs == "none"
+            if is_exact and after.tokens < before.tokens + train.batch_tokens:
+                raise ValueError(
+                    f"train.lineage has a run of {before.tokens:,} tokens, and the next would end "
+                    f"at {after.tokens:,}. Raise train.tokens, or set train.lineage to []."
+                )
+        if self.data.mix and any(run.data_tokens for run in train.lineage):
+            raise ValueError("train.lineage is of a run on a single source. Set it to [].")
         return self
 
     @model_validator(mode="after")
@@ -221,6 +238,8 @@ def _explain(key: str, errors: list[ErrorDetails]) -> str:
         if in_mix[2] not in MixSource.model_fields:
             return f"{item}: {_unknown_in_mix(in_mix[2])}"
         key, annotation = f"{item}: {in_mix[2]}", MixSource.model_fields[in_mix[2]].annotation
+    if key == "train.lineage":
+        return f"{key} should be [], or as `lmkiln extend` wrote it: {first['msg']}."
     if first["type"] in ("extra_forbidden", "invalid_key"):
         return unknown_key(key)
     if first["type"] == "list_type":

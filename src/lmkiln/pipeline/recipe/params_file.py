@@ -21,6 +21,15 @@ def load_params(root: Path) -> Params:
     return validate(read_yaml(root / paths.PARAMS), str(paths.PARAMS))
 
 
+def with_values(params: Params, values: Mapping[str, Any]) -> Params:
+    """Return the params with other values for some keys of the form SECTION.KEY."""
+    content = params.model_dump(exclude_unset=True)
+    for key, value in values.items():
+        section, leaf = key.split(".")
+        content.setdefault(section, {})[leaf] = value
+    return validate(content, str(paths.PARAMS))
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """Parse KEY=VALUE. A list of words may be written without its brackets, as A,B."""
     values = {}
@@ -122,8 +131,7 @@ def preset_values(name: str, root: Path, template: Path) -> dict[str, Any]:
             f"The presets are: {', '.join(sorted(found))}."
         )
     validate(read_yaml(found[name]), found[name].name)
-    demo = _flatten(read_yaml(template / paths.PRESETS / "demo.yaml", keep_layout=True))
-    defaults = {key: demo[key] for key in ("data.val_tokens", "train.tokens")}  # spelt as 100K
+    defaults = {"data.val_tokens": "100K", "train.tokens": "1M"}  # as people would spell them
     return recipe_values(Params()) | defaults | _flatten(read_yaml(found[name], keep_layout=True))
 
 

@@ -33,6 +33,8 @@ from lmkiln.pipeline.workspace.paths import recipe_path
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.plugins.trust import trust
 
+TUNED_FOR = ("tokens", "batch_tokens", "optimizer", "epochs", "max_epochs", "lineage")
+
 
 def canonical(section: str, config: Config) -> dict[str, Any]:
     """Dump a section, without the keys that lmkiln 0.1.0 lacked and that are at their default.
@@ -82,6 +84,9 @@ def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[s
     tokenizer = canonical("tokenizer", params.tokenizer.resolved())
     inherited = canonical("tokenizer", TokenizerConfig(source="init").resolved())
     continues = params.model.init != "scratch"
+    # Data that an extension has enlarged keeps the tokenizer that its first part gave.
+    enlarged = [run.data_tokens for run in params.train.lineage if run.data_tokens]
+    enlarged = enlarged if params.tokenizer.source == "train" else []
     recipe = {
         "data": data | ({"mix": _weighted(params.data)} if weights else {}),
         "tokenizer": tokenizer,
@@ -113,11 +118,12 @@ def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[s
         "tokenizer": {
             "tokenizer": inherited if continues else tokenizer,
             "files": files.get("tokenizer", {}),
+            **({"data": {"tokens": enlarged[0]}} if enlarged else {}),
         },
         "tokenize": {"data": params.data.model_dump(include={"tokens"})},
         "tune": {
             "model": model,
-            "train": {key: train[key] for key in ("tokens", "batch_tokens", "optimizer")},
+            "train": {key: train[key] for key in TUNED_FOR if key in train},
             "hardware": hardware,
         },
         "train": {"model": model, "train": train, **({"mix": weights} if weights else {})},

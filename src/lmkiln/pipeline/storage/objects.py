@@ -4,8 +4,9 @@ DVC cannot be asked. It takes a folder's listing as proof of the folder's files,
 succeeds without the objects that the local cache lacks.
 """
 
+import shutil
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from lmkiln.files import md5
@@ -55,3 +56,15 @@ def complete(remote: Remote, cache: Path, entry: Entry, outputs: Collection[str]
             return False
         remote.put(path, object_path(name))
     return True
+
+
+def copy_object(name: str, target: Path, cache: Path, remote: Callable[[], Remote | None]) -> bool:
+    """Copy an object from the cache, or else from any remote. Returns whether it came whole."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if (cached := cache / object_path(name)).exists():
+        shutil.copyfile(cached, target)
+    elif (storage := remote()) and storage.sizes([object_path(name)]) != [None]:
+        storage.get(object_path(name), target)
+    else:
+        return False
+    return _is_sound(target, name)

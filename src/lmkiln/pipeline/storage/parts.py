@@ -16,6 +16,7 @@ from lmkiln.pipeline.recipe.code import code_hashes
 from lmkiln.pipeline.recipe.reading import Recipe
 from lmkiln.pipeline.recipe.shipped import edited_modules
 from lmkiln.pipeline.storage import results
+from lmkiln.pipeline.storage.objects import copy_object
 from lmkiln.pipeline.storage.remote import Remote, Unreachable
 from lmkiln.pipeline.storage.runs import RERUN_VARIABLE
 from lmkiln.pipeline.workspace import lockfile, paths
@@ -24,7 +25,6 @@ from lmkiln.pipeline.workspace.dvc_internals import (
     LISTING,
     cache_folder,
     listed_objects,
-    object_path,
 )
 
 VERSION = 1
@@ -77,26 +77,19 @@ class EarlierParts:
 
     def _copy(self, name: str, target: Path) -> bool:
         """Copy an object from the cache, or else the remote. Returns whether it came whole."""
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if (cached := self._cache / object_path(name)).exists():
-            shutil.copyfile(cached, target)
-        elif self.is_offline or not has_remote(self.root):
+        try:
+            return copy_object(
+                name, target, self._cache, lambda: None if self.is_offline else self._remote
+            )
+        except Unreachable as error:
+            warn(f"Cannot look for prepared sources in shared storage ({error}). Going on.")
+            self.is_offline = True
             return False
-        else:
-            try:
-                if self._remote.sizes([object_path(name)]) == [None]:
-                    return False
-                self._remote.get(object_path(name), target)
-            except Unreachable as error:
-                warn(f"Cannot look for prepared sources in shared storage ({error}). Going on.")
-                self.is_offline = True
-                return False
-        return md5(target) == name.removesuffix(LISTING)
 
     @cached_property
     def _cache(self) -> Path:
         return cache_folder(self.root)
 
     @cached_property
-    def _remote(self) -> Remote:
-        return Remote(self.root)
+    def _remote(self) -> Remote | None:
+        return Remote(self.root) if has_remote(self.root) else None

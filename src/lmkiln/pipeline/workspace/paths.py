@@ -6,6 +6,7 @@ PARAMS = Path("params.yaml")
 GRAPH = Path("dvc.yaml")
 LOCK = Path("dvc.lock")
 PRESETS = Path("presets")
+SCALING = Path("scaling.json")  # the fit of `lmkiln scale`
 
 ARTIFACTS = Path("artifacts")
 RECIPES = ARTIFACTS / "recipe"

@@ -57,7 +57,7 @@ def read_documents(
     spread, first = parts.in_turns(files), []
     for part in spread:
         first.append(part)
-        enough = parts.listed >= 2 * MOST_BYTES_PER_TOKEN * config.val_tokens
+        enough = parts.listed >= 2 * MOST_BYTES_PER_TOKEN * config.held_out_tokens()
         if enough and (len(first) >= FIRST_PARTS or parts.listed >= FIRST_BYTES):
             break
     downloads.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,73 @@
+"""From a finished run to the recipe that takes it further."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lmkiln.console import count, say
+from lmkiln.data.shards.format import stored_lengths
+from lmkiln.errors import LmkilnError
+from lmkiln.pipeline.executor import Executor
+from lmkiln.pipeline.recipe.params import Params
+from lmkiln.pipeline.recipe.params_file import load_params
+from lmkiln.pipeline.workspace import lockfile, paths
+from lmkiln.pipeline.workspace.graph import maker_of
+from lmkiln.training.extension import OPTIMIZER_FILE
+from lmkiln.training.length import LENGTH_KEYS, EarlierRun
+
+
+def extension_values(root: Path, tokens: int) -> dict[str, Any]:
+    """Return the keys of params.yaml that take the present recipe's finished run to `tokens`."""
+    params, executor = load_params(root), Executor(root, may_run=False)
+    try:
+        executor.settle(executor.training)
+    except LmkilnError:
+        raise LmkilnError(
+            "The recipe in params.yaml has no finished run to extend. `lmkiln run` makes one."
+        ) from None
+    executor.may_run = True  # data that is lost can be prepared again
+    for stage in (maker_of(executor.graph, paths.TRAIN_SHARDS), executor.training):
+        executor.advance(stage, wanted=True)
+
+    settings, lengths = (
+        params.train.resolved(params.model),
+        stored_lengths(root / paths.TRAIN_SHARDS),
+    )
+    done = settings.fitted(lengths.values(), params.model.context)
+    _require_sound(json.loads((root / paths.TRAIN / "metrics.json").read_bytes()), done.steps)
+    if tokens < done.tokens + done.batch_tokens:
+        raise LmkilnError(
+            f"The run has had {done.tokens:,} tokens. TOKENS is the new total, and should be at "
+            f"least a step more: for instance {count(2 * done.tokens)}."
+        )
+    run = settings.model_dump(include=LENGTH_KEYS) | _optimizer_state(params, root)
+    values: dict[str, Any] = {"train.tokens": tokens, "train.epochs": "none"}
+    if not params.data.mix and lengths[""] == params.data.tokens and tokens > lengths[""]:
+        shards = lockfile.output_hashes(lockfile.read_lock(root))[str(paths.TRAIN_SHARDS)]
+        run |= {"data_tokens": lengths[""], "shards": shards}
+        values["data.tokens"] = lengths[""] = max(lengths[""], tokens + 1)
+        say(f"data.tokens becomes {count(tokens)}, so that there is unseen text to go on with.")
+    lineage = [*params.train.lineage, EarlierRun(**run)]
+    longer = {"tokens": tokens, "epochs": "none", "lineage": lineage}
+    settings.model_copy(update=longer).fitted(lengths.values(), params.model.context)  # or raises
+    return values | {"train.lineage": [x.model_dump(exclude_defaults=True) for x in lineage]}
+
+
+def _require_sound(metrics: dict[str, Any], steps: int) -> None:
+    if metrics.get("kept_step", steps) < steps:
+        raise LmkilnError(
+            f"The run was at its best before its end, so it cannot go on from there. Its verdict: "
+            f"{metrics['verdict']}"
+        )
+
+
+def _optimizer_state(params: Params, root: Path) -> dict[str, Any]:
+    if (root / paths.MODEL / OPTIMIZER_FILE).exists():
+        return {}
+    why = "The run was stored without its optimizer's state, by an earlier lmkiln or by choice"
+    if params.model.lora_rank:
+        raise LmkilnError(
+            f"{why}, and its adapters are merged. Copy {paths.MODEL}, and name that in model.init."
+        )
+    say(f"{why}. It goes on from its weights, with a new optimizer.")
+    return {"optimizer_state": "reset"}

@@ -1,0 +1,176 @@
+"""Choose a model's size and a run's length, for a time or a depth.
+
+Nothing here touches a device or a clock. It is given the function that times a workload.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lmkiln.console import duration
+from lmkiln.errors import LmkilnError
+from lmkiln.experiments.forecast import training_seconds, validation_tokens
+from lmkiln.experiments.sizes import (
+    HEAD_SIZE,
+    Rule,
+    Size,
+    batch_for,
+    ladder,
+    matmul_parameters,
+    usual_tokens,
+)
+from lmkiln.model.config import Shape
+from lmkiln.pipeline.recipe.params import Params
+from lmkiln.training.epochs import SAFE_EPOCHS
+from lmkiln.training.length import epoch_tokens
+from lmkiln.tuning.search import DoesNotFit
+from lmkiln.tuning.trial import Trial
+from lmkiln.tuning.workload import Workload, workload_of
+
+LAUNCH_SECONDS = 8  # to start the processes, and to store the model
+MOST_TIMINGS = 3
+SPARE_SIZE = 4  # with time to spare, a model may be one that would suit that many times the data
+
+
+@dataclass(frozen=True)
+class Choice:
+    values: dict[str, Any]  # for params.yaml, by dotted key
+    workload: Workload
+    trial: Trial
+    limits: list[str]  # what has held it back, in words
+
+
+@dataclass
+class Sizer:
+    params: Params
+    present: Workload  # of the recipe as it stands
+    lengths: Mapping[str, float]  # each source's tokens
+    time: Callable[[Workload], Trial]  # raises DoesNotFit
+    least_batch: int = 1
+    rule: Rule = usual_tokens
+    _timed: dict[Size, tuple[Workload, Trial]] = field(default_factory=dict)
+
+    @property
+    def most_tokens(self) -> float:
+        limit = self.params.train.max_epochs
+        epoch = epoch_tokens(self.lengths.values(), self.params.model.context)
+        return epoch * (SAFE_EPOCHS if limit == "none" else limit)
+
+    @property
+    def _is_fixed(self) -> bool:
+        return self.params.model.init != "scratch"
+
+    def for_depth(self, layers: int) -> Choice:
+        if self._is_fixed:
+            raise LmkilnError(f"model.init is {self.params.model.init}, which fixes the depth.")
+        size = Size(HEAD_SIZE * layers, layers)
+        workload = self._workload(size, min(self._wanted(size), self.most_tokens))
+        return self._choice(size, workload, self.time(workload), self._wanted(size))
+
+    def for_time(self, seconds: float, flops: float) -> Choice:
+        """Time the likeliest size, and choose again at that speed. `flops` is a first guess."""
+        sizes = (
+            [Size(self.present.shape.width, self.present.shape.layers)]
+            if self._is_fixed
+            else ladder()
+        )
+        too_large = None
+
+        def reach(size: Size) -> float:
+            """Return the tokens that fit in the time, at the nearest timed size's FLOP/s."""
+            if size in self._timed:
+                return self._tokens_within(seconds, *self._timed[size])
+            cost = self._shape(size).flops_per_token
+            if not self._timed:
+                return seconds * flops / cost
+            nearest = min(self._timed, key=lambda other: abs(math.log(other.width / size.width)))
+            return reach(nearest) * self._shape(nearest).flops_per_token / cost
+
+        while True:
+            offered = sizes if len(self._timed) < MOST_TIMINGS else list(self._timed)
+            size = min(offered, key=lambda size: self._misfit(size, reach(size)))
+            if size in self._timed:
+                break
+            workload = self._workload(size, min(reach(size), self.most_tokens))
+            try:
+                self._timed[size] = workload, self.time(workload)
+            except DoesNotFit:
+                too_large, sizes = size, [other for other in sizes if other < size]
+                if not sizes:
+                    raise
+        workload, trial = self._timed[size]
+        if (steps := int(min(reach(size), self.most_tokens) // workload.batch_tokens)) < 1:
+            raise LmkilnError(f"{duration(seconds)} is too short to start a run and validate it.")
+        choice = self._choice(
+            size, workload.model_copy(update={"steps": steps}), trial, reach(size)
+        )
+        if too_large and self._misfit(too_large, reach(too_large)) < self._misfit(
+            size, reach(size)
+        ):
+            choice.limits.append("A larger model would be better, and does not fit in memory.")
+        return choice
+
+    def _misfit(self, size: Size, reach: float) -> float:
+        """Return how far a size's tokens are from those that suit it, as the log of their ratio."""
+        wanted = self._wanted(size)
+        if (
+            reach > self.most_tokens
+        ):  # the data ends first, so the spare time goes to a larger model
+            return abs(math.log(min(reach, SPARE_SIZE * self.most_tokens) / wanted))
+        return abs(math.log(reach / wanted))
+
+    def _tokens_within(self, seconds: float, workload: Workload, trial: Trial) -> float:
+        val_tokens, every = (
+            validation_tokens(self.params, self.lengths),
+            self.params.train.val_every,
+        )
+
+        def total(steps: int) -> float:
+            run = workload.model_copy(update={"steps": steps})
+            return LAUNCH_SECONDS + training_seconds(run, val_tokens, trial, every)
+
+        steps = bisect_right(range(1, 2**40), seconds, key=total)
+        return max(1, steps * workload.batch_tokens)
+
+    def _wanted(self, size: Size) -> float:
+        return self.rule(matmul_parameters(self._shape(size)))
+
+    def _shape(self, size: Size) -> Shape:
+        if self._is_fixed:
+            return self.present.shape
+        return size.of(self.params.model).shape(self.present.shape.vocab_size)
+
+    def _workload(self, size: Size, tokens: float) -> Workload:
+        model, present = self.params.model, self.present
+        if self._is_fixed:  # fine-tuning's rates go with the batch that it has
+            return present.model_copy(update={"steps": max(1, int(tokens // present.batch_tokens))})
+        processes = (
+            1 if self.params.hardware.processes == "auto" else self.params.hardware.processes
+        )
+        batch = max(batch_for(tokens, model.context, self.least_batch), processes * model.context)
+        length = {"tokens": max(batch, int(tokens)), "batch_tokens": batch}
+        train = self.params.train.model_copy(update=length)
+        plugins = {plugin.entry: plugin for plugin in present.plugins}
+        return workload_of(size.of(model), train, present.shape.vocab_size, None, plugins)
+
+    def _choice(self, size: Size, workload: Workload, trial: Trial, wanted: float) -> Choice:
+        train: dict[str, Any] = {"tokens": workload.tokens, "batch_tokens": workload.batch_tokens}
+        values = {} if self._is_fixed else {f"model.{key}": x for key, x in size.keys.items()}
+        if not self._is_fixed:
+            automatic = self.params.train.model_copy(
+                update=train | {"lr": "auto", "adam_lr": "auto"}
+            )
+            rates = automatic.resolved(size.of(self.params.model))
+            train |= {"lr": rates.lr, "adam_lr": rates.adam_lr}
+        train |= {"epochs": "none", "lineage": []}
+        limits = []
+        if wanted > self.most_tokens:
+            is_cut = any(x.tokens == self.lengths[n] for n, x in self.params.data.sources.items())
+            more = "Raise data.tokens" if is_cut else "Add text"
+            limits.append(
+                f"The data limits the run. {more}, or else raise train.max_epochs and set "
+                "model.dropout=0.1."
+            )
+        return Choice(values | {f"train.{k}": x for k, x in train.items()}, workload, trial, limits)

@@ -1,0 +1,46 @@
+"""A job's data: the order that it is trained in, and the streams that it is validated on."""
+
+from pathlib import Path
+
+from lmkiln.data.parts import naming_source
+from lmkiln.data.shards.format import (
+    TokenStream,
+    open_stream,
+    open_streams,
+    stored_lengths,
+    validated_on,
+)
+from lmkiln.data.shards.mixture import MixtureOrder
+from lmkiln.data.shards.order import DataOrder
+from lmkiln.errors import LmkilnError
+from lmkiln.training.config import TrainSettings
+from lmkiln.training.job import Job
+
+
+def fitted_settings(job: Job) -> TrainSettings:
+    """Return the job's settings with the length that its data gives it."""
+    return job.train.fitted(stored_lengths(Path(job.train_shards)).values(), job.model.context)
+
+
+def data_order(job: Job, settings: TrainSettings, tokenizer_hash: str) -> MixtureOrder:
+    """Return the order of the training data. A single source is a mixture of one, named ""."""
+    context, orders = job.model.context, {}
+    weights, sequences = job.mix or {"": (1.0, 1.0)}, settings.batch_tokens // context
+    rules = (context, sequences, settings.seed, settings.shift_windows)
+    for name in weights:
+        with naming_source(name):
+            stream = open_stream(Path(job.train_shards, name), tokenizer_hash, scattered=True)
+            earlier = None
+            for run in settings.lineage:
+                if run.data_tokens:
+                    order = DataOrder(stream.head(run.data_tokens), *rules, earlier)
+                    earlier = order, run.tokens // context
+            orders[name] = DataOrder(stream, *rules, earlier)
+    return MixtureOrder(orders, weights, sequences, settings.decay_step, settings.decays[:-1])
+
+
+def validation_streams(job: Job, tokenizer_hash: str) -> list[TokenStream]:
+    streams = open_streams(Path(job.val_shards), tokenizer_hash)
+    if min(map(len, streams.values())) < 2:
+        raise LmkilnError("There is nothing to validate on. Raise data.val_tokens.")
+    return [streams[name] for name in validated_on(streams)]

@@ -1,0 +1,51 @@
+"""How often a run passes over its data, and what to warn of before it starts."""
+
+from collections.abc import Mapping
+
+from lmkiln.console import count
+from lmkiln.data.shards.mixture import Weights, sequences_drawn
+from lmkiln.model.config import ModelConfig
+from lmkiln.training.config import TrainSettings
+from lmkiln.training.length import epoch_tokens
+
+SAFE_EPOCHS = 4  # up to here, repeated text is about as good as new text
+DROPOUT_FACTOR = 4  # that many times more are safe with dropout
+
+
+def source_draws(settings: TrainSettings, context: int, mix: Weights) -> dict[str, int]:
+    """Return the tokens that a run takes from each source. A single source is named ""."""
+    total, late = settings.steps, sum(map(len, settings.decays))
+    size = settings.batch_tokens // context
+    drawn = sequences_drawn(total * size, mix or {"": (1.0, 1.0)}, (total - late) * size)
+    return {name: n * context for name, n in drawn.items()}
+
+
+def source_epochs(
+    settings: TrainSettings, lengths: Mapping[str, float], context: int, mix: Weights
+) -> dict[str, float]:
+    """Return the passes over each source, given its tokens."""
+    drawn = source_draws(settings.fitted(lengths.values(), context), context, mix)
+    return {name: n / epoch_tokens([lengths[name]], context) for name, n in drawn.items()}
+
+
+def length_notes(
+    settings: TrainSettings, lengths: Mapping[str, float], model: ModelConfig, mix: Weights
+) -> list[str]:
+    """Say if `max_epochs` shortens the run, and which text it is likely to memorise."""
+    notes, epoch = [], epoch_tokens(lengths.values(), model.context)
+    unlimited = settings.model_copy(update={"max_epochs": "none"})
+    asked, taken = (x.fitted(lengths.values(), model.context).tokens for x in (unlimited, settings))
+    if taken < asked:
+        notes.append(
+            f"train.max_epochs ({settings.max_epochs:g}) shortens the run and its schedule from "
+            f"{count(asked)} tokens, which is {asked / epoch:.1f} epochs, to {count(taken)}."
+        )
+    safe = SAFE_EPOCHS * (DROPOUT_FACTOR if model.dropout else 1)
+    for name, epochs in source_epochs(settings, lengths, model.context, mix).items():
+        if round(epochs) > safe:
+            remedy = f"Lower data.mix.{name}.weight." if name else f"Set train.max_epochs={safe}."
+            notes.append(
+                f"The run takes {epochs:.1f} epochs of {name or 'its data'}, and is likely to "
+                f"memorise it. {remedy}"
+            )
+    return notes

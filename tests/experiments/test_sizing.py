@@ -1,0 +1,102 @@
+"""`lmkiln size`: its choices on machines that are described, and once on this one."""
+
+import re
+
+import pytest
+
+from lmkiln.cli.main import main
+from lmkiln.experiments.forecast import training_seconds
+from lmkiln.experiments.sizes import batch_for, usual_tokens
+from lmkiln.experiments.sizing import LAUNCH_SECONDS, Sizer
+from lmkiln.hardware.plan import Plan
+from lmkiln.pipeline.recipe.params import Params
+from lmkiln.pipeline.recipe.params_file import load_params, with_values
+from lmkiln.pipeline.setup import create_workspace
+from lmkiln.tuning.search import DoesNotFit
+from lmkiln.tuning.trial import Trial
+from lmkiln.tuning.workload import workload_of
+from tests.helpers import Workspace
+
+PARAMS = Params(model={"arch": "lfm2"}, train={"max_epochs": 4})
+
+
+def sizer(flops, data=1e12, widest=10**6):
+    def time(workload):
+        if workload.shape.width > widest:
+            raise DoesNotFit("too large")
+        speed = flops / workload.shape.flops_per_token
+        plan = Plan(micro_batch=8, attention="flash")
+        return Trial(
+            plan=plan, verdict="chosen", tokens_per_second=speed, val_tokens_per_second=3 * speed
+        )
+
+    return Sizer(PARAMS, workload_of(PARAMS.model, PARAMS.train, 4096), {"": data}, time)
+
+
+@pytest.mark.parametrize(
+    ("flops", "seconds"), [(4e10, 60), (4e10, 600), (1e14, 7200), (3e15, 86400)]
+)
+def test_the_run_fills_the_time_whatever_the_first_guess(flops, seconds):
+    first, *others = (sizer(flops).for_time(seconds, guess * flops) for guess in (1, 0.1, 10))
+    assert all(other.workload.shape == first.workload.shape for other in others)
+    taken = LAUNCH_SECONDS + training_seconds(first.workload, 100_000, first.trial)
+    assert 0.98 * seconds < taken <= seconds and not first.limits
+    train = with_values(PARAMS, first.values).train
+    assert train.tokens == first.workload.tokens and "auto" not in (train.lr, train.adam_lr)
+
+
+def test_the_large_end_follows_the_published_rules():
+    assert usual_tokens(110e6) == pytest.approx(1.32e9) and usual_tokens(1e9) == pytest.approx(12e9)
+    assert [batch_for(tokens, 2048) for tokens in (1.32e9, 8e9)] == [2**19, 2**20]
+    values = sizer(1e14).for_depth(12).values
+    assert (values["model.width"], values["model.heads"]) == (768, 12)
+
+
+def test_it_respects_the_data_and_the_memory():
+    free = sizer(1e14).for_time(7200, 1e14)
+    little = sizer(1e14, data=1e6).for_time(7200, 1e14)
+    assert 3.9e6 < little.workload.tokens <= 4e6 and "The data limits" in little.limits[0]
+    assert little.workload.shape.width <= 256 < free.workload.shape.width
+    tight = sizer(1e14, widest=256).for_time(7200, 1e14)
+    assert tight.workload.shape.width == 256 and "does not fit in memory" in tight.limits[0]
+    assert tight.workload.tokens > free.workload.tokens
+    with pytest.raises(DoesNotFit):
+        sizer(1e14, widest=8).for_time(7200, 1e14)
+
+
+def test_the_command_shows_its_choice_and_writes_it_unless_told_not_to(
+    tmp_path, monkeypatch, capsys
+):
+    create_workspace(root := tmp_path / "w", "fineweb-124m")
+    monkeypatch.chdir(root)
+    before = (root / "params.yaml").read_text()
+    assert main(["size", "--time", "1h30m", "--for", "4090", "--dry-run"]) == 0
+    shown = capsys.readouterr().out
+    assert (root / "params.yaml").read_text() == before and "A prediction for 1 x RTX 4090" in shown
+    assert main(["size", "--cost", "3", "--price", "2", "--for", "4090"]) == 0
+    params = load_params(root)
+    assert re.search(rf"train.tokens +{params.train.tokens} +was 2500000000", shown)
+    assert params.model.width == 64 * params.model.layers < 768
+    assert main(["size", "--layers", "20", "--for", "h100", "--gpus", "8"]) == 0
+    assert load_params(root).model.width == 1280
+
+    capsys.readouterr()
+    for flags, said in (
+        ("--time 2", "should have a unit"),
+        ("--time 5s --for t4", "too short"),
+        ("--cost 20", "with a --price"),
+        ("--layers 0", "from 1 to 64"),
+        ("--layers 64 --for t4", "does not fit"),
+    ):
+        assert main(["size", *flags.split()]) == 2 and said in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_run_takes_the_plan_that_sizing_measured(tmp_path):
+    workspace = Workspace.create(tmp_path / "w", "data.tokens=20K")
+    assert "Measured on this machine" in workspace.lmkiln("size", "--time", "20s")
+    assert "Using the trials in .lmkiln/planned.json" in workspace.lmkiln("run", "train")
+    assert (
+        workspace.read("train/metrics.json")["tokens"] == load_params(workspace.root).train.tokens
+    )
