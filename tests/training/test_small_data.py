@@ -19,7 +19,7 @@ from lmkiln.model.store import load_model
 from lmkiln.pipeline.jobs import training_job
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.epochs import length_notes
-from lmkiln.training.history import best_step, validation_curve
+from lmkiln.training.history import best_step, lost_patience, validation_curve
 from lmkiln.training.loop import train
 from lmkiln.training.validation import subset_stride, validation_interval
 from tests.helpers import read_log
@@ -91,6 +91,11 @@ def test_patience_ends_a_run_at_the_same_step_when_it_is_resumed(on_speeches):
     for _ in range(2):  # the second time, as after a kill between the last save and the outputs
         train(job, CPU)
         assert outcome(stopped) == outcome(straight)
+
+
+def test_patience_outlasts_the_rise_that_an_extension_starts_with():
+    curve = {100: 5.0, 110: 5.1, 120: 5.08, 130: 5.05}
+    assert not lost_patience(curve, 2) and lost_patience(curve | {140: 5.06, 150: 5.05}, 2)
 
 
 def test_max_epochs_shortens_the_schedule_too(on_speeches):

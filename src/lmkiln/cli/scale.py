@@ -89,7 +89,9 @@ def _ladder(root: Path, changes: Mapping[str, Any]) -> Ladder:
 
     @cache
     def shape_of(size: Size) -> Shape:
-        return workload_of(size.of(params.model), params.train, vocab_size, None, plugins).shape
+        changed = {key: value for key, value in params.model if f"model.{key}" in changes}
+        model = size.of(params.model).model_copy(update=changed)
+        return workload_of(model, params.train, vocab_size, None, plugins).shape
 
     return Ladder(params, changes, shape_of, source_tokens(params, vocab_size, root))
 

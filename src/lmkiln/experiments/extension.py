@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lmkiln.console import count, say
+from lmkiln.console import count, say, warn
 from lmkiln.data.shards.format import stored_lengths
 from lmkiln.errors import LmkilnError
 from lmkiln.pipeline.executor import Executor
@@ -47,6 +47,8 @@ def extension_values(root: Path, tokens: int) -> dict[str, Any]:
         run |= {"data_tokens": lengths[""], "shards": shards}
         values["data.tokens"] = lengths[""] = max(lengths[""], tokens + 1)
         say(f"data.tokens becomes {count(tokens)}, so that there is unseen text to go on with.")
+    if tokens > (held := sum(lengths.values())):
+        warn(f"The data has {count(held)} tokens, so the run will pass over some of them again.")
     lineage = [*params.train.lineage, EarlierRun(**run)]
     longer = {"tokens": tokens, "epochs": "none", "lineage": lineage}
     settings.model_copy(update=longer).fitted(lengths.values(), params.model.context)  # or raises

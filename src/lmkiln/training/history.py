@@ -38,11 +38,14 @@ def best_step(curve: Mapping[int, float]) -> int:
 
 
 def lost_patience(curve: Mapping[int, float], patience: int | Off) -> bool:
-    """Return whether that many validations have passed since the best."""
-    if patience == "none" or not curve:
+    """Return whether that many validations have passed since the best.
+
+    The starting weights do not count: from trained ones, the loss rises while the rates are high.
+    """
+    if patience == "none" or not (later := dict(list(curve.items())[1:])):
         return False
-    best = best_step(curve)
-    return sum(step > best for step in curve) >= patience
+    best = best_step(later)
+    return sum(step > best for step in later) >= patience
 
 
 def finite(value: float) -> float | None:

@@ -18,7 +18,7 @@ from lmkiln.training.data import validation_streams
 from lmkiln.training.extension import final_state, write_final_state
 from lmkiln.training.history import LogRow, best_step, validation_curve
 from lmkiln.training.job import Job
-from lmkiln.training.length import epoch_tokens, steps_of
+from lmkiln.training.length import epoch_tokens
 from lmkiln.training.resume import Checkpoints
 from lmkiln.training.state import gather, scatter
 from lmkiln.training.step import Trainer, model_state
@@ -112,8 +112,7 @@ def _outcome(
     train = list(open_streams(Path(job.train_shards), tokenizer.hash).values())
     val = validation_streams(job, tokenizer.hash)
     epoch = epoch_tokens(map(len, train), job.model.context)
-    asked, limit = job.train, job.train.max_epochs
-    unlimited = steps_of(asked.tokens, asked.epochs, "none", asked.batch_tokens, epoch)
+    limit, one_more = job.train.max_epochs, settings.tokens + settings.batch_tokens
     usual = TrainConfig(batch_tokens=settings.batch_tokens, optimizer=settings.optimizer)
     weights, roles = model.trained_weights(), model.roles()
     matrices = (x.detach() for name, x in weights.items() if roles[name].kind in ("matrix", "head"))
@@ -127,7 +126,7 @@ def _outcome(
         settings=settings,
         usual=usual.resolved(job.model),
         epoch=epoch,
-        max_epochs=limit if limit != "none" and settings.steps < unlimited else None,
+        max_epochs=limit if limit != "none" and one_more > limit * epoch else None,
     )
 
 

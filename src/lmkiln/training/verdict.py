@@ -48,7 +48,7 @@ class Outcome:
     settings: TrainSettings  # fitted to the data
     usual: TrainSettings  # with every rate at `auto`
     epoch: int  # the tokens in one pass over the data
-    max_epochs: float | None = None  # if that shortened the run
+    max_epochs: float | None = None  # if the run has reached that limit
 
 
 def verdict(run: Outcome) -> str:
@@ -72,11 +72,11 @@ def verdict(run: Outcome) -> str:
             f"no better than token frequencies: the validation loss is {run.val_loss:.2f}, and "
             f"they give {run.unigram_loss:.2f}.{kept} {too_high or too_low or _longer(run, 10)}"
         )
-    if last < run.settings.steps or run.curve[last] >= _midway(run):
+    if run.kept_step < run.settings.steps or run.curve[last] >= _midway(run):
         ended = f", so train.patience ended it at step {last:,}" * (last < run.settings.steps)
         advice = too_high or too_low or _shorter(run, best)
         return f"stopped improving at step {best:,}{ended}.{kept} {advice}"
-    return f"{IMPROVING} at its end.{kept} {too_high or too_low or _longer(run, 2)}"
+    return f"{IMPROVING} at its end. {too_high or too_low or _longer(run, 2)}"
 
 
 def _training_loss(run: Outcome, step: int) -> float:
