@@ -62,7 +62,7 @@ def measure(
     return trial.but(error=verify(workload, plan, rank, load_file(reference)))
 
 
-def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float) -> Trial:
+def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float = TIMING_SECONDS) -> Trial:
     """Time a step from two micro-batches and its fixed part, since it may hold hundreds."""
     shape, sequences = workload.shape, workload.busiest_rank(plan.processes)
     model, plugin = build_model(shape, seed=0), workload.optimizer_plugin
