@@ -9,7 +9,7 @@ import pytest
 from lmkiln.cli.main import main
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.scaling import Ladder
-from lmkiln.experiments.scaling_law import by_budget, fit, store_fit, stored_rule
+from lmkiln.experiments.scaling_law import by_budget, fit, store_fit, stored_fit
 from lmkiln.experiments.scaling_page import summarise, write_page
 from lmkiln.experiments.sizes import Size, matmul_parameters, usual_tokens
 from lmkiln.experiments.sizes import ladder as sizes
@@ -79,13 +79,18 @@ def test_two_recipes_show_whether_a_gain_lasts(gain, said, found, tmp_path):
 
 
 def test_sizing_takes_the_fit_only_for_the_recipe_that_it_is_of(found, tmp_path, capsys):
-    assert stored_rule(PARAMS, tmp_path) is None
+    assert stored_fit(PARAMS, tmp_path) is None
     store_fit(found, PARAMS, tmp_path)
-    rule, best = stored_rule(with_values(PARAMS, {"model.layers": 9}), tmp_path), found.law.at(1e17)
+    (rule, loss), best = (
+        stored_fit(with_values(PARAMS, {"model.layers": 9}), tmp_path),
+        found.law.at(1e17),
+    )
     assert rule(best.parameters) == pytest.approx(best.tokens)
+    assert loss(best.parameters, 1e17) == best.loss < loss(2 * best.parameters, 1e17) - 0.01
+    assert np.isnan(loss(best.parameters, 1e20))
     assert best.tokens > 1.5 * usual_tokens(best.parameters)
     assert rule(4e9) / rule(1e9) == pytest.approx(4)  # far beyond it, the usual slope
-    assert stored_rule(with_values(PARAMS, {"model.arch": "gpt2"}), tmp_path) is None
+    assert stored_fit(with_values(PARAMS, {"model.arch": "gpt2"}), tmp_path) is None
     assert "is not used" in capsys.readouterr().out
 
 

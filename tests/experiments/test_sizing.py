@@ -1,5 +1,6 @@
 """`lmkiln size`: its choices on machines that are described, and once on this one."""
 
+import math
 import re
 
 import pytest
@@ -20,11 +21,11 @@ from tests.helpers import Workspace
 PARAMS = Params(model={"arch": "lfm2"}, train={"max_epochs": 4})
 
 
-def sizer(flops, data=1e12, widest=10**6):
+def sizer(flops, data=1e12, widest=10**6, gain=0):
     def time(workload):
         if workload.shape.width > widest:
             raise DoesNotFit("too large")
-        speed = flops / workload.shape.flops_per_token
+        speed = flops * (workload.shape.width / 64) ** gain / workload.shape.flops_per_token
         plan = Plan(micro_batch=8, attention="flash")
         return Trial(
             plan=plan, verdict="chosen", tokens_per_second=speed, val_tokens_per_second=3 * speed
@@ -43,6 +44,18 @@ def test_the_run_fills_the_time_whatever_the_first_guess(flops, seconds):
     assert 0.98 * seconds < taken <= seconds and not first.limits
     train = with_values(PARAMS, first.values).train
     assert train.tokens == first.workload.tokens and "auto" not in (train.lr, train.adam_lr)
+
+
+def test_a_fit_by_flops_gives_way_to_a_wider_model_that_uses_the_machine_better():
+    def width(gain):
+        fitted = sizer(4e10, gain=gain)
+        fitted.rule = lambda parameters: 6 * parameters
+        fitted.loss = lambda n, flops: (
+            20 * flops**-0.05 + 0.1 * math.log(n / (flops / 39) ** 0.5) ** 2
+        )
+        return fitted.for_time(140, 4e10).workload.shape.width
+
+    assert (width(gain=0), width(gain=0.7)) == (64, 128)
 
 
 def test_the_large_end_follows_the_published_rules():

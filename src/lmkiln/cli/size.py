@@ -9,7 +9,7 @@ from lmkiln.console import say, table
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments import forecast
 from lmkiln.experiments.data_size import source_tokens
-from lmkiln.experiments.scaling_law import stored_rule
+from lmkiln.experiments.scaling_law import stored_fit
 from lmkiln.experiments.sizes import MOST_LAYERS, usual_tokens
 from lmkiln.experiments.sizing import Sizer
 from lmkiln.hardware.probe import probe
@@ -60,8 +60,8 @@ def size(
         flops = gpus * known.half_flops[0]
     else:
         flops = USUAL_SHARE * probe().matmul_ceiling(device, options.precision[0], devices)
-    rule = stored_rule(params, root) or usual_tokens
-    sizer = Sizer(params, present, lengths, timed, devices * START_TOKENS[device], rule)
+    rule, loss = stored_fit(params, root) or (usual_tokens, None)
+    sizer = Sizer(params, present, lengths, timed, devices * START_TOKENS[device], rule, loss)
     choice = sizer.for_depth(layers) if layers else sizer.for_time(seconds, flops)
 
     sized, before = with_values(params, choice.values), params.model_dump()

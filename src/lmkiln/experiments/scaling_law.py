@@ -5,6 +5,7 @@ points are the frontier. Error bars come from refitting with noise added to ever
 """
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lmkiln.console import say, warn
-from lmkiln.experiments.sizes import Rule, usual_tokens
+from lmkiln.experiments.sizes import Loss, Rule, usual_tokens
 from lmkiln.files import digest, read_versioned, write_versioned
 from lmkiln.pipeline.recipe.params import Params
 from lmkiln.pipeline.workspace import paths
@@ -156,8 +157,8 @@ def store_fit(found: Fit, params: Params, root: Path) -> None:
     write_versioned(root / paths.SCALING, VERSION, content)
 
 
-def stored_rule(params: Params, root: Path) -> Rule | None:
-    """Return the tokens that suit each size by the workspace's fit, if it has one that applies."""
+def stored_fit(params: Params, root: Path) -> tuple[Rule, Loss] | None:
+    """Return the tokens that suit each size, and the loss of any, if a stored fit applies."""
     if not (root / paths.SCALING).exists():
         return None
     stored = read_versioned(root / paths.SCALING, VERSION)
@@ -177,4 +178,13 @@ def stored_rule(params: Params, root: Path) -> Rule | None:
         fitted = law.at(math.exp((math.log(near) - start) / slope)).tokens
         return fitted * usual_tokens(parameters) / usual_tokens(near)
 
-    return tokens
+    groups = by_budget([Trained(**run) for run in stored["runs"]]).values()
+    curvature = max(0.0, statistics.fmean(parabola(runs).deriv(2)(0) / 2 for runs in groups))
+
+    def loss(parameters: float, flops: float) -> float:
+        if not min(budgets) <= flops <= TRUSTED_REACH * max(budgets):
+            return math.nan
+        best = law.at(flops)
+        return best.loss + curvature * math.log(parameters / best.parameters) ** 2
+
+    return tokens, loss

@@ -26,6 +26,7 @@ LARGE_BATCH, LARGE_RUN, LARGE_EXPONENT = 2**19, 1.32e9, 0.383
 LEAST_STEPS = 100  # a shorter run takes a smaller batch
 
 Rule = Callable[[float], float]  # from parameters to the tokens at which that size is the best
+Loss = Callable[[float, float], float]  # from parameters and FLOPs to the loss, or NaN if unknown
 
 
 @dataclass(frozen=True, order=True)

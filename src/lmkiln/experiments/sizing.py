@@ -14,6 +14,7 @@ from lmkiln.errors import LmkilnError
 from lmkiln.experiments.forecast import training_seconds, validation_tokens
 from lmkiln.experiments.sizes import (
     HEAD_SIZE,
+    Loss,
     Rule,
     Size,
     batch_for,
@@ -50,6 +51,7 @@ class Sizer:
     time: Callable[[Workload], Trial]  # raises DoesNotFit
     least_batch: int = 1
     rule: Rule = usual_tokens
+    loss: Loss | None = None  # of a fit by FLOPs, which `rule` then is too
     _timed: dict[Size, tuple[Workload, Trial]] = field(default_factory=dict)
 
     @property
@@ -100,6 +102,7 @@ class Sizer:
                 too_large, sizes = size, [other for other in sizes if other < size]
                 if not sizes:
                     raise
+        size = self._larger_if_better(size, sizes, reach)
         workload, trial = self._timed[size]
         if (steps := int(min(reach(size), self.most_tokens) // workload.batch_tokens)) < 1:
             raise LmkilnError(f"{duration(seconds)} is too short to start a run and validate it.")
@@ -111,6 +114,30 @@ class Sizer:
         ):
             choice.limits.append("A larger model would be better, and does not fit in memory.")
         return choice
+
+    def _larger_if_better(
+        self, size: Size, sizes: list[Size], reach: Callable[[Size], float]
+    ) -> Size:
+        """Go up from the best size for the FLOPs, while a wider model's higher FLOP/s repay it."""
+
+        def loss(size: Size) -> float:
+            shape, tokens = self._shape(size), min(reach(size), self.most_tokens)
+            flops = tokens * shape.flops_per_token
+            return self.loss(matmul_parameters(shape), flops) if self.loss else math.nan
+
+        for larger in [other for other in sizes if other > size][:MOST_TIMINGS]:
+            if math.isnan(loss(size)) or reach(size) > self.most_tokens:
+                break
+            if larger not in self._timed:
+                workload = self._workload(larger, reach(larger))
+                try:
+                    self._timed[larger] = workload, self.time(workload)
+                except DoesNotFit:
+                    break
+            if not loss(larger) < loss(size):
+                break
+            size = larger
+        return size
 
     def _misfit(self, size: Size, reach: float) -> float:
         """Return how far a size's tokens are from those that suit it, as the log of their ratio."""
