@@ -75,7 +75,8 @@ class Workspace:
         create_workspace(root, "demo")
         workspace = cls(root, **variables)
         pinned = "hardware.matmul=default"  # or each probe would choose
-        workspace.set(*TINY, *FIRST_DATA, pinned, *assignments)
+        unlimited = "train.max_epochs=none"  # runs that are to be interrupted must last
+        workspace.set(*TINY, *FIRST_DATA, pinned, unlimited, *assignments)
         return workspace
 
     def set(self, *assignments):

@@ -17,7 +17,7 @@ def test_doctor_and_plan_measure_without_downloading(tmp_path):
     workspace = Workspace.create(tmp_path / "w", "data.tokens=1000", "train.tokens=5120")
     assert "This machine can train." in workspace.lmkiln("doctor")
     output = workspace.lmkiln("plan", "--price", "2")
-    assert "Measured on this machine" in output and re.search(r"epochs +5\.12", output)
+    assert "Measured on this machine" in output and re.search(r"epochs +5\.16", output)
     assert not (workspace.root / "artifacts").exists()
     assert "trying" in output and "trying" not in workspace.lmkiln("run", "tune")
 

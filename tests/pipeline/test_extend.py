@@ -51,7 +51,7 @@ def test_another_machine_extends_from_shared_storage_twice(tmp_path):
     lineage = [x.model_dump() for x in load_params(other.root).train.lineage]
     workspace.set(
         "train.tokens=20480",
-        f"train.lineage={[*lineage, {'tokens': 10240, 'max_epochs': 4}]}".replace("None", "null"),
+        f"train.lineage={[*lineage, {'tokens': 10240}]}".replace("None", "null"),
     )
     workspace.dvc("repro", "train")
     assert workspace.read("train/metrics.json")["resumed_from_step"] == 40
