@@ -26,6 +26,14 @@ stages:
     outs:
       - artifacts/tasks.json
 
+  conversations:
+    desc: Read the conversations of chat.source, and hold some out
+    cmd: exec python -m stages.conversations
+    deps:
+      - artifacts/recipe/conversations.json
+    outs:
+      - artifacts/conversations
+
   download:
     desc: Fetch the text, and split it into training and validation documents
     cmd: exec python -m stages.download
@@ -116,6 +124,16 @@ stages:
     metrics:
       - artifacts/train/metrics.json
 
+  chat:
+    desc: Tune the model on the conversations, if there are any
+    cmd: exec python -m stages.chat
+    deps:
+      - artifacts/recipe/chat.json
+      - artifacts/conversations
+      - artifacts/model
+    outs:
+      - artifacts/chat
+
   evaluate:
     desc: Score the model
     cmd: exec python -m stages.evaluate
@@ -123,6 +141,7 @@ stages:
       - artifacts/recipe/evaluate.json
       - artifacts/tasks.json
       - artifacts/model
+      - artifacts/chat
       - artifacts/shards/val
     metrics:
       - artifacts/eval/metrics.json
@@ -133,6 +152,7 @@ stages:
     deps:
       - artifacts/recipe/sample.json
       - artifacts/model
+      - artifacts/chat
     outs:
       - artifacts/samples.json
 
@@ -142,6 +162,7 @@ stages:
     deps:
       - artifacts/recipe/export.json
       - artifacts/model
+      - artifacts/chat
     outs:
       - artifacts/export
 
@@ -152,6 +173,7 @@ stages:
       - artifacts/recipe/report.json
       - artifacts/description.json
       - artifacts/model
+      - artifacts/chat
       - artifacts/train/log.jsonl
       - artifacts/train/plans.json
       - artifacts/train/metrics.json
@@ -159,6 +181,9 @@ stages:
       - artifacts/samples.json
     outs:
       - artifacts/report.html
+
+metrics:
+  - artifacts/chat/metrics.json
 
 plots:
   - artifacts/train/loss.csv: {x: step, y: loss, title: Training loss}

@@ -27,10 +27,13 @@ tokenizer:
   source: train           # train | gpt2 | hf:ORG/NAME | init | a .tiktoken, .json or .model file
   vocab_size: 4096        # read only when the tokenizer is trained
   train_pattern: deepseek_v3  # how it then splits text: deepseek_v3, which suits any script | gpt2
+  kind: bytes             # of a trained one: bytes | sentencepiece, which llama2.c needs
+  chat_tokens: true       # a trained one reserves ChatML's two tokens
   pattern: gpt2           # how a .tiktoken file splits text: either of those, or a regular expression
 
 model:
-  arch: lfm2              # lfm2 | speedrun2 | modern | speedrun | gpt2 | llama | FILE.py:NAME
+  arch: lfm2              # lfm2 | speedrun2 | modern | speedrun | gpt2 | llama | qwen2 | qwen3
+                          # | FILE.py:NAME
   init: scratch           # the starting weights: scratch | hf:ORG/NAME | a model folder
   lora_rank: 0            # above 0, only adapters of this rank are trained; it needs init
   layers: 4               # transformer blocks
@@ -45,6 +48,7 @@ model:
 
 train:
   tokens: 1M              # length of the run; past the data's end, it takes more epochs
+                          # With 0, model.init is taken as it stands
   epochs: none            # passes over the data, in place of tokens
   max_epochs: 4           # shortens a run, and its schedule, that would take more; or none
   lineage: []             # the finished runs that this one goes on from; `lmkiln extend` writes it
@@ -69,8 +73,25 @@ train:
   patience: none          # stop after this many validations with no improvement
   seed: 0                 # of the starting weights and the data order
 
+chat:
+  source: none            # conversations to tune the model on: none | demo | hf:ORG/NAME | a path
+  subset: auto            # of a hub data set
+  split: train            # likewise
+  revision: main          # likewise
+  limit: all              # conversations to take, from the source's start
+  held_out: auto          # of those, for validation; auto is a tenth, at most 500
+  epochs: 2               # passes over the rest
+  batch_tokens: auto      # in one step; auto aims for 200 steps, with at most 65,536
+  optimizer: auto         # muon | adamw; auto is muon for a model trained here without adapters
+  lr: auto                # peak rate; auto depends on the optimizer, the model and adapters
+  lora_rank: 0            # above 0, adapters of this rank are trained in place of the matrices
+  keep: best              # the weights of the best validation | the last
+  seed: 0                 # of the order, and of the adapters
+
 eval:
-  tasks: []               # hellaswag | lambada | arc_easy | piqa | NAME=FILE
+  tasks: []               # hellaswag | lambada | arc_easy | piqa | core | NAME=FILE
+  shots: 0                # solved examples before each item
+  scoring: harness        # the conventions: lm-evaluation-harness's | core
   limit: all              # items of each task
 
 sample:
@@ -79,12 +100,15 @@ sample:
   top_k: 50               # draw among this many; 0 is all
   top_p: 1.0              # and among the fewest that make up this share
   seed: 0                 # of the draws
+  questions: []           # for a chat model; with none, it answers three that were held out
   prompts:                # each is continued once
   - The state of our Union is
   - We must
 
 export:
-  formats: [hf]           # hf | gguf (not modern) | mlx (lfm2 and modern); the speedruns have none
+  formats: [hf]           # hf | gguf (not modern) | mlx (lfm2 and modern) | llama2c (llama); the
+                          # speedruns have none
+  quantize: none          # f16 | q8_0 | q4_0; the last two are for gguf
 
 custom: {}                # any keys, for your own model, optimizer, data source and stages
 

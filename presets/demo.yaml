@@ -6,6 +6,7 @@ data:
   dedup: exact
 tokenizer:
   train_pattern: deepseek_v3
+  chat_tokens: true
 model:
   arch: lfm2
 train:

@@ -8,6 +8,7 @@ data:
 tokenizer:
   vocab_size: 6144
   train_pattern: deepseek_v3
+  chat_tokens: true
 model:
   arch: lfm2
   layers: 6

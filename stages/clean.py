@@ -1,6 +1,6 @@
 """Filter, decontaminate and deduplicate the text."""
 
-from lmkiln.stage import EarlierParts, Recipe, clean, cores, load_task, paths, run_stage
+from lmkiln.stage import EarlierParts, Recipe, clean, cores, load_tasks, paths, run_stage
 
 
 def main() -> None:
@@ -8,7 +8,7 @@ def main() -> None:
     data = recipe.section("data")
     # Loaded here: as a dependency, any change of tasks would repeat the deduplication.
     sources = recipe.section("eval").sources if data.decontaminate else {}
-    tasks = {name: load_task(name, x, home, home / paths.DOWNLOADS) for name, x in sources.items()}
+    tasks = load_tasks(sources, home, home / paths.DOWNLOADS)
     clean(data, paths.TEXT, paths.CLEANING, tasks, recipe.plugins(), cores(), EarlierParts(recipe))
 
 

@@ -1,4 +1,4 @@
-"""Write the model in other runtimes' formats."""
+"""Write the model, or the chat model if there is one, in other runtimes' formats."""
 
 from lmkiln.stage import Recipe, export, paths, run_stage, trained_tokens
 
@@ -11,7 +11,12 @@ def main() -> None:
         f"Trained with lmkiln from {settings['model']['init']}, on "
         f"{tokens:,} tokens of {settings['data']['source']}."
     )
-    export(recipe.section("export"), paths.MODEL, history, paths.EXPORT)
+    model = paths.MODEL
+    if "chat" in settings:
+        history = history if tokens else f"Made with lmkiln from {settings['model']['init']}."
+        history += f" Tuned on the conversations of {settings['chat']['source']}."
+        model = paths.CHAT_MODEL
+    export(recipe.section("export"), model, history, paths.EXPORT)
 
 
 if __name__ == "__main__":

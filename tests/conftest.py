@@ -90,6 +90,17 @@ def tokenizer():
 
 
 @pytest.fixture(scope="session")
+def pieces():
+    """A small SentencePiece tokenizer, as lmkiln trains one."""
+    from itertools import islice
+
+    from lmkiln.data.corpus.demo import demo_documents
+    from lmkiln.data.tokenizer.sentencepiece import train_sentencepiece
+
+    return train_sentencepiece(islice(demo_documents(), 2), 600)
+
+
+@pytest.fixture(scope="session")
 def gpt2():
     from lmkiln.pretrained.loading import open_model
 

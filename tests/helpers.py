@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -33,7 +34,12 @@ TINY = [
     "hardware.precision=fp32",  # so that tolerances hold on every CPU
 ]
 # As in the first release, which leaves two stages idle and spares most tests their start-up.
-FIRST_DATA = ["data.sampling=head", "data.dedup=none", "tokenizer.train_pattern=gpt2"]
+FIRST_DATA = [
+    "data.sampling=head",
+    "data.dedup=none",
+    "tokenizer.train_pattern=gpt2",
+    "tokenizer.chat_tokens=false",
+]
 
 
 def random_model(arch, vocab_size=300, **keys):
@@ -159,3 +165,32 @@ def plain_log_probabilities(model, ids):
     ids = torch.tensor(ids)
     with torch.no_grad():
         return model.logits(model(ids[None, :-1]))[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+
+
+def conversations(count, seed=0):
+    """Short ones, of one or two rounds, whose replies repeat a word of the question."""
+    draw, words, result = (
+        random.Random(seed),
+        ["the", "of", "and", "to", "in", "that", "our", "for"],
+        [],
+    )
+    for _ in range(count):
+        result.append([])
+        for _ in range(draw.choice((1, 1, 2))):
+            said = draw.choices(words, k=draw.randint(1, 4))
+            reply = " ".join(said[:1] * draw.randint(1, 3)) + "."
+            result[-1] += [user(" ".join(said) + "?"), assistant(reply)]
+    return result
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path

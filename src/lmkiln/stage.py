@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from lmkiln.config import Config as Config
     from lmkiln.console import say as say
+    from lmkiln.data.chat.config import ConversationsConfig as ConversationsConfig
+    from lmkiln.data.chat.splits import prepare_conversations as prepare_conversations
+    from lmkiln.data.chat.stored import read_conversations as read_conversations
     from lmkiln.data.clean import clean as clean
     from lmkiln.data.corpus.edits import clean_groups as clean_groups
     from lmkiln.data.corpus.splits import read_groups as read_groups
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from lmkiln.data.shards.encoding import tokenize as tokenize
     from lmkiln.data.task_items import read_tasks as read_tasks
     from lmkiln.data.tasks import load_task as load_task
+    from lmkiln.data.tasks import load_tasks as load_tasks
     from lmkiln.data.tasks import prepare_tasks as prepare_tasks
     from lmkiln.data.tokenizer.sources import build_tokenizer as build_tokenizer
     from lmkiln.data.tokenizer.tokenizers import load_tokenizer as load_tokenizer
@@ -28,9 +32,11 @@ if TYPE_CHECKING:
     from lmkiln.evaluation.validation import evaluate as evaluate
     from lmkiln.export.formats import export as export
     from lmkiln.files import write_text as write_text
+    from lmkiln.files import write_versioned as write_versioned
     from lmkiln.hardware.host import cores as cores
     from lmkiln.hardware.probe import write_probe as write_probe
     from lmkiln.model.config import trained_tokens as trained_tokens
+    from lmkiln.pipeline.chat import tune_chat as tune_chat
     from lmkiln.pipeline.recipe.reading import Recipe as Recipe
     from lmkiln.pipeline.setup import start_run as start_run
     from lmkiln.pipeline.stage import run_stage as run_stage

@@ -1,9 +1,10 @@
-"""A stand-in for the Hugging Face hub on loopback: paged listings, redirects, ranges and faults."""
+"""A stand-in for the Hugging Face hub on loopback: paged listings, redirects, ranges, faults."""
 
 import hashlib
 import json
 import re
 import threading
+from base64 import b64decode
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
@@ -15,6 +16,7 @@ from lmkiln.data.task_items import REVISIONS
 COMMIT = "c0ffee" + "0" * 34
 CONVERSION, CONVERTED_COMMIT = "refs/convert/parquet", "c" * 40
 PAGE = 2
+WRITE_TOKEN = "hf_dummy"
 
 
 class Hub(ThreadingHTTPServer):
@@ -25,6 +27,7 @@ class Hub(ThreadingHTTPServer):
         self.cards, self.tokens = {}, {}  # by name; a repository with a token is private
         self.fault = lambda path, start, end: None  # or "cut", "ignore", "flip" or a status
         self.refuse = lambda path: None  # or a status and headers, for any request
+        self.models, self.private, self.large = {}, {}, {}  # uploads by name; large files by hash
         self.revisions = []  # that were asked about
         self.served = []  # (path, start, end) of each body sent
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -53,8 +56,50 @@ class Handler(BaseHTTPRequestHandler):
         with suppress(OSError):
             self.wfile.write(body)
 
+    def do_PUT(self):
+        content = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.large[hashlib.sha256(content).hexdigest()] = content
+        self.reply(200)
+
+    def do_POST(self):
+        """The steps of an upload: make the repository, ask how to send each file, send, commit."""
+        hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        if self.headers["Authorization"] != f"Bearer {WRITE_TOKEN}":
+            return self.reply(403)
+        asked, *rest = map(json.loads, body.splitlines())
+        if self.path == "/api/repos/create":
+            name = f"{asked['organization']}/{asked['name']}"
+            status, answer = 409 if name in hub.models else 200, {"url": f"{hub.url}/{name}"}
+            hub.models.setdefault(name, {})
+            hub.private.setdefault(
+                name, asked.get("private") or asked.get("visibility") == "private"
+            )
+            return self.reply(status, json.dumps(answer).encode())
+        if "/preupload/" in self.path:
+            modes = {x["path"]: "lfs" if x["size"] > 50_000 else "regular" for x in asked["files"]}
+            answer = {
+                "files": [
+                    {"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in modes.items()
+                ]
+            }
+        elif self.path.endswith("/objects/batch"):
+            put = {"actions": {"upload": {"href": f"{hub.url}/cdn"}}}
+            answer = {"objects": [item | put for item in asked["objects"]]}
+        elif found := re.fullmatch(r"/api/models/(.+)/commit/main", self.path):
+            for file in (line["value"] for line in rest):
+                content = hub.large[file["oid"]] if "oid" in file else b64decode(file["content"])
+                hub.models[found[1]][file["path"]] = content
+            answer = {"commitUrl": f"{hub.url}/{found[1]}/commit/{COMMIT}", "commitOid": COMMIT}
+        else:  # the check of a card's front matter
+            answer = {}
+        return self.reply(200, json.dumps(answer).encode())
+
     def do_GET(self):
         hub, address = self.server, urlsplit(self.path)
+        if (model := address.path.removeprefix("/api/models/")) != address.path:
+            info = {"id": model, "private": hub.private.get(model)}
+            self.reply(200 if model in hub.models else 404, json.dumps(info).encode())
+            return
         route = (
             r"/(api/datasets|datasets|cdn)/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+))?/?(.*)"
         )

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lmkiln.data.shards.format import TokenStream
-from lmkiln.data.tasks import load_task
+from lmkiln.data.tasks import load_task, load_tasks
 from lmkiln.data.tokenizer.sources import gpt2_tokenizer
 from lmkiln.evaluation.completion import Completion
 from lmkiln.evaluation.tasks import score_task
@@ -46,3 +46,11 @@ def test_its_hellaswag(real_data, gpt2):
     task = load_task("hellaswag", "hellaswag_val_harness_subset.jsonl.gz", real_data, real_data)
     scores = score_task(*gpt2, "hellaswag", task.first(100))
     assert (scores["acc"], scores["acc_norm"], scores["acc_token_norm"]) == (0.39, 0.39, 0.38)
+
+
+def test_its_copa_and_winograd_by_cores_conventions(real_data, gpt2):
+    tasks = load_tasks({"core": "core"}, real_data, real_data)
+    copa, winograd = (
+        score_task(*gpt2, name, tasks[name]) for name in ("core/copa", "core/winograd")
+    )
+    assert (copa["acc"], winograd["acc"]) == (63 / 100, 162 / 273)

@@ -1,13 +1,9 @@
 """Each format in the runtime that it is for, and transformers' folders back in lmkiln."""
 
 import json
-import os
-import shutil
-import subprocess
 from itertools import islice
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pytest
 import torch
@@ -18,10 +14,11 @@ from lmkiln.data.tokenizer.tokenizers import DEEPSEEK_PATTERN, BpeTokenizer, par
 from lmkiln.errors import LmkilnError
 from lmkiln.export.config import ExportConfig
 from lmkiln.export.formats import export
-from lmkiln.export.tokenizer import gguf_splitter, tokenizer_json
+from lmkiln.export.tokenizer import SPLITTERS, gguf_splitter, tokenizer_json
 from lmkiln.model.decoding import Decoder, Sampling, generate
 from lmkiln.pretrained.loading import open_model
-from tests.helpers import free_port, random_model, stored, wait_until
+from tests.export.runtimes import GREEDY, llama_cpp, needs_llama_cpp, needs_ollama, ollama
+from tests.helpers import random_model, stored
 
 AWKWARD = "Déjà vu, naïve e\u0301!  日本語のテキスト 😀👩‍👩‍👧   it's 12345\t\n\n  The Government  "
 MARKED = " हिन्दी भाषा ที่นี่ Привет CamelCase we'LL a/b.\n/ "
@@ -38,6 +35,8 @@ SHAPES = {
     "lfm2": ("lfm2", {"layers": 3, "kv_heads": 2}),
     "tied lfm2": ("lfm2", {"mlp_width": 96, "tied_head": True}),
     "one-layer lfm2": ("lfm2", {"layers": 1}),
+    "qwen2": ("qwen2", {"kv_heads": 2}),
+    "qwen3": ("qwen3", {"kv_heads": 2, "head_size": 64}),
 }
 
 
@@ -56,6 +55,9 @@ def marked_tokenizer():
 @pytest.fixture
 def tokenizer(request, tokenizer, marked_tokenizer):
     """`lfm2` is tried with a new workspace's tokenizer, and the rest with GPT-2's pattern."""
+    if "qwen" in request.node.name and "llama_cpp" in request.node.name:  # and Llama 3's way
+        pattern = SPLITTERS["qwen2" if "qwen2" in request.node.name else "llama-bpe"]
+        return BpeTokenizer(parse_ranks(marked_tokenizer.definition.encode()), pattern)
     is_new = "ollama" in request.node.name or "lfm2" in request.node.name
     return marked_tokenizer if is_new else tokenizer
 
@@ -77,12 +79,14 @@ def logits_of(model, ids):
 
 @for_shapes()
 def test_transformers_loads_it_and_lmkiln_loads_what_transformers_saves(
-    exported, tokenizer, arch, keys, tmp_path
+    exported, tokenizer, arch, keys, tmp_path, capsys
 ):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
     model, folder = exported(arch, keys, "hf")
-    theirs, ids = AutoTokenizer.from_pretrained(folder), tokenizer.encode(AWKWARD)
+    assert ("PreTrainedTokenizerFast" in capsys.readouterr().out) == (arch == "qwen2")
+    loader = PreTrainedTokenizerFast if arch == "qwen2" else AutoTokenizer
+    theirs, ids = loader.from_pretrained(folder), tokenizer.encode(AWKWARD)
     assert theirs(AWKWARD).input_ids == ids and theirs.decode(ids) == AWKWARD
     assert (len(theirs), theirs.eos_token_id) == (600, 599) and len(ids) > 64
     peer, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
@@ -102,7 +106,8 @@ def test_transformers_loads_it_and_lmkiln_loads_what_transformers_saves(
     ("change", "said"),
     [
         ({"model_type": "mistral"}, "model_type mistral"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope_type llama3"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "llama3, which needs numbers"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 8}}, "rope_type yarn"),
         ({"hidden_act": "gelu"}, "hidden_act gelu"),
         ({"attention_bias": True}, "attention_bias True"),
         ({"head_dim": 64}, "does not match config.json in: model.layers.0.self_attn.k_proj"),
@@ -161,7 +166,7 @@ def test_gpt2s_merges_are_recovered_from_its_ranks():
 
 
 @pytest.mark.slow
-@for_shapes("reshaped gpt2", "reshaped modern")
+@for_shapes("reshaped gpt2", "reshaped modern", "qwen2")
 def test_mlx_lm_loads_it(exported, tokenizer, arch, keys):
     mlx_lm = pytest.importorskip("mlx_lm", reason="mlx needs glibc 2.35 or macOS 14")
     mx = pytest.importorskip("mlx.core")
@@ -175,43 +180,18 @@ def test_mlx_lm_loads_it(exported, tokenizer, arch, keys):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("llama-server"), reason="`make test-all` fetches llama.cpp")
+@needs_llama_cpp
 @for_shapes("modern", "tied modern", "reshaped modern", "one-layer lfm2")
 def test_llama_cpp_gives_the_same_ids_and_greedy_tokens(exported, tokenizer, arch, keys):
     model, folder = exported(arch, keys, "gguf")
-    port, ids = free_port(), tokenizer.encode(AWKWARD)
-    exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
-    command = [
-        "llama-server",
-        "-m",
-        folder / "model.gguf",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
-    with (
-        subprocess.Popen([*command, *exact, "--threads", "1", "--offline"]) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as api,
-    ):
-
-        def ready():
-            assert server.poll() is None
-            try:
-                return api.get("/health").is_success
-            except httpx.TransportError:
-                return False
-
-        try:
-            wait_until(ready, "llama.cpp")
-            assert api.post("/tokenize", json={"content": AWKWARD}).json()["tokens"] == ids
-            # The server refuses to return a random model's bytes where they are not text.
-            banned = [n for n in range(599) if not tokenizer.decode([n]).isascii()] + [599]
-            ask = {"prompt": ids, "n_predict": 64, "temperature": 0, "return_tokens": True}
-            ask["logit_bias"] = [[n, False] for n in banned]
-            made = api.post("/completion", json=ask).json()["tokens"]
-        finally:
-            server.kill()
+    ids = tokenizer.encode(AWKWARD)
+    # The server refuses to return a random model's bytes where they are not text.
+    banned = [n for n in range(599) if not tokenizer.decode([n]).isascii()] + [599]
+    with llama_cpp(folder / "model.gguf") as api:
+        assert api.post("/tokenize", json={"content": AWKWARD}).json()["tokens"] == ids
+        ask = {"prompt": ids, "n_predict": 64, "temperature": 0, "return_tokens": True}
+        ask["logit_bias"] = [[n, False] for n in banned]
+        made = api.post("/completion", json=ask).json()["tokens"]
     decoder, wanted = Decoder(model), []
     for _ in range(64):
         logits = decoder.feed(wanted[-1:] or ids)
@@ -220,7 +200,7 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_tokens(exported, tokenizer, arc
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("ollama"), reason="`make test-all` fetches Ollama")
+@needs_ollama
 def test_ollama_gives_the_same_greedy_text(tmp_path, tokenizer):
     model = random_model("lfm2", tokenizer.vocab_size, layers=4, kv_heads=2, context=256, width=128)
     # Ollama drops bytes that are not text, and stops at end-of-text.
@@ -228,27 +208,15 @@ def test_ollama_gives_the_same_greedy_text(tmp_path, tokenizer):
     export(
         ExportConfig(formats=["gguf"]), stored(model, tokenizer, tmp_path / "m"), "", tmp_path / "e"
     )
-    (tmp_path / "Modelfile").write_text("FROM e/gguf/model.gguf\n")
-    host, prompt = (
-        f"127.0.0.1:{free_port()}",
-        "Déjà vu: it's 12345, Привет 日本語.\n\n  The Union is",
-    )
-    env = os.environ | {"OLLAMA_HOST": host, "HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1"}
-    env["OLLAMA_MODELS"] = str(tmp_path / "models")
-
-    def ollama(*words):
-        return subprocess.run(["ollama", *words], env=env, cwd=tmp_path).returncode == 0
-
-    with subprocess.Popen(["ollama", "serve"], env=env) as server:
-        try:
-            wait_until(lambda: ollama("list"), "Ollama", every=0.5)
-            assert ollama("create", "mine")
-            options = {"temperature": 0, "repeat_penalty": 1, "num_predict": 32, "num_thread": 1}
-            ask = {"model": "mine", "prompt": prompt, "raw": True, "stream": False}
-            url = f"http://{host}/api/generate"
-            said = httpx.post(url, json=ask | {"options": options}, timeout=120, trust_env=False)
-        finally:
-            server.terminate()
+    prompt = "Déjà vu: it's 12345, Привет 日本語.\n\n  The Union is"
+    with ollama(tmp_path / "e/gguf", tmp_path) as (api, _):
+        ask = {
+            "model": "mine",
+            "prompt": prompt,
+            "stream": False,
+            "options": GREEDY | {"num_predict": 32},
+        }
+        said = api.post("/api/generate", json=ask)
     wanted = list(islice(generate(model, tokenizer.encode(prompt), Sampling(0)), 32))
     assert said.json()["prompt_eval_count"] == len(tokenizer.encode(prompt))
     assert said.json()["response"] == tokenizer.decode(wanted) and len(set(wanted)) > 3

@@ -5,6 +5,7 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import httpx
 import openai
@@ -16,9 +17,9 @@ from lmkiln.evaluation import completion
 from lmkiln.evaluation.completion import Completion
 from lmkiln.model.decoding import Sampling
 from lmkiln.serving.app import create_app
-from lmkiln.serving.engine import QUEUE_LIMIT
+from lmkiln.serving.engine import QUEUE_LIMIT, Engine
 from lmkiln.serving.listener import listen
-from tests.helpers import Workspace, random_model, stored, wait_until
+from tests.helpers import Workspace, plain_log_probabilities, random_model, stored, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # completions
 HEADERS = {"Authorization": "Bearer key"}
@@ -29,18 +30,26 @@ def model():
     return random_model("llama", 600, context=64)
 
 
-@pytest.fixture
-def client(model, tokenizer):
+@contextmanager
+def served(model, tokenizer, origins=()):
     server = uvicorn.Server(
-        uvicorn.Config(create_app("m", model, tokenizer, "key"), log_level="error")
+        uvicorn.Config(create_app("m", model, tokenizer, "key", origins), log_level="error")
     )
     with listen("127.0.0.1", 0, protected=True) as listener:
         address = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
-        with openai.OpenAI(base_url=address, api_key="key", max_retries=0, timeout=120) as made:
-            yield made
-        server.should_exit = True
-        thread.join()
+        try:
+            with openai.OpenAI(base_url=address, api_key="key", max_retries=0, timeout=120) as made:
+                yield made
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture
+def client(model, tokenizer):
+    with served(model, tokenizer) as made:
+        yield made
 
 
 def test_a_completion_whole_and_streamed(client, model, tokenizer):
@@ -79,6 +88,42 @@ def test_chat_continues_a_plain_transcript(client, model, tokenizer):
     assert "".join(deltas) == wanted
 
 
+def test_prompts_as_ids_are_echoed_with_their_log_probabilities(client, model, tokenizer):
+    prompts = [tokenizer.encode(text) for text in ("We the people", "Déjà vu, 日本")]
+    ask = {"model": "m", "temperature": 0, "max_tokens": 1, "logprobs": 1, "echo": True}
+    choices = client.completions.create(prompt=prompts, **ask).choices
+    for index, (ids, choice) in enumerate(zip(prompts, choices, strict=True)):
+        first, *values, last = choice.logprobs.token_logprobs
+        assert (choice.index, first) == (index, None) and choice.text.startswith(
+            tokenizer.decode(ids)
+        )
+        assert values == pytest.approx(plain_log_probabilities(model, ids).tolist(), abs=1e-5)
+        tops = [max(top.values()) for top in choice.logprobs.top_logprobs[1:]]
+        assert tops[-1] == last and all(map(float.__ge__, tops, values)) and tops[:-1] != values
+    scored = client.completions.create(prompt="We the people", **ask | {"max_tokens": 0}).choices[0]
+    assert "".join(scored.logprobs.tokens) == scored.text == "We the people"
+    chunks = client.completions.create(prompt=prompts[0], stream=True, **ask)
+    parts = [x.choices[0].logprobs.token_logprobs for x in chunks if x.choices[0].logprobs]
+    assert list(itertools.chain(*parts)) == choices[0].logprobs.token_logprobs
+
+
+def test_options_that_change_nothing_are_taken(client):
+    ask = {
+        "model": "m",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "seed": 0,
+        "max_tokens": 9,
+    }
+    idle = {"tools": [], "tool_choice": "auto", "store": False, "parallel_tool_calls": True}
+    idle |= {"response_format": {"type": "text"}, "metadata": {"chat": "1"}, "logprobs": False}
+    plain, sent = (client.chat.completions.create(**ask, **more).choices for more in ({}, idle))
+    assert plain == sent
+    with pytest.raises(openai.BadRequestError, match="tools: It is not supported"):
+        client.chat.completions.create(
+            **ask, tools=[{"type": "function", "function": {"name": "f"}}]
+        )
+
+
 def test_sixteen_clients_each_get_what_they_would_alone(client):
     def ask(n):
         reply = client.completions.create(model="m", prompt="We " * n, max_tokens=40, seed=n)
@@ -92,14 +137,16 @@ def test_sixteen_clients_each_get_what_they_would_alone(client):
 def test_what_is_unsupported_or_too_large_is_refused_in_openais_shape(client):
     for options, status, param in (
         ({"n": 2}, 400, "n"),
-        ({"logprobs": 0}, 400, "logprobs"),
-        ({"echo": True}, 400, "echo"),
+        ({"logprobs": 21}, 400, "logprobs"),
+        ({"extra_body": {"store": True}}, 400, "store"),
         ({"suffix": "x"}, 400, "suffix"),
         ({"presence_penalty": 0.5}, 400, "presence_penalty"),
         ({"logit_bias": {"5": 1}}, 400, "logit_bias"),
         ({"max_tokens": 4097}, 400, "max_tokens"),
         ({"temperature": -1}, 400, "temperature"),
-        ({"prompt": ["a", "b"]}, 400, "prompt"),
+        ({"prompt": ["a", 1]}, 400, "prompt"),
+        ({"prompt": [600]}, 400, "prompt"),
+        ({"prompt": [-1]}, 400, "prompt"),
         ({"prompt": "x " * 100}, 400, "prompt"),
         ({"model": "other"}, 404, "model"),
         ({"prompt": "x" * 2**20}, 413, None),
@@ -128,12 +175,12 @@ def test_a_full_queue_refuses_and_clients_that_leave_end_their_work(client, monk
         while gate.wait(120) and next(steps) >= 0:
             yield 97
 
-    def noted(self, original=Completion.__iter__):
-        accepted.append(self)
-        return original(self)
+    def noted(self, pieces, original=Engine.submit):
+        accepted.append(reply := original(self, pieces))
+        return reply
 
     monkeypatch.setattr(completion, "generate", endless)
-    monkeypatch.setattr(Completion, "__iter__", noted)
+    monkeypatch.setattr(Engine, "submit", noted)
     body = json.dumps({"model": "m", "max_tokens": 4096, "stream": stream})
     head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer key\r\n"
     head += f"Content-Length: {len(body)}"

@@ -77,14 +77,16 @@ def _compare(found: list[journal.Run]) -> None:
     values = [_by_source(run.params) | {"code": run.metrics.get("code", "-")} for run in found]
     keys = dict.fromkeys(key for own in values for key in own)
     differing = [key for key in keys if any(own.get(key) != values[0].get(key) for own in values)]
-    rows = [["run", *differing, "loss", "bpb", "tokens/s", "time", "hardware", "finished", "note"]]
+    losses = {"loss": "val_loss", "bpb": "val_bpb"}
+    if any("chat_loss" in run.metrics for run in found):
+        losses["chat loss"] = "chat_loss"
+    rows = [["run", *differing, *losses, "tokens/s", "time", "hardware", "finished", "note"]]
     for run, own in zip(found, values, strict=True):
         metrics = run.metrics
         cells = [
             run.name,
             *(str(own.get(key, "-"))[:40] for key in differing),
-            f"{metrics['val_loss']:.4f}",
-            f"{metrics['val_bpb']:.4f}" if "val_bpb" in metrics else "-",
+            *(f"{metrics[key]:.4f}" if key in metrics else "-" for key in losses.values()),
             f"{metrics['tokens_per_second']:,}",
             duration(metrics["seconds"]),
             metrics["hardware"],

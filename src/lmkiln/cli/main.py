@@ -133,24 +133,76 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="NAME[=FILE]",
         action="append",
         required=True,
-        help="hellaswag, lambada, arc_easy, piqa, or your own file; repeatable",
+        help="hellaswag, lambada, arc_easy, piqa, core, or your own file; repeatable",
     )
     sub.add_argument("--limit", metavar="N", type=int, help="score the first N items of each")
+    sub.add_argument("--shots", metavar="N", type=int, help="solved examples before each item")
+    sub.add_argument(
+        "--scoring",
+        choices=["harness", "core"],
+        default="harness",
+        help="lm-evaluation-harness's conventions, the default, or those of DCLM's CORE",
+    )
     sub.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
 
-    sub = model_command("generate", "continue a prompt")
-    sub.add_argument("prompt", metavar="PROMPT")
-    sub.add_argument("--max-tokens", metavar="N", type=int, default=100, help="default: 100")
-    sub.add_argument("--temperature", metavar="T", type=float, default=0.8, help="0 is greedy")
-    sub.add_argument("--top-k", metavar="K", type=int, default=50, help="default: 50; 0 is all")
-    sub.add_argument("--top-p", metavar="P", type=float, default=1.0, help="default: 1")
-    sub.add_argument("--seed", metavar="N", type=int, default=0, help="default: 0")
-    sub.add_argument("--stop", metavar="TEXT", action="append", default=[], help="repeatable")
+    def sampling_command(name: str, summary: str, tokens: int) -> argparse.ArgumentParser:
+        sub = model_command(name, summary)
+        sub.add_argument(
+            "--max-tokens", metavar="N", type=int, default=tokens, help=f"default: {tokens}"
+        )
+        sub.add_argument("--temperature", metavar="T", type=float, default=0.8, help="0 is greedy")
+        sub.add_argument("--top-k", metavar="K", type=int, default=50, help="default: 50; 0 is all")
+        sub.add_argument("--top-p", metavar="P", type=float, default=1.0, help="default: 1")
+        sub.add_argument("--seed", metavar="N", type=int, default=0, help="default: 0")
+        sub.add_argument("--stop", metavar="TEXT", action="append", default=[], help="repeatable")
+        return sub
 
-    sub = model_command("serve", "serve a model by the OpenAI protocol")
+    sub = sampling_command("generate", "continue a prompt", 100)
+    sub.add_argument("prompt", metavar="PROMPT")
+
+    sub = sampling_command("chat", "talk to a model; from a pipe, each line is a turn", 256)
+    sub.add_argument("--system", metavar="TEXT", help="a system message")
+
+    sub = model_command("serve", "serve a model by the OpenAI protocol, with a chat page")
     sub.add_argument("--port", metavar="N", type=int, default=8000, help="default: 8000")
     sub.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help="others need a key")
     sub.add_argument("--api-key", metavar="KEY", help="or set LMKILN_API_KEY, which `ps` hides")
+    sub.add_argument(
+        "--cors",
+        dest="origins",
+        metavar="ORIGIN",
+        action="append",
+        default=[],
+        help="let pages at that origin call it; repeatable",
+    )
+
+    def export_command(name: str, summary: str) -> argparse.ArgumentParser:
+        sub = command(name, f"export:{name}", summary)
+        sub.add_argument("model", metavar="MODEL", help="a model's folder, or hf:ORG/NAME")
+        kinds = ["none", "f16", "q8_0", "q4_0"]
+        sub.add_argument(
+            "--quantize", choices=kinds, default="none", type=str.lower, help="hf takes only f16"
+        )
+        return sub
+
+    formats = ["hf", "gguf", "mlx", "llama2c"]
+    sub = export_command("export", "write a model for transformers, Ollama, MLX or llama2.c")
+    sub.add_argument("--format", dest="kind", choices=formats, type=str.lower, required=True)
+    sub.add_argument("--out", metavar="DIR", type=Path, required=True, help="a new or empty folder")
+    sub.add_argument("--text", metavar="FILE", type=Path, help="to measure quantizing's cost on")
+
+    sub = export_command("publish", "upload a model's export to the Hugging Face hub, with a card")
+    sub.add_argument("repository", metavar="ORG/NAME")
+    sub.add_argument(
+        "--format",
+        dest="formats",
+        choices=formats,
+        type=str.lower,
+        action="append",
+        default=[],
+        help="default: hf; repeatable",
+    )
+    sub.add_argument("--public", action="store_true", help="without this, it is private")
     return parser
 
 

@@ -27,6 +27,9 @@ def plan(gpu: str | None, gpus: int, price: float | None) -> None:
     known = machine_of(gpu, gpus, price)
     root = find_workspace()
     params = load_params(root)
+    if params.keeps_init:
+        say("train.tokens is 0, so there is no pretraining to forecast.")
+        return
     workload = forecast.planned_workload(params, root)
     lengths = source_tokens(params, workload.shape.vocab_size, root)
     fitted = params.train.resolved(params.model).fitted(lengths.values(), params.model.context)
@@ -87,7 +90,7 @@ def show_forecast(
             ("disk", size(needs.disk_bytes)),
         ]
     )
-    for note in notes:
+    for note in notes + ["Tuning the chat is not included."] * params.chat.is_on:
         say(note)
     settings = params.train.resolved(params.model)
     for note in length_notes(settings, lengths, params.model, params.data.weights):

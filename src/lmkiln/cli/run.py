@@ -80,15 +80,21 @@ def _summarise(root: Path) -> None:
     scores = json.loads((root / paths.EVAL_METRICS).read_bytes())
     training = json.loads((root / paths.TRAIN / "metrics.json").read_bytes())
     say(
-        f"\nValidation loss {scores['val_loss']:.4f}, {scores['val_bpb']:.4f} bits per byte. "
-        f"Trained at {training['tokens_per_second']:,} tokens/s."
+        f"\nValidation loss {scores['val_loss']:.4f}, {scores['val_bpb']:.4f} bits per byte."
+        + f" Trained at {training['tokens_per_second']:,} tokens/s."
+        * bool(training["tokens_per_second"])
     )
     say(f"Verdict: {training['verdict']}\n" if "verdict" in training else "")
-    for sample in json.loads((root / paths.SAMPLES).read_bytes())[:1]:
-        text = printable(sample["prompt"] + sample["text"])
-        say(textwrap.fill(text, 96, initial_indent="    ", subsequent_indent="    ") + "\n")
+    samples = json.loads((root / paths.SAMPLES).read_bytes())
+    for sample in [x for x in samples if "model" not in x][:1]:
+        _quote(sample["prompt"] + sample["text"])
+    if chats := (root / paths.CHAT_MODEL).exists():
+        say(f"Chat: {json.loads((root / paths.CHAT / 'metrics.json').read_bytes())['verdict']}\n")
+    for sample in [x for x in samples if "model" in x][:1]:
+        _quote(f"> {sample['prompt']}", sample["text"])
     files = {
         "model": paths.MODEL,
+        **({"chat model": paths.CHAT_MODEL} if chats else {}),
         "report": paths.REPORT,
         "exports": paths.EXPORT,
         "metrics": paths.EVAL_METRICS,
@@ -97,6 +103,14 @@ def _summarise(root: Path) -> None:
         "hardware plans": paths.TRAIN / "plans.json",
     }
     table([(name, os.path.relpath(root / path)) for name, path in files.items()])
+    if chats:
+        say(f"\nTo talk to it: lmkiln chat {os.path.relpath(root / paths.CHAT_MODEL)}")
+
+
+def _quote(*texts: str) -> None:
+    for text in texts:
+        say(textwrap.fill(printable(text), 96, initial_indent="    ", subsequent_indent="    "))
+    say()
 
 
 def status() -> None:

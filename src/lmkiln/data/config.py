@@ -218,6 +218,17 @@ class TokenizerConfig(Config):
     vocab_size: Annotated[Count, Field(ge=257, le=2**20)] = 4096  # 256 bytes and end-of-text
     pattern: str = "gpt2"
     train_pattern: Literal["gpt2", "deepseek_v3"] = "gpt2"
+    kind: Literal["bytes", "sentencepiece"] = "bytes"
+    chat_tokens: bool = False
+
+    @model_validator(mode="after")
+    def _reserved_tokens_fit(self) -> Self:
+        if self.source == "train" and self.chat_tokens and self.vocab_size < 259:
+            raise ValueError(
+                "tokenizer.chat_tokens takes two tokens. Set it to false, or raise "
+                "tokenizer.vocab_size to 259."
+            )
+        return self
 
     @model_validator(mode="after")
     def _pattern_applies(self) -> Self:
@@ -236,4 +247,5 @@ class TokenizerConfig(Config):
         """Return a copy in which the keys of training are constant unless it is trained."""
         if self.source == "train":
             return self
-        return self.model_copy(update={"vocab_size": GPT2_VOCAB_SIZE, "train_pattern": "gpt2"})
+        unread = {"train_pattern": "gpt2", "kind": "bytes", "chat_tokens": False}
+        return self.model_copy(update={"vocab_size": GPT2_VOCAB_SIZE, **unread})

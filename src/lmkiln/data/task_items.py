@@ -1,15 +1,16 @@
 """Evaluation tasks as they are named in params.yaml, and as the tasks stage stores them."""
 
+import random
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from lmkiln.config import Config
 from lmkiln.errors import suggest
 from lmkiln.files import read_versioned, write_versioned
 
-VERSION = 1
+VERSION = 2  # the same as 1, with more kinds of item and ways to score them
 REVISIONS = {  # so that scores stay comparable whatever becomes of a repository
     "Rowan/hellaswag": "218ec52e09a7e7462a5400043bb9a69a41d06b76",
     "EleutherAI/lambada_openai": "900124bf3b8235c6daf21033af9948b3f07346c4",
@@ -23,7 +24,13 @@ HUB_TASKS = {  # repository, subset and split
     "arc_easy": ("allenai/ai2_arc", "ARC-Easy", "test"),
     "piqa": ("baber/piqa", "auto", "validation"),
 }
+CORE = "core"  # the name of DCLM's 22 tasks together
 TAKEN = ("version", "val_loss", "val_bpb", "val_tokens", "val_bytes")  # in eval/metrics.json
+
+
+Scoring = Literal["harness", "core"]
+FIRST_FIELDS = {"choices", "passages", "texts"}  # of a task, in version 1
+KINDS = ("choices", "schemas", "continuations", "passages", "texts", "conversations")
 
 
 class Choice(Config):
@@ -32,23 +39,80 @@ class Choice(Config):
     gold: int
 
 
+class Schema(Config):
+    """Which of several contexts suits one continuation."""
+
+    context_options: list[str]
+    continuation: str
+    gold: int
+
+
+class Continuation(Config):
+    context: str
+    continuation: str
+
+
 class Task(Config):
-    """One of the three lists has its items."""
+    """One of the lists has its items."""
 
     choices: list[Choice] = []
     passages: list[str] = []  # whose last word is to be predicted
     texts: list[str] = []  # for perplexity
+    schemas: list[Schema] = []
+    continuations: list[Continuation] = []
+    conversations: list[list[dict[str, str]]] = []  # for the loss on the assistant's tokens
+    scoring: Scoring = "harness"
+    shots: int = 0  # solved items that are yet to be put before each
+    delimiter: str = " "  # between a question and its answer
+    chance: float | None = None  # the accuracy of a guess, for one of CORE's tasks
 
     def __len__(self) -> int:
-        return len(self.choices or self.passages or self.texts)
+        return sum(len(getattr(self, kind)) for kind in KINDS)
 
     def wordings(self) -> list[str]:
         """Return the items as a page might have them: each question with each of its choices."""
         joined = [f"{item.query} {choice}" for item in self.choices for choice in item.choices]
+        joined += [
+            f"{x} {item.continuation}" for item in self.schemas for x in item.context_options
+        ]
+        joined += [f"{item.context} {item.continuation}" for item in self.continuations]
+        joined += [turn["content"] for turns in self.conversations for turn in turns]
         return joined + self.passages + self.texts
 
     def first(self, limit: int | None) -> Self:
-        return self.model_copy(update={name: items[:limit] for name, items in self})
+        """Return the first items, each with its solved examples written in.
+
+        As in nanochat, the examples are drawn from the other items that are scored.
+        """
+        task = self.model_copy(update={kind: getattr(self, kind)[:limit] for kind in KINDS})
+        if not self.shots:
+            return task
+        solved = self._solved()[: max(len(task), self.shots + 1)]
+        before = []
+        for index in range(len(task)):
+            drawn = random.Random(1234 + index).sample(range(len(solved) - 1), self.shots)
+            before.append("".join(f"{solved[n + (n >= index)]}\n\n" for n in drawn))
+        return task._after(before)
+
+    def _solved(self) -> list[str]:
+        pairs = [
+            *((x.query, x.choices[x.gold]) for x in self.choices),
+            *((x.context_options[x.gold], x.continuation) for x in self.schemas),
+            *((x.context.strip(), x.continuation) for x in self.continuations),
+        ]
+        return [self.delimiter.join(pair) for pair in pairs] + self.passages
+
+    def _after(self, before: list[str]) -> Self:
+        """Return the task with one of these texts before each item."""
+        task = self.model_copy(update={"shots": 0}).model_dump()
+        for text, item in zip(before, task["choices"], strict=False):
+            item["query"] = text + item["query"]
+        for text, item in zip(before, task["schemas"], strict=False):
+            item["context_options"] = [text + option for option in item["context_options"]]
+        for text, item in zip(before, task["continuations"], strict=False):
+            item["context"] = text + item["context"].strip()
+        task["passages"] = [a + b for a, b in zip(before, self.passages, strict=False)]
+        return self.model_validate(task)
 
 
 def parse_sources(entries: Iterable[str]) -> dict[str, str | None]:
@@ -56,9 +120,9 @@ def parse_sources(entries: Iterable[str]) -> dict[str, str | None]:
     sources: dict[str, str | None] = {}
     for entry in entries:
         name, equals, source = entry.partition("=")
-        if not equals and name not in HUB_TASKS:
-            hint = suggest(name, HUB_TASKS).replace(" Did", " (did").replace("?", "?)")
-            raise ValueError(f"should be {', '.join(HUB_TASKS)} or NAME=FILE{hint}")
+        if not equals and name not in (known := (*HUB_TASKS, CORE)):
+            hint = suggest(name, known).replace(" Did", " (did").replace("?", "?)")
+            raise ValueError(f"should be {', '.join(known)} or NAME=FILE{hint}")
         if not re.fullmatch(r"\w[\w-]*", name) or name in TAKEN or (equals and not source):
             raise ValueError(
                 f"should be NAME=FILE, with a plain word other than {', '.join(TAKEN)}"
@@ -70,7 +134,13 @@ def parse_sources(entries: Iterable[str]) -> dict[str, str | None]:
 
 
 def write_tasks(tasks: Mapping[str, Task], path: Path) -> None:
-    write_versioned(path, VERSION, {"tasks": {name: t.model_dump() for name, t in tasks.items()}})
+    """Write them, as version 1 if that can hold them, so that its results stay fresh."""
+    stored = {
+        name: task.model_dump(include=FIRST_FIELDS) | task.model_dump(exclude_defaults=True)
+        for name, task in tasks.items()
+    }
+    is_first = all(task.keys() == FIRST_FIELDS for task in stored.values())
+    write_versioned(path, 1 if is_first else VERSION, {"tasks": stored})
 
 
 def read_tasks(path: Path) -> dict[str, Task]:

@@ -1,5 +1,6 @@
 """Evaluation items, from the hub or a file, worded as lm-evaluation-harness words them."""
 
+import random
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -8,10 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.console import say
+from lmkiln.data.chat.layouts import is_conversation
+from lmkiln.data.chat.reading import file_conversations
 from lmkiln.data.config import DataConfig
+from lmkiln.data.corpus.formats.columns import find_column
 from lmkiln.data.corpus.layout import TEXT_FORMATS, format_of
 from lmkiln.data.corpus.tally import Tally
-from lmkiln.data.task_items import HUB_TASKS, REVISIONS, Choice, Task, write_tasks
+from lmkiln.data.task_items import (
+    CORE,
+    HUB_TASKS,
+    REVISIONS,
+    Choice,
+    Continuation,
+    Schema,
+    Scoring,
+    Task,
+    write_tasks,
+)
 from lmkiln.errors import LmkilnError
 
 RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet")
@@ -19,12 +33,64 @@ Record = tuple[Any, str]  # and where it stands
 
 
 def prepare_tasks(
-    sources: Mapping[str, str | None], base: Path, downloads: Path, out: Path
+    sources: Mapping[str, str | None],
+    base: Path,
+    downloads: Path,
+    out: Path,
+    scoring: Scoring = "harness",
+    shots: int = 0,
 ) -> None:
-    tasks = {name: load_task(name, source, base, downloads) for name, source in sources.items()}
-    write_tasks(tasks, out)
+    write_tasks(tasks := load_tasks(sources, base, downloads, scoring, shots or None), out)
     for name, task in tasks.items():
         say(f"{name}: {len(task):,} items")
+
+
+def load_tasks(
+    sources: Mapping[str, str | None],
+    base: Path,
+    downloads: Path,
+    scoring: Scoring = "harness",
+    shots: int | None = None,
+) -> dict[str, Task]:
+    """Load tasks by name. CORE gives one for each of its own, which has its number of `shots`."""
+    tasks = {}
+    for name, source in sources.items():
+        path = base / Path(source).expanduser() if source else None
+        if name == CORE and not (path and format_of(path.name) in TEXT_FORMATS):
+            own = _core(path, downloads)
+        else:
+            own = {
+                name: load_task(name, source, base, downloads).model_copy(
+                    update={"scoring": scoring}
+                )
+            }
+        for label, task in own.items():
+            if shots is not None and not (task.texts or task.conversations):
+                task = task.model_copy(update={"shots": shots})
+            if task.shots >= len(task):
+                raise LmkilnError(
+                    f"Task {label} has {len(task)} items, too few for {task.shots} shots. The "
+                    "examples are drawn from its other items."
+                )
+            tasks[label] = task
+    return tasks
+
+
+def _core(source: Path | None, downloads: Path) -> dict[str, Task]:
+    from lmkiln.data.core_tasks import core_files
+
+    tasks = {}
+    for label, (about, path) in core_files(source, downloads).items():
+        task = load_task(label := f"{CORE}/{label}", str(path.absolute()), Path(), downloads)
+        for items in (task.choices, task.schemas, task.continuations):
+            random.Random(1337).shuffle(items)  # as nanochat does, so that the examples agree
+        settings = {
+            "shots": about.shots,
+            "delimiter": about.delimiter,
+            "chance": float(about.chance),
+        }
+        tasks[label] = task.model_copy(update=settings | {"scoring": "core"})
+    return tasks
 
 
 def load_task(name: str, source: str | None, base: Path, downloads: Path) -> Task:
@@ -38,8 +104,17 @@ def load_task(name: str, source: str | None, base: Path, downloads: Path) -> Tas
             raise LmkilnError(f"The file of task {name} should end in {', '.join(TEXT_FORMATS)}.")
     if name.startswith("lambada") and name in HUB_TASKS:
         task = Task(passages=_documents(files, tally))
-    elif name in HUB_TASKS or _has_choices(files):
+    elif name in HUB_TASKS or (kind := _kind(files)) == "choices":
         task = Task(choices=[_choice(name, *record) for record in _records(files, tally)])
+    elif kind == "schemas":
+        task = Task(schemas=[_schema(*record) for record in _records(files, tally)])
+    elif kind == "continuations":
+        task = Task(continuations=[_continuation(*record) for record in _records(files, tally)])
+    elif kind == "conversations":
+        found = (
+            x for label, path in files.items() for x, _ in file_conversations(path, label, tally)
+        )
+        task = Task.model_validate({"conversations": list(found)})
     else:
         task = Task(texts=_documents(files, tally))
     tally.show()
@@ -81,13 +156,41 @@ def _records(files: dict[str, Path], tally: Tally) -> Iterator[Record]:
             yield record, where
 
 
-def _has_choices(files: dict[str, Path]) -> bool:
+def _kind(files: dict[str, Path]) -> str:
+    """Tell which of a task's lists the items are for, by the keys of the first of them."""
     if format_of(next(iter(files))) not in RECORD_FORMATS:
-        return False
-    return any(
-        isinstance(record, dict) and record.keys() & {"choices", "gold"}
-        for record, _ in islice(_records(files, Tally()), 100)
+        return "texts"
+    records = [x for x, _ in islice(_records(files, Tally()), 100) if isinstance(x, dict)]
+    keys = {key for record in records for key in record}
+    if "context_options" in keys:
+        return "schemas"
+    if keys & {"choices", "gold"}:
+        return "choices"
+    if find_column(list(keys), "auto"):
+        return "texts"
+    if "continuation" in keys:
+        return "continuations"
+    return "conversations" if any(map(is_conversation, records)) else "texts"
+
+
+def _schema(record: Any, where: str) -> Schema:
+    with suppress(KeyError, TypeError, ValueError):
+        options, gold = record["context_options"], float(record["gold"])
+        item = Schema(context_options=options, continuation=record["continuation"], gold=int(gold))
+        if item.continuation and options[1:] and gold in range(len(options)):
+            return item
+    raise LmkilnError(
+        f"{where}: an item should have two or more context_options, a continuation, and gold, "
+        "which counts the options from 0."
     )
+
+
+def _continuation(record: Any, where: str) -> Continuation:
+    with suppress(KeyError, TypeError, ValueError):
+        item = Continuation(context=record["context"], continuation=record["continuation"])
+        if item.continuation:
+            return item
+    raise LmkilnError(f"{where}: an item should have a context and a continuation, both as text.")
 
 
 def _choice(name: str, record: Any, where: str) -> Choice:

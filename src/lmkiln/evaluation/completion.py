@@ -1,9 +1,12 @@
 """A prompt's continuation as a stream of text. Sampling, `generate` and the server all use it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
 from typing import Literal
 
+from torch import Tensor
+
+from lmkiln.data.tokenizer.template import ChatTemplate, Message
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.model.build import Model
 from lmkiln.model.decoding import Sampling, generate
@@ -19,14 +22,18 @@ class Completion:
         self,
         model: Model,
         tokenizer: Tokenizer,
-        prompt: str,
+        prompt: str | Sequence[int],
         max_tokens: int,
         sampling: Sampling,
         stop: Sequence[str] = (),
+        stop_ids: Collection[int] = (),
     ) -> None:
         self.model, self.tokenizer, self.sampling = model, tokenizer, sampling
         self.max_tokens, self.stop = max_tokens, [text for text in stop if text]
-        self.prompt_ids = tokenizer.encode(prompt) or [tokenizer.end_of_text]
+        ids = tokenizer.begin + tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        self.prompt_ids = list(ids) or [tokenizer.end_of_text]
+        self.stop_ids = {tokenizer.end_of_text, *tokenizer.special.stops, *stop_ids}
+        self.watch: Callable[[Tensor, int], object] | None = None  # as `generate` takes it
         self.new_tokens = 0
         self.finish_reason: Literal["stop", "length"] = "length"
 
@@ -56,10 +63,12 @@ class Completion:
     def _characters(self) -> Iterator[str]:
         decode, ids = self.tokenizer.decode, self.prompt_ids[-LOOK_BACK:]
         shown = len(decode(ids))
-        tokens = generate(self.model, self.prompt_ids, self.sampling, self.tokenizer.vocab_size)
+        tokens = generate(
+            self.model, self.prompt_ids, self.sampling, self.tokenizer.vocab_size, self.watch
+        )
         for token in islice(tokens, self.max_tokens):
             self.new_tokens += 1
-            if token == self.tokenizer.end_of_text:
+            if token in self.stop_ids:
                 self.finish_reason = "stop"
                 break
             ids.append(token)
@@ -72,3 +81,18 @@ class Completion:
                 shown = len(decode(ids))
         if rest := decode(ids)[shown:]:  # bytes that never became a character
             yield rest
+
+
+def reply(
+    model: Model,
+    template: ChatTemplate,
+    messages: Sequence[Message],
+    max_tokens: int,
+    sampling: Sampling,
+    stop: Sequence[str] = (),
+) -> Completion:
+    """Return the model's next turn in a conversation."""
+    prompt, stops = template.prompt(messages), [*stop, *template.stop_strings]
+    return Completion(
+        model, template.tokenizer, prompt, max_tokens, sampling, stops, template.stop_ids
+    )

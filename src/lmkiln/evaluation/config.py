@@ -5,12 +5,16 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from lmkiln.config import Config, Count, Fraction, NonNegative, Seed
-from lmkiln.data.task_items import parse_sources
+from lmkiln.data.task_items import Scoring, parse_sources
+
+HELD_OUT = "held-out replies"  # among a chat model's scores; no task's name has a space
 
 
 class EvalConfig(Config):
     tasks: list[str] = []
     limit: Literal["all"] | Count = "all"
+    shots: Annotated[int, Field(ge=0)] = 0
+    scoring: Scoring = "harness"
 
     @field_validator("tasks")
     @classmethod
@@ -30,3 +34,4 @@ class SampleConfig(Config):
     top_k: Annotated[int, Field(ge=0)] = 50
     top_p: Fraction = 1.0
     seed: Seed = 0
+    questions: list[str] = []

@@ -1,14 +1,16 @@
-"""Scores on tasks, by lm-evaluation-harness's conventions."""
+"""Scores on tasks, by lm-evaluation-harness's conventions or by CORE's."""
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 from lmkiln.console import progress, table
-from lmkiln.data.task_items import Choice, Task
+from lmkiln.data.task_items import CORE, Task
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
-from lmkiln.evaluation.likelihood import Request, Requests, likelihoods
-from lmkiln.evaluation.parts import Scores
+from lmkiln.evaluation.likelihood import Requests, likelihoods
+from lmkiln.evaluation.parts import Score, Scores
+from lmkiln.evaluation.requests import item_requests
 from lmkiln.evaluation.scoring import score_parts
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.build import Model
@@ -21,8 +23,7 @@ def score_tasks(
 ) -> dict[str, Metrics]:
     """Score each task, on all of this machine's devices."""
     requests = [task_requests(tokenizer, name, task) for name, task in tasks.items()]
-    scores = score_parts(model, requests, plan)
-    return dict(zip(tasks, map(task_metrics, tasks.values(), scores), strict=True))
+    return all_metrics(tasks, score_parts(model, requests, plan))
 
 
 def score_task(model: Model, tokenizer: Tokenizer, name: str, task: Task) -> Metrics:
@@ -33,56 +34,49 @@ def score_task(model: Model, tokenizer: Tokenizer, name: str, task: Task) -> Met
 
 
 def task_requests(tokenizer: Tokenizer, name: str, task: Task) -> Requests:
-    requests = [
-        *(_request(tokenizer, c.query, [f" {text}" for text in c.choices]) for c in task.choices),
-        *(_last_word(tokenizer, passage) for passage in task.passages),
-        *(([tokenizer.end_of_text], [tokenizer.encode(text)]) for text in task.texts),
-    ]
-    return Requests(name, requests)
+    return Requests(name, list(item_requests(tokenizer, task.first(None))))
+
+
+def all_metrics(tasks: Mapping[str, Task], scores: Iterable[Scores]) -> dict[str, Metrics]:
+    """Return each task's metrics, and the mean over CORE's tasks if there are any."""
+    metrics = dict(zip(tasks, map(task_metrics, tasks.values(), scores), strict=True))
+    if centred := [own["centred"] for own in metrics.values() if "centred" in own]:
+        metrics[CORE] = {"centred_mean": statistics.fmean(centred), "count": len(centred)}
+    return metrics
 
 
 def task_metrics(task: Task, scores: Scores) -> Metrics:
-    if task.choices:
-        return _accuracies(task.choices, scores) | {"count": len(scores)}
-    wholes = [score for (score,) in scores]
-    if task.passages:
-        accuracy = _mean("acc", [score.greedy for score in wholes])
-        return accuracy | _perplexity([-score.total for score in wholes]) | {"count": len(wholes)}
-    losses = [-value for score in wholes for value in score.log_probabilities]
-    n_bytes = sum(len(text.encode()) for text in task.texts)
-    return _perplexity(losses) | {
-        "loss": statistics.fmean(losses),
-        "bits_per_byte": math.fsum(losses) / math.log(2) / n_bytes,
-        "count": len(losses),
-    }
+    flat = [score for request in scores for score in request]
+    if task.texts or task.conversations:
+        losses = [-value for score in flat for value in score.log_probabilities]
+        metrics = _perplexity(losses) | {"loss": statistics.fmean(losses)}
+        if n_bytes := sum(len(text.encode()) for text in task.texts):
+            metrics["bits_per_byte"] = math.fsum(losses) / math.log(2) / n_bytes
+        return metrics | {"count": len(losses)}
+    if task.choices or task.schemas:
+        metrics = _accuracies(task, iter(flat))
+    else:
+        metrics = _mean("acc", [score.greedy for score in flat])
+        if task.scoring == "harness":
+            metrics |= _perplexity([-score.total for score in flat])
+    if task.chance is not None:  # so that guessing scores 0
+        metrics["centred"] = (metrics["acc"] - task.chance) / (1 - task.chance)
+    return metrics | {"count": len(task)}
 
 
-def _last_word(tokenizer: Tokenizer, passage: str) -> Request:
-    start, _, word = passage.rpartition(" ")
-    return _request(tokenizer, start, [f" {word}"])
-
-
-def _request(tokenizer: Tokenizer, context: str, continuations: list[str]) -> Request:
-    """Encode context and continuation together, then cut. Trailing spaces go to the latter."""
-    ids = tokenizer.encode(context.rstrip())
-    endings = [
-        tokenizer.encode(context + text)[len(ids) :] or tokenizer.encode(text)
-        for text in continuations
-    ]
-    return ids or [tokenizer.end_of_text], endings
-
-
-def _accuracies(items: list[Choice], scores: Scores) -> Metrics:
-    right: dict[str, list[bool]] = {"acc": [], "acc_norm": [], "acc_token_norm": []}
-    for item, own in zip(items, scores, strict=True):
-        lengths = {
-            "acc": [1] * len(own),
-            "acc_norm": list(map(len, item.choices)),
-            "acc_token_norm": [len(score.log_probabilities) for score in own],
-        }
+def _accuracies(task: Task, scores: Iterator[Score]) -> Metrics:
+    """Return how often the right option is likeliest, by each way of allowing for its length."""
+    right: dict[str, list[bool]] = {}
+    items = [(x.choices, x.gold) for x in task.choices]
+    for options, gold in items or [(x.context_options, x.gold) for x in task.schemas]:
+        own = list(islice(scores, len(options)))
+        tokens = [len(score.log_probabilities) for score in own]
+        lengths = {"acc": tokens if task.scoring == "core" else [1] * len(own)}
+        if task.choices and task.scoring == "harness":
+            lengths |= {"acc_norm": list(map(len, options)), "acc_token_norm": tokens}
         for key, divisors in lengths.items():
             values = [score.total / n for score, n in zip(own, divisors, strict=True)]
-            right[key].append(values.index(max(values)) == item.gold)
+            right.setdefault(key, []).append(values.index(max(values)) == gold)
     return {k: value for key, hits in right.items() for k, value in _mean(key, hits).items()}
 
 

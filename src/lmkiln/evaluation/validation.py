@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +19,11 @@ from lmkiln.data.task_items import Task
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
+from lmkiln.evaluation.config import HELD_OUT
 from lmkiln.evaluation.parts import Score, Scores
 from lmkiln.evaluation.scoring import score_parts
-from lmkiln.evaluation.tasks import Metrics, show_scores, task_metrics, task_requests
-from lmkiln.files import write_versioned
+from lmkiln.evaluation.tasks import Metrics, all_metrics, show_scores, task_requests
+from lmkiln.files import read_versioned, write_versioned
 from lmkiln.hardware.plan import Plan
 from lmkiln.kernels.loss import IGNORE
 from lmkiln.model.build import Model
@@ -35,26 +37,49 @@ GPU_BATCH_TOKENS = 16384  # a GPU is idle between the launches of smaller ones
 
 
 def evaluate(
-    model_folder: Path, shards: Path, tasks: Mapping[str, Task], out: Path, plan: Plan | None = None
+    model_folder: Path,
+    shards: Path,
+    tasks: Mapping[str, Task],
+    out: Path,
+    plan: Plan | None = None,
+    chat: Path | None = None,
 ) -> None:
-    """Score the model on the validation text and the tasks, and write the metrics to `out`."""
+    """Score the model on the validation text and the tasks, and write the metrics to `out`.
+
+    If the chat stage has left a model in `chat`, its scores are added under that name.
+    """
+    streams = open_streams(shards, load_tokenizer(model_folder).hash)
+    metrics = _score_model(model_folder, streams, tasks, plan)
+    if chat and (chat / "model").exists():
+        say("\nThe chat model:")
+        tuned = _score_model(chat / "model", streams, tasks, plan)
+        replies = read_versioned(chat / "metrics.json", VERSION)
+        own = {"loss": replies["val_loss"], "count": replies["val_tokens"]}
+        metrics["chat"] = tuned | {HELD_OUT: own}
+        say(f"Loss on held-out replies {own['loss']:.4f}.")
+    write_versioned(out, VERSION, metrics)
+
+
+def _score_model(
+    model_folder: Path,
+    streams: Mapping[str, TokenStream],
+    tasks: Mapping[str, Task],
+    plan: Plan | None,
+) -> dict[str, Any]:
     tokenizer = load_tokenizer(model_folder)
     model = load_model(model_folder, tokenizer.hash, torch.device("cpu"))
-    streams = open_streams(shards, tokenizer.hash)
     texts = {name: ValidationText(x, tokenizer.end_of_text) for name, x in streams.items()}
     requests = [task_requests(tokenizer, name, task) for name, task in tasks.items()]
     scored = iter(score_parts(model, [*texts.values(), *requests], plan))
     by_text = {name: text.metrics(next(scored)) for name, text in texts.items()}
-    scores = dict(zip(tasks, map(task_metrics, tasks.values(), scored), strict=True))
+    scores = all_metrics(tasks, scored)
     metrics = _together([by_text[name] for name in validated_on(by_text)])
     sources = {name: own for name, own in by_text.items() if name not in ("", OWN_VALIDATION)}
-    write_versioned(
-        out, VERSION, {**metrics, **({"sources": sources} if sources else {}), **scores}
-    )
     show_scores(scores)
     for name, own in sources.items():
         say(f"{name}: loss {own['val_loss']:.4f}, {own['val_bpb']:.4f} bits per byte")
     say(f"Validation loss {metrics['val_loss']:.4f}, {metrics['val_bpb']:.4f} bits per byte.")
+    return {**metrics, **({"sources": sources} if sources else {}), **scores}
 
 
 def _together(parts: list[Metrics]) -> Metrics:

@@ -20,7 +20,8 @@ from lmkiln.pipeline.workspace.graph import (
 )
 from lmkiln.pipeline.workspace.locks import exclusive, machine_turn
 
-RESULTS = {paths.MODEL, paths.EVAL_METRICS, paths.SAMPLES}  # wanted, though later stages read them
+# Wanted, though later stages read them.
+RESULTS = {paths.MODEL, paths.CHAT, paths.EVAL_METRICS, paths.SAMPLES}
 
 
 class Experiment:

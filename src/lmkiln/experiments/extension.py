@@ -19,6 +19,8 @@ from lmkiln.training.length import LENGTH_KEYS, EarlierRun
 def extension_values(root: Path, tokens: int) -> dict[str, Any]:
     """Return the keys of params.yaml that take the present recipe's finished run to `tokens`."""
     params, executor = load_params(root), Executor(root, may_run=False)
+    if params.keeps_init:
+        raise LmkilnError("train.tokens is 0, so there is no run to extend. Raise it, and run.")
     try:
         executor.settle(executor.training)
     except LmkilnError:

@@ -19,6 +19,7 @@ from dulwich.repo import Repo, get_user_identity
 
 from lmkiln.console import warn
 from lmkiln.errors import LmkilnError, suggest
+from lmkiln.evaluation.config import HELD_OUT
 from lmkiln.files import digest, replacing, write_bytes
 from lmkiln.pipeline.recipe.params import validate
 from lmkiln.pipeline.recipe.params_file import recipe_values
@@ -150,6 +151,8 @@ def _runs_of(baseline: dict[str, Any], repository: Repo) -> Iterator[Run]:
         assert isinstance(commit, Commit)
         message = commit.message.decode().strip()
         metrics = training | files.get(str(paths.EVAL_METRICS), {})
+        if params.chat.is_on and HELD_OUT in metrics.get("chat", {}):
+            metrics["chat_loss"] = metrics["chat"][HELD_OUT]["loss"]
         yield Run(
             name=state["name"],
             commit=state["rev"],
@@ -161,15 +164,16 @@ def _runs_of(baseline: dict[str, Any], repository: Repo) -> Iterator[Run]:
 
 
 def fetch_model(root: Path, name: str, out: Path) -> None:
-    """Copy a run's model from DVC's cache, or else from shared storage."""
-    commits = {run.name: run.commit for run in list_runs(root)}
+    """Copy a run's model, or its chat model if it has one, from the cache or shared storage."""
+    commits = {run.name: run for run in list_runs(root)}
     if name not in commits:
         raise LmkilnError(f"There is no run {name}.{suggest(name, commits)} See `lmkiln runs`.")
     if out.exists():
         raise LmkilnError(f"{out} exists. Name a new folder with --out.")
     with replacing(out.absolute()) as new:
         try:
-            copy_output(root, commits[name], paths.MODEL, new)
+            model = paths.CHAT_MODEL if "chat_loss" in commits[name].metrics else paths.MODEL
+            copy_output(root, commits[name].commit, model, new)
         except Exception as error:  # each kind of storage has exceptions of its own
             reason = without_secrets(f"{type(error).__name__}: {error}")
             raise LmkilnError(f"The model of {name} is not to be had here ({reason}).") from None

@@ -3,33 +3,67 @@
 from typing import Literal
 
 from lmkiln.config import Config
+from lmkiln.data.config import TokenizerConfig
 from lmkiln.model.config import Shape
 
-Format = Literal["hf", "gguf", "mlx"]
+Format = Literal["hf", "gguf", "mlx", "llama2c"]
+Quantization = Literal["none", "f16", "q8_0", "q4_0"]
+FOR_LLAMA2C = "Train with tokenizer.source=train and tokenizer.kind=sentencepiece."
 
 POSSIBLE: dict[str, tuple[Format, ...]] = {
     "gpt2": ("hf", "gguf"),
-    "llama": ("hf", "gguf"),
+    "llama": ("hf", "gguf", "llama2c"),
+    "qwen2": ("hf", "gguf"),
+    "qwen3": ("hf", "gguf"),
     "modern": ("hf", "mlx"),
     "lfm2": ("hf", "gguf", "mlx"),
+}
+QUANTIZED: dict[Format, tuple[Quantization, ...]] = {
+    "hf": ("f16",),
+    "gguf": ("f16", "q8_0", "q4_0"),
 }
 
 
 class ExportConfig(Config):
     formats: list[Format] = ["hf"]
+    quantize: Quantization = "none"
+
+    def quantization_of(self, name: Format) -> Quantization:
+        """Return how a format is quantized. One that cannot hold `quantize` stays in fp32."""
+        return self.quantize if self.quantize in QUANTIZED.get(name, ()) else "none"
+
+    def tokenizer_problem(self, tokenizer: TokenizerConfig) -> str | None:
+        has_bytes = tokenizer.source == "gpt2" or (tokenizer.source, tokenizer.kind) == (
+            "train",
+            "bytes",
+        )
+        if "llama2c" in self.formats and has_bytes:
+            return f"export.formats has llama2c, which needs SentencePiece. {FOR_LLAMA2C}"
+        return None
 
     def problem(self, arch: str, pattern: str = "gpt2", shape: Shape | None = None) -> str | None:
         """Say why such a model cannot be written in these formats, if it cannot."""
         possible, model = POSSIBLE.get(arch, ()), f"model.arch {arch}"
         if shape and shape.heads * shape.head_size != shape.width and not shape.is_custom:
             # These derive the size of a head, and transformers' Llama insists that they could.
-            unable = {"gpt2": ("hf", "gguf"), "llama": ("hf",) * bool(shape.width % shape.heads)}
-            unable["lfm2"] = ("hf", "mlx")
+            unable: dict[str, tuple[str, ...]] = {
+                "gpt2": ("hf", "gguf"),
+                "lfm2": ("hf", "mlx"),
+                "qwen2": ("gguf",),
+            }
+            unable["llama"] = ("llama2c", *["hf"] * bool(shape.width % shape.heads))
             possible = tuple(name for name in possible if name not in unable.get(arch, ("mlx",)))
             model += " with heads of that model.head_size"
         if shape and arch == "lfm2" and shape.attention_layers == shape.layers:
             possible = tuple(name for name in possible if name != "gguf")  # llama.cpp would abort
             model += " with no convolution among its model.layers"
+        if (
+            shape
+            and "llama2c" in possible
+            and (shape.rotary_scaling or shape.architecture.rotary_base != 1e4)
+        ):
+            possible = tuple(name for name in possible if name != "llama2c")  # run.c has it fixed
+            model += " with a rotary base other than 10,000" * ("llama2c" in self.formats)
         if impossible := [name for name in self.formats if name not in possible]:
             return (
                 f"export.formats has {', '.join(impossible)}, which {model} cannot be written as. "
@@ -39,4 +73,7 @@ class ExportConfig(Config):
             return (
                 "export.formats has gguf, which needs a tokenizer.pattern of gpt2 or deepseek_v3."
             )
+        if self.quantize != "none" and self.quantize not in map(self.quantization_of, self.formats):
+            able = " or ".join(name for name, kinds in QUANTIZED.items() if self.quantize in kinds)
+            return f"export.quantize is {self.quantize}, which needs {able} in export.formats."
         return None

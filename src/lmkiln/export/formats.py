@@ -1,32 +1,87 @@
-"""Every format that the recipe asks for, each in a folder of its name."""
+"""Write a model in other runtimes' formats, and say what each file weighs and what it has lost."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
-from lmkiln.console import say
-from lmkiln.data.tokenizer.tokenizers import load_tokenizer
+from lmkiln.console import say, size, table
+from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError
-from lmkiln.export.config import ExportConfig
+from lmkiln.export.config import ExportConfig, Format, Quantization
 from lmkiln.export.folders import write_hf, write_mlx
-from lmkiln.export.gguf_file import write_gguf
+from lmkiln.export.gguf_file import NAMES, write_gguf
+from lmkiln.export.llama2c import write_llama2c
+from lmkiln.export.quantizing import (
+    Cost,
+    Kind,
+    quantizing_cost,
+    rounded,
+    tensor_kind,
+    writable_copy,
+)
+from lmkiln.export.tokenizer import require_tokenizer
 from lmkiln.files import replacing_folder, write_versioned
+from lmkiln.model.build import Model
 from lmkiln.model.store import load_model
 from lmkiln.model.transformer import Transformer
+from lmkiln.pretrained.hf_weights import hf_weights, renamed
 
 VERSION = 1
-WRITERS = {"hf": write_hf, "gguf": write_gguf, "mlx": write_mlx}
+WRITERS = {"hf": write_hf, "gguf": write_gguf, "mlx": write_mlx, "llama2c": write_llama2c}
 
 
 def export(config: ExportConfig, model_folder: Path, history: str, out: Path) -> None:
     """Write each format to a folder of its name. `history` is a sentence for the model card."""
     tokenizer = load_tokenizer(model_folder)
     model = load_model(model_folder, tokenizer.hash, torch.device("cpu"))
+    require_exportable(config, model, tokenizer)
+    with replacing_folder(out) as new:
+        costs = {}
+        for name in dict.fromkeys(config.formats):
+            quantization = config.quantization_of(name)
+            if cost := write_format(name, quantization, model, tokenizer, history, new / name):
+                costs[name] = {"quantize": quantization, **asdict(cost)}
+            show_files(new / name, out / name, quantization, cost)
+        record = {"formats": config.formats} | ({"quantized": costs} if costs else {})
+        write_versioned(new / "formats.json", VERSION, record)
+
+
+def require_exportable(config: ExportConfig, model: Model, tokenizer: Tokenizer) -> None:
     if problem := config.problem(model.shape.arch, shape=model.shape):
         raise LmkilnError(problem)
-    with replacing_folder(out) as new:
-        write_versioned(new / "formats.json", VERSION, {"formats": config.formats})
-        for name in dict.fromkeys(config.formats):
-            assert isinstance(model, Transformer)
-            WRITERS[name](model, tokenizer, history, new / name)
-            say(f"Wrote {out / name}.")
+    require_tokenizer(config.formats, tokenizer)
+
+
+def write_format(
+    name: Format,
+    quantization: Quantization,
+    model: Model,
+    tokenizer: Tokenizer,
+    history: str,
+    folder: Path,
+    text: str | None = None,
+) -> Cost | None:
+    """Write one format. If it is quantized, return what that costs on the text."""
+    assert isinstance(model, Transformer)
+    if quantization == "none":
+        WRITERS[name](model, tokenizer, history, folder)
+        return None
+    after = writable_copy(model)
+    views = renamed(after, NAMES[model.shape.arch]) if name == "gguf" else hf_weights(after)
+    for key, view in views.items():
+        kind = tensor_kind(key, view, quantization) if name == "gguf" else Kind.F16
+        view.copy_(rounded(key, view, kind))
+    (write_gguf if name == "gguf" else write_hf)(model, tokenizer, history, folder, quantization)
+    return quantizing_cost(model, after, tokenizer, text)
+
+
+def show_files(folder: Path, shown_as: Path, quantization: Quantization, cost: Cost | None) -> None:
+    say(f"Wrote {shown_as}, in {'fp32' if quantization == 'none' else quantization}:")
+    table([(f"  {path.name}", size(path.stat().st_size)) for path in sorted(folder.iterdir())])
+    if cost:
+        say(
+            f"Quantizing takes the loss from {cost.loss_before:.4f} to {cost.loss:.4f} "
+            f"({cost.loss - cost.loss_before:+.4f}) on {cost.tokens:,} tokens, with a KL "
+            f"divergence of {cost.divergence:.4f}."
+        )

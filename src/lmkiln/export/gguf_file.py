@@ -1,16 +1,24 @@
-"""One GGUF file in fp32, for llama.cpp and Ollama."""
+"""One GGUF file for llama.cpp, and a Modelfile for Ollama."""
 
 from pathlib import Path
 from unicodedata import category
 
 import gguf
+import torch
 from torch import Tensor
 
 from lmkiln.console import warn
+from lmkiln.data.tokenizer.template import token_names
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
+from lmkiln.export.config import Quantization
+from lmkiln.export.modelfile import adds_begin, modelfile
+from lmkiln.export.pieces import BYTES, UNMERGED, scored_pieces
+from lmkiln.export.quantizing import quantized, tensor_kind
 from lmkiln.export.tokenizer import gguf_splitter, tokenizer_json
+from lmkiln.files import write_text
 from lmkiln.model.config import TAPS
 from lmkiln.model.transformer import Transformer
+from lmkiln.pretrained.hf_config import stated_context
 from lmkiln.pretrained.hf_weights import renamed
 
 _COMMON = {
@@ -27,25 +35,34 @@ NAMES = {
     "gpt2": _COMMON | {"positions": "position_embd", "qkv": "attn_qkv", "up": "ffn_up"},
     "llama": _COMMON | {"qkv": "attn_q attn_k attn_v", "up": "ffn_gate ffn_up"},
 }
-NAMES["lfm2"] = NAMES["llama"] | {
+NAMES["qwen2"] = NAMES["llama"]
+NAMES["qwen3"] = NAMES["llama"] | {"query_norm": "attn_q_norm", "key_norm": "attn_k_norm"}
+NAMES["lfm2"] = NAMES["qwen3"] | {
     "final_norm": "token_embd_norm",
-    "query_norm": "attn_q_norm",
-    "key_norm": "attn_k_norm",
     "conv_in": "shortconv.in_proj",
     "taps": "shortconv.conv",
     "conv_out": "shortconv.out_proj",
 }
+FILE_TYPES = {"none": "ALL_F32", "f16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0", "q4_0": "MOSTLY_Q4_0"}
 
 
-def write_gguf(model: Transformer, tokenizer: Tokenizer, history: str, folder: Path) -> None:
+def write_gguf(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    history: str,
+    folder: Path,
+    quantization: Quantization = "none",
+) -> None:
     shape, architecture = model.shape, model.architecture
-    folder.mkdir()
+    context = stated_context(shape, tokenizer.special.max_length)
+    write_text(folder / "Modelfile", modelfile(tokenizer, context))
     writer = gguf.GGUFWriter(folder / "model.gguf", shape.arch)
     writer.add_name(f"lmkiln {shape.arch}")
     writer.add_description(history)
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_file_type(gguf.LlamaFileType[FILE_TYPES[quantization]])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_block_count(shape.layers)
-    writer.add_context_length(shape.context)
+    writer.add_context_length(context)
     writer.add_embedding_length(shape.width)
     writer.add_feed_forward_length(shape.mlp_width)
     writer.add_head_count(shape.heads)
@@ -70,14 +87,23 @@ def write_gguf(model: Transformer, tokenizer: Tokenizer, history: str, folder: P
             "Ollama cuts an lfm2 model's prompts at every combining mark, whatever the file says, "
             "and this tokenizer does not. llama.cpp is exact, as is Ollama with model.arch=llama."
         )
-    for name, weight in renamed(model, NAMES[shape.arch]).items():
-        if shape.arch == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
-            weight = _interleaved(weight, shape.head_size)
-        writer.add_tensor(name, weight.contiguous().numpy())
+    for name, weight in gguf_weights(model).items():
+        kind = tensor_kind(name, weight, quantization)
+        writer.add_tensor(name, quantized(name, weight, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def gguf_weights(model: Transformer) -> dict[str, Tensor]:
+    shape, weights = model.shape, renamed(model, NAMES[model.shape.arch])
+    for name, weight in weights.items():
+        if shape.arch == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
+            weights[name] = _interleaved(weight, shape.head_size)
+    if shape.rotary_scaling:
+        weights["rope_freqs.weight"] = torch.tensor(shape.rotary_slowdown)
+    return weights
 
 
 def _has_marked_words(tokenizer: Tokenizer) -> bool:
@@ -98,14 +124,27 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, vocab_size: in
     for token in definition["added_tokens"]:
         kind = kinds.CONTROL if token["special"] else kinds.USER_DEFINED
         known[token["id"]] = (token["content"], kind)
+    if pieces := scored_pieces(definition):
+        own = dict.fromkeys(BYTES, kinds.BYTE) | {
+            definition["model"].get("unk_token"): kinds.UNKNOWN
+        }
+        known = {n: (text, own.get(text, kind)) for n, (text, kind) in known.items()}
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores(pieces.scores + [UNMERGED] * (vocab_size - len(pieces.scores)))
+        writer.add_add_space_prefix(pieces.leading_space)
+    else:
+        merges = [x if isinstance(x, str) else " ".join(x) for x in definition["model"]["merges"]]
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(gguf_splitter(definition))
+        # llama.cpp refuses a file without merges. This one names no token, so it never applies.
+        writer.add_token_merges(merges or ["<> <>"])
     tokens = [known.get(n, (f"[unused {n}]", kinds.UNUSED)) for n in range(vocab_size)]
-    merges = definition["model"]["merges"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(gguf_splitter(definition))
     writer.add_token_list([text for text, _ in tokens])
     writer.add_token_types([kind for _, kind in tokens])
-    # llama.cpp refuses a file without merges. This one names no token, so it never applies.
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges] or ["<> <>"])
-    writer.add_bos_token_id(tokenizer.end_of_text)
-    writer.add_eos_token_id(tokenizer.end_of_text)
-    writer.add_add_bos_token(False)
+    ids = {role: tokenizer.special_ids[name] for role, name in token_names(tokenizer).items()}
+    writer.add_bos_token_id(ids["bos_token"])
+    writer.add_eos_token_id(ids["eos_token"])
+    writer.add_pad_token_id(ids["pad_token"])
+    writer.add_add_bos_token(adds_begin(tokenizer))
+    if tokenizer.special.chat_template:
+        writer.add_chat_template(tokenizer.special.chat_template)

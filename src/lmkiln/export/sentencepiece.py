@@ -7,8 +7,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
 
 from lmkiln.errors import LmkilnError
+from lmkiln.export.pieces import SPACE as SPACE
 
-SPACE = "\u2581"
 KIND = ModelProto.SentencePiece
 
 

@@ -1,10 +1,11 @@
 """Any of lmkiln's tokenizers as a tokenizer.json, from which every format takes its own."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 from typing import Any
 
+from lmkiln.data.tokenizer.special import END_OF_TEXT as END_OF_TEXT
 from lmkiln.data.tokenizer.tokenizers import (
     DEEPSEEK_PATTERN,
     GPT2_PATTERN,
@@ -14,8 +15,19 @@ from lmkiln.data.tokenizer.tokenizers import (
     parse_ranks,
 )
 from lmkiln.errors import LmkilnError
+from lmkiln.export.config import FOR_LLAMA2C
+from lmkiln.export.pieces import scored_pieces
 
-END_OF_TEXT = "<|endoftext|>"
+# Llama 3's pattern, with the most digits in a token left open, and llama.cpp's names for it.
+_DIGITS_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+SPLITTERS = {
+    "deepseek-v3": DEEPSEEK_PATTERN,
+    "llama-bpe": _DIGITS_PATTERN % "{1,3}",
+    "qwen2": _DIGITS_PATTERN % "",
+}
 
 # Byte-level vocabularies are written with a visible character for every byte.
 _INVISIBLE = [*range(33), *range(127, 161), 173]
@@ -39,11 +51,13 @@ def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
     if pattern != GPT2_PATTERN:
         splitter = {"type": "Sequence", "pretokenizers": [_split_by(pattern), splitter]}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    end = {"id": tokenizer.end_of_text, "content": END_OF_TEXT, "special": True} | flags
+    added = [
+        {"id": n, "content": x, "special": True} | flags for x, n in tokenizer.special_ids.items()
+    ]
     vocab = {_written(piece): rank for piece, rank in ranks.items()}
     return {
         "version": "1.0",
-        "added_tokens": [end],
+        "added_tokens": added,
         "normalizer": None,
         "pre_tokenizer": splitter,
         "post_processor": None,
@@ -51,7 +65,7 @@ def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
         "model": {
             "type": "BPE",
             "ignore_merges": True,  # tiktoken too looks for the whole word first
-            "vocab": vocab | {END_OF_TEXT: tokenizer.end_of_text},
+            "vocab": vocab | tokenizer.special_ids,
             "merges": [f"{_written(left)} {_written(right)}" for left, right in _merges(ranks)],
         },
     }
@@ -80,24 +94,44 @@ def end_of_text_name(tokenizer: Tokenizer) -> str:
     return str(tokenizer.setting.get("end_of_text", END_OF_TEXT))
 
 
+def splits_as_qwen(definition: dict[str, Any]) -> bool:
+    steps = (definition.get("pre_tokenizer") or {}).get("pretokenizers", [])
+    return _split_by(SPLITTERS["qwen2"]) in steps
+
+
 def gguf_splitter(definition: dict[str, Any]) -> str:
     """Return llama.cpp's name for the tokenizer's way of splitting text, or refuse."""
     splitter = definition.get("pre_tokenizer") or {}
     *before, last = splitter.get("pretokenizers", [splitter])
     if (
         definition["model"].get("type", "BPE") == "BPE"
-        and not definition.get("normalizer")
+        and definition.get("normalizer") in (None, {"type": "NFC"})  # Qwen's; llama.cpp skips it
         and last.get("type") == "ByteLevel"
         and not last.get("add_prefix_space")
     ):
         if not last.get("use_regex", True):
-            if before == [_split_by(DEEPSEEK_PATTERN)]:
-                return "deepseek-v3"
+            for name, pattern in SPLITTERS.items():
+                if before == [_split_by(pattern)]:
+                    return name
         elif not before:
             return "gpt-2"
         elif before == [{"type": "Digits", "individual_digits": True}]:
             return "smollm"
     raise LmkilnError(
-        "export.formats has gguf, which needs a byte-level BPE that splits text as GPT-2, SmolLM "
-        "or lmkiln's own do. This one does not. Remove gguf, or change tokenizer.source."
+        "export.formats has gguf, which needs a tokenizer of the kind that GPT-2, Llama, Qwen, "
+        "SmolLM or lmkiln has. This one is not. Remove gguf, or change tokenizer.source."
     )
+
+
+def require_tokenizer(formats: Collection[str], tokenizer: Tokenizer) -> None:
+    """Refuse a tokenizer that one of the formats cannot hold."""
+    if not {"gguf", "llama2c"} & set(formats):
+        return
+    pieces = scored_pieces(definition := tokenizer_json(tokenizer))
+    if "gguf" in formats and not pieces:
+        gguf_splitter(definition)
+    if "llama2c" in formats and not (pieces and pieces.suit_llama2c and tokenizer.begin == [1]):
+        raise LmkilnError(
+            "llama2c needs a tokenizer laid out as Llama 2's: SentencePiece's BPE, with token 1 "
+            f"before every text and the bytes from id 3. This one is not. {FOR_LLAMA2C}"
+        )

@@ -40,7 +40,8 @@ class Block(nn.Module):
 
         def projection(name: str, parts: tuple[int, ...] = ()) -> Linear:
             role = Role(kind="matrix", parts=parts) if parts else MATRIX
-            return Linear(*sizes[name], bias=architecture.bias, rank=shape.lora_rank, role=role)
+            bias = architecture.bias or (architecture.qkv_bias and name == "qkv")
+            return Linear(*sizes[name], bias=bias, rank=shape.lora_rank, role=role)
 
         def mixing(start: float, *size: int) -> nn.Parameter:
             return nn.Parameter(torch.full(size, start))

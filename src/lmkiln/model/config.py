@@ -1,5 +1,6 @@
 """The architectures as a table, and the shape that a recipe and a tokenizer give one."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,10 +12,10 @@ from lmkiln.config import Auto, Config, Count, PluginName, Source, is_plugin
 from lmkiln.files import read_versioned
 from lmkiln.plugins.plugin import Plugin
 
-VERSION = 2  # of a model's folder. A model that the first release could read is written as 1
+VERSION = 3  # of a model's folder. Each model is written as the oldest version that can hold it
 SHAPE_KEYS = ("arch", "layers", "heads", "kv_heads", "width")  # that `model.init` decides
 OPTIONAL_KEYS = ("mlp_width", "head_size", "tied_head")  # likewise, but they may be `auto`
-Arch = Literal["lfm2", "speedrun2", "modern", "gpt2", "llama", "speedrun"]
+Arch = Literal["lfm2", "speedrun2", "modern", "gpt2", "llama", "speedrun", "qwen2", "qwen3"]
 TAPS = 3  # of every convolution
 BIGRAM_ROWS = 4  # for each token of the vocabulary
 
@@ -26,6 +27,7 @@ class Architecture:
     activation: Literal["gelu", "swiglu", "relu2"]
     rotation: Literal[-1, 0, 1]  # the sign of the rotary angle; 0 learns positions instead
     bias: bool = False
+    qkv_bias: bool = False  # where no other projection has one
     tied_head: bool = False
     embedding_norm: bool = False
     qk_norm: bool = False
@@ -63,6 +65,8 @@ _SPEEDRUN = replace(_MODERN, value_embeddings=True, skips=True, documents=True, 
 ARCHITECTURES: dict[str, Architecture] = {
     "gpt2": Architecture("layer", 1e-5, "gelu", rotation=0, bias=True, tied_head=True),
     "llama": Architecture("rms", 1e-5, "swiglu", rotation=1),
+    "qwen2": Architecture("rms", 1e-6, "swiglu", rotation=1, qkv_bias=True),
+    "qwen3": Architecture("rms", 1e-6, "swiglu", rotation=1, qk_norm=True),
     "modern": _MODERN,
     "lfm2": replace(
         _MODERN, norm="rms", activation="swiglu", rotation=1, softcap=0.0, convolutions=True
@@ -101,6 +105,22 @@ class Counts(Config):
     chunked_loss: bool  # whether it has the hooks for that
 
 
+class RotaryScaling(Config):
+    """Llama 3's way to a longer context, under transformers' names for its settings."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+    def slowdown(self, frequency: float) -> float:
+        """Return what divides a frequency: 1 if it is high, `factor` if it is low, or between."""
+        turns = self.original_max_position_embeddings * frequency / math.tau
+        kept = (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
+        kept = min(1, max(0, kept))
+        return 1 / (kept + (1 - kept) / self.factor)
+
+
 class Shape(Config):
     """Everything that is needed to build a model. It is stored beside the weights."""
 
@@ -115,14 +135,18 @@ class Shape(Config):
     end_of_text: int | None = None  # if attention stops at documents, or may in a user's model
     lora_rank: int = 0  # while fine-tuning; a stored model has its adapters merged
     dropout: float | None = None  # while training; a stored model has none
+    packed: bool | None = None  # while it is tuned on rows of several conversations
+    tuned_tables: bool | None = None  # beside adapters, while it learns new tokens
     # Where a model departs from its architecture.
     norm_eps: float | None = None
     rotary_base: float | None = None
+    rotary_scaling: RotaryScaling | None = None
     softcap: float | None = None
     tied_head: bool | None = None
     head_dim: int | None = None  # if it is not width / heads
     embedding_norm: bool | None = None
     convolution_layers: list[int] | None = None
+    bigram_tokens: int | None = None  # the vocabulary that sized its table, if that has grown
     # Of a user's own model. Its source is stored beside the shape, never in it.
     counts: Counts | None = None
     plugin: Plugin | None = Field(None, exclude=True, repr=False)
@@ -130,7 +154,14 @@ class Shape(Config):
     @model_serializer(mode="wrap")
     def _without_unused_fields(self, dump: Callable[["Shape"], dict[str, Any]]) -> dict[str, Any]:
         """Leave out later fields that are unset, so that workload.json keeps its hash."""
-        later = ("head_dim", "counts", "embedding_norm", "convolution_layers", "dropout")
+        later: tuple[str, ...] = (
+            "head_dim",
+            "counts",
+            "embedding_norm",
+            "convolution_layers",
+            "dropout",
+        )
+        later += ("packed", "tuned_tables", "rotary_scaling", "bigram_tokens")
         return {key: x for key, x in dump(self).items() if x is not None or key not in later}
 
     @property
@@ -144,13 +175,18 @@ class Shape(Config):
         return replace(architecture_of(self.arch), **own)
 
     @property
+    def has_boundaries(self) -> bool:
+        """Whether attention stops within a row, at a document or a conversation."""
+        return self.architecture.documents or bool(self.packed)
+
+    @property
     def value_tables(self) -> int:
         """The number of value embedding tables, which the layers take in turn."""
         return -(-self.layers // 4) if self.architecture.value_embeddings else 0
 
     @property
     def bigram_rows(self) -> int:
-        return BIGRAM_ROWS * self.vocab_size * self.architecture.bigrams
+        return BIGRAM_ROWS * (self.bigram_tokens or self.vocab_size) * self.architecture.bigrams
 
     def is_convolution(self, layer: int) -> bool:
         """Return whether the layer convolves in place of attending. The last one attends."""
@@ -182,6 +218,12 @@ class Shape(Config):
     def rotary_pairs(self) -> int:
         """The number of pairs of channels in a head that turn with the position."""
         return self.head_size // (4 if self.architecture.key_shift else 2)
+
+    @property
+    def rotary_slowdown(self) -> list[float]:
+        """What each of those pairs' frequencies is divided by."""
+        pairs, base, scaling = self.rotary_pairs, self.architecture.rotary_base, self.rotary_scaling
+        return [scaling.slowdown(base ** (-n / pairs)) if scaling else 1.0 for n in range(pairs)]
 
     @property
     def qkv_rows(self) -> tuple[int, int, int]:
@@ -229,7 +271,8 @@ class Shape(Config):
         if self.counts:
             return self.counts.trained_parameters
         adapters = self.lora_rank * sum(map(sum, self._all_matrices()))
-        return adapters or self.parameters
+        tables = (self.parameters - self.block_parameters) * bool(self.tuned_tables)
+        return adapters + tables if adapters else self.parameters
 
     @property
     def flops_per_token(self) -> int:

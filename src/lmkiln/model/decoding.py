@@ -1,11 +1,12 @@
 """Token-by-token generation with a key-value cache."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lmkiln.kernels.attention import inference_attention
@@ -13,18 +14,24 @@ from lmkiln.kernels.masks import Mask
 from lmkiln.model.build import Model
 from lmkiln.model.transformer import Transformer
 
+FIRST_CAPACITY = 256  # positions in a cache, which grows: a context may be of 128K
+
 
 class _LayerCache:
     """Attention that keeps the keys and values it is given, and attends to all of them."""
 
     def __init__(self, model: Transformer, window: int | None) -> None:
         shape, self.window = model.shape, window
-        size = (2, 1, shape.kv_heads, shape.context, shape.head_size)
+        self.context = shape.context
+        size = (2, 1, shape.kv_heads, min(shape.context, FIRST_CAPACITY), shape.head_size)
         self.keys, self.values = torch.empty(size, device=model.device)
         self.length = 0
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         start, end = self.length, self.length + k.size(2)
+        if end > self.keys.size(2):
+            more = (0, 0, 0, min(2 * end, self.context) - self.keys.size(2))
+            self.keys, self.values = F.pad(self.keys, more), F.pad(self.values, more)
         self.keys[:, :, start:end], self.values[:, :, start:end] = k, v
         self.length = end
         allowed = None
@@ -114,15 +121,22 @@ def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> in
 
 
 def generate(
-    model: Model, prompt: Sequence[int], sampling: Sampling, vocab_size: int | None = None
+    model: Model,
+    prompt: Sequence[int],
+    sampling: Sampling,
+    vocab_size: int | None = None,
+    watch: Callable[[Tensor, int], object] | None = None,
 ) -> Iterator[int]:
     """Continue a non-empty prompt for as long as the caller reads.
 
-    `vocab_size` is the tokenizer's: a pretrained model's tables may have spare rows.
+    `vocab_size` is the tokenizer's: a pretrained model's tables may have spare rows. `watch` is
+    shown each token with the logits that it was drawn from.
     """
     decoder, generator = Decoder(model), torch.Generator().manual_seed(sampling.seed)
     logits = decoder.feed(prompt)
     while True:
         token = choose(logits[:vocab_size], sampling, generator)
+        if watch:
+            watch(logits, token)
         yield token
         logits = decoder.feed([token])

@@ -23,6 +23,7 @@ from lmkiln.plugins.trust import require_trust
 
 CODE = "code"
 FIRST_ARCHS = ("modern", "gpt2", "llama", "speedrun")  # that version 1 of the format had
+WHILE_TRAINING = {"lora_rank", "dropout", "packed", "tuned_tables"}  # fields of a shape
 PLUGIN_FILE = re.compile(r"(\w[\w-]*/)*\w[\w-]*\.py")  # it cannot point out of its folder
 
 
@@ -82,16 +83,21 @@ def save_model(
         if isinstance(module, Linear) and module.rank:
             change = LORA_SCALE * module.lora_out @ module.lora_in
             weights[f"{name}.weight"] = module.weight + change
-    shape = model.shape.model_dump(exclude={"lora_rank", "dropout"}, exclude_none=True)
+    shape = model.shape.model_dump(exclude=WHILE_TRAINING, exclude_none=True)
     config: dict[str, object] = {"shape": shape, "tokenizer": tokenizer_hash}
     if trained_tokens is not None:
         config["trained_tokens"] = trained_tokens
     if plugin := model.shape.plugin:
         plugin.write(folder / CODE)
         config["code"] = {"files": list(plugin.files), "custom": plugin.custom}
-    as_first = model.shape.arch in FIRST_ARCHS and "head_dim" not in shape
-    write_versioned(folder / "config.json", 1 if as_first else VERSION, config)
+    write_versioned(folder / "config.json", _oldest_version(shape), config)
     save_weights(weights, folder / "model.safetensors")
+
+
+def _oldest_version(shape: Mapping[str, object]) -> int:
+    if shape["arch"] in ("qwen2", "qwen3") or shape.keys() & {"rotary_scaling", "bigram_tokens"}:
+        return 3
+    return 1 if shape["arch"] in FIRST_ARCHS and "head_dim" not in shape else 2
 
 
 def load_model(

@@ -29,6 +29,7 @@ from lmkiln.model.block import Block, RunBlock, norm
 from lmkiln.model.config import TAPS, Shape, window_scale
 from lmkiln.model.dropout import derive, dropout
 from lmkiln.model.layers import Linear
+from lmkiln.model.packing import scored_rows, unpack
 from lmkiln.model.roles import ADAPTER, HEAD, MIXING, Role, declared_roles
 
 INIT_STD = 0.02
@@ -94,11 +95,13 @@ class Transformer(nn.Module):
         self.weight_roles |= {f"value_embeddings.{n}": embedding for n in range(shape.value_tables)}
         if shape.lora_rank:
             for weight, role in declared_roles(self).items():
-                weight.requires_grad_(role == ADAPTER)
+                is_table = role.kind in ("embedding", "head")
+                weight.requires_grad_(role == ADAPTER or (is_table and bool(shape.tuned_tables)))
 
         frequencies = torch.zeros(-(-shape.head_size // 2))
         channels = torch.arange(shape.rotary_pairs) / shape.rotary_pairs
         frequencies[: shape.rotary_pairs] = 1 / architecture.rotary_base**channels
+        frequencies[: shape.rotary_pairs] /= torch.tensor(shape.rotary_slowdown)
         angles = architecture.rotation * torch.arange(shape.context)[:, None, None] * frequencies
         self.register_buffer("rotary", torch.stack((angles.cos(), angles.sin())), persistent=False)
 
@@ -174,9 +177,16 @@ class Transformer(nn.Module):
         Decoding and scoring place the tokens themselves, and give the attention and the shift.
         Training gives a dropout key for each sequence; without them nothing is dropped.
         """
+        starts = None  # of documents and conversations
+        if self.shape.packed and positions is None:
+            tokens, starts, positions = unpack(tokens)
+        if self.shape.end_of_text is not None:  # it opens the document that follows it
+            opens = tokens == self.shape.end_of_text
+            starts = opens if starts is None else opens | starts
         positions = slice(tokens.size(1)) if positions is None else positions
-        attends, rotary = attends or self._attends(tokens, execution), self.rotary[:, positions]
-        fuse, dtype, shift = execution.fuse, execution.dtype, shift or self._shift(tokens)
+        attends = attends or self._attends(tokens, starts, execution)
+        rotary, fuse, dtype = self.rotary[:, positions], execution.fuse, execution.dtype
+        shift = shift or self._shift(starts)
         x, embedded, values, pairs = fuse(Transformer._embed)(self, tokens, positions, dtype, shift)
         if self.architecture.skips:
             embedding_mix, unet_mix = self.embedding_mix.unbind(), self.unet_mix.unbind()
@@ -221,20 +231,18 @@ class Transformer(nn.Module):
         hidden: Tensor = self.final_norm(x).to(dtype)
         return hidden
 
-    def _attends(self, tokens: Tensor, execution: Execution) -> list[Attend]:
-        documents = None
-        if self.shape.end_of_text is not None:  # it opens the document that follows it
-            documents = (tokens == self.shape.end_of_text).cumsum(1)
+    def _attends(self, tokens: Tensor, starts: Tensor | None, execution: Execution) -> list[Attend]:
+        documents = None if starts is None else starts.cumsum(1)
         kernels = {
             window: execution.attention(Mask(tokens.size(1), window, documents), tokens.device)
             for window in set(self.windows)
         }
         return [kernels[window] for window in self.windows]
 
-    def _shift(self, tokens: Tensor) -> Shift:
-        if self.shape.end_of_text is None or not self.architecture.shifts:
+    def _shift(self, starts: Tensor | None) -> Shift:
+        if starts is None or not self.architecture.shifts:
             return previous
-        return partial(previous, follows=tokens != self.shape.end_of_text)
+        return partial(previous, follows=~starts)
 
     def logits(self, hidden: Tensor) -> Tensor:
         softcap = self.architecture.softcap
@@ -248,10 +256,17 @@ class Transformer(nn.Module):
         dropout_keys: Tensor | None = None,
     ) -> Tensor:
         """Return the summed loss, so that parts of a batch add up however it is split."""
+        targets, rows = targets.flatten(), None
+        if self.shape.packed:  # counted first, so that a GPU is not waited for in mid-pass
+            compiled = execution.fuse is not PLAIN.fuse
+            rows = scored_rows(targets, self.shape.padded_vocab, whole_chunks=compiled)
+        hidden = self.forward(inputs, execution, dropout_keys=dropout_keys).flatten(0, 1)
+        if rows is not None:
+            hidden, targets = hidden[rows], targets[rows]
         return chunked_loss(
-            self.forward(inputs, execution, dropout_keys=dropout_keys).flatten(0, 1),
+            hidden,
             self.head_weight,
-            targets.flatten(),
+            targets,
             self.shape.vocab_size,
             self.architecture.softcap,
             execution.loss_rows,

@@ -25,9 +25,15 @@ from lmkiln.pipeline.workspace.graph import (
     maker_of,
     needed_outputs,
     read_graph,
+    training_stages,
     upstream,
 )
 from lmkiln.processes import Relay, run_child
+
+METRICS = (
+    paths.TRAIN / "metrics.json",
+    paths.EVAL_METRICS,
+)  # the journal lists no run without them
 
 
 class Executor:
@@ -35,6 +41,7 @@ class Executor:
         self.root, self.graph, self.may_run = root, read_graph(root), may_run
         self.shared, self.relay = has_remote(root), relay
         self.local, self.training = machine_stages(self.graph), maker_of(self.graph, paths.MODEL)
+        self._costly = training_stages(self.graph)
         self._first = maker_of(self.graph, paths.RECIPES)
         self._remote: Remote | None = None
         self._offline = False
@@ -50,8 +57,8 @@ class Executor:
         """Bring a stage up to date, here or from storage. If it is `wanted`, fetch its outputs."""
         if stage not in self.local:
             self.settle(stage)
-            if wanted:
-                self._bring(stage, self.graph[stage].outs)
+            outputs = self.graph[stage].outs
+            self._bring(stage, [path for path in outputs if wanted or Path(path) in METRICS])
         elif stage != self._first and (wanted or not self.known_results(self.training)):
             self._prepare(stage)
             self._repro(stage)
@@ -189,7 +196,7 @@ class Executor:
         return True
 
     def _pull(self, stage: str, outputs: list[str]) -> str | None:
-        """Fetch outputs, or say why the stage must run again. No outage makes train do that."""
+        """Fetch outputs, or say why the stage must run again. No outage repeats training."""
         if not self.shared:
             return "DVC's cache lacks them, and there is no remote."
         if self._is_lost(stage, lockfile.read_lock(self.root)[stage], outputs):
@@ -202,12 +209,12 @@ class Executor:
             tries = 1 if self._offline else TRIES
             retry(lambda: dvc.ask(self.root, "pull", "--force", *outputs), tries)
         except LmkilnError as error:
-            if stage != self.training:
+            if stage not in self._costly:
                 return without_secrets(str(error))
             raise Transient(
                 f"Cannot get {', '.join(outputs)}: {without_secrets(str(error))}\nIf the storage "
-                "is down, try later. If the model there is damaged, `lmkiln rerun train` trains it "
-                "again."
+                "is down, try later. If the model there is damaged, "
+                f"`lmkiln rerun {stage}` trains it again."
             ) from None
         return None
 
@@ -232,7 +239,7 @@ class Executor:
         if self.shared and stage not in self._unpushed:
             self._unpushed.append(stage)
         # While the storage is down, it is tried again only when there is a model to lose.
-        if not self._offline or stage == self.training:
+        if not self._offline or (stage in self._costly and not idle.is_idle(self.root, stage)):
             self._try("push", self._push)
 
     def _push(self, remote: Remote) -> None:

@@ -12,9 +12,9 @@ from lmkiln.checkpoint import folder
 from lmkiln.console import say, warn
 from lmkiln.data.shards.format import stored_lengths
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
-from lmkiln.distributed.nodes import nodes_from_environment
+from lmkiln.distributed.nodes import Nodes, nodes_from_environment
 from lmkiln.errors import LmkilnError
-from lmkiln.export.tokenizer import gguf_splitter, tokenizer_json
+from lmkiln.export.tokenizer import require_tokenizer
 from lmkiln.files import hold_lock, md5, write_versioned
 from lmkiln.hardware.probe import probe
 from lmkiln.pipeline.jobs import training_job
@@ -32,11 +32,15 @@ from lmkiln.training.data import fitted_settings
 from lmkiln.training.epochs import length_notes
 from lmkiln.training.job import Job
 from lmkiln.training.launch import launch, library_copy
+from lmkiln.training.results import write_untrained
 from lmkiln.tuning.tune import current_tuning
 
 
 def train(recipe: Recipe, setup: Recipe) -> None:
     """Train a recipe on this machine's plan. The plan is read without being a dependency."""
+    if not recipe.settings["train"]["tokens"]:
+        write_untrained(paths.BASE, recipe.section("model"), paths.MODEL, paths.TRAIN)
+        return
     here, pins = probe(), setup.section("hardware")
     tuning = current_tuning(paths.PLAN, fitted_workload(recipe), pins, here)
     model, settings = recipe.section("model"), recipe.section("train", TrainSettings)
@@ -48,10 +52,12 @@ def train(recipe: Recipe, setup: Recipe) -> None:
 def train_resumably(job: Job, recipe: Recipe, setup: Recipe) -> None:
     """Train, from wherever this recipe has got to on this machine or in shared storage."""
     checkpoint = setup.section("checkpoint")
-    if "gguf" in setup.settings["export"]["formats"]:  # refused now, and not after training
-        gguf_splitter(tokenizer_json(load_tokenizer(paths.TOKENIZER)))
-    root, nodes = paths.home(Path()), nodes_from_environment()
-    run = root / paths.CHECKPOINTS / runs.run_name(recipe.settings, recipe.code, Path())
+    # Refused now, and not after training.
+    require_tokenizer(setup.settings["export"]["formats"], load_tokenizer(Path(job.tokenizer)))
+    # Other nodes have no pretrained model, so a chat is tuned on the first alone.
+    root, nodes = paths.home(Path()), Nodes() if job.chat else nodes_from_environment()
+    name = (runs.chat_run_name if job.chat else runs.run_name)(recipe.settings, recipe.code, Path())
+    run = root / paths.CHECKPOINTS / name
     place = {"run_folder": str(run), "checkpoint": checkpoint, "nodes": nodes}
     job = job.model_copy(update=place | {"plugins": recipe.plugins()})
     if nodes.index:  # node 0 keeps the checkpoints and the outputs
@@ -64,10 +70,12 @@ def train_resumably(job: Job, recipe: Recipe, setup: Recipe) -> None:
 
     with closing(lock):
         model, settings = job.model, fitted_settings(job)
-        for note in length_notes(job.train, stored_lengths(paths.TRAIN_SHARDS), model, job.mix):
-            warn(note)
+        if not job.chat:
+            for note in length_notes(job.train, stored_lengths(paths.TRAIN_SHARDS), model, job.mix):
+                warn(note)
         description = (
-            f"{model.arch}, {model.layers} layers of width {model.width}, {settings.optimizer} at "
+            f"{'chat: ' * bool(job.chat)}{model.arch}, {model.layers} layers of width "
+            f"{model.width}, {settings.optimizer} at "
             f"{settings.lr:g}, seed {settings.seed}, {settings.steps:,} steps"
         )
         write_versioned(run / runs.ABOUT, runs.VERSION, {"description": description})
@@ -83,7 +91,7 @@ def train_resumably(job: Job, recipe: Recipe, setup: Recipe) -> None:
                 start_from_ancestor(job, recipe)
             # A stopping run gives way at once. The next waits at the writer lock for its save.
             _launch(job, recipe, on_stop=lock.close)
-        outputs = (paths.MODEL / "model.safetensors", paths.TRAIN / "metrics.json")
+        outputs = (Path(job.model_out, "model.safetensors"), Path(job.train_out, "metrics.json"))
         write_versioned(run / runs.FINISHED, runs.VERSION, {"md5": [md5(p) for p in outputs]})
 
 

@@ -6,7 +6,7 @@ from lmkiln.hardware.probe import probe
 from lmkiln.model.config import base_shape
 from lmkiln.pipeline.recipe.reading import Recipe
 from lmkiln.pipeline.workspace import paths
-from lmkiln.tuning.tune import stored_tuning, tune
+from lmkiln.tuning.tune import Tuning, stored_tuning, tune
 from lmkiln.tuning.workload import Workload, workload_of
 
 
@@ -31,6 +31,13 @@ def fitted_workload(recipe: Recipe) -> Workload:
 
 def choose_plan(recipe: Recipe) -> None:
     """Write the plan and the workload. Trials that `lmkiln plan` has made are not repeated."""
+    if not recipe.settings["train"]["tokens"]:
+        fingerprint, problem = probe().machine.fingerprint, "train.tokens is 0."
+        Tuning(fingerprint=fingerprint, request="", plan=None, problem=problem, trials=[]).write(
+            paths.PLAN
+        )
+        recipe_workload(recipe).write(paths.WORKLOAD)
+        return
     work = (fitted_workload(recipe), recipe.section("hardware"), probe())
     (stored_tuning(paths.PLANNED, *work) or tune(*work)).write(paths.PLAN)
     paths.PLANNED.unlink(missing_ok=True)

@@ -2,15 +2,20 @@
 
 from typing import Any
 
+from pydantic import ValidationError
+
 from lmkiln.errors import LmkilnError
-from lmkiln.model.config import TAPS, Shape
+from lmkiln.model.config import TAPS, RotaryScaling, Shape
 
 FAMILIES: dict[str, tuple[str, str]] = {  # model_type, and class
     "gpt2": ("gpt2", "GPT2LMHeadModel"),
     "llama": ("llama", "LlamaForCausalLM"),
+    "qwen2": ("qwen2", "Qwen2ForCausalLM"),
+    "qwen3": ("qwen3", "Qwen3ForCausalLM"),
     "modern": ("nanochat", "NanoChatForCausalLM"),
     "lfm2": ("lfm2", "Lfm2ForCausalLM"),
 }
+LLAMA_LIKE = ("llama", "qwen2", "qwen3")
 _LLAMA_KEYS = {
     "layers": "num_hidden_layers",
     "heads": "num_attention_heads",
@@ -30,7 +35,7 @@ KEYS: dict[str, dict[str, str]] = {  # Shape's fields, and their names there
         "context": "n_positions",
         "norm_eps": "layer_norm_epsilon",
     },
-    "llama": _LLAMA_KEYS,
+    **dict.fromkeys(LLAMA_LIKE, _LLAMA_KEYS),
     "modern": _LLAMA_KEYS | {"softcap": "final_logit_softcapping"},
     "lfm2": _LLAMA_KEYS | {"norm_eps": "norm_eps"},
 }
@@ -43,11 +48,18 @@ SUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {
         "add_cross_attention": (False,),
     },
     "llama": {"hidden_act": ("silu", "swish"), "attention_bias": (False,), "mlp_bias": (False,)},
+    "qwen2": {"hidden_act": ("silu",), "use_sliding_window": (False,)},
+    "qwen3": {"hidden_act": ("silu",), "use_sliding_window": (False,), "attention_bias": (False,)},
     "modern": {"hidden_act": ("relu2",), "attention_bias": (False,)},
     "lfm2": {"conv_bias": (False,), "conv_L_cache": (TAPS,)},
 }
 ATTENDS = "full_attention"  # among LFM2's layer_types
 _NONE_SUPPORTED = ("quantization_config", "auto_map", "sliding_window", "pruned_heads")
+
+
+def stated_context(shape: Shape, max_length: int | None) -> int:
+    """Return the context that an export states. Tuning a rotary model on less does not cut it."""
+    return max(shape.context, max_length or 0) if shape.architecture.rotation else shape.context
 
 
 def config_of(shape: Shape, end_of_text: int) -> dict[str, Any]:
@@ -64,8 +76,10 @@ def config_of(shape: Shape, end_of_text: int) -> dict[str, Any]:
         "pad_token_id": None,
         "dtype": "float32",
     }
-    if shape.head_dim:
-        config["head_dim"] = shape.head_dim
+    if shape.head_dim or shape.arch == "qwen3":
+        config["head_dim"] = shape.head_size
+    if shape.rotary_scaling:
+        config["rope_scaling"] = {"rope_type": "llama3", **shape.rotary_scaling.model_dump()}
     if shape.arch == "gpt2":  # mlx-lm needs n_ctx
         config |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
         config["n_ctx"] = shape.context
@@ -90,6 +104,8 @@ def shape_of(config: dict[str, Any], name: str) -> Shape:
     config["rope_type"] = config.get("rope_type") or config.get("type", "default")
     if arch == "lfm2":
         config = _lfm2_spelt_out(config)
+    elif arch in ("qwen2", "qwen3"):  # a window is stated even where it is not used
+        config = ({"head_dim": 128} if arch == "qwen3" else {}) | config | {"sliding_window": None}
     fields = {ours: config.get(theirs) for ours, theirs in KEYS[arch].items()}
     needed = [KEYS[arch][key] for key in ("layers", "heads", "width", "context")] + ["vocab_size"]
     needed += [] if arch == "gpt2" else ["intermediate_size"]
@@ -100,7 +116,8 @@ def shape_of(config: dict[str, Any], name: str) -> Shape:
     head_size = config[KEYS[arch]["width"]] // config[KEYS[arch]["heads"]]
     unset: tuple[Any, ...] = (None, {})
     supported = SUPPORTED[arch] | dict.fromkeys(_NONE_SUPPORTED, unset)
-    supported |= {"rope_type": ("default",), "partial_rotary_factor": (1.0, None)}
+    supported |= {"partial_rotary_factor": (1.0, None)}
+    supported["rope_type"] = ("default", "llama3") if arch == "llama" else ("default",)
     if arch != "gpt2" and type(config.get("head_dim")) is int and config["head_dim"] != head_size:
         fields["head_dim"] = head_size = config["head_dim"]
     for key, choices in (supported | {"head_dim": (head_size, None)}).items():
@@ -112,6 +129,8 @@ def shape_of(config: dict[str, Any], name: str) -> Shape:
     defaults = {"kv_heads": fields["heads"], "mlp_width": 4 * config[KEYS[arch]["width"]]}
     if arch == "llama":
         defaults["norm_eps"] = 1e-6
+    if config["rope_type"] == "llama3":
+        defaults["rotary_scaling"] = _rotary_scaling(config, name)
     if "final_logit_softcapping" in config and arch == "modern":
         defaults["softcap"] = 0.0
     if arch == "lfm2":
@@ -120,6 +139,14 @@ def shape_of(config: dict[str, Any], name: str) -> Shape:
     given = {key: value for key, value in fields.items() if value is not None}
     tied = bool(config.get("tie_word_embeddings", arch == "gpt2"))
     return Shape(arch=arch, vocab_size=config["vocab_size"], tied_head=tied, **defaults | given)
+
+
+def _rotary_scaling(config: dict[str, Any], name: str) -> RotaryScaling:
+    try:
+        return RotaryScaling(**{key: config[key] for key in RotaryScaling.model_fields})
+    except (KeyError, ValidationError):
+        keys = ", ".join(RotaryScaling.model_fields)
+        raise LmkilnError(f"{name} has rope_type llama3, which needs numbers for {keys}.") from None
 
 
 def _lfm2_spelt_out(config: dict[str, Any]) -> dict[str, Any]:

@@ -56,6 +56,8 @@ NAMES: dict[str, dict[str, str]] = {
         "down": "feed_forward.w2",
     },
 }
+NAMES["qwen2"] = NAMES["llama"]
+NAMES["qwen3"] = NAMES["llama"] | {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
 _BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq")  # older files store these too
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmkiln.data.tokenizer.sources import folder_tokenizer
+from lmkiln.data.tokenizer.special import TEMPLATE_FILE
 from lmkiln.data.tokenizer.tokenizers import INFO_FILE, Tokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.model.config import Shape, read_shape
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from lmkiln.model.build import Model
 
 WEIGHTS = "model*.safetensors"
-FILES = ("config.json", WEIGHTS, "tokenizer*", "vocab.json", "merges.txt")
+FILES = ("config.json", WEIGHTS, "tokenizer*", "vocab.json", "merges.txt", TEMPLATE_FILE)
 
 
 def model_files(folder: Path) -> dict[str, Path]:

@@ -21,41 +21,50 @@ HEAD = """<!doctype html>
 
 PAGE = (
     HEAD
-    + """<title>lmkiln: {{ shape.arch }} on {{ text }}</title>
+    + """{% macro score_table(rows) -%}
+<table>
+<tr><th>Task<th>Metric<th>Value<th>Standard error<th>Count
+{% for task, metric, value, error, count in rows -%}
+<tr><td>{{ task }}<td>{{ metric }}<td>{{ "%.4f" | format(value) }}
+<td>{{ "%.4f" | format(error) if error is not none }}<td>{{ count }}
+{% endfor -%}
+</table>
+{%- endmacro -%}
+<title>lmkiln: {{ shape.arch }} on {{ text }}</title>
 <h1>{{ shape.arch }}, {{ shape.parameters | count }} parameters, on {{ text }}</h1>
 <p>Validation loss <b>{{ "%.4f" | format(scores.val_loss) }}</b>,
 <b>{{ "%.4f" | format(scores.val_bpb) }}</b> bits per byte.
+{% if segments -%}
 {{ training.get("tokens", recipe.train.tokens) | count }} tokens
 in {{ training.seconds | duration }} of steps,
 at {{ "{:,}".format(training.tokens_per_second) }} tokens/s on {{ training.hardware }}.
-Skipped steps: {{ training.skipped_steps }}.</p>
+Skipped steps: {{ training.skipped_steps }}.{% endif %}</p>
 {% if "verdict" in training %}<p><b>Verdict:</b> {{ training.verdict }}</p>
 {% endif -%}
 {% for title, picture in plots.items() %}<img alt="{{ title }}" src="{{ picture }}">{% endfor %}
 
 <h2>Evaluation</h2>
-<table>
-<tr><th>Task<th>Metric<th>Value<th>Standard error<th>Count
-{% for key in ("val_loss", "val_bpb") -%}
-<tr><td>validation<td>{{ key }}<td>{{ "%.4f" | format(scores[key]) }}
-<td><td>{{ scores.val_tokens }}
-{% endfor -%}
-{% set sources = scores.sources if "mix" in recipe.data else {} -%}
-{% for name, own in sources.items() %}{% for key in ("val_loss", "val_bpb") -%}
-<tr><td>{{ name }}<td>{{ key }}<td>{{ "%.4f" | format(own[key]) }}<td><td>{{ own.val_tokens }}
-{% endfor %}{% endfor -%}
-{% for name, task in scores.items() if task is mapping and task is not sameas sources -%}
-{% for key, value in task.items() if key != "count" and not key.endswith("_stderr") -%}
-<tr><td>{{ name }}<td>{{ key }}<td>{{ "%.4f" | format(value) }}
-<td>{% if key ~ "_stderr" in task %}{{ "%.4f" | format(task[key ~ "_stderr"]) }}{% endif %}
-<td>{{ task["count"] }}
-{% endfor %}{% endfor -%}
-</table>
+{{ score_table(score_rows) }}
 
 <h2>Samples</h2>
-{% for sample in samples -%}
+{% for sample in samples if "model" not in sample -%}
 <p class="sample"><b>{{ sample.prompt | printable }}</b>{{ sample.text | printable }}</p>
 {% endfor %}
+{% if chat -%}
+<h2>The chat model</h2>
+<p>Tuned on {{ "{:,}".format(chat.training.conversations) }} conversations
+of {{ recipe.chat.source }},
+for {{ chat.training.epochs }} epochs, in {{ chat.training.seconds | duration }} of steps.
+The loss on held-out replies went from {{ "%.4f" | format(chat.training.val_loss_before) }}
+to <b>{{ "%.4f" | format(chat.training.val_loss) }}</b>.
+Conversations cut at the context: {{ "{:,}".format(chat.training.cut) }}.</p>
+<p><b>Verdict:</b> {{ chat.training.verdict }}</p>
+<img alt="Loss on replies" src="{{ chat.plot }}">
+{{ score_table(chat.scores) }}
+{% for sample in samples if "model" in sample -%}
+<p class="sample"><b>{{ sample.prompt | printable }}</b>
+{{ sample.text | printable }}</p>
+{% endfor %}{% endif %}
 <h2>Data</h2>
 {% for title, source in data.items() -%}
 <h3>{{ title }}</h3>
@@ -71,8 +80,9 @@ Skipped steps: {{ training.skipped_steps }}.</p>
 <h2>Machines and plans</h2>
 <p>Of the trials that fit in memory and agree with the reference, the fastest wins. Within 3%, the
 plan that was tried first, or that needs less memory, is kept.</p>
-{% for segment, last in segments -%}
-<h3>Steps {{ segment.from_step + 1 }} to {{ last }}: {{ segment.machine }}
+{% for title, own in (("Steps", segments), ("The chat's steps", chat.segments if chat else [])) -%}
+{% for segment, last in own -%}
+<h3>{{ title }} {{ segment.from_step + 1 }} to {{ last }}: {{ segment.machine }}
 {%- if segment.nodes > 1 %}, {{ segment.nodes }} nodes{% endif %}</h3>
 <p>{{ segment | plan }}.<br>
 {% for name, version in segment.versions.items() %}{{ name }} {{ version }}
@@ -87,7 +97,7 @@ plan that was tried first, or that needs less memory, is kept.</p>
 <td>{{ trial.verdict }}{{ ": " ~ trial.reason if trial.reason }}
 {% endfor -%}
 </table>
-{% endfor %}
+{% endfor %}{% endfor %}
 <h2>Reproducing it</h2>
 <pre>{{ command }}</pre>
 <table>

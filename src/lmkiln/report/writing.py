@@ -34,9 +34,18 @@ def write_report(
     samples: Path,
     out: Path,
     description: Path | None = None,
+    chat: Path | None = None,
 ) -> None:
-    log = [json.loads(line) for line in (train / "log.jsonl").read_text().splitlines()]
-    plans = _read(train / "plans.json")["plans"]
+    log, scored, mixed = _log(train), _read(scores), "mix" in recipe["data"]
+    tuned = None
+    if chat and "chat" in recipe:
+        tuned = {
+            "training": _read(chat / "metrics.json"),
+            "scores": score_rows(scored.pop("chat", {}), mixed=mixed),
+            "plot": _plot(_log(chat), "loss", "loss on replies"),
+            "segments": _segments(chat),
+        }
+    curves = {"Loss": ("loss", "loss"), "Throughput": ("tokens_per_second", "tokens/s")}
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(count=count, duration=duration, size=size, printable=printable)
     environment.filters.update(plan=_plan, rows=rows_of, visible=visible)
@@ -47,13 +56,12 @@ def write_report(
         data={title_of(*item): item[1] for item in described.get("sources", {}).items()},
         shape=read_shape(model),
         training=_read(train / "metrics.json"),
-        scores=_read(scores),
+        scores=scored,
+        score_rows=score_rows(scored, mixed=mixed),
+        chat=tuned,
         samples=_read(samples),
-        segments=zip(plans, [plan["from_step"] for plan in plans[1:]] + [len(log)], strict=True),
-        plots={
-            "Loss": _plot(log, "loss", "loss"),
-            "Throughput": _plot(log, "tokens_per_second", "tokens/s"),
-        },
+        segments=_segments(train),
+        plots={title: _plot(log, *curve) for title, curve in curves.items() if log},
         hashes={
             "weights": sha256(model / "model.safetensors"),
             "tokenizer": _read(model / "config.json")["tokenizer"],
@@ -61,6 +69,33 @@ def write_report(
         command=reproducing_command(recipe),
     )
     write_text(out, page)
+
+
+def score_rows(scores: Row, *, mixed: bool) -> list[tuple[str, str, float, float | None, int]]:
+    """List a model's scores as task, metric, value, standard error and count."""
+    tasks = {name: own for name, own in scores.items() if isinstance(own, dict)}
+    texts = {"validation": scores} | (tasks.pop("sources", {}) if mixed else {}) if scores else {}
+    rows: list[tuple[str, str, float, float | None, int]] = [
+        (name, key, own[key], None, own["val_tokens"])
+        for name, own in texts.items()
+        for key in ("val_loss", "val_bpb")
+    ]
+    return rows + [
+        (name, key, value, own.get(f"{key}_stderr"), own["count"])
+        for name, own in tasks.items()
+        for key, value in own.items()
+        if key != "count" and not key.endswith("_stderr")
+    ]
+
+
+def _log(train: Path) -> list[Row]:
+    return [json.loads(line) for line in (train / "log.jsonl").read_text().splitlines()]
+
+
+def _segments(train: Path) -> list[tuple[Row, int]]:
+    """Return each plan that a run used, with its last step."""
+    plans = _read(train / "plans.json")["plans"]
+    return list(zip(plans, [x["from_step"] for x in plans[1:]] + [len(_log(train))], strict=False))
 
 
 def _plan(row: Row) -> Plan:

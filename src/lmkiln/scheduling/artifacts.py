@@ -39,7 +39,7 @@ def _metrics(content: Any) -> str:
 
 
 def _samples(content: Any) -> str:
-    return "\n".join(as_text(sample["prompt"] + sample["text"]) for sample in content)
+    return "\n".join(as_text(x["prompt"] + "\n" * ("model" in x) + x["text"]) for x in content)
 
 
 SHOWN: dict[Path, tuple[str, Callable[[Any], str]]] = {

@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
+from typing import Any, Generic, TypeVar
 
 from lmkiln.console import warn
 from lmkiln.plugins.plugin import describe_error
@@ -17,18 +18,20 @@ from lmkiln.serving.protocol import Refusal
 ACTIVE_LIMIT = 8  # each has a key-value cache
 QUEUE_LIMIT = 64  # active and waiting together
 
+T = TypeVar("T")
 
-class Reply:
-    """Text that the engine's thread makes, and the event loop reads."""
 
-    def __init__(self, pieces: Iterable[str]) -> None:
+class Reply(Generic[T]):
+    """Pieces that the engine's thread makes, and the event loop reads."""
+
+    def __init__(self, pieces: Iterable[T]) -> None:
         self._pieces, self._loop = iter(pieces), asyncio.get_running_loop()
-        self._made: asyncio.Queue[str | Refusal | None] = asyncio.Queue()
+        self._made: asyncio.Queue[T | Refusal | None] = asyncio.Queue()
         self.abandoned = False
 
     def step(self) -> bool:
         """Generate one piece, and return whether there is more to do."""
-        piece: str | Refusal | None
+        piece: T | Refusal | None
         try:
             piece = None if self.abandoned else next(self._pieces, None)
         except Exception as error:  # such as a lack of memory; other replies go on
@@ -38,9 +41,9 @@ class Reply:
             piece = Refusal(500, message)
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._made.put_nowait, piece)
-        return isinstance(piece, str)
+        return not isinstance(piece, Refusal | None)
 
-    async def __aiter__(self) -> AsyncIterator[str]:
+    async def __aiter__(self) -> AsyncIterator[T]:
         while (piece := await self._made.get()) is not None:
             if isinstance(piece, Refusal):
                 raise piece
@@ -50,13 +53,13 @@ class Reply:
 
 class Engine:
     def __init__(self) -> None:
-        self._waiting: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[Reply[Any] | None] = queue.SimpleQueue()
         self._places = threading.BoundedSemaphore(QUEUE_LIMIT)
         self._closing = False
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def submit(self, pieces: Iterable[str]) -> Reply:
+    def submit(self, pieces: Iterable[T]) -> Reply[T]:
         if not self._places.acquire(blocking=False):
             raise Refusal(429, f"{QUEUE_LIMIT} requests are in hand already.", code="queue_full")
         self._waiting.put(reply := Reply(pieces))
@@ -68,7 +71,7 @@ class Engine:
         self._thread.join()
 
     def _work(self) -> None:
-        active: deque[Reply] = deque()
+        active: deque[Reply[Any]] = deque()
         while not self._closing:
             if not active or (len(active) < ACTIVE_LIMIT and not self._waiting.empty()):
                 if new := self._waiting.get():

@@ -34,7 +34,9 @@ def _is_loopback(host: str) -> bool:
 
 def run(app: FastAPI, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
-    say(f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+    address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    say(f"Serving at {address}/v1")
+    say(f"Chat in a browser at {address}/")
     config = uvicorn.Config(
         app, log_level="warning", limit_concurrency=CONNECTION_LIMIT, timeout_graceful_shutdown=2
     )

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from lmkiln.config import (
     Auto,
@@ -16,6 +16,7 @@ from lmkiln.config import (
     PluginName,
     Positive,
     Seed,
+    parse_count,
 )
 from lmkiln.errors import LmkilnError
 from lmkiln.model.config import ModelConfig, Shape, architecture_of, window_scale
@@ -125,8 +126,12 @@ class TrainSettings(Config):
         return self.model_copy(update=length | {"lineage": self.lineage[:index]})
 
 
+def _zero_or_count(value: object) -> int:
+    return 0 if type(value) is int and not value else parse_count(value)
+
+
 class TrainConfig(Config):
-    tokens: Count = 1_000_000
+    tokens: Annotated[int, BeforeValidator(_zero_or_count)] = 1_000_000
     batch_tokens: Annotated[Count, Field(le=2**30)] = 2048
     optimizer: OptimizerName | PluginName = "muon"
     lr: Auto | Positive = "auto"

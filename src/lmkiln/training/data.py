@@ -1,8 +1,10 @@
 """A job's data: the order that it is trained in, and the streams that it is validated on."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from lmkiln.data.parts import naming_source
+from lmkiln.data.shards.batches import HeldOut
 from lmkiln.data.shards.format import (
     TokenStream,
     open_stream,
@@ -12,6 +14,7 @@ from lmkiln.data.shards.format import (
 )
 from lmkiln.data.shards.mixture import MixtureOrder
 from lmkiln.data.shards.order import DataOrder
+from lmkiln.data.shards.packed import PackedRows, RowOrder
 from lmkiln.errors import LmkilnError
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.job import Job
@@ -19,6 +22,8 @@ from lmkiln.training.job import Job
 
 def fitted_settings(job: Job) -> TrainSettings:
     """Return the job's settings with the length that its data gives it."""
+    if job.chat:
+        return job.train
     return job.train.fitted(stored_lengths(Path(job.train_shards)).values(), job.model.context)
 
 
@@ -37,6 +42,17 @@ def data_order(job: Job, settings: TrainSettings, tokenizer_hash: str) -> Mixtur
                     earlier = order, run.tokens // context
             orders[name] = DataOrder(stream, *rules, earlier)
     return MixtureOrder(orders, weights, sequences, settings.decay_step, settings.decays[:-1])
+
+
+def order_and_held_out(
+    job: Job, settings: TrainSettings, tokenizer_hash: str
+) -> tuple[MixtureOrder | RowOrder, Sequence[HeldOut]]:
+    """Return what the loop trains and validates on: text, or the rows of conversations."""
+    if not job.chat:
+        return data_order(job, settings, tokenizer_hash), validation_streams(job, tokenizer_hash)
+    context = job.model.context
+    train, val = (PackedRows(Path(x), context) for x in (job.train_shards, job.val_shards))
+    return RowOrder(train, settings.batch_tokens // context, settings.seed), [val]
 
 
 def validation_streams(job: Job, tokenizer_hash: str) -> list[TokenStream]:

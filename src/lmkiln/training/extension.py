@@ -29,7 +29,7 @@ FinalState = tuple[Tensors, dict[str, Any]]
 def starting_model(job: Job) -> Model:
     tokenizer, base = load_tokenizer(Path(job.tokenizer)), base_shape(Path(job.base))
     shape = job.model.shape(tokenizer.vocab_size, tokenizer.end_of_text, base, job.plugins)
-    model = build_model(shape, job.train.seed)
+    model = build_model(job.chat.shape(shape) if job.chat else shape, job.train.seed)
     if base:
         load_into(model, Path(job.base), tokenizer.hash)
     return model

@@ -11,9 +11,17 @@ from lmkiln.training.config import SpikeRule
 
 RECENT_STEPS = 10
 MOST_IN_A_ROW = 5
+DIVERGED_ADVICE = "Lower train.lr and train.adam_lr, or raise train.warmup."
 
 
-class LogRow(TypedDict):
+class StartRow(TypedDict, total=False):
+    """The validation losses before a run's first step, which that step's row holds."""
+
+    start_loss: float  # on the subset
+    loss_before: float  # of a chat: on all the held-out conversations
+
+
+class LogRow(StartRow):
     step: int  # counted from 1
     loss: float | None  # None if it was not finite
     lr: float
@@ -21,7 +29,6 @@ class LogRow(TypedDict):
     tokens_per_second: float
     val_loss: NotRequired[float]  # on the fixed subset; at a run's last step, on all of the text
     subset_loss: NotRequired[float]  # at that last step
-    start_loss: NotRequired[float]  # on the subset, before a run's first step
     skipped: NotRequired[str]  # why the weights were not updated
 
 
@@ -105,5 +112,5 @@ def require_progress(log: list[LogRow], steps: int, spikes: SpikeRule = "recheck
 def diverged(sign: str, step: int) -> LmkilnError:
     return LmkilnError(
         f"Training diverged by step {step:,}: {sign}. No checkpoint holds those weights. "
-        "Lower train.lr and train.adam_lr, or raise train.warmup."
+        + DIVERGED_ADVICE
     )

@@ -6,15 +6,29 @@ from lmkiln.checkpoint.config import CheckpointConfig
 from lmkiln.config import Config
 from lmkiln.distributed.nodes import Nodes
 from lmkiln.hardware.plan import Plan
-from lmkiln.model.config import ModelConfig
+from lmkiln.model.config import ModelConfig, Shape
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.config import TrainSettings
+
+
+class ChatJob(Config):
+    """Tuning on conversations. The job's shards are then packed rows."""
+
+    new_tokens: bool  # whether the model has yet to learn its template's tokens
+    counts: dict[str, int]  # of the conversations, for the metrics
+
+    def shape(self, shape: Shape) -> Shape:
+        if shape.is_custom:
+            return shape
+        tables = bool(shape.lora_rank) and self.new_tokens  # adapters cannot learn a token
+        return shape.model_copy(update={"packed": True, "tuned_tables": tables or None})
 
 
 class Job(Config):
     model: ModelConfig
     train: TrainSettings
     mix: dict[str, tuple[float, float]] = {}  # each source's weight, and that during the decay
+    chat: ChatJob | None = None
     plan: Plan
     machine: str  # its name, for the record
     matmul_ceiling: float  # measured FLOP/s of the plan's devices; 0 if unknown

@@ -9,18 +9,20 @@ from pathlib import Path
 import torch
 
 from lmkiln.console import count, progress, say, warn
-from lmkiln.data.shards.batches import training_batches
+from lmkiln.data.shards.batches import inputs_and_targets, training_batches
 from lmkiln.data.shards.mixture import MixtureOrder
 from lmkiln.data.shards.order import share
+from lmkiln.data.shards.packed import RowOrder
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError, Stopped
 from lmkiln.files import digest
 from lmkiln.model.dropout import sequence_keys
-from lmkiln.training.data import data_order, fitted_settings, validation_streams
+from lmkiln.training.data import fitted_settings, order_and_held_out
 from lmkiln.training.extension import starting_model
 from lmkiln.training.history import (
     LogRow,
+    StartRow,
     best_step,
     finite,
     lost_patience,
@@ -42,8 +44,7 @@ def train(
     heartbeat: Callable[[], object] = lambda: None,
 ) -> None:
     settings, tokenizer = fitted_settings(job), load_tokenizer(Path(job.tokenizer))
-    order = data_order(job, settings, tokenizer.hash)
-    val_streams = validation_streams(job, tokenizer.hash)
+    order, held_out = order_and_held_out(job, settings, tokenizer.hash)
     _require_agreement(job, rank, order.sequences)
     # Each node has tuned for its own memory, and all must reduce at the same times.
     plan = job.plan.but(reduce_once=all(rank.gather(job.plan.reduce_once)))
@@ -62,16 +63,14 @@ def train(
             if earlier and earlier.optimizer_state == "reset" and len(run.log) == segment.start:
                 trainer.reset_optimizer()
             if len(run.log) < segment.stop:
-                _train_segment(
-                    run, order, Validation(trainer, val_streams, segment), stop_requested
-                )
+                _train_segment(run, order, Validation(trainer, held_out, segment), stop_requested)
         run.save_now()  # the run is not safe until DVC has its outputs
     write_results(job, trainer, tokenizer, run)
 
 
 def _train_segment(
     run: Checkpoints,
-    order: MixtureOrder,
+    order: MixtureOrder | RowOrder,
     validation: Validation,
     stop_requested: Callable[[], bool],
 ) -> None:
@@ -87,16 +86,20 @@ def _train_segment(
 
     def rescore(step: int) -> float:
         tokens = torch.from_numpy(order.read(step, rows)).to(rank.device)
-        return trainer.score(tokens[:, :-1], tokens[:, 1:])
+        return trainer.score(*inputs_and_targets(tokens), order.scored(step))
 
     judge = partial(
         why_skip, fp16=trainer.loss_scale.enabled, spikes=settings.spikes, rescore=rescore
     )
     if lost_patience(curve := validation_curve(log, segment.start), patience):
         return
+    first_row = StartRow()
     if steps.start == segment.start:
         model.set_step(segment.start + 1, segment.stop)
         curve[segment.start] = validation.of_subset(segment.start)
+        first_row["start_loss"] = curve[segment.start]
+        if job.chat:
+            first_row["loss_before"] = validation.of_all(0) if validation.stride > 1 else curve[0]
         if keeps_best:
             run.keep_as_best()
 
@@ -108,7 +111,7 @@ def _train_segment(
             keys = None
             if model.shape.dropout:
                 keys = sequence_keys(settings.seed, step, rows).to(rank.device)
-            loss, norm = trainer.backward(*next(batches), keys)
+            loss, norm = trainer.backward(*next(batches), keys, order.scored(step))
             if not (fault := judge(loss, norm, log)):
                 # Saved here, between backward and update: this loss has just vouched for the
                 # weights, so an update that ruined them can never reach a checkpoint.
@@ -129,7 +132,7 @@ def _train_segment(
                 tokens_per_second=round(speed, 1),
             )
             if step == segment.start:
-                row["start_loss"] = curve[step]
+                row = {**row, **first_row}
             if fault:
                 row["skipped"] = fault
                 require_progress([*log, row], settings.steps, settings.spikes)

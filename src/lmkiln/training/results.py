@@ -2,19 +2,22 @@
 
 import json
 import statistics
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lmkiln.console import say, warn
 from lmkiln.data.shards.format import open_streams
-from lmkiln.data.tokenizer.tokenizers import Tokenizer
+from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
 from lmkiln.files import digest, replacing_folder, write_text, write_versioned
 from lmkiln.hardware.memory import process_peak_bytes
-from lmkiln.model.build import Model, whole_model
-from lmkiln.model.store import save_model
+from lmkiln.model.build import Model, build_model, whole_model
+from lmkiln.model.config import ModelConfig, read_shape
+from lmkiln.model.store import load_into, save_model
 from lmkiln.training.config import TrainConfig
-from lmkiln.training.data import validation_streams
+from lmkiln.training.data import order_and_held_out, validation_streams
 from lmkiln.training.extension import final_state, write_final_state
 from lmkiln.training.history import LogRow, best_step, validation_curve
 from lmkiln.training.job import Job
@@ -23,7 +26,14 @@ from lmkiln.training.resume import Checkpoints
 from lmkiln.training.state import gather, scatter
 from lmkiln.training.step import Trainer, model_state
 from lmkiln.training.validation import Validation
-from lmkiln.training.verdict import IMPROVING, Outcome, unigram_loss, verdict
+from lmkiln.training.verdict import (
+    IMPROVED,
+    IMPROVING,
+    Outcome,
+    chat_verdict,
+    unigram_loss,
+    verdict,
+)
 
 VERSION = 1
 WARM_UP_STEPS = 2  # they hold compilation and first allocations
@@ -33,11 +43,10 @@ CURVE_POINTS = 1000
 def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpoints) -> None:
     """Write the model, log and metrics on rank 0. Every rank calls it, to gather the shards."""
     peak_memory, log = process_peak_bytes(trainer.rank.device), run.log
-    settings, val_streams = trainer.settings, validation_streams(job, tokenizer.hash)
-    kept_step, val_loss = _keep_weights(
-        run, Validation(trainer, val_streams, settings.segments[-1])
-    )
-    extends = job.checkpoint.final_state and kept_step == settings.steps
+    settings = trainer.settings
+    order, held_out = order_and_held_out(job, settings, tokenizer.hash)
+    kept_step, val_loss = _keep_weights(run, Validation(trainer, held_out, settings.segments[-1]))
+    extends = job.checkpoint.final_state and kept_step == settings.steps and not job.chat
     state = final_state(trainer) if all(trainer.rank.gather(extends)) else None
     model = whole_model(trainer.model) if trainer.plan.shard else trainer.model
     if not trainer.rank.leads:
@@ -50,7 +59,13 @@ def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpo
         tokenizer.save(new)
         if state:
             write_final_state(state, new)
-    outcome = _outcome(run, model, tokenizer, kept_step, val_loss)
+    if job.chat:
+        epochs = order.epochs(len(log))[""]
+        said = chat_verdict(log, kept_step, val_loss, epochs)
+        own = {"val_loss_before": log[0]["loss_before"], **job.chat.counts}
+    else:
+        outcome = _outcome(run, model, tokenizer, kept_step, val_loss)
+        epochs, said, own = len(log) * settings.batch_tokens / outcome.epoch, verdict(outcome), {}
 
     plans = run.plans_used()
     latest = log[plans[-1]["from_step"] :]  # the speed is that of the last machine
@@ -59,9 +74,10 @@ def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpo
     )
     metrics = {
         "val_loss": val_loss,
-        "verdict": verdict(outcome),
+        **own,
+        "verdict": said,
         "tokens": len(log) * settings.batch_tokens,
-        "epochs": round(len(log) * settings.batch_tokens / outcome.epoch, 3),
+        "epochs": round(epochs, 3),
         "kept_step": kept_step,
         "tokens_per_second": round(speed),
         "seconds": round(sum(job.train.batch_tokens / row["tokens_per_second"] for row in log)),
@@ -72,19 +88,36 @@ def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpo
     }
     if job.plugins:  # so that `lmkiln runs` tells two versions of one file apart
         metrics["code"] = digest(sorted({plugin.digest for plugin in job.plugins.values()}))[:6]
-    folder = Path(job.train_out)
-    write_text(folder / "log.jsonl", "".join(json.dumps(row) + "\n" for row in log))
-    write_text(folder / "loss.csv", _curve(log))
-    write_versioned(folder / "plans.json", VERSION, {"plans": plans})
-    write_versioned(folder / "metrics.json", VERSION, metrics)
+    _write_record(Path(job.train_out), log, plans, metrics)
 
     ceiling = job.matmul_ceiling * job.nodes.count if len(log) > run.first_step else 0
     used = speed * model.shape.flops_per_token
     share = f", {used / ceiling:.0%} of the matmul ceiling" if ceiling else ""
     say(f"Trained to validation loss {val_loss:.4f} at {speed:,.0f} tokens/s{share}.")
-    (say if str(metrics["verdict"]).startswith(IMPROVING) else warn)(
-        f"Verdict: {metrics['verdict']}"
-    )
+    (say if said.startswith((IMPROVING, IMPROVED)) else warn)(f"Verdict: {said}")
+
+
+def write_untrained(base: Path, model: ModelConfig, model_out: Path, train_out: Path) -> None:
+    """Write the results of a run of no steps: the starting model, at the recipe's context."""
+    tokenizer, shape = load_tokenizer(base), read_shape(base)
+    with replacing_folder(model_out) as new:
+        network = build_model(model.shape(tokenizer.vocab_size, tokenizer.end_of_text, shape))
+        load_into(network, base, tokenizer.hash)
+        save_model(network, tokenizer.hash, new)
+        tokenizer.save(new)
+    metrics = {"verdict": "not trained on text, as train.tokens is 0.", "hardware": "none"}
+    counts = dict.fromkeys(("tokens", "tokens_per_second", "seconds", "skipped_steps"), 0)
+    _write_record(train_out, [], [], metrics | counts)
+    say(f"train.tokens is 0, so the model is {model.init} as it stands.")
+
+
+def _write_record(
+    folder: Path, log: list[LogRow], plans: list[dict[str, Any]], metrics: Mapping[str, object]
+) -> None:
+    write_text(folder / "log.jsonl", "".join(json.dumps(row) + "\n" for row in log))
+    write_text(folder / "loss.csv", _curve(log))
+    write_versioned(folder / "plans.json", VERSION, {"plans": plans})
+    write_versioned(folder / "metrics.json", VERSION, metrics)
 
 
 def _keep_weights(run: Checkpoints, validation: Validation) -> tuple[int, float]:

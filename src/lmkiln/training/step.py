@@ -12,8 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lmkiln.console import warn
-from lmkiln.data.shards.batches import Batch, count_targets, count_windows, validation_batches
-from lmkiln.data.shards.format import TokenStream
+from lmkiln.data.shards.batches import (
+    Batch,
+    HeldOut,
+    count_targets,
+    count_windows,
+    validation_batches,
+)
 from lmkiln.data.shards.order import share
 from lmkiln.distributed.fsdp import gathering, reduce_in_backward, shard
 from lmkiln.distributed.gradients import Gradients, ShardedGradients
@@ -105,15 +110,22 @@ class Trainer:
         return model_state(self.model) | self.optimizer.state()
 
     def backward(
-        self, inputs: Tensor, targets: Tensor, dropout_keys: Tensor | None = None
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        dropout_keys: Tensor | None = None,
+        scored: int | None = None,
     ) -> tuple[float, float]:
         """Find the gradient of the step's mean loss, given this rank's share of its sequences.
 
+        `scored` counts the step's targets on all ranks, if not every token is one.
         Returns that loss and the gradient's norm, which are the same on every rank.
         """
         scale_before = replace(self.loss_scale)
         while True:
-            self._within_memory(lambda: self.accumulate(inputs, targets, dropout_keys, last=True))
+            self._within_memory(
+                lambda: self.accumulate(inputs, targets, dropout_keys, last=True, scored=scored)
+            )
             if self.rank.world_size > 1:
                 self.gradients.sum_over_ranks()
             self.gradients.scale(1 / self.loss_scale.value)
@@ -133,12 +145,13 @@ class Trainer:
         dropout_keys: Tensor | None = None,
         *,
         last: bool = False,
+        scored: int | None = None,
     ) -> None:
         """Accumulate this rank's part of the gradient, without waiting for the device.
 
         With `last`, the ranks begin to add their parts while the last backward pass still runs.
         """
-        size, batch_tokens = self.plan.micro_batch, self.settings.batch_tokens
+        size, scored = self.plan.micro_batch, scored or self.settings.batch_tokens
         batches = zip(inputs.split(size), targets.split(size), strict=True)
         count = self._count_micro_batches(len(inputs))
         self.gradients.clear()
@@ -147,7 +160,7 @@ class Trainer:
                 if self.plan.reduce_once:
                     reduce_in_backward(self.model, index == count)
                 keys = None if dropout_keys is None else dropout_keys[(index - 1) * size :][:size]
-                loss = self._loss(x, y, keys) / batch_tokens
+                loss = self._loss(x, y, keys) / scored
                 self.gradients.loss += loss.detach()
                 self.gradients.final = last and self.rank.world_size > 1 and index == count
                 (loss * self.loss_scale.value).backward()
@@ -198,7 +211,7 @@ class Trainer:
             self.optimizer.step(lr_factor)
         self.loss_scale.count_good_step()
 
-    def validate(self, stream: TokenStream, stride: int = 1) -> float:
+    def validate(self, stream: HeldOut, stride: int = 1) -> float:
         """Return the mean loss over every `stride`th window of a stream. The ranks share them."""
         context, rank = self.model.shape.context, self.rank
         scored = range(0, count_windows(stream, context), stride)
@@ -210,13 +223,13 @@ class Trainer:
 
         return self._total_loss(batches, len(windows)) / count_targets(stream, context, stride)
 
-    def score(self, inputs: Tensor, targets: Tensor) -> float:
+    def score(self, inputs: Tensor, targets: Tensor, scored: int | None = None) -> float:
         """Return a step's mean loss, given this rank's share. The gradients stay as they are."""
 
         def batches(size: int) -> Iterable[Batch]:
             return zip(inputs.split(size), targets.split(size), strict=True)
 
-        return self._total_loss(batches, len(inputs)) / self.settings.batch_tokens
+        return self._total_loss(batches, len(inputs)) / (scored or self.settings.batch_tokens)
 
     def _total_loss(self, batches: Callable[[int], Iterable[Batch]], sequences: int) -> float:
         def score() -> float:

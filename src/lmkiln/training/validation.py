@@ -5,8 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lmkiln.data.shards.batches import count_targets
-from lmkiln.data.shards.format import TokenStream
+from lmkiln.data.shards.batches import HeldOut, count_targets
 from lmkiln.training.history import diverged
 from lmkiln.training.step import Trainer
 
@@ -32,7 +31,7 @@ class Validation:
     """The validation of one segment of a run. Every rank must call each method."""
 
     trainer: Trainer
-    streams: Sequence[TokenStream]
+    streams: Sequence[HeldOut]
     steps: range
 
     @property

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from lmkiln.console import count
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.training.config import TrainSettings
-from lmkiln.training.history import LogRow, best_step
+from lmkiln.training.history import LogRow, best_step, validation_curve
 
 MARGIN = 0.03  # nats; a smaller difference may be the subset's noise
 RISE = 0.2  # nats of training loss, which is noisier still
 FAR = 10  # times its automatic value, or a tenth of it, makes a rate the first suspect
 BLOWN_UP = 1  # the root mean square of a matrix
 SAMPLE_PIECES, PIECE_TOKENS = 256, 2**14  # of a stream, for counting its tokens
-IMPROVING = "still improving"
+IMPROVING, IMPROVED = "still improving", "improved"
 
 
 def unigram_loss(
@@ -77,6 +77,19 @@ def verdict(run: Outcome) -> str:
         advice = too_high or too_low or _shorter(run, best)
         return f"stopped improving at step {best:,}{ended}.{kept} {advice}"
     return f"{IMPROVING} at its end. {too_high or too_low or _longer(run, 2)}"
+
+
+def chat_verdict(log: Sequence[LogRow], kept_step: int, val_loss: float, epochs: float) -> str:
+    """Judge tuning on conversations, which was planned for that many epochs."""
+    curve, before, last = validation_curve(log), log[0]["loss_before"], len(log)
+    kept = f" The weights of step {kept_step:,} are kept." * (kept_step < last)
+    if val_loss >= before:
+        lr = max(row["lr"] for row in log)
+        return f"no better than before tuning.{kept} Set chat.lr={lr / 3:.2g}."
+    if curve[last] > curve[best := best_step(curve)] + MARGIN:
+        shorter = epochs * max(1, best) / last
+        return f"overfitted from step {best:,}.{kept} Set chat.epochs={shorter:.2g}."
+    return f"{IMPROVED}: the loss on held-out replies fell from {before:.2f} to {val_loss:.2f}."
 
 
 def _training_loss(run: Outcome, step: int) -> float:

@@ -51,7 +51,7 @@ def _backward(workload: Workload, plan: Plan) -> int:
     saved = (shape.layers * stream if plan.recompute else blocks) + 3 * stream
     saved += stream * (2 * shape.value_tables + shape.layers // 2 * shape.architecture.skips)
     saved += stream * shape.architecture.bigrams
-    if shape.architecture.documents and not plan.attention.startswith("flex"):
+    if shape.has_boundaries and not plan.attention.startswith("flex"):
         saved += 2 * tokens * shape.context * item  # a dense mask for each of the two windows
 
     head = 0 if shape.lora_rank else shape.padded_vocab * shape.width  # its gradient

@@ -94,7 +94,7 @@ def options_for(
     attention = _attention(weakest, can_compile=not no_compiler)
     if kind == "cpu" and workload.shape.context <= STRIPS_CONTEXT:
         attention.sort(key=lambda name: name != "strips")
-    if workload.shape.architecture.documents and kind == "cuda":
+    if workload.shape.has_boundaries and kind == "cuda":
         # Flash takes no mask, and varlen would wait for the device to count the documents.
         attention = [name for name in attention if name not in ("flash", "varlen")]
         attention.sort(key=lambda name: not name.startswith("flex"))

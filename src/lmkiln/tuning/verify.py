@@ -47,7 +47,7 @@ def reference_results(workload: Workload) -> Results:
     model, tokens = _subject(workload)
     results: Results = {}
     for key, row in enumerate(tokens):
-        hidden = _forward(model, row[None, :-1], PLAIN_PYTORCH, torch.tensor([key]))[0]
+        hidden = _forward(model, _inputs(model, row[None]), PLAIN_PYTORCH, torch.tensor([key]))[0]
         nats = F.cross_entropy(model.logits(hidden), row[1:], reduction="sum")
         loss = nats / tokens[:, 1:].numel()
         loss.backward()
@@ -96,7 +96,7 @@ def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
     # The reference's two sequences go first and last; those between are computed but not scored.
     batch = torch.randint(model.shape.vocab_size, (max(2, plan.micro_batch), tokens.size(1)))
     batch[[0, -1]] = tokens
-    inputs, targets = batch[:, :-1].to(rank.device), batch[:, 1:].clone().to(rank.device)
+    inputs, targets = _inputs(model, batch).to(rank.device), batch[:, 1:].clone().to(rank.device)
     targets[1:-1] = IGNORE
     keys = torch.arange(len(batch), device=rank.device).clamp(max=1)  # of dropout's masks
 
@@ -111,6 +111,14 @@ def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
         return results
     with onednn_matmuls(plan.matmul == "onednn"):
         return results | _updates(model, trainer.optimizer)
+
+
+def _inputs(model: Model, tokens: Tensor) -> Tensor:
+    """Return the rows without their last targets. A packed row gets a second conversation."""
+    inputs = tokens[:, :-1].clone()
+    if model.shape.packed:
+        inputs[:, inputs.size(1) // 2].bitwise_not_()
+    return inputs
 
 
 def _forward(model: Model, inputs: Tensor, execution: Execution, dropout_keys: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from lmkiln.pipeline.workspace.yaml_files import read_yaml
 
 SHIPPED = Params(  # a file without these keys still means what it did
     data={"val_tokens": "auto", "sampling": "spread", "dedup": "exact"},
-    tokenizer={"train_pattern": "deepseek_v3"},
+    tokenizer={"train_pattern": "deepseek_v3", "chat_tokens": True},
     model={"arch": "lfm2"},
     train={"spikes": "recheck", "max_epochs": 4, "shift_windows": True, "keep": "best"},
 )
@@ -53,6 +53,10 @@ def test_the_shipped_file_lists_every_key_with_its_default_and_a_comment():
         ("train.lr=.nan", "train.lr is nan"),
         ("train.tokens=lots", "such as 2048, 250M"),
         ("model.context=10M", "model.context is '10M', and should be"),
+        ("train.tokens=0", "It may be 0 with a built-in model in model.init"),
+        ("chat.source=nowhere.jsonl", "chat.source is nowhere.jsonl: no such path"),
+        ("chat.epochs=0", "chat.epochs is 0"),
+        ("export.quantize=q4_0", "needs gguf in export.formats"),
         ("model.layers=true", "model.layers is True"),
         ("model.layers=2.5", "whole number"),
         ("model.layers=", "model.layers is empty"),

@@ -10,6 +10,7 @@ TEXT_FORMATS = (
     *(".txt", ".md", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"),
     *ARROW_FORMATS,
 )
+RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 ARCHIVE_FORMATS = (".zip", ".tar", ".tgz")
 SHARD_FORMAT = ".bin"
 COMPRESSIONS = (".gz", ".zst", ".zstd", ".gzip", ".xz", ".bz2", ".lz4")

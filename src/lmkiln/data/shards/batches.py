@@ -10,13 +10,20 @@ from torch import Tensor
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.data.shards.mixture import MixtureOrder
 from lmkiln.data.shards.order import DataOrder
+from lmkiln.data.shards.packed import PackedRows, RowOrder
 from lmkiln.kernels.loss import IGNORE
 
 Batch = tuple[Tensor, Tensor]
+HeldOut = TokenStream | PackedRows
+
+
+def inputs_and_targets(tokens: Tensor) -> Batch:
+    """Part what an order has read: windows of text, or rows that have targets of their own."""
+    return (tokens[:, :-1], tokens[:, 1:]) if tokens.ndim == 2 else (tokens[:, 0], tokens[:, 1])
 
 
 def training_batches(
-    order: DataOrder | MixtureOrder, steps: range, rows: range, device: torch.device
+    order: DataOrder | MixtureOrder | RowOrder, steps: range, rows: range, device: torch.device
 ) -> Iterator[Batch]:
     """Yield this rank's rows of each step. A thread reads the next while this one trains."""
 
@@ -32,26 +39,33 @@ def training_batches(
         for step in steps:
             tokens = ahead.result().to(device, non_blocking=device.type == "cuda")
             ahead = reader.submit(read, step + 1)
-            yield tokens[:, :-1], tokens[:, 1:]
+            yield inputs_and_targets(tokens)
 
 
-def count_windows(stream: TokenStream, context: int) -> int:
+def count_windows(stream: HeldOut, context: int) -> int:
     """Count the windows that score every token but the first. The last may be short."""
+    if isinstance(stream, PackedRows):
+        return stream.count
     return -(-(len(stream) - 1) // context)
 
 
-def count_targets(stream: TokenStream, context: int, stride: int = 1) -> int:
+def count_targets(stream: HeldOut, context: int, stride: int = 1) -> int:
     """Count the targets in every `stride`th of those windows."""
+    if isinstance(stream, PackedRows):
+        return int(stream.scored[::stride].sum())
     starts = range(0, len(stream) - 1, stride * context)
     return (len(starts) - 1) * context + min(context, len(stream) - 1 - starts[-1])
 
 
 def validation_batches(
-    stream: TokenStream, context: int, windows: range, sequences: int, device: torch.device
+    stream: HeldOut, context: int, windows: range, sequences: int, device: torch.device
 ) -> Iterator[Batch]:
     """Yield those windows in order, `sequences` at a time. A short one is padded with IGNORE."""
     for first in range(0, len(windows), sequences):
         size = (len(chosen := windows[first : first + sequences]), context)
+        if isinstance(stream, PackedRows):
+            yield inputs_and_targets(torch.from_numpy(stream.read(chosen)).to(device))
+            continue
         inputs, targets = np.zeros(size, np.int64), np.full(size, IGNORE, np.int64)
         for row, window in enumerate(chosen):
             ids = stream.read(window * context, context + 1)

@@ -51,6 +51,10 @@ class MixtureOrder:
         drawn = self.drawn(steps * self.sequences)
         return {name: drawn[name] / order.windows for name, order in self.orders.items()}
 
+    def scored(self, step: int) -> int:
+        """Count the step's targets on all ranks together. In text, every token is one."""
+        return self.sequences * next(iter(self.orders.values())).context
+
     def read(self, step: int, rows: range) -> NDArray[np.int64]:
         """Read those rows of the step's batch, in which the sources follow one another."""
         before, after = (self.drawn(n * self.sequences) for n in (step, step + 1))

@@ -78,7 +78,7 @@ class GroupEncoder:
         for text in sample:
             if not np.array_equal(next(encoded), self.tokenizer.encode_piece(text)):
                 raise ValueError(f"its ids differ from tiktoken's for {text[:30]!r}")
-        start, parts = np.array([self.tokenizer.end_of_text], np.uint32), []
+        start, parts = self.tokenizer.document_start, []
         for document in cut:
             parts += [start, *(next(encoded) for _ in document)]
         return np.concatenate(parts)

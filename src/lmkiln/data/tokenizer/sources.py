@@ -3,7 +3,7 @@
 import base64
 import codecs
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -21,6 +21,8 @@ from lmkiln.data.corpus.splits import (
     source_names,
     take,
 )
+from lmkiln.data.tokenizer.sentencepiece import train_sentencepiece
+from lmkiln.data.tokenizer.special import CHAT_TOKENS, read_special_tokens
 from lmkiln.data.tokenizer.tokenizers import (
     GPT2_PATTERN,
     PATTERNS,
@@ -62,7 +64,12 @@ def build_tokenizer(
         documents, pattern = _sample(text, edits, config.vocab_size), PATTERNS[config.train_pattern]
         if data_tokens:
             documents = islice(documents, _documents_within(text, edits, data_tokens))
-        tokenizer: Tokenizer = train_tokenizer(documents, config.vocab_size, pattern)
+        reserved = CHAT_TOKENS if config.chat_tokens else ()
+        if config.kind == "sentencepiece":
+            trained = train_sentencepiece(documents, config.vocab_size - len(reserved))
+            tokenizer = trained.with_tokens(reserved)
+        else:
+            tokenizer = train_tokenizer(documents, config.vocab_size, pattern, reserved)
     else:
         tokenizer = existing_tokenizer(config, base)
     with replacing_folder(folder) as new:
@@ -94,18 +101,21 @@ def _documents_within(text: Path, edits: Path | None, data_tokens: int) -> int:
 
 
 def train_tokenizer(
-    documents: Iterator[str], vocab_size: int, pattern: str = GPT2_PATTERN
+    documents: Iterator[str],
+    vocab_size: int,
+    pattern: str = GPT2_PATTERN,
+    reserved: Sequence[str] = (),
 ) -> BpeTokenizer:
     trainer = rustbpe.Tokenizer()
     texts = (piece for document in documents for piece in safe_pieces(document))
-    trainer.train_from_iterator(texts, vocab_size - 1, pattern=pattern)
+    trainer.train_from_iterator(texts, vocab_size - 1 - len(reserved), pattern=pattern)
     pieces = dict.fromkeys(bytes(piece) for piece, _ in trainer.get_mergeable_ranks())
-    if len(pieces) + 1 < vocab_size:
+    if (size := len(pieces) + 1 + len(reserved)) < vocab_size:
         raise LmkilnError(
             f"tokenizer.vocab_size is {vocab_size:,}, but the training text yields only "
-            f"{len(pieces) + 1:,} tokens. Lower it to that, or raise data.tokens."
+            f"{size:,} tokens. Lower it to that, or raise data.tokens."
         )
-    return BpeTokenizer({piece: rank for rank, piece in enumerate(pieces)}, pattern)
+    return BpeTokenizer({piece: rank for rank, piece in enumerate(pieces)}, pattern, reserved)
 
 
 def existing_tokenizer(config: TokenizerConfig, base: Path) -> Tokenizer:
@@ -141,11 +151,12 @@ def folder_tokenizer(folder: Path) -> Tokenizer:
             return _from_gpt2_files(gpt2)
         raise LmkilnError(f"{folder} has no tokenizer.json. transformers' save_pretrained adds it.")
     tokenizer = _from_json(folder / "tokenizer.json", settings if settings.exists() else None)
-    return (
-        _from_gpt2_files(gpt2)
-        if unchanged and tokenizer.vocab_size == GPT2_VOCAB_SIZE
-        else tokenizer
-    )
+    ids, end = tokenizer.special_ids, tokenizer.end_of_text
+    special = read_special_tokens(folder, tokenizer.definition, ids, end)
+    if {ids[name] for name in special.names.values()} <= {end}:  # as an export assumes
+        special = special.model_copy(update={"names": {}})
+    is_gpt2 = unchanged and tokenizer.vocab_size == GPT2_VOCAB_SIZE
+    return (_from_gpt2_files(gpt2) if is_gpt2 else tokenizer).with_special(special)
 
 
 def gpt2_tokenizer() -> BpeTokenizer:

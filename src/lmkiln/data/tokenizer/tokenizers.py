@@ -1,22 +1,27 @@
 """A tokenizer as it travels with shards and models, identified by the hash of its definition."""
 
 import base64
+import copy
 import hashlib
+import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tiktoken
 from numpy.typing import NDArray
 
+from lmkiln.data.tokenizer.special import END_OF_TEXT, SpecialTokens
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_text, write_versioned
 
 VERSION = 1
 SENTENCEPIECE_VERSION = 2  # the same, with a third kind of file
+SPECIAL_VERSION = 3  # with reserved tokens, or with what a model uses its special ones for
 INFO_FILE = "tokenizer_info.json"
 # Trained tokenizers split text in one of two published ways, which inference runtimes know.
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -62,6 +67,8 @@ class Tokenizer(ABC):
 
     file: str  # where `definition` is stored
     version = VERSION
+    special_ids: dict[str, int]  # by name
+    special = SpecialTokens()
 
     def __init__(
         self, definition: str, setting: dict[str, Any], vocab_size: int, end_of_text: int
@@ -77,12 +84,36 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode_bytes(self, ids: list[int]) -> bytes: ...
 
+    @abstractmethod
+    def _with_tokens(self, names: Sequence[str]) -> "Tokenizer": ...
+
+    def with_tokens(self, names: Sequence[str]) -> "Tokenizer":
+        """Return a tokenizer that has these special tokens. New ones follow all the old ids."""
+        new = [name for name in names if name not in self.special_ids]
+        return self._with_tokens(new).with_special(self.special) if new else self
+
+    def with_special(self, special: SpecialTokens) -> Self:
+        (changed := copy.copy(self)).special = special
+        return changed
+
+    @property
+    def begin(self) -> list[int]:
+        """The ids that lead every text: a model's beginning token, if it has one."""
+        return [] if self.special.begin is None else [self.special.begin]
+
+    @property
+    def document_start(self) -> Encoded:
+        return np.array(list(dict.fromkeys((self.end_of_text, *self.begin))), np.uint32)
+
+    def encode_between(self, text: str, *, first: bool) -> list[int]:
+        """Encode text that lies between special tokens, or `first` before any, to none of them."""
+        return self.encode(text)
+
     def encode(self, text: str) -> list[int]:
         return [i for piece in safe_pieces(text) for i in self.encode_piece(piece).tolist()]
 
     def encode_document(self, text: str) -> Encoded:
-        start = np.array([self.end_of_text], np.uint32)
-        return np.concatenate((start, *map(self.encode_piece, safe_pieces(text))))
+        return np.concatenate((self.document_start, *map(self.encode_piece, safe_pieces(text))))
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.decode_bytes([i for i in ids if i != self.end_of_text]).decode(errors="replace")
@@ -96,21 +127,32 @@ class Tokenizer(ABC):
             "end_of_text": self.end_of_text,
             "hash": self.hash,
         }
-        write_versioned(folder / INFO_FILE, self.version, info)
+        special = self.special.model_dump(exclude_defaults=True)
+        version = SPECIAL_VERSION if special or "reserved" in self.setting else self.version
+        write_versioned(
+            folder / INFO_FILE, version, info | ({"special": special} if special else {})
+        )
 
 
 class BpeTokenizer(Tokenizer):
-    """Byte-level BPE, run by tiktoken. The ids are the ranks, then end-of-text."""
+    """Byte-level BPE, run by tiktoken. The ids are the ranks, end-of-text, then the reserved."""
 
     file = "tokenizer.tiktoken"
 
-    def __init__(self, ranks: dict[bytes, int], pattern: str) -> None:
+    def __init__(self, ranks: dict[bytes, int], pattern: str, reserved: Sequence[str] = ()) -> None:
         pieces = sorted(ranks, key=ranks.__getitem__)
         listing = "".join(f"{base64.b64encode(p).decode()} {ranks[p]}\n" for p in pieces)
-        super().__init__(listing, {"pattern": pattern}, len(ranks) + 1, len(ranks))
+        setting = {"pattern": pattern} | ({"reserved": list(reserved)} if reserved else {})
+        super().__init__(listing, setting, len(ranks) + 1 + len(reserved), len(ranks))
+        self.special_ids = {x: n for n, x in enumerate((END_OF_TEXT, *reserved), start=len(ranks))}
+        decoded = {name: self.special_ids[name] for name in reserved}
         self._encoding = tiktoken.Encoding(
-            self.hash, pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
+            self.hash, pat_str=pattern, mergeable_ranks=ranks, special_tokens=decoded
         )
+
+    def _with_tokens(self, names: Sequence[str]) -> Tokenizer:
+        ranks, reserved = parse_ranks(self.definition.encode()), self.setting.get("reserved", [])
+        return BpeTokenizer(ranks, self.setting["pattern"], [*reserved, *names])
 
     def encode_piece(self, text: str) -> Encoded:
         return self._encoding.encode_to_numpy(text, disallowed_special=())
@@ -125,31 +167,65 @@ class JsonTokenizer(Tokenizer):
     file = "tokenizer.json"
 
     def __init__(self, definition: str, end_of_text: str) -> None:
-        import tokenizers
-
-        self._backend = tokenizers.Tokenizer.from_str(definition)
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._backend.encode_special_tokens = True  # that is, as the plain text of their names
+        self._backend = _json_backend(definition)
         ids = self._backend.get_vocab()
         super().__init__(
             definition, {"end_of_text": end_of_text}, max(ids.values()) + 1, ids[end_of_text]
         )
+        added = self._backend.get_added_tokens_decoder().items()
+        self.special_ids = {x.content: n for n, x in added if x.special or n == self.end_of_text}
+
+    def _with_tokens(self, names: Sequence[str]) -> Tokenizer:
+        (backend := _json_backend(self.definition)).add_special_tokens(list(names))
+        return JsonTokenizer(backend.to_str(), self.setting["end_of_text"])
 
     def encode_piece(self, text: str) -> Encoded:
-        (encoded,) = self._backend.encode_batch([text], add_special_tokens=False)
+        return self._encode(text, self._backend, [self.end_of_text])
+
+    def encode_between(self, text: str, *, first: bool) -> list[int]:
+        backend = self._backend if first else self._later_backend
+        parts = (self._encode(piece, backend, self._markers) for piece in safe_pieces(text))
+        return [i for part in parts for i in part.tolist()]
+
+    @cached_property
+    def _later_backend(self) -> Any:
+        """Some tokenizers put a space before a text's first part alone."""
+        later, changes = re.subn(r'("prepend_scheme":\s*)"first"', r'\1"never"', self.definition)
+        return _json_backend(later) if changes else self._backend
+
+    @cached_property
+    def _markers(self) -> list[int]:
+        """The special ids, but for the one that stands for an unknown character."""
+        model = json.loads(self.definition)["model"]
+        unknown = model.get("unk_id", self.special_ids.get(model.get("unk_token")))
+        return [n for n in self.special_ids.values() if n != unknown or n == self.end_of_text]
+
+    def _encode(self, text: str, backend: Any, banned: Collection[int]) -> Encoded:
+        (encoded,) = backend.encode_batch([text], add_special_tokens=False)
         ids = np.array(encoded.ids, np.uint32)
-        if self.end_of_text not in ids:
+        if not len(found := np.flatnonzero(np.isin(ids, list(banned)))):
             return ids
         # Some models have the name in their own vocabulary, or use it for unknown characters.
-        start, end = encoded.offsets[encoded.ids.index(self.end_of_text)]
+        start, end = encoded.offsets[found[0]]
         if len(text) == 1:
             raise LmkilnError(f"tokenizer.source has no token for {text!r}. Choose another.")
         cut = min(len(text) - 1, max(1, (start + end) // 2)) if len(text) < 256 else len(text) // 2
-        return np.concatenate((self.encode_piece(text[:cut]), self.encode_piece(text[cut:])))
+        return np.concatenate(
+            [self._encode(part, backend, banned) for part in (text[:cut], text[cut:])]
+        )
 
     def decode_bytes(self, ids: list[int]) -> bytes:
         return str(self._backend.decode(ids, skip_special_tokens=False)).encode()
+
+
+def _json_backend(definition: str) -> Any:
+    import tokenizers
+
+    backend = tokenizers.Tokenizer.from_str(definition)
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = True  # that is, as the plain text of their names
+    return backend
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -164,9 +240,21 @@ class SentencePieceTokenizer(Tokenizer):
         self.model = base64.b64decode(definition)
         self._backend = backend = sentencepiece.SentencePieceProcessor(model_proto=self.model)
         end, pieces = backend.eos_id(), backend.get_piece_size()
-        name = backend.id_to_piece(end) if end >= 0 else "<|endoftext|>"
+        name = backend.id_to_piece(end) if end >= 0 else END_OF_TEXT
         end = end if end >= 0 else pieces
         super().__init__(definition, {"end_of_text": name}, max(pieces, end + 1), end)
+        controls = filter(backend.is_control, range(pieces))
+        self.special_ids = {backend.id_to_piece(n): n for n in controls} | {name: end}
+
+    def _with_tokens(self, names: Sequence[str]) -> Tokenizer:
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+        proto = ModelProto.FromString(self.model)
+        if self.end_of_text == len(proto.pieces):
+            names, proto.trainer_spec.eos_piece = (END_OF_TEXT, *names), END_OF_TEXT
+        for name in names:
+            proto.pieces.add(piece=name, type=ModelProto.SentencePiece.CONTROL)
+        return SentencePieceTokenizer(base64.b64encode(proto.SerializeToString()).decode())
 
     def encode_piece(self, text: str) -> Encoded:
         return np.array(self._backend.encode(text), np.uint32)
@@ -176,7 +264,7 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 def _hash(setting: dict[str, Any], definition: bytes) -> str:
-    (value,) = setting.values()
+    value = "\n".join(map(str, setting.values()))
     return hashlib.sha256(f"{value}\n".encode() + definition).hexdigest()
 
 
@@ -186,14 +274,15 @@ def parse_ranks(listing: bytes) -> dict[bytes, int]:
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    info = read_versioned(folder / INFO_FILE, SENTENCEPIECE_VERSION)
+    info = read_versioned(folder / INFO_FILE, SPECIAL_VERSION)
     kind = {kind.file: kind for kind in (BpeTokenizer, SentencePieceTokenizer)}.get(info["file"])
     path = folder / (kind or JsonTokenizer).file
     definition = path.read_bytes() if path.exists() else b""
     if _hash(info["setting"], definition) != info["hash"]:
         raise LmkilnError(f"{path} is missing or damaged: {INFO_FILE} records another hash.")
+    special = SpecialTokens(**info.get("special", {}))
     if kind is BpeTokenizer:
-        return BpeTokenizer(parse_ranks(definition), **info["setting"])
+        return BpeTokenizer(parse_ranks(definition), **info["setting"]).with_special(special)
     if kind is SentencePieceTokenizer:
-        return SentencePieceTokenizer(definition.decode())
-    return JsonTokenizer(definition.decode(), **info["setting"])
+        return SentencePieceTokenizer(definition.decode()).with_special(special)
+    return JsonTokenizer(definition.decode(), **info["setting"]).with_special(special)

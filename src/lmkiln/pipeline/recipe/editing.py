@@ -15,7 +15,14 @@ from lmkiln.pipeline.workspace.dvc import has_remote
 from lmkiln.pipeline.workspace.paths import home
 from lmkiln.pipeline.workspace.yaml_files import read_yaml
 
-PATH_KEYS = {"data.source", "data.val_source", "tokenizer.source", "model.init", "eval.tasks"}
+PATH_KEYS = {
+    "data.source",
+    "data.val_source",
+    "tokenizer.source",
+    "model.init",
+    "eval.tasks",
+    "chat.source",
+}
 
 
 def change_params(

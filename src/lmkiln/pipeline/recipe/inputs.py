@@ -10,9 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from lmkiln.console import say
+from lmkiln.data.chat.reading import chat_files
 from lmkiln.data.config import NAMED_SOURCES, DataConfig, files_under
 from lmkiln.data.corpus.layout import SHARD_FORMAT, format_of
 from lmkiln.data.corpus.local import find_files, used_files
+from lmkiln.data.corpus.tally import Tally
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.evaluation.config import EvalConfig
 from lmkiln.files import read_versioned, sha256, write_versioned
@@ -25,6 +27,7 @@ SOURCE_KEYS: dict[str, tuple[str, tuple[str, ...]]] = {  # and what they may nam
     "data": ("data.source", NAMED_SOURCES),
     "tokenizer": ("tokenizer.source", ("train", "gpt2")),
     "model": ("model.init", ("scratch",)),
+    "chat": ("chat.source", ("none", "demo")),
 }
 
 Hashes = dict[str, str]
@@ -59,10 +62,13 @@ def _local_sources(params: Params, root: Path) -> dict[str, tuple[str, dict[str,
         from lmkiln.pretrained.loading import model_files  # slow to import, and seldom needed
 
         sources["model"] = (params.model.init, model_files(folder) or None)
+    if params.chat.is_local:
+        sources["chat"] = (params.chat.source, chat_files(params.chat.source, base, Tally()))
     for name, file in params.eval.sources.items():
         if file:
             path = base / Path(file).expanduser()
-            sources[f"task {name}"] = (file, {path.name: path} if path.is_file() else None)
+            files = find_files(file, base) if path.is_dir() else {path.name: path}
+            sources[f"task {name}"] = (file, files if path.exists() else None)
     return sources
 
 
@@ -78,7 +84,12 @@ def absent_sources(params: Params, root: Path) -> dict[str, str]:
 
 def reader_of(section: str) -> str:
     """Return the stage whose recipe has a section's files."""
-    readers = {"data": "download", "tokenizer": "tokenizer", "model": "base"}
+    readers = {
+        "data": "download",
+        "tokenizer": "tokenizer",
+        "model": "base",
+        "chat": "conversations",
+    }
     return readers.get(section.partition(".")[0], "tasks")
 
 

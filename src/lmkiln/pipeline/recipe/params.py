@@ -12,13 +12,14 @@ from pydantic import AfterValidator, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from lmkiln.checkpoint.config import CheckpointConfig
-from lmkiln.config import Config
+from lmkiln.config import Config, is_plugin
 from lmkiln.data.config import DataConfig, MixSource, TokenizerConfig
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.evaluation.config import EvalConfig, SampleConfig
 from lmkiln.export.config import ExportConfig
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.model.config import OPTIONAL_KEYS, SHAPE_KEYS, ModelConfig
+from lmkiln.training.chat_config import ChatConfig
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.length import EarlierRun
 
@@ -53,6 +54,7 @@ class Params(Config):
     tokenizer: TokenizerConfig = TokenizerConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
+    chat: ChatConfig = ChatConfig()
     eval: EvalConfig = EvalConfig()
     sample: SampleConfig = SampleConfig()
     export: ExportConfig = ExportConfig()
@@ -79,7 +81,7 @@ class Params(Config):
             raise ValueError(f"{init} has a tokenizer of its own. Set tokenizer.source to init.")
         if problem := self.export.problem(
             self.model.arch, self.tokenizer.pattern, self.model.shape(1)
-        ):
+        ) or self.export.tokenizer_problem(self.tokenizer):
             raise ValueError(problem)
         return self
 
@@ -91,16 +93,48 @@ class Params(Config):
                 f"train.batch_tokens ({batch}) must be a multiple of model.context ({context}). "
                 f"The nearest is {max(1, round(batch / context)) * context}."
             )
-        if self.train.epochs == "none" and self.train.tokens < batch:
+        if self.train.epochs == "none" and self.train.tokens < batch and not self.keeps_init:
             raise ValueError(
                 f"train.tokens ({self.train.tokens}) must be at least one step, which is "
-                f"train.batch_tokens ({batch})."
+                f"train.batch_tokens ({batch}). It may be 0 with a built-in model in model.init."
             )
         if self.hardware.processes != "auto" and self.hardware.processes > batch // context:
             raise ValueError(
                 f"hardware.processes ({self.hardware.processes}) must be at most "
                 f"{batch // context}, the sequences in a step (train.batch_tokens / model.context)."
             )
+        return self
+
+    @property
+    def keeps_init(self) -> bool:
+        """Whether the starting model is taken as it stands, with no training on text."""
+        has_model = self.model.init != "scratch" and not is_plugin(self.model.arch)
+        return has_model and self.train.epochs == "none" and not self.train.tokens
+
+    @model_validator(mode="after")
+    def _chat_can_be_tuned(self) -> Self:
+        chat, model = self.chat, self.model
+        if not chat.is_on:
+            return self
+        if chat.batch_tokens != "auto" and chat.batch_tokens % model.context:
+            raise ValueError(
+                f"chat.batch_tokens ({chat.batch_tokens}) must be auto, or a multiple of "
+                f"model.context ({model.context})."
+            )
+        if chat.lora_rank > model.width and model.init == "scratch":
+            raise ValueError(f"chat.lora_rank must be at most model.width ({model.width}).")
+        if is_plugin(model.arch) and chat.lora_rank:
+            raise ValueError("chat.lora_rank adapts only the built-in architectures. Set it to 0.")
+        lacks_tokens = (
+            self.tokenizer.source in ("train", "gpt2") and not self.tokenizer.resolved().chat_tokens
+        )
+        if is_plugin(model.arch) and lacks_tokens:
+            raise ValueError(
+                "lmkiln cannot add ChatML's tokens to a model of your own. Set tokenizer.source to "
+                "train, and tokenizer.chat_tokens to true."
+            )
+        if "chat" in self.eval.sources:
+            raise ValueError("eval.tasks has a task named chat, as the chat model's scores are.")
         return self
 
     @model_validator(mode="after")
@@ -215,6 +249,8 @@ def _unknown_in_mix(key: str) -> str:
 def unknown_key(key: str) -> str:
     section, _, leaf = key.rpartition(".")
     elsewhere = [known for known in KEYS if known.endswith(f".{leaf}")]
+    # The chat's keys repeat those of other sections, which are likelier to be meant.
+    elsewhere = [known for known in elsewhere if not known.startswith("chat.")] or elsewhere
     if section in Params.model_fields:
         siblings = [known.split(".")[1] for known in KEYS if known.startswith(f"{section}.")]
         hint = suggest(leaf, siblings).replace("mean ", f"mean {section}.")

@@ -6,12 +6,12 @@ filed as that run's. Recipes are written before anything runs, and stages read n
 
 import hashlib
 import json
-import re
 from pathlib import Path
 from typing import Any
 
-from lmkiln.config import Config
+from lmkiln.config import Config, is_plugin
 from lmkiln.console import warn
+from lmkiln.data.chat.config import ConversationsConfig
 from lmkiln.data.config import (
     CLEANING_KEYS,
     INHERITED_KEYS,
@@ -94,13 +94,23 @@ def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[s
         "train": train,
         **{name: canonical(name, getattr(params, name)) for name in ("eval", "sample", "export")},
     }
+    chat, read = params.chat.model_dump(), ConversationsConfig.model_fields
+    conversations = {"chat": {key: chat[key] for key in read}, "files": files.get("chat", {})}
+    tuning = {
+        "chat": {key: chat[key] for key in chat if key not in read},
+        "model": {"init": model["init"]},
+    }
+    if is_plugin(params.model.arch):
+        tuning["model"]["arch"] = params.model.arch
+    if chatting := params.chat.is_on:
+        recipe["chat"] = chat
     return {
         "base": {
             "model": claims_of(params),
             "tokenizer": tokenizer if continues else inherited,
             "files": files.get("model", {}),
         },
-        "tasks": tasks,
+        "tasks": tasks | {"eval": {k: x for k, x in recipe["eval"].items() if k != "limit"}},
         "download": {
             "data": fetched,
             "files": {
@@ -134,6 +144,8 @@ def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[s
             "logging": params.logging.model_dump(),
             "export": params.export.model_dump(),
         },
+        "conversations": conversations if chatting else {"data": {}},  # or else they are idle
+        "chat": tuning if chatting else {"data": {}},
         "evaluate": {"eval": recipe["eval"]},
         "sample": {"sample": recipe["sample"]},
         "export": {
@@ -141,6 +153,7 @@ def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[s
             "data": {"source": ", ".join(x.source for x in params.data.sources.values())},
             "model": {"init": model["init"]},
             "train": {"tokens": train["tokens"]},
+            **({"chat": {"source": chat["source"]}} if chatting else {}),
         },
         "report": recipe,
     }
@@ -163,11 +176,11 @@ def workspace_settings(
     """
     settings = stage_settings(params, files)
     for name in idle.OUTPUTS:  # a workspace may have had a stage of that name first
-        if (root / f"stages/{name}.py").exists() and not _knows_cleaning(root, f"stages/{name}.py"):
+        if (file := root / f"stages/{name}.py").exists() and not idle.knows(file, name):
             del settings[name]
     shared = json.loads(json.dumps(params.custom, sort_keys=True))  # key order is no change
     for name in sorted({path.stem for path in root.glob("stages/[!_]*.py")} - settings.keys()):
-        if isinstance(section := dict(params).get(name), Config):
+        if isinstance(section := dict(params).get(name), Config) and name not in idle.OUTPUTS:
             settings[name] = {name: canonical(name, section)}
         else:
             settings[name] = {name: shared.pop(name) if isinstance(shared.get(name), dict) else {}}
@@ -175,13 +188,6 @@ def workspace_settings(
         if shared and edited_modules(name, root, plugin_names(own))[0]:
             settings[name] = own | {"custom": shared}
     return settings
-
-
-def _knows_cleaning(root: Path, name: str) -> bool:
-    """Return whether a file of the workspace knows of cleaning's output."""
-    return (root / name).exists() and bool(
-        re.search(rb"paths\.CLEANING|artifacts/cleaning", (root / name).read_bytes())
-    )
 
 
 def recipe_texts(params: Params, root: Path) -> dict[str, str]:
@@ -213,8 +219,11 @@ def write_recipes(params: Params, root: Path) -> None:
     if params.model.lora_rank and "auto" not in (lr, adam_lr) and lr != adam_lr:
         warn(f"train.lr has no effect: only adapters are trained, at train.adam_lr ({adam_lr}).")
     for name in (str(paths.GRAPH), "stages/clean.py", "stages/tokenize.py"):
-        if params.data.cleans and not _knows_cleaning(root, name):
+        if params.data.cleans and not idle.knows(root / name, "clean"):
             warn(f"The text is not cleaned: your {name} lacks that step. Merge lmkiln's into it.")
+    for name in (str(paths.GRAPH), "stages/chat.py"):
+        if params.chat.is_on and not idle.knows(root / name, "chat"):
+            warn(f"No chat is tuned: your {name} lacks that step. Merge lmkiln's into it.")
     for plugin in workspace_plugins(params, root).values():
         trust(plugin, paths.home(root))
     for stage, text in recipe_texts(params, root).items():

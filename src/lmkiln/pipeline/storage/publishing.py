@@ -7,7 +7,7 @@ from lmkiln.pipeline.storage import mirror, objects, results, runs
 from lmkiln.pipeline.storage.remote import Remote
 from lmkiln.pipeline.storage.shared_recipes import publish_recipe
 from lmkiln.pipeline.workspace import dvc, dvc_internals, lockfile, paths
-from lmkiln.pipeline.workspace.graph import Graph, maker_of
+from lmkiln.pipeline.workspace.graph import Graph, maker_of, training_stages
 
 
 def publish_stage(root: Path, remote: Remote, cache: Path, graph: Graph, stage: str) -> None:
@@ -37,7 +37,7 @@ def publish_stage(root: Path, remote: Remote, cache: Path, graph: Graph, stage: 
     for path, result in pending.items():
         if result == entry or objects.complete(remote, cache, result, outputs):
             results.publish(remote, path)
-    if trains:
+    if stage in training_stages(graph):
         for run in runs.finished_runs(root):
             remote.remove(f"{mirror.PREFIX}/{run.name}")
             runs.remove_run(run)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.checkpoint.folder import checkpoints, prune, step_of
+from lmkiln.data.tokenizer.tokenizers import INFO_FILE
 from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, hold_lock, read_versioned, sha256
 from lmkiln.pipeline.storage.objects import in_cache
@@ -42,6 +43,16 @@ def run_name(settings: Mapping[str, Any], code: Mapping[str, str], root: Path) -
     ]
     if (weights := root / paths.BASE / "model.safetensors").exists():
         data.append(sha256(weights))
+    return _name(settings, data, code)
+
+
+def chat_run_name(settings: Mapping[str, Any], code: Mapping[str, str], root: Path) -> str:
+    conversations = sorted((root / paths.CONVERSATIONS).glob("*.jsonl"))
+    model = (root / paths.MODEL / name for name in ("config.json", "model.safetensors", INFO_FILE))
+    return _name(settings, [sha256(path) for path in (*conversations, *model)], code)
+
+
+def _name(settings: Mapping[str, Any], data: list[str], code: Mapping[str, str]) -> str:
     recipe = [settings, data, os.environ.get(RERUN_VARIABLE, "0")]
     return f"{digest(recipe)[:12]}-{digest(code)[:8]}"
 

@@ -43,6 +43,12 @@ def machine_stages(graph: Graph) -> set[str]:
     return {maker_of(graph, path) for path in own}
 
 
+def training_stages(graph: Graph) -> set[str]:
+    """Return the stages that train. Their results are costly, and they leave checkpoints."""
+    chat = {name for name, stage in graph.items() if str(paths.CHAT) in stage.outs}
+    return {maker_of(graph, paths.MODEL), *chat}
+
+
 def _overlap(first: str, second: str) -> bool:
     return f"{first}/".startswith(f"{second}/") or second.startswith(f"{first}/")
 

@@ -5,6 +5,7 @@ a result from before it existed stays fresh: dvc.lock's other entries only gain 
 """
 
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,49 @@ from lmkiln.files import replacing_folder, to_json, write_bytes
 from lmkiln.pipeline.workspace import paths
 from lmkiln.pipeline.workspace.dvc_internals import LISTING, folder_listing, object_path
 
-OUTPUTS = {"clean": paths.CLEANING, "describe": paths.DESCRIPTION}
-READERS = {"tokenizer": "clean", "tokenize": "clean", "describe": "clean", "report": "describe"}
+OUTPUTS = {
+    "clean": paths.CLEANING,
+    "describe": paths.DESCRIPTION,
+    "conversations": paths.CONVERSATIONS,
+    "chat": paths.CHAT,
+}
+READERS = {
+    "clean": ("tokenizer", "tokenize", "describe"),
+    "describe": ("report",),
+    "conversations": ("chat",),
+    "chat": ("evaluate", "sample", "export", "report"),
+}
+# A workspace may have had a stage of such a name first. These tell lmkiln's files from the user's.
+MARKS = {
+    **dict.fromkeys(("clean", "describe"), rb"paths\.CLEANING|artifacts/cleaning"),
+    **dict.fromkeys(("conversations", "chat"), rb"paths\.CONVERSATIONS|artifacts/conversations"),
+}
 RECIPE = to_json({"version": 1, "settings": {"data": {}}, "code": {}}).encode()
-CONTENT = to_json({"version": 1}).encode()  # of the one file: a folder's is its manifest
+CONTENT = to_json({"version": 1}).encode()  # of the one file
 
 
 def _md5(content: bytes) -> str:
     return hashlib.md5(content, usedforsecurity=False).hexdigest()
 
 
-_LISTING = folder_listing({"manifest.json": _md5(CONTENT)})
-HASHES = {str(paths.CLEANING): _md5(_LISTING) + LISTING, str(paths.DESCRIPTION): _md5(CONTENT)}
+def _only_file(folder: Path) -> str:
+    return "metrics.json" if folder == paths.CHAT else "manifest.json"
+
+
+def _object(path: Path) -> tuple[str, bytes]:
+    """Return an idle output's name in DVC's cache, and what is stored under that."""
+    if path.suffix:
+        return _md5(CONTENT), CONTENT
+    listing = folder_listing({_only_file(path): _md5(CONTENT)})
+    return _md5(listing) + LISTING, listing
+
+
+HASHES = {str(path): _object(path)[0] for path in OUTPUTS.values()}
+
+
+def knows(file: Path, stage: str) -> bool:
+    """Return whether a workspace's file knows of lmkiln's stage of that name."""
+    return file.exists() and bool(re.search(MARKS[stage], file.read_bytes()))
 
 
 def is_idle(root: Path, stage: str) -> bool:
@@ -47,11 +79,11 @@ def entry_of(stage: str, command: str, deps: list[str], made: dict[str, str]) ->
 
 def place_output(root: Path, cache: Path, stage: str) -> None:
     """Write an idle stage's output to the workspace and to DVC's cache."""
-    for name, content in ((_md5(CONTENT), CONTENT), (_md5(_LISTING) + LISTING, _LISTING)):
+    for name, content in ((_md5(CONTENT), CONTENT), _object(OUTPUTS[stage])):
         if not (cache / object_path(name)).exists():
             write_bytes(cache / object_path(name), content)
     if (path := root / OUTPUTS[stage]).suffix:
         write_bytes(path, CONTENT)
     else:
         with replacing_folder(path) as new:
-            (new / "manifest.json").write_bytes(CONTENT)
+            (new / _only_file(OUTPUTS[stage])).write_bytes(CONTENT)

@@ -1,6 +1,7 @@
 """dvc.lock: the inputs and outputs that each stage last ran with."""
 
 import io
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ Entry = dict[str, Any]  # one stage of dvc.lock
 def read_lock(root: Path) -> dict[str, Entry]:
     """Read the entries. An idle stage's output is left out of `deps`, as before that stage was."""
     stages = _read(root)
-    for reader in stages.keys() & idle.READERS.keys():
+    for reader in stages.keys() & set(chain(*idle.READERS.values())):
         deps = stages[reader].get("deps", [])
         deps[:] = [dep for dep in deps if (dep["path"], dep.get("md5")) not in idle.HASHES.items()]
     return stages
@@ -36,21 +37,21 @@ def install(root: Path, stage: str, entry: Entry) -> None:
 
 def write_lock(root: Path, stages: dict[str, Entry]) -> None:
     yaml, text, stages = YAML(), io.StringIO(), dict(stages)
-    for reader in _lacking_idle_deps(root, stages):
-        deps = [*stages[reader].get("deps", []), idle.output_item(idle.READERS[reader])]
+    for reader, maker in _lacking_idle_deps(root, stages):
+        deps = [*stages[reader].get("deps", []), idle.output_item(maker)]
         stages[reader] = stages[reader] | {"deps": deps}
     yaml.dump({"schema": "2.0", "stages": stages}, text)
     write_text(root / paths.LOCK, text.getvalue())
 
 
-def _lacking_idle_deps(root: Path, stages: dict[str, Entry]) -> list[str]:
-    graph = (root / paths.GRAPH).read_bytes() if (root / paths.GRAPH).exists() else b""
+def _lacking_idle_deps(root: Path, stages: dict[str, Entry]) -> list[tuple[str, str]]:
+    """List each entry that lacks an idle stage's output among its `deps`, with that stage."""
     return [
-        reader
-        for reader, maker in idle.READERS.items()
-        if reader in stages
-        and (output := str(idle.OUTPUTS[maker])) not in hashes(stages[reader], "deps")
-        and output.encode() in graph
+        (reader, maker)
+        for maker, readers in idle.READERS.items()
+        if idle.knows(root / paths.GRAPH, maker)
+        for reader in readers
+        if reader in stages and str(idle.OUTPUTS[maker]) not in hashes(stages[reader], "deps")
     ]
 
 
@@ -59,8 +60,10 @@ def upgrade_lock(root: Path) -> None:
     if not (lacking := _lacking_idle_deps(root, _read(root))):
         return
     stages, graph, cache = read_lock(root), read_stages(root), cache_folder(root)
+    makers = {maker for _, maker in lacking}
+    makers |= {maker for maker, readers in idle.READERS.items() if makers & set(readers)}
     for stage in idle.OUTPUTS:
-        if stage in graph and stage not in stages and stage in map(idle.READERS.get, lacking):
+        if stage in graph and stage not in stages and stage in makers:
             spec = graph[stage]
             stages[stage] = idle.entry_of(stage, spec.command, spec.deps, output_hashes(stages))
             idle.place_output(root, cache, stage)

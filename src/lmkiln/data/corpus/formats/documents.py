@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lmkiln.data.config import SourceConfig
-from lmkiln.data.corpus.formats.columns import require_column
+from lmkiln.data.corpus.formats.columns import NoColumn, chat_pointer, require_column
 from lmkiln.data.corpus.formats.packed import read_arrow
 from lmkiln.data.corpus.formats.plain import MARKER, read_plain, read_whole
 from lmkiln.data.corpus.formats.records import (
@@ -19,8 +19,14 @@ from lmkiln.data.corpus.formats.records import (
     read_json,
     read_json_lines,
 )
-from lmkiln.data.corpus.formats.streams import NotText, open_text, reopen_text, require_size
-from lmkiln.data.corpus.formats.tables import is_quoted, read_table
+from lmkiln.data.corpus.formats.streams import (
+    DOCUMENT_LIMIT,
+    NotText,
+    open_text,
+    reopen_text,
+    require_size,
+)
+from lmkiln.data.corpus.formats.tables import is_quoted, read_table, table_records
 from lmkiln.data.corpus.layout import ARROW_FORMATS, TEXT_FORMATS, format_of
 from lmkiln.data.corpus.local import Files
 from lmkiln.data.corpus.tally import Tally
@@ -93,16 +99,37 @@ def _values(path: Path, name: str, config: SourceConfig, tally: Tally) -> Iterat
                 yield text, where
 
 
-def read_records(path: Path, name: str, tally: Tally) -> Iterator[Located]:
-    """Yield the records of a JSON, JSON Lines or parquet file, each with its location."""
+def read_records(
+    path: Path, name: str, tally: Tally, keys: tuple[str, str] = ("choices", "query")
+) -> Iterator[Located]:
+    """Yield the records of any of RECORD_FORMATS, each with its location.
+
+    `keys` are a list that a JSON file of one record would have, and a column of a table's header.
+    """
     try:
-        if format_of(name) == ".parquet":
-            rows = pq.read_table(path).to_pylist()
+        if (kind := format_of(name)) in (".parquet", ".arrow"):
+            is_arrow = kind == ".arrow"
+            batches = (
+                pa.ipc.open_stream(path) if is_arrow else pq.ParquetFile(path).iter_batches(256)
+            )
+            rows = (row for batch in batches for row in batch.to_pylist())
             yield from ((row, f"{name}, row {n}") for n, row in enumerate(rows, start=1))
             return
         with open_text(path, name, "auto", tally) as file:
-            is_json = format_of(name) == ".json"
-            yield from json_records(file, name, "query") if is_json else line_records(file, name)
+            if kind in (".csv", ".tsv"):
+                yield from table_records(
+                    file, name, keys[1], "," if kind == ".csv" else "\t", tally
+                )
+                return
+            with reopen_text(path, name, file.encoding) as start:  # a list, under any name
+                first, second = start.readline(DOCUMENT_LIMIT).strip(), start.read(4096).strip()
+            is_list = first.startswith("[") and not (first.endswith("]") and second)
+            if kind == ".json" or is_list:
+                yield from json_records(file, name, keys[0], with_lines=True)
+            else:
+                yield from line_records(file, name)
+    except NoColumn:
+        raise LmkilnError(f"{name} has no header with the column {keys[1]}.") from None
     except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
         raise LmkilnError(f"Cannot read {name}: {error}") from None
 
@@ -125,6 +152,10 @@ def checked(values: Iterable[Located], tally: Tally) -> Iterator[str]:
         if value is None or value != value or (isinstance(value, str) and not value.strip()):
             tally.note("documents without text skipped", where)  # pandas writes NaN for these
             continue
+        if isinstance(value, list) and any(
+            isinstance(x, dict) and {"role", "from"} & {*x} for x in value
+        ):
+            raise chat_pointer(where)
         if not isinstance(value, str):
             raise LmkilnError(
                 f"{where}: the text is {repr(value)[:40]}, not a string. Check data.text_column."

@@ -1,7 +1,9 @@
 """JSON and JSON Lines. A record is a string, or an object with the text under one key."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import Any, TextIO
 
 from lmkiln.data.corpus.formats.columns import find_column, require_column
@@ -9,6 +11,7 @@ from lmkiln.data.corpus.formats.streams import DOCUMENT_LIMIT, lines, require_si
 from lmkiln.errors import LmkilnError
 
 NESTING_LIMIT = 100
+_GAP = re.compile(r"[\s,:]*")  # between values
 
 Located = tuple[Any, str]  # a value, and where it stands
 
@@ -25,7 +28,9 @@ def line_records(file: TextIO, name: str) -> Iterator[Located]:
     return _each_line(lines(file, name), name)
 
 
-def json_records(file: TextIO, name: str, wanted: str) -> Iterator[Located]:
+def json_records(
+    file: TextIO, name: str, wanted: str, *, with_lines: bool = False
+) -> Iterator[Located]:
     """Yield the records of a JSON list, an object that wraps a list, one record, or JSON Lines."""
     head = file.readline(DOCUMENT_LIMIT + 1)
     while head.isspace():
@@ -45,7 +50,30 @@ def json_records(file: TextIO, name: str, wanted: str) -> Iterator[Located]:
         lists = [value for value in content.values() if isinstance(value, list)]
         content = lists[0] if len(lists) == 1 else content
     records = content if isinstance(content, list) else [content]
-    return ((r, f"{name}, record {n}") for n, r in enumerate(records, start=1))
+    places = (f"{name}, record {n}" for n in count(1))
+    if with_lines and isinstance(content, list):
+        numbered = enumerate(_item_lines(text), start=1)
+        places = (f"{name}, line {line} (record {n})" for n, line in numbered)
+    return zip(records, places, strict=False)
+
+
+def _item_lines(text: str) -> Iterator[int]:
+    """Yield the line on which each item starts, of a JSON list or of an object's only list."""
+    decoder = json.JSONDecoder(strict=False, parse_int=float)
+
+    def next_value(end: int) -> int:
+        return next(_GAP.finditer(text, end)).end()
+
+    start = next_value(0)
+    while text[start] != "[":  # an object's key, or another of its values
+        start = next_value(
+            start + 1 if start == next_value(0) else decoder.raw_decode(text, start)[1]
+        )
+    line, counted, start = 1, 0, next_value(start + 1)
+    while text[start] != "]":
+        line, counted = line + text.count("\n", counted, start), start
+        yield line
+        start = next_value(decoder.raw_decode(text, start)[1])
 
 
 def _is_whole(line: str) -> bool:

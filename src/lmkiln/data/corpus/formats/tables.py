@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import TextIO
 
-from lmkiln.data.corpus.formats.columns import find_column, no_column, require_column
+from lmkiln.data.corpus.formats.columns import chat_pointer, find_column, no_column, require_column
 from lmkiln.data.corpus.formats.streams import DOCUMENT_LIMIT, lines
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.errors import LmkilnError
@@ -23,10 +23,27 @@ def read_table(
 
     Unless it is `quoted`, a quotation mark is a character like any other.
     """
+    for _, cells, column, where in _rows(file, name, wanted, usual, tally, quoted):
+        yield cells[column] if column < len(cells) else None, where
+
+
+def table_records(
+    file: TextIO, name: str, wanted: str, usual: str, tally: Tally
+) -> Iterator[tuple[dict[str, str], str]]:
+    """Yield the rows that have any text, by column. The header is the line that has `wanted`."""
+    for header, cells, _, where in _rows(file, name, wanted, usual, tally, quoted=True):
+        if "".join(cells).strip():
+            yield dict(zip(header, cells, strict=False)), where
+
+
+def _rows(
+    file: TextIO, name: str, wanted: str, usual: str, tally: Tally, quoted: bool
+) -> Iterator[tuple[list[str], list[str], int, str]]:
+    """Yield the header, a row's cells, the wanted column's index, and where the row stands."""
     csv.field_size_limit(DOCUMENT_LIMIT)
     source = lines(file, name)
     if not "".join(head := list(islice(source, HEADER_WITHIN))).strip():
-        yield None, name
+        yield [], [], 0, name
         return
     row, delimiter, header = _find_header(head, name, wanted, usual)
     column = header.index(require_column(header, wanted, f"{name}, line {row + 1}"))
@@ -55,7 +72,7 @@ def read_table(
             if [cell.strip() for cell in cells] == [cell.strip() for cell in header]:
                 tally.note("repeated headers skipped", where)
             elif cells:
-                yield cells[column] if column < len(cells) else None, where
+                yield header, cells, column, where
             where = f"{name}, line {row + 2 + reader.line_num}"
     except csv.Error as error:
         raise LmkilnError(
@@ -129,6 +146,10 @@ def _find_header(head: list[str], name: str, wanted: str, usual: str) -> tuple[i
             if find_column(bare, wanted) is not None:
                 found.append((row, delimiter, bare))
                 break
+    if not found and wanted == "auto":  # an Alpaca table may have a title above its header
+        for row, line in enumerate(head):
+            if {"instruction", "output"} <= set(re.split(r'[,;\t|"\s]+', line.lower())[:12]):
+                raise chat_pointer(f"{name}, line {row + 1}")
     if not found:
         first = next(line for line in head if line.strip())
         cells = next(csv.reader([first], delimiter=max(f"{usual},;\t|", key=first.count)))

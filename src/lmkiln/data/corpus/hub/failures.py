@@ -89,7 +89,7 @@ def _announce_wait(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def hub_errors(repository: str, remedy: str) -> Iterator[None]:
+def hub_errors(repository: str, remedy: str, section: str = "data") -> Iterator[None]:
     """Turn the client's errors, and its HTTP library's, into ones that say what to do."""
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     (retries := logging.getLogger("huggingface_hub.utils._http")).setLevel(logging.WARNING)
@@ -100,7 +100,7 @@ def hub_errors(repository: str, remedy: str) -> Iterator[None]:
         raise
     except Exception as error:
         response = _response(error)
-        if refusal := _refusal(error, response, repository, remedy):
+        if refusal := _refusal(error, response, repository, remedy, section):
             raise LmkilnError(refusal) from None
         status = f"{response.status_code} " if response is not None else ""
         advice = "Check the network and run again." if response is None else "Run again later."
@@ -112,14 +112,16 @@ def hub_errors(repository: str, remedy: str) -> Iterator[None]:
         ) from None
 
 
-def _refusal(error: Exception, response: Any, repository: str, remedy: str) -> str | None:
+def _refusal(
+    error: Exception, response: Any, repository: str, remedy: str, section: str
+) -> str | None:
     """Explain an answer that would only come again."""
     status = getattr(response, "status_code", None)
     token = "HF_TOKEN" if os.environ.get("HF_TOKEN") else "the token of `hf auth login`"
     if isinstance(error, GatedRepoError):
         return f"{repository} is gated. Accept its terms on the hub, and set HF_TOKEN."
     if isinstance(error, RevisionNotFoundError):
-        advice = remedy if repository in REVISIONS else "Check data.revision."
+        advice = remedy if repository in REVISIONS else f"Check {section}.revision."
         return f"{repository} has no such revision. {advice}"
     if status == 401 and get_token():  # to a valid token, the hub answers 404 for what it lacks
         return (

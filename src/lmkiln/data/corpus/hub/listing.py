@@ -41,7 +41,19 @@ class HubFile:
     git_hash: str
 
 
-def list_files(config: SourceConfig, repository: str) -> list[HubFile]:
+class NoSuchChoice(LmkilnError):
+    """The data set lacks a subset or split. The message starts with that key, without a section."""
+
+
+def list_files(config: SourceConfig, repository: str, section: str = "data") -> list[HubFile]:
+    """List a split's files. `section` is where params.yaml has the config's keys."""
+    try:
+        return _list_files(config, repository)
+    except NoSuchChoice as error:
+        raise LmkilnError(f"{section}.{error}") from None
+
+
+def _list_files(config: SourceConfig, repository: str) -> list[HubFile]:
     known = config.known_subset
     files, card = _tree(repository, config.revision, known[0].rpartition("/")[0] if known else "")
     if known:
@@ -156,7 +168,7 @@ def _split_files(paths: list[str], card: Any, config: SourceConfig) -> list[str]
 
 def _require(key: str, value: str, choices: list[str], config: SourceConfig) -> None:
     if value not in choices:
-        raise LmkilnError(
-            f"data.{key} is {value}, and {config.source} has: {', '.join(choices[:30])}."
+        raise NoSuchChoice(
+            f"{key} is {value}, and {config.source} has: {', '.join(choices[:30])}."
             f"{suggest(value, choices)}"
         )

@@ -1,0 +1,1 @@
+"""Conversations: reading them, holding some out, and packing them into rows."""

@@ -1,0 +1,140 @@
+"""Conversations as rows of `context` targets. No conversation is divided between two rows.
+
+These files live only while a chat is tuned, so they have no version.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lmkiln.data.shards.order import permute
+from lmkiln.data.tokenizer.template import Tokenized
+
+UNSCORED = -1  # the loss kernels' IGNORE
+
+
+@dataclass
+class Packing:
+    """What became of the conversations."""
+
+    conversations: int = 0
+    cut: int = 0  # at the context
+    dropped: int = 0  # of those, the ones that kept no token of the assistant's
+    rows: int = 0
+    tokens: int = 0
+    scored: int = 0
+
+
+def write_rows(
+    conversations: Iterable[Tokenized], folder: Path, context: int, *, packed: bool
+) -> Packing:
+    """Write the conversations' inputs and targets, and which of them share each row."""
+    result, lengths, scored = Packing(), [], []
+    folder.mkdir(parents=True)
+    with (folder / "pairs.bin").open("wb") as file:
+        for conversation in conversations:
+            end = max((reply.stop for reply in conversation.replies), default=0)
+            ids = np.array(conversation.ids[: min(end, context + 1)], np.int32)
+            targets = np.full_like(ids, UNSCORED)
+            for reply in conversation.replies:
+                targets[reply.start : reply.stop] = ids[reply.start : reply.stop]
+            result.conversations += 1
+            result.cut += end > len(ids)
+            if not len(places := np.flatnonzero(targets != UNSCORED)):
+                result.dropped += 1
+                continue
+            length = int(places[-1])
+            pairs = np.stack((ids[:length], targets[1 : length + 1]), axis=1)
+            if packed:  # as model/packing.py reads it
+                pairs[0, 0] = ~pairs[0, 0]
+            file.write(pairs.data)
+            lengths.append(length)
+            scored.append(len(places))
+    rows = best_fit(lengths, context) if packed else [[n] for n in range(len(lengths))]
+    np.savez(
+        folder / "rows.npz",
+        starts=[0, *accumulate(lengths)],
+        members=[*chain.from_iterable(rows)],
+        first_members=[0, *accumulate(map(len, rows))],
+        scored=[sum(scored[n] for n in row) for row in rows],
+    )
+    result.rows, result.tokens, result.scored = len(rows), sum(lengths), sum(scored)
+    return result
+
+
+def best_fit(lengths: Sequence[int], context: int) -> list[list[int]]:
+    """Group the items into rows: from the longest, each goes where it leaves the least room.
+
+    Items of one length are taken in a fixed shuffle, so that a file's neighbours are parted.
+    """
+    rows: list[list[int]] = []
+    rooms: list[tuple[int, int]] = []  # what each row has left, and its number; sorted
+    numbers = np.arange(len(lengths), dtype=np.uint64)
+    shuffled = permute(numbers, len(lengths), "packing").tolist() if lengths else []
+    for item in sorted(shuffled, key=lambda n: -lengths[n]):
+        if (place := bisect_left(rooms, (lengths[item], 0))) < len(rooms):
+            room, row = rooms.pop(place)
+        else:
+            room, row = context, len(rows)
+            rows.append([])
+        rows[row].append(item)
+        if room > lengths[item]:
+            insort(rooms, (room - lengths[item], row))
+    return rows
+
+
+class PackedRows:
+    def __init__(self, folder: Path, context: int) -> None:
+        self.context, self._pairs = context, np.memmap(folder / "pairs.bin", np.int32, "r")
+        with np.load(folder / "rows.npz") as index:
+            self._starts, self._members = index["starts"], index["members"]
+            self._first_members = index["first_members"]
+            self.scored: NDArray[np.int64] = index["scored"]  # the targets in each row
+        self.count = len(self.scored)
+
+    def __len__(self) -> int:
+        """Return the tokens that reading all of it computes, padding included."""
+        return self.count * self.context
+
+    def read(self, rows: Sequence[int]) -> NDArray[np.int64]:
+        """Read those rows as [rows, 2, context]: their inputs, then their targets."""
+        batch = np.zeros((len(rows), 2, self.context), np.int64)
+        batch[:, 1] = UNSCORED
+        for own, row in zip(batch, rows, strict=True):
+            members = self._members[self._first_members[row] : self._first_members[row + 1]]
+            spans = (self._pairs[2 * self._starts[n] : 2 * self._starts[n + 1]] for n in members)
+            pairs = np.concatenate(list(spans)).reshape(-1, 2)
+            own[:, : len(pairs)] = pairs.T
+        return batch
+
+
+@dataclass(frozen=True)
+class RowOrder:
+    """Which rows each step sees: every epoch visits each once, in an order of its own."""
+
+    data: PackedRows
+    sequences: int  # in a step, over all ranks
+    seed: int
+
+    def read(self, step: int, rows: range) -> NDArray[np.int64]:
+        return self.data.read(self._rows(step)[rows.start : rows.stop])
+
+    def scored(self, step: int) -> int:
+        """Count the step's targets on all ranks together, by which each rank divides its loss."""
+        return int(self.data.scored[self._rows(step)].sum())
+
+    def epochs(self, steps: int) -> dict[str, float]:
+        return {"": steps * self.sequences / self.data.count}
+
+    def _rows(self, step: int) -> list[int]:
+        numbers = np.arange(step * self.sequences, (step + 1) * self.sequences, dtype=np.uint64)
+        epochs, rows = np.divmod(numbers, np.uint64(self.data.count))
+        for epoch in np.unique(epochs).tolist():
+            now = epochs == epoch
+            rows[now] = permute(rows[now], self.data.count, f"{self.seed}/{epoch}")
+        return [int(row) for row in rows]

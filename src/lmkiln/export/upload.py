@@ -1,0 +1,63 @@
+"""Put a folder on the Hugging Face hub, as a model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, HfApi, constants, get_token
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from lmkiln.errors import LmkilnError
+
+
+def require_publishable(repository: str) -> None:
+    try:
+        validate_repo_id(repository)
+        repository.index("/")
+    except (HFValidationError, ValueError):
+        raise LmkilnError(
+            f"{repository!r} should be ORG/NAME, in letters, digits and -_."
+        ) from None
+    if not get_token():
+        raise LmkilnError(
+            "Publishing needs a token that may write. Set HF_TOKEN, or `hf auth login`."
+        )
+
+
+def upload(folder: Path, repository: str, *, public: bool) -> str:
+    """Upload the files in one commit, and return the model's address.
+
+    An existing repository keeps its other files, and is never made more or less visible.
+    """
+    api = HfApi()
+    with _explained(repository):
+        api.create_repo(repository, private=not public, exist_ok=True)
+        if (is_public := not api.model_info(repository).private) != public:
+            raise LmkilnError(
+                f"{repository} exists, and is {'public' if is_public else 'private'}. "
+                f"{'Add' if is_public else 'Leave out'} --public, or choose another name."
+            )
+        files = [CommitOperationAdd(path.name, path) for path in sorted(folder.iterdir())]
+        api.create_commit(repository, files, commit_message="Upload a model made with lmkiln")
+    return f"{constants.ENDPOINT}/{repository}"
+
+
+@contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except LmkilnError:
+        raise
+    except Exception as error:  # the client, and its HTTP library, have many
+        status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+        if status in (401, 403):
+            raise LmkilnError(
+                f"The hub does not let this token write to {repository} ({status}). Check the "
+                "name, and set HF_TOKEN to a token that may write there."
+            ) from None
+        cause = status or type(error).__name__
+        raise LmkilnError(
+            f"Cannot upload to {repository} at {constants.ENDPOINT} ({cause}). The same command "
+            "tries again, and skips the files that have arrived."
+        ) from None

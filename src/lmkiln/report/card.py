@@ -1,0 +1,48 @@
+"""The part of a model card that tells how the model was made, and how it scores."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from lmkiln.report.writing import reproducing_command, score_rows
+
+UNKNOWN = """
+## How it was made
+
+Its data, recipe and scores are not known: it was not published from the workspace that made it.
+"""
+
+
+def provenance(recipe: Mapping[str, Any], scores: Mapping[str, Any]) -> str:
+    """Return the sections in Markdown. The recipe's values are the user's, so they are fenced."""
+    sources = [f"text: {x['source']}" for x in recipe["data"].get("mix") or [recipe["data"]]]
+    data = [
+        *([f"starting model: {init}"] if (init := recipe["model"]["init"]) != "scratch" else []),
+        *(sources if recipe["train"]["tokens"] else []),
+        *([f"conversations: {recipe['chat']['source']}"] if "chat" in recipe else []),
+    ]
+    sections = (
+        f"{name}: {json.dumps(recipe[name], ensure_ascii=False)}" for name in _trained(recipe)
+    )
+    rows = (
+        f"| {task} | {metric} | {value:.4f} | {f'{error:.4f}' if error else ''} | {count:,} |"
+        for task, metric, value, error, count in score_rows(scores, mixed="mix" in recipe["data"])
+    )
+    header = "| Task | Metric | Value | Standard error | Count |\n|---|---|---|---|---|"
+    parts = {
+        "Data": _fenced("\n".join(data), "text"),
+        "Recipe": _fenced("\n".join(sections), "yaml"),
+        "Scores": "\n".join((header, *rows)),
+        "How to reproduce it": _fenced(reproducing_command(recipe), "sh"),
+    }
+    return "".join(f"\n## {title}\n\n{text}\n" for title, text in parts.items())
+
+
+def _trained(recipe: Mapping[str, Any]) -> list[str]:
+    return [name for name in ("data", "tokenizer", "model", "train", "chat") if name in recipe]
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"

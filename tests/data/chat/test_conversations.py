@@ -1,0 +1,137 @@
+"""Conversations as people save them."""
+
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from lmkiln.data.chat.config import ConversationsConfig
+from lmkiln.data.chat.splits import prepare_conversations
+from lmkiln.data.chat.stored import read_conversations
+from lmkiln.data.config import DataConfig
+from lmkiln.data.corpus.formats.documents import read_file
+from lmkiln.data.corpus.tally import Tally
+from lmkiln.errors import LmkilnError
+from tests.data.hub import Hub, point_at
+from tests.helpers import assistant, user, write_lines
+
+ALPACA = [
+    {"instruction": f"Répète {n}", "input": "déjà, vu" * (n % 2), "output": f'"Ça" fait\n{n}.'}
+    for n in range(30)
+]
+TURNS = [
+    [user("\n\n".join(filter(None, (x["instruction"], x["input"])))), assistant(x["output"])]
+    for x in ALPACA
+]
+OPENAI = [{"messages": turns} for turns in TURNS]
+SHAREGPT = [
+    {
+        "id": "x",
+        "conversations": [
+            {"from": who, "value": turn["content"]}
+            for who, turn in zip(("human", "gpt"), turns, strict=True)
+        ],
+    }
+    for turns in TURNS
+]
+
+
+def prepared(folder, source, **keys):
+    prepare_conversations(
+        ConversationsConfig(source=source, **keys), folder, folder, folder / "out"
+    )
+    return [list(read_conversations(folder / "out", split)) for split in ("train", "val")]
+
+
+def lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def parquet(records):
+    pq.write_table(pa.Table.from_pylist(records), file := io.BytesIO())
+    return file.getvalue()
+
+
+def spreadsheet():
+    (text := io.StringIO()).write("My questions\r\n\r\nInstruction;Input;Output\r\n;;\r\n")
+    csv.writer(text, delimiter=";").writerows(x.values() for x in ALPACA)
+    return text.getvalue().encode("utf-8-sig")
+
+
+SAVED = {
+    "sharegpt.json": json.dumps(SHAREGPT, indent=1).encode(),
+    "alpaca.json": json.dumps(ALPACA, ensure_ascii=False).encode("utf-16"),
+    "wrapped.json": json.dumps({"name": "mine", "data": ALPACA}).encode(),
+    "list.jsonl": json.dumps(ALPACA, indent=1).encode(),
+    "lines.json": lines(OPENAI).encode(),
+    "bare.jsonl": lines(TURNS).encode(),
+    "A.JSONL.gz": gzip.compress(lines(OPENAI).replace("\n", "\r\n\r\n").encode("utf-8-sig")),
+    "case.jsonl": lines(SHAREGPT).replace("from", "From").replace("gpt", "GPT").encode(),
+    "rows.parquet": parquet(OPENAI),
+    "sheet.csv": spreadsheet(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_layout_gives_the_same_conversations(name, tmp_path):
+    write_lines(tmp_path / "clean.jsonl", OPENAI)
+    (tmp_path / name).write_bytes(SAVED[name])
+    train, val = prepared(tmp_path, name)
+    assert [train, val] == prepared(tmp_path, "clean.jsonl") and len(val) == 3
+    assert train == [turns for turns in TURNS if turns not in val]
+
+
+def test_copies_are_held_out_together_and_some_must_be_left(tmp_path):
+    write_lines(tmp_path / "twice.jsonl", OPENAI * 2)
+    train, val = prepared(tmp_path, "twice.jsonl", held_out=5)
+    assert (len(train), len(val)) == (50, 10) and not any(turns in train for turns in val)
+    with pytest.raises(LmkilnError, match="none to train on"):
+        prepared(tmp_path, "twice.jsonl", limit=1)
+
+
+@pytest.mark.parametrize(
+    ("record", "said"),
+    [
+        ({"messages": [user("a")]}, "no turn is the assistant's"),
+        ({"messages": [assistant("a")]}, "the assistant speaks first"),
+        ({"messages": [user("a"), {"role": "tool", "content": "b"}]}, "turn 2 has the role 'tool'"),
+        ({"messages": [user("a"), assistant(None)]}, "turn 2 has no text"),
+        ({"messages": [user([{"type": "image_url"}]), assistant("b")]}, "a part of turn 1"),
+        ({"messages": [user("a"), assistant("b") | {"weight": 0}]}, "turn 2 has a weight"),
+        ({"messages": "hello"}, "messages should be a list"),
+        ({"instruction": "a", "output": 4}, "output is 4.0, and should be text"),
+        ({"text": "a"}, "a conversation should have `messages`"),
+    ],
+)
+def test_a_malformed_one_is_named_by_file_and_line(record, said, tmp_path):
+    write_lines(tmp_path / "a.jsonl", [*OPENAI[:2], record])
+    with pytest.raises(LmkilnError, match=f"a.jsonl, line 3: {said}"):
+        prepared(tmp_path, "a.jsonl")
+    (tmp_path / "a.json").write_text(json.dumps([*ALPACA[:2], record], indent=1))
+    with pytest.raises(LmkilnError, match=rf"a.json, line 12 \(record 3\): {said}"):
+        prepared(tmp_path, "a.json")
+
+
+@pytest.mark.parametrize(
+    "name", ["sharegpt.json", "alpaca.json", "lines.json", "rows.parquet", "sheet.csv"]
+)
+def test_as_data_source_they_get_a_pointer_to_chat_source(name, tmp_path):
+    (tmp_path / name).write_bytes(SAVED[name])
+    with pytest.raises(LmkilnError, match=r"chat\.source"):
+        list(read_file(tmp_path / name, name, DataConfig(), Tally()))
+
+
+def test_the_hub_sends_only_the_files_that_the_limit_reaches(tmp_path, monkeypatch):
+    files = {f"data/train-0000{n}-of-00002.parquet": parquet(OPENAI[15 * n :][:15]) for n in (0, 1)}
+    with Hub() as hub:
+        point_at(hub.url, monkeypatch)
+        hub.repositories = {"org/talk": files}
+        train, val = prepared(tmp_path, "hf:org/talk", limit=12)
+        assert sorted(train + val, key=TURNS.index) == TURNS[:12]
+        assert {path for path, _, _ in hub.served} == {min(files)}
+        with pytest.raises(LmkilnError, match=r"chat\.split is test, and hf:org/talk has: train"):
+            prepared(tmp_path, "hf:org/talk", split="test")

@@ -1,0 +1,92 @@
+"""The chat stage in the graph."""
+
+import json
+import signal
+
+import pytest
+
+from lmkiln.pipeline.origin import origin_of
+from lmkiln.pipeline.recipe.editing import change_params
+from tests.data.hub import WRITE_TOKEN, Hub
+from tests.helpers import (
+    Workspace,
+    conversations,
+    live_steps,
+    random_model,
+    stages_run,
+    stored,
+    wait_until,
+    write_lines,
+)
+
+AFTER_CHAT = {"chat", "evaluate", "sample", "export", "report"}
+
+
+def chatting(root, *assignments):
+    workspace = Workspace.create(root, "model.context=96", "train.batch_tokens=384", *assignments)
+    write_lines(root / "talk.jsonl", ({"messages": turns} for turns in conversations(120)))
+    workspace.set("chat.source=talk.jsonl")
+    return workspace
+
+
+@pytest.mark.slow
+def test_from_raw_text_to_a_published_chat_model(tmp_path):
+    workspace = chatting(
+        tmp_path / "w", "tokenizer.chat_tokens=true", "eval.tasks=[talk=talk.jsonl]"
+    )
+    workspace.set("export.formats=[hf, gguf]", "export.quantize=q8_0", "model.layers=2")
+    said = workspace.lmkiln("run")
+    assert "0 of 120 conversations are cut" in said and "Quantizing takes the loss" in said
+    metrics, scores = workspace.read("chat/metrics.json"), workspace.read("eval/metrics.json")
+    assert metrics["val_loss"] < metrics["val_loss_before"] - 1
+    assert scores["chat"]["talk"]["loss"] < scores["talk"]["loss"] - 1
+    assert workspace.read("chat/model/config.json")["shape"]["vocab_size"] == 300
+    assert [x.get("model") for x in workspace.read("samples.json")] == [None] * 2 + ["chat"] * 3
+    assert "<|im_start|>" in workspace.read("export/hf/tokenizer_config.json")["chat_template"]
+    assert "The chat model" in (workspace.root / "artifacts/report.html").read_text()
+    assert not list((workspace.root / ".lmkiln/checkpoints").iterdir())
+
+    with Hub() as hub:
+        workspace.variables = {
+            "HF_ENDPOINT": hub.url,
+            "HF_TOKEN": WRITE_TOKEN,
+            "HF_HUB_DISABLE_XET": "1",
+        }
+        workspace.lmkiln("publish", "artifacts/chat/model", "org/mine")
+    card = hub.models["org/mine"]["README.md"].decode()
+    assert f"| talk | loss | {scores['chat']['talk']['loss']:.4f} |" in card
+    assert "conversations: talk.jsonl" in card and "chat.epochs=2" in card
+    assert "chat" not in origin_of(workspace.root / "artifacts/model")[0]
+
+    workspace.set("chat.lora_rank=2")
+    status = dict(line.split(maxsplit=1) for line in workspace.lmkiln("status").splitlines())
+    assert {stage for stage, state in status.items() if "stale" in state} == AFTER_CHAT
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_published_model_is_tuned_directly_and_another_machine_takes_over(tmp_path, tokenizer):
+    init = stored(random_model("llama", 600, context=96), tokenizer, tmp_path / "theirs")
+    first, second = (
+        chatting(tmp_path / name, "chat.lora_rank=4", "chat.epochs=150") for name in "ab"
+    )
+    for workspace in (first, second):
+        change_params(workspace.root, {"model.init": str(init), "train.tokens": 0})
+        workspace.lmkiln("remote", str(tmp_path / "storage"))
+    with first.start("lmkiln", "run") as process:
+        wait_until(lambda: live_steps(first.root) > 5 or process.poll() is not None, "steps")
+        process.send_signal(signal.SIGTERM)
+        assert "The same command resumes" in process.communicate()[0]
+    second.set("hardware.processes=2")
+    said = second.lmkiln("run")
+    assert stages_run(said) == AFTER_CHAT and "Resuming from step" in said
+    assert second.weights() == (init / "model.safetensors").read_bytes()
+    assert not list((tmp_path / "storage/resume").rglob("*.json"))
+    (run,) = json.loads(second.lmkiln("runs", "--json"))
+    assert run["metrics"]["chat_loss"] == second.read("chat/metrics.json")["val_loss"]
+    second.lmkiln("runs", "--get", run["name"], "--out", "mine")
+    assert "im_end" in (second.root / "mine/tokenizer_info.json").read_text()
+
+    second.set("chat.source=none")
+    assert "chat" not in stages_run(second.lmkiln("run"))
+    assert not (second.root / "artifacts/chat/model").exists()
