@@ -13,7 +13,7 @@ from lmkiln.processes import NO_TELEMETRY, unwind_on_signals
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="lmkiln", description="Pretrain small language models: one recipe, any hardware."
+        prog="lmkiln", description="Train small language models: one recipe, any hardware."
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 

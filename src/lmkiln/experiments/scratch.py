@@ -30,6 +30,7 @@ def prepare_scratch(root: Path, preset: str | None, overrides: Mapping[str, Any]
     for name in COPIED:
         if (root / name).exists():
             shutil.copyfile(root / name, scratch / name)
+    lockfile.remove_if_empty(scratch)
     graph = read_graph(root)
     _link_the_rest(root, scratch, graph)
     share_config(root, scratch)

@@ -21,7 +21,7 @@ from lmkiln.pipeline.workspace.graph import (
     read_graph,
     require_stage,
 )
-from lmkiln.pipeline.workspace.lockfile import upgrade_lock
+from lmkiln.pipeline.workspace.lockfile import remove_if_empty, upgrade_lock
 from lmkiln.pipeline.workspace.template import (
     FOLLOWED,
     ITEMS,
@@ -41,6 +41,7 @@ def find_workspace() -> Path:
         if (folder / paths.GRAPH).is_file() and (folder / "stages/recipe.py").is_file():
             make_utf8(folder)
             refresh(folder)
+            remove_if_empty(folder)
             upgrade_lock(folder)
             return folder
     raise LmkilnError(f"{here} is not in a workspace. Make one with `lmkiln init DIR`.")

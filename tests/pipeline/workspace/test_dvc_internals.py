@@ -1,5 +1,6 @@
 """Contract tests: what lmkiln assumes of DVC's internals, held to the installed version."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -135,3 +136,22 @@ def test_the_lock_names_the_process_that_runs_a_stage(root):
     assert dvc_internals.lock_holders(root) == []
     shutil.copy(root / "held", root / dvc_internals.RUN_LOCK)
     assert set(dvc_internals.lock_holders(root)) == {child.pid}
+
+
+def test_a_stop_while_dvc_writes_its_lock_loses_nothing(tmp_path):
+    workspace, lock = Workspace.create(tmp_path / "w"), tmp_path / "w/dvc.lock"
+    lock.touch()  # as plain DVC leaves it
+    assert "was left empty" in workspace.lmkiln("run", "recipe")
+    before = lock.read_bytes()
+    stopped = (
+        "import os, sys; from dvc.utils.serialize import _yaml; _yaml._dump = lambda *_: os._exit(9)\n"
+        "from lmkiln.pipeline.workspace import dvc_internals\n"
+        "sys.argv[1:] = ['repro', '-s', 'tasks']; dvc_internals.main()"
+    )
+    assert (
+        subprocess.run(
+            [sys.executable, "-c", stopped], cwd=workspace.root, env=os.environ | dvc.environment()
+        ).returncode
+        == 9
+    )
+    assert lock.read_bytes() == before

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.errors import LmkilnError
+from lmkiln.files import replacing
 from lmkiln.pipeline.workspace import paths
 
 LISTING = ".dir"  # ends the name of the object that lists a folder
@@ -145,6 +146,25 @@ def lock_holders(root: Path) -> list[int]:
         return []
 
 
+def _write_lock_atomically() -> None:
+    """Have DVC write dvc.lock beside its place, and rename it.
+
+    It would empty the file first, and a stop just then leaves one that it refuses ever after.
+    """
+    from dvc.utils.serialize import _common
+
+    in_place = _common._dump_data
+
+    def dump(path: str, *arguments: Any, **keywords: Any) -> None:
+        if Path(path).name != paths.LOCK.name:
+            in_place(path, *arguments, **keywords)
+            return
+        with replacing(Path(path).resolve()) as new:
+            in_place(str(new), *arguments, **keywords)
+
+    _common._dump_data = dump
+
+
 def main() -> int:
     """Run the `dvc` command without its advice, which it would repeat for every stage.
 
@@ -156,6 +176,7 @@ def main() -> int:
     for handler in logging.getLogger("dvc").handlers:
         handler.addFilter(lambda record: not record.getMessage().lstrip().startswith(CHATTER))
     ui.enable = lambda: None  # it starts disabled, and only advises `dvc push`
+    _write_lock_atomically()
     return int(dvc(sys.argv[1:]))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from lmkiln.console import warn
 from lmkiln.files import write_text
 from lmkiln.pipeline.workspace import idle, paths
 from lmkiln.pipeline.workspace.dvc_internals import cache_folder, read_stages
@@ -53,6 +54,13 @@ def _lacking_idle_deps(root: Path, stages: dict[str, Entry]) -> list[tuple[str, 
         for reader in readers
         if reader in stages and str(idle.OUTPUTS[maker]) not in hashes(stages[reader], "deps")
     ]
+
+
+def remove_if_empty(root: Path) -> None:
+    """Remove what plain DVC leaves of dvc.lock if it is stopped while writing it."""
+    if (lock := root / paths.LOCK).is_file() and not lock.stat().st_size:
+        lock.unlink()
+        warn(f"{lock} was left empty, and is removed. Finished results will be found again.")
 
 
 def upgrade_lock(root: Path) -> None:
