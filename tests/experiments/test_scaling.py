@@ -116,3 +116,8 @@ def test_the_command_runs_a_ladder_once(tmp_path):
     assert len(json.loads((workspace.root / "scaling.json").read_text())["runs"]) >= 9
     assert not stages_run(workspace.lmkiln(*command)) and load_params(workspace.root) == before
     assert "Iso-FLOP curves" in (workspace.root / "scaling.html").read_text()
+
+
+def test_a_new_key_leaves_a_stored_fit_in_force(found, tmp_path):
+    store_fit(found, Params(), tmp_path)
+    assert json.loads((tmp_path / "scaling.json").read_text())["subject"] == "3289aa5c0c541714"

@@ -27,7 +27,7 @@ from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.isolation import run_isolated
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
-from lmkiln.model.config import ARCHITECTURES, ModelConfig
+from lmkiln.model.config import ModelConfig
 from lmkiln.model.store import load_model
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.jobs import training_job
@@ -41,6 +41,7 @@ from lmkiln.tuning.options import options_for
 from lmkiln.tuning.search import first_guesses
 from lmkiln.tuning.tune import tune
 from lmkiln.tuning.workload import workload_of
+from tests.helpers import ARCHS
 from tests.null_card import ON_THE_4090_ALONE
 
 GPU = torch.device("cuda", 0)
@@ -121,7 +122,7 @@ def one_gpu():
         {"probe": probe().model_dump()},
         probe().machine.accelerators[0].capability == 89,
     )
-    archs = [arch for arch in ARCHITECTURES if is_4090 or arch not in ON_THE_4090_ALONE]
+    archs = [arch for arch in ARCHS if is_4090 or arch not in ON_THE_4090_ALONE]
     for work in (candidates, compiled_step, save_and_load):
         found[work.__name__] = {arch: attempt(work, arch) for arch in archs}
     if is_4090:
@@ -154,6 +155,17 @@ def two_gpus():
     return run_isolated(partial(rank_of_two, plans), plan, 600)
 
 
+def packed():
+    """A step on packed conversations, with adapters and new tokens: plain, then compiled."""
+    workload, found = workload_of(small("lfm2"), TRAIN, 300), {}
+    chat = {"packed": True, "lora_rank": 4, "tuned_tables": True}
+    workload = workload.model_copy(update={"shape": workload.shape.model_copy(update=chat)})
+    plan = next(first_guesses(workload, options_for(workload, HardwareConfig(), probe().machine)))
+    for each in (plan.but(attention="efficient", compile=False), plan.but(compile=True)):
+        found[each.attention] = count_step(new_trainer(workload, each))
+    return found
+
+
 def tuning():
     """Why the tuner refuses a GPU that computes nothing."""
     pins = HardwareConfig(precision="bf16", attention="flash", loss="torch", compile=False)
@@ -164,5 +176,7 @@ if __name__ == "__main__":
     torch._inductor.config.triton.autotune_pointwise = False  # one tiling of each kernel will do
     torch._inductor.config.compile_threads = 1
     with redirect_stdout(sys.stderr):
-        result = {"one_gpu": one_gpu, "two_gpus": two_gpus, "tuning": tuning}[sys.argv[1]]()
+        result = {"one_gpu": one_gpu, "two_gpus": two_gpus, "tuning": tuning, "packed": packed}[
+            sys.argv[1]
+        ]()
     print(json.dumps(result))

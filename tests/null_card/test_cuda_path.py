@@ -126,3 +126,12 @@ def test_two_gpus_step_whole_and_sharded_in_the_predicted_memory(run):
 def test_the_tuner_refuses_a_gpu_that_computes_nothing(run):
     refusal = run("4090", "tests.null_card.scenarios", "tuning")["error"]
     assert "No plan works on cuda: the forward pass is 100.0% off" in refusal
+
+
+@pytest.mark.long
+def test_packed_conversations_wait_once_a_micro_batch_to_count_their_targets(run):
+    found = run("4090", "tests.null_card.scenarios", "packed")
+    assert {name: step["waits"] for name, step in found.items()} == {
+        "efficient": 1,
+        "flex-small": 1,
+    }

@@ -90,3 +90,15 @@ def test_a_published_model_is_tuned_directly_and_another_machine_takes_over(tmp_
     second.set("chat.source=none")
     assert "chat" not in stages_run(second.lmkiln("run"))
     assert not (second.root / "artifacts/chat/model").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_model_of_ones_own_is_tuned_too(tmp_path):
+    workspace = chatting(tmp_path / "w", "tokenizer.chat_tokens=true")
+    workspace.lmkiln("eject", "model")
+    workspace.lmkiln("run", "chat")
+    metrics = workspace.read("chat/metrics.json")
+    assert metrics["val_loss"] < metrics["val_loss_before"] - 1
+    workspace.set("chat.lr=1e9")
+    assert "chat.lr" in workspace.lmkiln("run", "chat", code=2).splitlines()[-2]

@@ -24,6 +24,12 @@ SEED_NOISE = 0.01  # nats between runs that differ only in their seed; the least
 DRAWS, INTERVAL = 400, (5, 95)  # of the bootstrap, and the percentiles that are shown
 FLOOR_GAIN = 4  # how much better a fit with an irreducible loss must be, in variances of the noise
 TRUSTED_REACH = 16  # times the largest budget; `lmkiln size` takes its usual slope from there on
+FIRST_TOKENIZER_KEYS = {
+    "source",
+    "vocab_size",
+    "pattern",
+    "train_pattern",
+}  # that a fit is filed by
 SIZE_EXPONENTS = (0.25, 0.75)  # a fit outside these says more of noise than of the best size
 
 Array = NDArray[np.float64]
@@ -146,9 +152,9 @@ def _subject(params: Params) -> str:
     """Hash what a fit holds for: the text, the tokenizer, the architecture and the optimizer."""
     data = params.data.model_dump(exclude={"tokens", "val_tokens"})
     model = params.model.model_dump(include={"arch", "context"})
-    return digest([data, params.tokenizer.resolved().model_dump(), model, params.train.optimizer])[
-        :16
-    ]
+    own = params.tokenizer.resolved()  # a later key counts only if it is set, or no old fit applies
+    tokenizer = own.model_dump(include=FIRST_TOKENIZER_KEYS) | own.model_dump(exclude_defaults=True)
+    return digest([data, tokenizer, model, params.train.optimizer])[:16]
 
 
 def store_fit(found: Fit, params: Params, root: Path) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jinja2
 import numpy as np
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from lmkiln.console import count
 from lmkiln.experiments.scaling_law import Fit, by_budget, parabola
@@ -97,6 +98,9 @@ def _frontier(fits: Mapping[str, Fit], flops: float, field: str, label: str) -> 
         axes.vlines(flops, *fit.bounds(flops, field), color=colour)
         axes.plot(flops, getattr(fit.law.at(flops), field), "o", color=colour, fillstyle="none")
     axes.set(xscale="log", yscale="linear" if field == "loss" else "log")
+    axes.xaxis.set_minor_formatter(NullFormatter())  # budgets' long labels would overlap
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_formatter("{x:.0e}")
     axes.legend(frameon=False)
     return data_url(axes)
 

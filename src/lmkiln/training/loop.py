@@ -103,7 +103,8 @@ def _train_segment(
         if keeps_best:
             run.keep_as_best()
 
-    with progress("train", segment.stop, start=steps.start, show=rank.leads) as report:
+    title = "chat" if job.chat else "train"
+    with progress(title, segment.stop, start=steps.start, show=rank.leads) as report:
         for step in steps:
             started, lr_factor, done = time.perf_counter(), settings.lr_factor(step), step + 1
             model.set_step(done, segment.stop)

@@ -85,6 +85,12 @@ def test_every_layout_gives_the_same_conversations(name, tmp_path):
     assert train == [turns for turns in TURNS if turns not in val]
 
 
+def test_one_with_an_empty_turn_is_skipped_and_told_of(tmp_path, capsys):
+    write_lines(tmp_path / "a.jsonl", [*ALPACA, {"instruction": "a", "output": " "}])
+    assert sum(map(len, prepared(tmp_path, "a.jsonl"))) == len(ALPACA)
+    assert "empty turn skipped: 1, the first at a.jsonl, line 31" in capsys.readouterr().out
+
+
 def test_copies_are_held_out_together_and_some_must_be_left(tmp_path):
     write_lines(tmp_path / "twice.jsonl", OPENAI * 2)
     train, val = prepared(tmp_path, "twice.jsonl", held_out=5)

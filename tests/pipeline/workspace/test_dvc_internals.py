@@ -144,7 +144,8 @@ def test_a_stop_while_dvc_writes_its_lock_loses_nothing(tmp_path):
     assert "was left empty" in workspace.lmkiln("run", "recipe")
     before = lock.read_bytes()
     stopped = (
-        "import os, sys; from dvc.utils.serialize import _yaml; _yaml._dump = lambda *_: os._exit(9)\n"
+        "import os, sys; from dvc.utils.serialize import _yaml\n"
+        "_yaml._dump = lambda *_: os._exit(9)\n"
         "from lmkiln.pipeline.workspace import dvc_internals\n"
         "sys.argv[1:] = ['repro', '-s', 'tasks']; dvc_internals.main()"
     )

@@ -38,7 +38,11 @@ def file_conversations(path: Path, name: str, tally: Tally) -> Iterator[Located]
     from lmkiln.data.corpus.formats.documents import read_records  # slow to import
 
     for record, where in read_records(path, name, tally, ("messages", "instruction")):
-        yield conversation_of(record, where), where
+        turns = [] if record is None else conversation_of(record, where)
+        if turns and all(x["content"].strip() for x in turns if x["role"] != "system"):
+            yield turns, where
+        else:
+            tally.note("conversations with an empty turn skipped", where)
 
 
 def source_conversations(

@@ -165,6 +165,7 @@ class ChatTemplate:
                     start = len(ids) + place
                 elif start is not None:
                     replies.append(range(max(1, start), len(ids) + place))
+                    start = None
             ids += own
         return Tokenized(ids, [reply for reply in replies if reply])
 
