@@ -1,6 +1,6 @@
 """Tuning on conversations in lmkiln, beside TRL's SFTTrainer, each in a process of its own.
 
-All take one epoch in the same number of steps, under AdamW in fp32, with nothing compiled or
+All take one epoch in about the same number of steps, under AdamW in fp32, with nothing compiled or
 recomputed. Speed is over the steps alone, and counts no padding. It needs: pip install trl
 """
 
@@ -36,7 +36,7 @@ from lmkiln.training.chat_config import ChatConfig
 from lmkiln.training.step import Trainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONTEXT, ROWS, LR, HELD_OUT = 256, 2, 1e-4, 100
+CONTEXT, ROWS, LR, HELD_OUT = 256, 2, 1e-4, 50
 CPU = torch.device("cpu")
 
 Result = tuple[float, int]  # seconds in steps, and the process's peak memory
@@ -105,7 +105,7 @@ def theirs(talks: list[Conversation], steps: int, packing: bool, out: Path) -> R
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="conversations of one round, in any layout")
-    parser.add_argument("--conversations", type=int, default=128)
+    parser.add_argument("--conversations", type=int, default=96)
     arguments = parser.parse_args()
     read = (x for x, _ in file_conversations(arguments.file, arguments.file.name, Tally()))
     held_out = Task.model_validate({"conversations": list(islice(read, HELD_OUT))})

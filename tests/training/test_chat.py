@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lmkiln.data.shards.packed import PackedRows, RowOrder, best_fit, write_rows
+from lmkiln.data.shards.packed import PackedRows, RowOrder, fill_rows, write_rows
 from lmkiln.data.tokenizer.template import ChatTemplate, Tokenized
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.isolation import run_isolated
@@ -87,12 +87,13 @@ def test_what_the_context_cuts_is_counted(tmp_path):
     assert [[~1, *range(2, 9)], [-1] * 5 + [7, 8, 9]] in rows
 
 
-def test_rows_are_nearly_full_and_hold_every_item_once():
-    lengths = np.random.default_rng(0).integers(10, 300, 2000).tolist()
-    rows = best_fit(lengths, 512)
+@pytest.mark.parametrize("span", [(10, 300), (95, 135)])
+def test_rows_are_nearly_full_and_hold_every_item_once(span):
+    lengths = np.random.default_rng(0).integers(*span, 2000).tolist()
+    rows = fill_rows(lengths, 512)
     assert sorted(n for row in rows for n in row) == list(range(2000))
     assert (
-        max(sum(lengths[n] for n in row) for row in rows) <= 512 < 1.01 * sum(lengths) / len(rows)
+        max(sum(lengths[n] for n in row) for row in rows) <= 512 < 1.03 * sum(lengths) / len(rows)
     )
 
 

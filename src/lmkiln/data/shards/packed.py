@@ -3,8 +3,8 @@
 These files live only while a chat is tuned, so they have no version.
 """
 
-from bisect import bisect_left, insort
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from pathlib import Path
@@ -55,7 +55,7 @@ def write_rows(
             file.write(pairs.data)
             lengths.append(length)
             scored.append(len(places))
-    rows = best_fit(lengths, context) if packed else [[n] for n in range(len(lengths))]
+    rows = fill_rows(lengths, context) if packed else [[n] for n in range(len(lengths))]
     np.savez(
         folder / "rows.npz",
         starts=[0, *accumulate(lengths)],
@@ -67,25 +67,45 @@ def write_rows(
     return result
 
 
-def best_fit(lengths: Sequence[int], context: int) -> list[list[int]]:
-    """Group the items into rows: from the longest, each goes where it leaves the least room.
+def fill_rows(lengths: Sequence[int], context: int) -> list[list[int]]:
+    """Group the items into rows: the longest that is left, and those that fill the rest best.
 
-    Items of one length are taken in a fixed shuffle, so that a file's neighbours are parted.
+    Best-fit would leave an eighth of each row empty when the items are of like lengths. Items of
+    one length are taken in a fixed shuffle, so that a file's neighbours are parted.
     """
-    rows: list[list[int]] = []
-    rooms: list[tuple[int, int]] = []  # what each row has left, and its number; sorted
     numbers = np.arange(len(lengths), dtype=np.uint64)
     shuffled = permute(numbers, len(lengths), "packing").tolist() if lengths else []
+    waiting: dict[int, list[int]] = {}  # by length, from the longest
     for item in sorted(shuffled, key=lambda n: -lengths[n]):
-        if (place := bisect_left(rooms, (lengths[item], 0))) < len(rooms):
-            room, row = rooms.pop(place)
-        else:
-            room, row = context, len(rows)
-            rows.append([])
-        rows[row].append(item)
-        if room > lengths[item]:
-            insort(rooms, (room - lengths[item], row))
+        waiting.setdefault(lengths[item], []).append(item)
+    rows = []
+    while waiting:
+        pattern = _fullest_row(waiting, context)
+        for _ in range(min(len(waiting[length]) // n for length, n in pattern.items())):
+            rows.append([waiting[length].pop() for length in pattern.elements()])
+        for length in pattern:
+            if not waiting[length]:
+                del waiting[length]
     return rows
+
+
+def _fullest_row(waiting: Mapping[int, list[int]], context: int) -> Counter[int]:
+    """Return one row's lengths, by subset sum. Long items are tried first, to save the short."""
+    longest = next(iter(waiting))
+    room, sums = context - longest, 1  # bit n of `sums` says whether some items add up to n
+    tried = []  # each item's length, and the sums before it
+    for length, items in waiting.items():
+        for _ in range(min(len(items) - (length == longest), room // length)):
+            tried.append((length, sums))
+            sums = (sums | sums << length) & ((2 << room) - 1)
+        if sums >> room:
+            break
+    row, total = Counter([longest]), sums.bit_length() - 1
+    for length, before in reversed(tried):
+        if not before >> total & 1:
+            row[length] += 1
+            total -= length
+    return row
 
 
 class PackedRows:
