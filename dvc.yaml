@@ -1,3 +1,6 @@
+metrics:  # besides those that stages declare
+  - artifacts/chat/metrics.json
+
 # A stage depends on its recipe file, which holds its settings and the hashes of its code.
 # docs/pipeline.md says why. `exec` makes the stage DVC's own child, so that it ends with DVC.
 stages:
@@ -181,9 +184,6 @@ stages:
       - artifacts/samples.json
     outs:
       - artifacts/report.html
-
-metrics:
-  - artifacts/chat/metrics.json
 
 plots:
   - artifacts/train/loss.csv: {x: step, y: loss, title: Training loss}

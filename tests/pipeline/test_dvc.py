@@ -20,7 +20,7 @@ EVERY_STAGE |= {"download", "tokenizer", "tokenize", "tune", "train", "evaluate"
 def first(tmp_path_factory):
     new = "data.sampling=spread", "data.dedup=exact", "tokenizer.train_pattern=deepseek_v3"
     workspace = Workspace.create(tmp_path_factory.mktemp("first") / "my répertoire", *new)
-    assert workspace.lmkiln("status").count("has not run") == len(EVERY_STAGE)
+    assert workspace.lmkiln("status").count("has not run") == len(EVERY_STAGE) + 2  # the chat's
     return workspace, workspace.lmkiln("run")
 
 

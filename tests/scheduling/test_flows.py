@@ -80,9 +80,9 @@ def test_a_scheduled_run_finishes_and_the_next_is_cached(served):
     assert (
         served.first["auto_scheduled"] and served.end_of(served.first["id"])["name"] == "Completed"
     )
-    tasks = served.tasks(served.first["id"], 16)
+    tasks = served.tasks(served.first["id"], 18)
     idle = {name for name, task in tasks.items() if task["state_name"] != "Completed"}
-    assert idle == {"clean", "describe"}
+    assert idle == {"clean", "describe", "conversations", "chat"}
     assert [edge["id"] for edge in tasks["count"]["task_inputs"]["wait_for"]] == [
         tasks["sample"]["id"]
     ]
@@ -94,7 +94,7 @@ def test_a_scheduled_run_finishes_and_the_next_is_cached(served):
 
     again = served.start()
     assert served.end_of(again)["name"] == "Completed"
-    states = {name: task["state_name"] for name, task in served.tasks(again, 16).items()}
+    states = {name: task["state_name"] for name, task in served.tasks(again, 18).items()}
     assert {name for name, state in states.items() if state != "Cached"} == {"recipe"}
 
 

@@ -87,13 +87,13 @@ def test_what_the_context_cuts_is_counted(tmp_path):
     assert [[~1, *range(2, 9)], [-1] * 5 + [7, 8, 9]] in rows
 
 
-@pytest.mark.parametrize("span", [(10, 300), (95, 135)])
-def test_rows_are_nearly_full_and_hold_every_item_once(span):
+@pytest.mark.parametrize(("span", "fill"), [((10, 300), 0.99), ((90, 125), 0.93)])
+def test_rows_are_nearly_full_and_hold_every_item_once(span, fill):
     lengths = np.random.default_rng(0).integers(*span, 2000).tolist()
     rows = fill_rows(lengths, 512)
     assert sorted(n for row in rows for n in row) == list(range(2000))
     assert (
-        max(sum(lengths[n] for n in row) for row in rows) <= 512 < 1.03 * sum(lengths) / len(rows)
+        max(sum(lengths[n] for n in row) for row in rows) <= 512 < sum(lengths) / len(rows) / fill
     )
 
 

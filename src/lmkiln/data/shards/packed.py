@@ -70,7 +70,7 @@ def write_rows(
 def fill_rows(lengths: Sequence[int], context: int) -> list[list[int]]:
     """Group the items into rows: the longest that is left, and those that fill the rest best.
 
-    Best-fit would leave an eighth of each row empty when the items are of like lengths. Items of
+    Best-fit would leave up to an eighth of a row empty when items are of like lengths. Items of
     one length are taken in a fixed shuffle, so that a file's neighbours are parted.
     """
     numbers = np.arange(len(lengths), dtype=np.uint64)
