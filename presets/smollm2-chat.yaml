@@ -2,7 +2,7 @@
 data:
   source: demo  # only to measure the loss on plain text, before and after
   tokens: 10K
-  val_tokens: 10K
+  val_tokens: 4K
   sampling: spread
   dedup: exact
 tokenizer:

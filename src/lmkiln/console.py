@@ -1,5 +1,6 @@
 """What a person sees: bars and tables on a terminal, plain lines anywhere else."""
 
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -32,6 +33,12 @@ def warn(text: str) -> None:
 def printable(text: str) -> str:
     """Escape control characters, so that generated text cannot drive the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def fenced(text: str, language: str = "text") -> str:
+    """Fence text in Markdown, with more backticks than any run of them in it."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{printable(text)}\n{fence}"
 
 
 def count(number: float) -> str:

@@ -13,6 +13,7 @@ def losses(workspace):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_run_goes_on_with_new_data_and_another_machine_reproduces_it(tmp_path):
     workspace = Workspace.create(tmp_path / "w", "data.tokens=5121")
     assert "no finished run" in workspace.lmkiln("extend", "10240", code=2)

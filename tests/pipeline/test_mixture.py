@@ -65,6 +65,7 @@ def test_a_weight_or_a_task_prepares_nothing_again(mixed, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_new_source_is_all_that_is_prepared_even_where_the_others_are_absent(mixed, tmp_path):
     first = Workspace(shutil.copytree(mixed[0].root, tmp_path / "w"))
     shutil.copy(first.root / "artifacts/tokenizer/tokenizer.tiktoken", first.root)

@@ -116,6 +116,7 @@ def test_the_model_runs_elsewhere_only_with_trust(workspace, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_model_and_optimizer_of_ones_own_resume_on_other_processes(workspace, tmp_path):
     workspace.set("train.tokens=51200", "hardware.processes=1")
     other = Workspace(shutil.copytree(workspace.root, tmp_path / "other"))

@@ -1,10 +1,10 @@
 """The part of a model card that tells how the model was made, and how it scores."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
+from lmkiln.console import fenced
 from lmkiln.report.writing import reproducing_command, score_rows
 
 UNKNOWN = """
@@ -31,18 +31,13 @@ def provenance(recipe: Mapping[str, Any], scores: Mapping[str, Any]) -> str:
     )
     header = "| Task | Metric | Value | Standard error | Count |\n|---|---|---|---|---|"
     parts = {
-        "Data": _fenced("\n".join(data), "text"),
-        "Recipe": _fenced("\n".join(sections), "yaml"),
+        "Data": fenced("\n".join(data), "text"),
+        "Recipe": fenced("\n".join(sections), "yaml"),
         "Scores": "\n".join((header, *rows)),
-        "How to reproduce it": _fenced(reproducing_command(recipe), "sh"),
+        "How to reproduce it": fenced(reproducing_command(recipe), "sh"),
     }
     return "".join(f"\n## {title}\n\n{text}\n" for title, text in parts.items())
 
 
 def _trained(recipe: Mapping[str, Any]) -> list[str]:
     return [name for name in ("data", "tokenizer", "model", "train", "chat") if name in recipe]
-
-
-def _fenced(text: str, language: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text}\n{fence}"

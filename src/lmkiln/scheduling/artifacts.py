@@ -1,23 +1,20 @@
 """What the UI shows of a stage's outputs."""
 
 import json
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from prefect.artifacts import create_markdown_artifact
 
-from lmkiln.console import printable, warn
+from lmkiln.console import fenced, warn
 from lmkiln.hardware.plan import Plan
 from lmkiln.pipeline.workspace import paths
 from lmkiln.pipeline.workspace.graph import read_graph
 
 
 def as_text(text: str) -> str:
-    """Fence text in Markdown, with more backticks than any run of them in it."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{printable(text)}\n{fence}\n"
+    return fenced(text) + "\n"
 
 
 def _plans(content: Any) -> str:

@@ -45,7 +45,10 @@ def test_a_run_is_preempted_finished_elsewhere_and_evaluated_on_a_laptop(machine
     laptop = machine("laptop", "hardware.memory_gb=0.0001")
     output += (said := laptop.lmkiln("run", "evaluate"))
     assert stages_run(said) == {"evaluate"}
-    assert fetched(laptop) == {"recipe", "cleaning", "model", "shards", "val", "eval"}
+    idle = {"cleaning", "conversations", "chat"}
+    assert fetched(laptop) - idle == {"recipe", "model", "train", "shards", "val", "eval"}
+    assert [path.name for path in (laptop.root / "artifacts/train").iterdir()] == ["metrics.json"]
+    assert not (laptop.root / "artifacts/shards/train").exists()
     assert laptop.weights() == second.weights()
     assert "dummy-secret" not in output + (first.root / ".dvc/config").read_text()
 
