@@ -21,7 +21,10 @@ from lmkiln.pipeline.workspace import paths
 LISTING = ".dir"  # ends the name of the object that lists a folder
 RUN_LOCK = Path(".dvc/tmp/rwlock")
 # How those of DVC's log messages begin that tell nothing about a run.
-CHATTER = ("> exec ", "Updating lock", "Generating lock", "To track the", "To enable auto")
+CHATTER = (
+    *("> exec ", "Updating lock", "Generating lock", "To track the", "To enable auto"),
+    f"'{paths.TRAIN}/log.jsonl' is empty",  # as it is after a run of no steps
+)
 
 
 @dataclass(frozen=True)
