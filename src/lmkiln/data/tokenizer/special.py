@@ -43,7 +43,7 @@ def read_special_tokens(
         begin = ids[names["bos_token"]] if settings["add_bos_token"] else None
     return SpecialTokens(
         begin=begin,
-        stops=sorted(stops & {*ids.values()} - {end_of_text}),
+        stops=sorted(n for n in ids.values() if n in stops and n != end_of_text),
         names=names,
         chat_template=template,
         max_length=config.get("max_position_embeddings"),
