@@ -10,7 +10,7 @@ UV = $(or $(shell command -v uv),.tools/bin/uv)
 INSTALL = PYTHONPATH=src $(PYTHON) -S -m lmkiln.hardware.install \
 	--uv "$(UV)" --venv "$(VENV)" --constraints "$(CONSTRAINTS)"
 
-.PHONY: setup run test test-all test-long test-core lint bench gpu-check docker-check constraints hashes uv programs
+.PHONY: setup run test test-all test-long test-core lint bench gpu-check docker-check constraints hashes docs uv programs
 
 setup: uv
 	@$(INSTALL) dev mlx s3 tensorboard wandb
@@ -70,6 +70,9 @@ docker-check:
 # After a change to lmkiln that keeps its results. Until then, it counts as a user's edit.
 hashes: setup
 	"$(BIN)/python" -m lmkiln.pipeline.recipe.shipped
+
+docs: setup
+	"$(BIN)/python" -m lmkiln.cli.reference > docs/commands.md
 
 PIN = "$(UV)" pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
 	--no-header --no-annotate --quiet -c -

@@ -185,6 +185,16 @@ stages:
     outs:
       - artifacts/report.html
 
+  summary:
+    desc: Copy the headline scores and the curve to files that go into git
+    cmd: exec python -m stages.summary
+    deps:
+      - artifacts/train/loss.csv
+      - artifacts/eval/metrics.json
+    outs:
+      - summary/loss.csv: {cache: false}
+    metrics:
+      - summary/metrics.json: {cache: false}
+
 plots:
-  - artifacts/train/loss.csv: {x: step, y: loss, title: Training loss}
-  - validation: {x: step, y: {artifacts/train/loss.csv: val_loss}, title: Validation loss}
+  - Loss: {x: step, y: {summary/loss.csv: [loss, val_loss]}, y_label: loss}

@@ -101,9 +101,7 @@ sample:
   top_p: 1.0              # and among the fewest that make up this share
   seed: 0                 # of the draws
   questions: []           # for a chat model; with none, it answers three that were held out
-  prompts:                # each is continued once
-  - The state of our Union is
-  - We must
+  prompts: auto           # a list, each continued once; auto takes two from the validation text
 
 export:
   formats: [hf]           # hf | gguf (not modern) | mlx (lfm2 and modern) | llama2c (llama); the

@@ -8,9 +8,8 @@ from prefect.states import Failed
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.experiment import Experiment, workspace_for
 from lmkiln.pipeline.setup import find_workspace
-from lmkiln.pipeline.workspace.graph import (
-    upstream,
-)
+from lmkiln.pipeline.workspace.graph import upstream
+from lmkiln.scheduling.outcome import conclude, introduce
 from lmkiln.scheduling.tasks import stage_task
 
 
@@ -20,16 +19,17 @@ def pipeline(
     overrides: dict[str, Any] | None = None,
     target: str | None = None,
     note: str | None = None,
-) -> State[Any] | None:
+) -> State[Any]:
     """Train and evaluate a model. Stages that are already done come out Cached.
 
     Args:
         preset: A recipe in presets/, in place of the one in params.yaml.
-        overrides: Values by dotted key, as {"train.lr": 0.02}. params.yaml is left unchanged.
+        overrides: As {"train.lr": 0.02} or {"train": {"lr": 0.02}}. params.yaml is left unchanged.
         target: The stage to stop after.
         note: Shown beside the run in `lmkiln runs`.
     """
     try:
+        introduce(preset, overrides)
         with workspace_for(find_workspace(), preset, overrides or {}) as root:
             experiment = Experiment(root, target, relayed=True)
             done: dict[str, State[Any]] = {}
@@ -38,8 +38,7 @@ def pipeline(
                 earlier = [done[name] for name in upstream(experiment.graph, stage)]
                 done[stage] = stage_task(experiment, stage)(wait_for=earlier, return_state=True)
                 if not done[stage].is_completed():
-                    return Failed(message=f"{stage} failed. Its log says why.")
-            experiment.finish(note)
+                    return Failed(message=done[stage].message)
+            return conclude(experiment, experiment.finish(note))
     except LmkilnError as error:
         return Failed(message=str(error))
-    return None

@@ -17,5 +17,7 @@ train:
   keep: best
 chat:
   source: demo
+sample:
+  prompts: auto
 export:
   formats: [hf, gguf]

@@ -15,3 +15,5 @@ train:
   max_epochs: 4
   shift_windows: true
   keep: best
+sample:
+  prompts: auto

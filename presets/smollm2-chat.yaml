@@ -24,6 +24,8 @@ train:
 chat:
   source: hf:HuggingFaceTB/smol-smoltalk
   limit: 20K
+sample:
+  prompts: auto
 export:
   formats: [hf, gguf]
   quantize: q8_0

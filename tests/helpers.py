@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -121,7 +122,8 @@ class Workspace:
 def stages_run(output):
     """The stages that DVC executed, apart from the two that always run."""
     started = (line for line in output.splitlines() if line.startswith("Running stage '"))
-    return {line.split("'")[1] for line in started} - {"recipe", "probe"}
+    timed = re.findall(r"^(\S+) +(?:done in|failed after|stopped after) \d", output, re.MULTILINE)
+    return {*(line.split("'")[1] for line in started), *timed} - {"recipe", "probe"}
 
 
 def live_steps(root):

@@ -1,8 +1,30 @@
-"""Pretrain small language models: one recipe, any hardware."""
+"""Train small language models: one recipe, any hardware.
+
+`Workspace` trains a model, and `load` opens one. Both are imported on first use.
+"""
 
 import os
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from lmkiln import moved
+
+__all__ = ["Workspace", "load"]
+
+if TYPE_CHECKING:
+    from lmkiln.api.model import load
+    from lmkiln.api.workspace import Workspace
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = "model" if name == "load" else "workspace"
+        return getattr(import_module(f"lmkiln.api.{module}"), name)
+
+    def __dir__():
+        return [*globals(), *__all__]
+
 
 __version__ = "0.1.0"
 

@@ -1,23 +1,69 @@
-"""What a person sees: bars and tables on a terminal, plain lines anywhere else."""
+"""What a person sees: bars and tables on a terminal, plain lines anywhere else.
 
+Under `lmkiln run`, a stage's output goes through a pipe to one display. Its details and progress
+are then sent as events, which are lines of JSON after a mark.
+"""
+
+import json
+import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Protocol
 
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+EVENTS_VARIABLE = "LMKILN_EVENTS"
+EVENT_MARK = "\x1e"  # ASCII's record separator
+EVENT_SECONDS = 0.5  # between two events of progress
 
 
 class Report(Protocol):
     def __call__(self, done: int, note: str = "") -> None: ...
 
 
+class Screen(Protocol):
+    def line(self, text: str) -> None: ...
+    def detail(self, text: str) -> None: ...
+
+
+_screen: ContextVar[Screen | None] = ContextVar("screen", default=None)
+
+
+@contextmanager
+def showing_on(screen: Screen) -> Iterator[None]:
+    """Send what this process says to a display, for the block."""
+    token = _screen.set(screen)
+    try:
+        yield
+    finally:
+        _screen.reset(token)
+
+
 def say(text: str = "") -> None:
+    """Tell the user something."""
+    (screen.line if (screen := _screen.get()) else write)(text)
+
+
+def detail(text: str = "") -> None:
+    """Say what `lmkiln run` keeps for its log, and shows only with `--verbose`."""
+    if screen := _screen.get():
+        screen.detail(text)
+    elif os.environ.get(EVENTS_VARIABLE):
+        _send(detail=text)
+    else:
+        write(text)
+
+
+def write(text: str) -> None:
     """Print a line, ignoring errors: a closed terminal must not keep a run from saving."""
     with suppress(OSError):
-        print(encodable(text), flush=True)
+        print(f"{encodable(text)}\n", end="", flush=True)  # in one piece, as ranks share a pipe
+
+
+def _send(**event: object) -> None:
+    write(EVENT_MARK + json.dumps(event))
 
 
 def encodable(text: str) -> str:
@@ -69,11 +115,11 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
-def table(rows: Sequence[Sequence[str]]) -> None:
+def table(rows: Sequence[Sequence[str]], show: Callable[[str], None] = say) -> None:
     """Print aligned columns. Nothing is wrapped or cut, so a log file holds every word."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        say("  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip())
+        show("  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip())
 
 
 @contextmanager
@@ -81,17 +127,21 @@ def progress(title: str, total: int, *, start: int = 0, show: bool = True) -> It
     """Yield a function that takes the amount done so far, and a note to show beside it."""
     if not show:
         yield lambda done, note="": None
+    elif os.environ.get(EVENTS_VARIABLE):
+        yield _Events(title, total, start)
     elif not sys.stdout.isatty():
         yield _Lines(title, total, start)
     else:
+        from rich import progress as rich
+
         columns = (
-            TextColumn(title),
-            BarColumn(bar_width=20),
-            TaskProgressColumn(),
-            TextColumn("{task.description}", markup=False),
-            TimeRemainingColumn(elapsed_when_finished=True),
+            rich.TextColumn(title, markup=False),
+            rich.BarColumn(bar_width=20),
+            rich.TaskProgressColumn(),
+            rich.TextColumn("{task.description}", markup=False),
+            rich.TimeRemainingColumn(elapsed_when_finished=True),
         )
-        bar = Progress(*columns, refresh_per_second=2)
+        bar = rich.Progress(*columns, refresh_per_second=2)
         task = bar.add_task("", total=total, completed=start)
         bar.start()
         try:
@@ -99,6 +149,22 @@ def progress(title: str, total: int, *, start: int = 0, show: bool = True) -> It
         finally:
             with suppress(OSError):  # the terminal may have gone
                 bar.stop()
+
+
+class _Events:
+    """Progress for the display of another process."""
+
+    def __init__(self, title: str, total: int, start: int) -> None:
+        self.title, self.total, self.sent_at = title, max(1, total), time.monotonic()
+        self._send(start, "")
+
+    def __call__(self, done: int, note: str = "") -> None:
+        if done >= self.total or time.monotonic() - self.sent_at >= EVENT_SECONDS:
+            self._send(done, note)
+
+    def _send(self, done: int, note: str) -> None:
+        _send(progress=self.title, share=min(1, float(done / self.total)), note=note)
+        self.sent_at = time.monotonic()
 
 
 class _Lines:

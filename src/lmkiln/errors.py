@@ -6,7 +6,7 @@ from collections.abc import Iterable
 EXIT_REFUSED = 2
 EXIT_TRANSIENT = 75  # of a stage; a command reports it as refused
 EXIT_STOPPED = 130
-EXIT_VARIABLE = "LMKILN_EXIT_FILE"  # where a stage leaves its exit code, which DVC does not pass on
+EXIT_VARIABLE = "LMKILN_EXIT_FILE"  # for a stage's code and last words, which DVC does not pass on
 
 
 class LmkilnError(Exception):
@@ -23,6 +23,13 @@ class Stopped(Exception):
 
 class StageFailed(Exception):
     """A stage has already said what went wrong. The argument is its exit code."""
+
+    def __init__(self, code: int, cause: str = "") -> None:
+        super().__init__(code)
+        self.cause = cause or f"A stage ended with code {code}, and said why above."
+
+    def __str__(self) -> str:
+        return self.cause
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

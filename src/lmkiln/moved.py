@@ -15,6 +15,7 @@ from typing import Any
 # An old module, and the modules that now have its names. All are within lmkiln.
 MODULES = {
     "cli.machine": "cli.plan",
+    "cli.run": "cli.status",
     "data.batches": "data.shards.batches",
     "data.corpus": "data.corpus.splits",
     "data.corpus.hub.listing": "data.corpus.hub.failures",

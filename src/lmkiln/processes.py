@@ -1,18 +1,18 @@
 """Child processes that neither outlive their parent nor report home."""
 
-import contextvars
 import ctypes
 import gc
 import os
+import select
 import signal
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import psutil
 
@@ -27,6 +27,7 @@ NO_TELEMETRY = {
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "WANDB_ERROR_REPORTING": "false",
 }
+POLL_SECONDS = 0.05
 _PR_SET_PDEATHSIG = 1
 
 
@@ -116,43 +117,81 @@ Relay = Callable[[str], None]
 def run_child(
     command: Sequence[str], environment: Mapping[str, str], cwd: Path, relay: Relay | None = None
 ) -> int:
-    """Run a command to its end. If interrupted, stop it, and wait while its children save.
+    """Run a command to its end, as a `Child`."""
+    with closing(
+        Child(command, environment, relay, cwd=cwd, start_new_session=bool(relay))
+    ) as child:
+        child.watch()
+        return child.process.returncode
 
-    With `relay`, it has a session of its own, and each line of its output goes there.
+
+class Child:
+    """A process that is stopped when the wait for it is interrupted.
+
+    With `relay`, each line of its output goes there. The pipe is never read to its end, since a
+    grandchild may hold it open.
     """
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    relayed: dict[str, Any] = pipes | {"start_new_session": True} if relay else {}
-    with start_child(command, environment, cwd=cwd, **relayed) as child:
-        arguments = (_relay_lines, child.stdout, relay)
-        reader = threading.Thread(target=contextvars.copy_context().run, args=arguments)
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        relay: Relay | None = None,
+        **options: Any,
+    ) -> None:
+        pipes: dict[str, Any] = (
+            {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if relay else {}
+        )
+        self.process = start_child(command, environment, **(options | pipes))
+        self._pipes = [self.process.stdout.fileno()] if self.process.stdout else []
+        self._relay, self._rest = relay, b""
+
+    def watch(self, tick: Callable[[], object] = lambda: None, answer: int | None = None) -> None:
+        """Wait until it ends, or the descriptor `answer` can be read.
+
+        `tick` is called several times a second. If that or a signal raises, the process is stopped,
+        and the wait goes on while its children save.
+        """
+        process, noted_at = self.process, time.monotonic()
         family: list[psutil.Process] = []
+        answers = [] if answer is None else [answer]
         try:
-            reader.start()
-            while child.poll() is None:
-                # Noted in advance: a signal sent to all kills the child first, and orphans them.
-                noted = descendants(child)
-                family = noted if child.poll() is None else family
-                with suppress(subprocess.TimeoutExpired):
-                    child.wait(1)
-            if child.returncode < 0:
-                _wait_for(family)
-            return child.returncode
+            while process.poll() is None and not self._listen(answers):
+                if time.monotonic() - noted_at >= 1:
+                    # In advance: a signal sent to all kills the child first, and orphans them.
+                    noted, noted_at = descendants(process), time.monotonic()
+                    family = noted if process.poll() is None else family
+                tick()
+            while (process.poll() or 0) < 0 and any(map(is_alive, family)):
+                self._listen([])
         except BaseException:
-            family += descendants(child)
-            child.terminate()
-            child.wait()
-            _wait_for(family)
+            family += descendants(process)
+            process.terminate()
+            while process.poll() is None or any(map(is_alive, family)):
+                self._listen([])
             raise
         finally:
-            reader.join()
+            while self._pipes and select.select(self._pipes, [], [], 0)[0]:
+                self._listen([])
+            self._pass_on(b"\n" if self._rest else b"")
 
+    def _listen(self, answers: list[int]) -> bool:
+        """Relay what comes within a moment. Returns whether there is an answer."""
+        ready = select.select(self._pipes + answers, [], [], POLL_SECONDS)[0]
+        for pipe in set(ready) & set(self._pipes):
+            if not (came := os.read(pipe, 2**16)):
+                self._pipes.clear()
+            self._pass_on(came)
+        return bool(set(ready) & set(answers))
 
-def _wait_for(processes: list[psutil.Process]) -> None:
-    while any(map(is_alive, processes)):
-        time.sleep(0.05)
+    def _pass_on(self, came: bytes) -> None:
+        *lines, self._rest = (self._rest + came).split(b"\n")
+        for line in lines:
+            if self._relay:
+                self._relay(line.decode(errors="replace").rstrip())
 
-
-def _relay_lines(output: IO[bytes] | None, relay: Relay | None) -> None:
-    if output and relay:
-        for line in output:
-            relay(line.decode(errors="replace").rstrip())
+    def close(self) -> None:
+        self.process.terminate()
+        self.process.wait()
+        if self.process.stdout:
+            self.process.stdout.close()

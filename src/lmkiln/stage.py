@@ -44,8 +44,11 @@ if TYPE_CHECKING:
     from lmkiln.pipeline.training import train as train
     from lmkiln.pipeline.tuning import choose_plan as choose_plan
     from lmkiln.pipeline.workspace import paths as paths
+    from lmkiln.pipeline.workspace.lockfile import present_run_name as present_run_name
     from lmkiln.pretrained.base import store_base as store_base
     from lmkiln.pretrained.loading import open_model as open_model
+    from lmkiln.report.reproducing import with_code as with_code
+    from lmkiln.report.summary import write_summary as write_summary
     from lmkiln.report.writing import write_report as write_report
 else:
 

@@ -6,6 +6,7 @@ from lmkiln.console import say, table
 from lmkiln.data.description import describe
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.experiments.experiment import Experiment
+from lmkiln.pipeline.screens import choose_display
 from lmkiln.pipeline.setup import ready_workspace
 from lmkiln.pipeline.workspace import paths
 from lmkiln.pipeline.workspace.graph import maker_of, read_graph
@@ -16,13 +17,15 @@ from lmkiln.report.data import rows_of, title_of, visible
 def data() -> None:
     """Prepare the data as far as its shards, and describe it."""
     root, sources = ready_workspace(), None
-    graph = read_graph(root)
+    graph, display = read_graph(root), choose_display(root)
     with exclusive(root):
         if any(str(paths.DESCRIPTION) in stage.outs for stage in graph.values()):
-            Experiment(root, maker_of(graph, paths.DESCRIPTION)).complete(note=None)
+            Experiment(root, maker_of(graph, paths.DESCRIPTION), display=display).complete(
+                note=None
+            )
             sources = json.loads((root / paths.DESCRIPTION).read_bytes()).get("sources")
         if sources is None:  # an older recipe or dvc.yaml keeps no description
-            experiment = Experiment(root, maker_of(graph, paths.TRAIN_SHARDS))
+            experiment = Experiment(root, maker_of(graph, paths.TRAIN_SHARDS), display=display)
             experiment.wanted.update(experiment.stages)
             experiment.complete(note=None)
             tokenizer = load_tokenizer(root / paths.TOKENIZER)

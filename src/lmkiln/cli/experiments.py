@@ -1,18 +1,20 @@
-"""`lmkiln schedule`, `sweep` and `runs`."""
+"""`lmkiln schedule`, `sweep`, `runs` and `compare`."""
 
+import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any
 
+from lmkiln.api.workspace import Workspace
 from lmkiln.console import duration, printable, say, table
-from lmkiln.data.config import WEIGHT_KEYS
 from lmkiln.errors import LmkilnError
-from lmkiln.experiments import journal
+from lmkiln.experiments import comparison, journal
 from lmkiln.experiments.sweep import Outcome, Point, describe, grid, run_here, run_points
-from lmkiln.files import digest, to_json
+from lmkiln.files import to_json
 from lmkiln.pipeline.setup import find_workspace, ready_workspace
+from lmkiln.pipeline.workspace import paths
 from lmkiln.scheduling.server import connect
 
 
@@ -25,24 +27,33 @@ def schedule(cron: str | None, timezone: str, port: int, pool: str | None) -> No
 
 
 def run_sweep(
-    root: Path, points: list[Point], pool: str | None, note: str | None, target: str | None = None
+    root: Path,
+    points: list[Point],
+    pool: str | None,
+    note: str | None,
+    target: str | None = None,
+    verbose: bool = False,
 ) -> list[Outcome]:
     """Run the points as far as `target`, here or on a pool's machines."""
     if not pool:
-        return run_points(points, lambda point: run_here(root, point, note, target=target))
+        return run_points(
+            points, partial(run_here, root, note=note, target=target, verbose=verbose)
+        )
     connect(root, 0, shared=True)
     from lmkiln.scheduling.pool import run_on_pool
 
     return run_on_pool(root, pool, points, note, target)
 
 
-def sweep(assignments: list[str], pool: str | None, note: str | None) -> int:
+def sweep(assignments: list[str], pool: str | None, note: str | None, verbose: bool = False) -> int:
     """Run every point of the grid. Exits with 1 if any failed."""
     root, points = ready_workspace(), grid(assignments)
-    outcomes = run_sweep(root, points, pool, note)
+    outcomes = run_sweep(root, points, pool, note, verbose=verbose)
     say()
     table([("point", "run"), *zip(map(describe, points), map(str, outcomes), strict=True)])
-    say("\n`lmkiln runs` compares them.")
+    if names := [outcome.name for outcome in outcomes if outcome.name]:
+        say()
+        compare(names, None)
     return int(any(outcome.problem for outcome in outcomes))
 
 
@@ -55,7 +66,7 @@ def runs(as_json: bool, get: str | None, out: Path | None) -> None:
         say(f"The model of {get} is in {out}.")
         return
     with redirect_stdout(sys.stderr):
-        found = journal.list_runs(root)
+        found = Workspace(root).runs()
     if as_json:
         say(to_json([asdict(run) for run in found]).rstrip())
     elif not found:
@@ -64,28 +75,30 @@ def runs(as_json: bool, get: str | None, out: Path | None) -> None:
         _compare(found)
 
 
-def _by_source(params: dict[str, Any]) -> dict[str, Any]:
-    """Give each key of a mixture's sources a name of its own, as `lmkiln set` takes it."""
-    mix = params.get("data.mix", [])
-    own = {f"data.mix.{x['name']}.{key}": x[key] for x in mix for key in ("source", *WEIGHT_KEYS)}
-    rest = [{key: x[key] for key in x.keys() - set(WEIGHT_KEYS)} for x in mix]
-    return params | {"data.mix": digest(rest)[:6] if mix else "-"} | own
+def compare(names: list[str], out: Path | None) -> None:
+    root = find_workspace()
+    found = journal.named_runs(root, names) if names else journal.list_runs(root)
+    if not found:
+        raise LmkilnError("No run has finished here yet. `lmkiln run` makes one.")
+    if out and out.is_dir():
+        raise LmkilnError(f"--out is the folder {out}. Name a file, such as {paths.COMPARISON}.")
+    _compare(found)
+    comparison.compare(root, found, out := out or root / paths.COMPARISON)
+    say(f"\nTheir curves and samples, side by side: {os.path.relpath(out)}")
 
 
 def _compare(found: list[journal.Run]) -> None:
     """Print a row for each run, with the keys in which they differ, and name the best."""
-    values = [_by_source(run.params) | {"code": run.metrics.get("code", "-")} for run in found]
-    keys = dict.fromkeys(key for own in values for key in own)
-    differing = [key for key in keys if any(own.get(key) != values[0].get(key) for own in values)]
+    values = comparison.differences(found)
     losses = {"loss": "val_loss", "bpb": "val_bpb"}
     if any("chat_loss" in run.metrics for run in found):
         losses["chat loss"] = "chat_loss"
-    rows = [["run", *differing, *losses, "tokens/s", "time", "hardware", "finished", "note"]]
+    rows = [["run", *values[0], *losses, "tokens/s", "time", "hardware", "finished", "note"]]
     for run, own in zip(found, values, strict=True):
         metrics = run.metrics
         cells = [
             run.name,
-            *(str(own.get(key, "-"))[:40] for key in differing),
+            *(str(value)[:40] for value in own.values()),
             *(f"{metrics[key]:.4f}" if key in metrics else "-" for key in losses.values()),
             f"{metrics['tokens_per_second']:,}",
             duration(metrics["seconds"]),
@@ -95,8 +108,5 @@ def _compare(found: list[journal.Run]) -> None:
         ]
         rows.append([" ".join(printable(cell).split()) for cell in cells])
     table(rows)
-    if len(scored := [run for run in found if "val_bpb" in run.metrics]) > 1:
-        best = min(scored, key=lambda run: run.metrics["val_bpb"])
-        same_text = len({run.metrics["val_bytes"] for run in scored}) == 1
-        caveat = "" if same_text else " The runs were not all validated on the same text."
-        say(f"\nThe fewest bits per byte: {best.name}.{caveat}")
+    if said := comparison.conclusion(found):
+        say(f"\n{said}")

@@ -3,32 +3,16 @@
 import shutil
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from lmkiln.api.exporting import export_to, exportable, history_of
 from lmkiln.console import say, warn
-from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.export.config import ExportConfig, Format, Quantization
 from lmkiln.files import write_text
-from lmkiln.pretrained.loading import model_shape, open_model
-
-if TYPE_CHECKING:
-    from lmkiln.model.build import Model
 
 
 def export(model: str, kind: Format, out: Path, quantize: Quantization, text: Path | None) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise LmkilnError(f"{out} exists. Name a new or empty folder with --out.")
-    sample = _sample(text) if text else None
-    network, tokenizer = _open(model, ExportConfig(formats=[kind], quantize=quantize))
-    from lmkiln.export.formats import show_files, write_format
-
-    out.mkdir(parents=True, exist_ok=True)  # filled, and not replaced: it may be the shell's `.`
-    with tempfile.TemporaryDirectory(prefix="lmkiln-", dir=out) as new:
-        cost = write_format(kind, quantize, network, tokenizer, _history(model), Path(new), sample)
-        for path in list(Path(new).iterdir()):
-            path.rename(out / path.name)
-    show_files(out, out, quantize, cost)
+    export_to(model, kind, out, quantize, text)
 
 
 def publish(
@@ -40,7 +24,7 @@ def publish(
     config = ExportConfig(formats=list(dict.fromkeys(formats or ["hf"])), quantize=quantize)
     if {"hf", "mlx"} <= set(config.formats):
         raise LmkilnError("--format hf and mlx have files of the same names. Publish them apart.")
-    network, tokenizer = _open(model, config)
+    network, tokenizer = exportable(model, config)
     from lmkiln.export.folders import short_card
     from lmkiln.export.formats import show_files, write_format
     from lmkiln.pipeline.origin import origin_of
@@ -52,7 +36,7 @@ def publish(
             "finished `lmkiln run`, in its workspace."
         )
     with tempfile.TemporaryDirectory(prefix="lmkiln-") as name:
-        together, history = Path(name, "all"), _history(model)
+        together, history = Path(name, "all"), history_of(model)
         for kind in config.formats:
             folder, own = Path(name, kind), config.quantization_of(kind)
             cost = write_format(kind, own, network, tokenizer, history, folder)
@@ -63,32 +47,3 @@ def publish(
         write_text(together / "README.md", card + (provenance(*origin) if origin else UNKNOWN))
         address = upload(together, repository, public=public)
     say(f"Published, {'in public' if public else 'privately'}: {address}")
-
-
-def _open(model: str, config: ExportConfig) -> tuple["Model", Tokenizer]:
-    """Load the model, after refusing what its shape tells. The flags stand for the keys."""
-    shape = model_shape(model)
-    try:
-        if problem := config.problem(shape.arch, shape=shape):
-            raise LmkilnError(problem)
-        network, tokenizer = open_model(model)
-        from lmkiln.export.formats import require_exportable
-
-        require_exportable(config, network, tokenizer)
-    except LmkilnError as error:
-        message = str(error).replace("Set export.formats to []", "It has no export")
-        message = message.replace("Set export.formats to", "It can be written as")
-        message = message.replace("export.formats", "--format").replace("export.q", "--q")
-        raise LmkilnError(message) from None
-    return network, tokenizer
-
-
-def _history(model: str) -> str:
-    return f"Exported by lmkiln from {model}." if model.startswith("hf:") else "Made with lmkiln."
-
-
-def _sample(path: Path) -> str:
-    from lmkiln.data.tasks import load_task
-
-    texts = load_task("text", str(path), Path(), Path()).wordings()
-    return "\n\n".join(texts)

@@ -1,6 +1,5 @@
 """`lmkiln evaluate`, `generate`, `chat` and `serve`."""
 
-import math
 import os
 import re
 import sys
@@ -8,33 +7,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import redirect_stdout, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import cast
 
+from lmkiln.api.model import Options, load, task_items
+from lmkiln.api.options import as_flag, require_options, require_text
 from lmkiln.console import encodable, printable, say, warn
-from lmkiln.data.task_items import Scoring, parse_sources
-from lmkiln.data.tasks import load_tasks
-from lmkiln.data.tokenizer.tokenizers import Tokenizer
+from lmkiln.data.task_items import Scoring
 from lmkiln.errors import LmkilnError
-from lmkiln.files import cache_folder, to_json
+from lmkiln.files import to_json
 from lmkiln.pretrained.loading import open_model
 
-if TYPE_CHECKING:
-    from lmkiln.model.build import Model
-
 KEY_VARIABLE = "LMKILN_API_KEY"
-
-
-def _on_best_device(name: str, trust_code: bool) -> tuple["Model", Tokenizer]:
-    model, tokenizer = open_model(name, Path(), trust_code)  # a wrong name need not wait for torch
-    from lmkiln.hardware.inference import inference_rank
-
-    return model.to(inference_rank().device), tokenizer
-
-
-def _require(flag: str, value: float, low: float, high: float = math.inf) -> None:
-    if not low <= value <= high or value == math.inf:
-        wanted = f"{low} or more" if high == math.inf else f"from {low} to {high}"
-        raise LmkilnError(f"{flag} is {value}, and should be {wanted}.")
 
 
 def evaluate(
@@ -46,16 +29,9 @@ def evaluate(
     shots: int | None = None,
     scoring: Scoring = "harness",
 ) -> None:
-    if limit is not None:
-        _require("--limit", limit, 1)
-    _require("--shots", shots or 0, 0)
-    try:
-        sources = parse_sources(tasks)
-    except ValueError as error:
-        raise LmkilnError(f"--task is {' '.join(tasks)}, and {error}.") from None
+    require_options(as_flag, limit=limit, shots=shots)
     with redirect_stdout(sys.stderr):  # only the scores are output
-        loaded = load_tasks(sources, Path(), cache_folder() / "downloads", scoring, shots)
-        items = {name: task.first(limit) for name, task in loaded.items()}
+        items = task_items(tasks, limit, shots, scoring, "--task")  # first, as they may be wrong
         network, tokenizer = open_model(model, Path(), trust_code)
         from lmkiln.evaluation.tasks import score_tasks, show_scores
 
@@ -77,18 +53,11 @@ def generate(
     stop: list[str],
     trust_code: bool = False,
 ) -> None:
-    _require_options(max_tokens, temperature, top_k, top_p, seed)
-    _require_text("The prompt", prompt)
+    options = _options(max_tokens, temperature, top_k, top_p, seed, stop)
+    require_text("The prompt", prompt)
     with redirect_stdout(sys.stderr):  # only the continuation is output
-        network, tokenizer = _on_best_device(model, trust_code)
-        from lmkiln.evaluation.completion import Completion
-        from lmkiln.model.decoding import Sampling
-
-        sampling = Sampling(temperature, top_k, top_p, seed)
-        completion = Completion(network, tokenizer, prompt, max_tokens, sampling, stop)
-        if completion.cut_notice:
-            warn(completion.cut_notice)
-    _stream(completion)
+        pieces = load(model, trust_code=trust_code).generate(prompt, stream=True, **options)
+    _stream(pieces)
 
 
 def chat(
@@ -102,29 +71,35 @@ def chat(
     system: str | None = None,
     trust_code: bool = False,
 ) -> None:
-    _require_options(max_tokens, temperature, top_k, top_p, seed)
-    _require_text("--system", system or "")
+    options = _options(max_tokens, temperature, top_k, top_p, seed, stop)
+    require_text("--system", system or "")
     with redirect_stdout(sys.stderr):  # only the replies are output
-        network, tokenizer = _on_best_device(model, trust_code)
-        from lmkiln.evaluation.dialogue import Dialogue
-        from lmkiln.model.decoding import Sampling
-
-        if not tokenizer.special.chat_template:
+        loaded = load(model, trust_code=trust_code)
+        if not loaded.tokenizer.special.chat_template:
             warn(f"{model} has no chat template, so it continues a plain transcript.")
-    sampling = Sampling(temperature, top_k, top_p, seed)
-    dialogue = Dialogue(network, tokenizer, max_tokens, sampling, stop, system)
+    messages = [{"role": "system", "content": system}] if system else []
     for question in _questions():
-        _require_text("A turn", question)
+        require_text("A turn", question)
         if question == "/clear":
-            dialogue.turns.clear()
+            del messages[bool(system) :]
             continue
+        messages.append({"role": "user", "content": question})
+        pieces = loaded.chat(messages, stream=True, **options)
+        messages.append(reply := {"role": "assistant", "content": ""})
         try:
-            if not _stream(dialogue.ask(question)):
+            if not _stream(_kept(pieces, reply)):
                 return
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
             print()
+
+
+def _kept(pieces: Iterable[str], reply: dict[str, str]) -> Iterator[str]:
+    """Add each piece to the reply as it passes, so that one which is broken off is remembered."""
+    for piece in pieces:
+        reply["content"] += piece
+        yield piece
 
 
 def _questions() -> Iterator[str]:
@@ -156,19 +131,15 @@ def _stream(pieces: Iterable[str]) -> bool:
     return True
 
 
-def _require_options(
-    max_tokens: int, temperature: float, top_k: int, top_p: float, seed: int
-) -> None:
-    _require("--max-tokens", max_tokens, 1, sys.maxsize)
-    _require("--temperature", temperature, 0)
-    _require("--top-k", top_k, 0)
-    _require("--top-p", top_p, 0, 1)
-    _require("--seed", seed, 0, 2**63 - 1)
-
-
-def _require_text(what: str, text: str) -> None:
-    if any("\ud800" <= character <= "\udfff" for character in text):
-        raise LmkilnError(f"{what} is not valid UTF-8.")
+def _options(
+    max_tokens: int, temperature: float, top_k: int, top_p: float, seed: int, stop: list[str]
+) -> Options:
+    """Check the options now, since loading the model takes seconds."""
+    options = Options(
+        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+    )
+    require_options(as_flag, **cast(dict[str, float], options))
+    return {**options, "stop": stop}
 
 
 def serve(
@@ -181,7 +152,7 @@ def serve(
 ) -> None:
     from lmkiln.serving.listener import listen, run
 
-    _require("--port", port, 0, 65535)
+    require_options(as_flag, port=port)
     origins = [origin.lower().removesuffix("/") for origin in origins]
     for origin in origins:
         if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/\s*]+", origin):
@@ -190,7 +161,7 @@ def serve(
             )
     api_key = api_key or os.environ.get(KEY_VARIABLE) or None
     with listen(host, port, protected=api_key is not None) as listener:
-        network, tokenizer = _on_best_device(model, trust_code)
+        loaded = load(model, trust_code=trust_code)
         from lmkiln.serving.app import create_app
 
-        run(create_app(model, network, tokenizer, api_key, origins), listener)
+        run(create_app(model, loaded.module, loaded.tokenizer, api_key, origins), listener)

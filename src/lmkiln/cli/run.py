@@ -1,48 +1,39 @@
-"""`lmkiln run`, `extend`, `rerun` and `status`."""
+"""`lmkiln run`, `extend` and `rerun`."""
 
 import json
 import os
+import shlex
 import textwrap
 from pathlib import Path
+from typing import Any
 
-from lmkiln.checkpoint.folder import step_of
+from lmkiln.api.workspace import Workspace
 from lmkiln.config import parse_count
-from lmkiln.console import printable, say, table, warn
+from lmkiln.console import printable, say, table
 from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.pipeline.executor import Executor
-from lmkiln.pipeline.recipe.inputs import absent_sources
 from lmkiln.pipeline.recipe.params_file import load_params, set_params
-from lmkiln.pipeline.setup import ready_workspace
-from lmkiln.pipeline.status import stale_reasons
-from lmkiln.pipeline.storage import runs
-from lmkiln.pipeline.storage.mirror import stored_checkpoints
-from lmkiln.pipeline.storage.remote import Remote, Unreachable
-from lmkiln.pipeline.storage.shared_recipes import fetch_recipes
+from lmkiln.pipeline.screens import choose_display
+from lmkiln.pipeline.setup import find_workspace, ready_workspace
 from lmkiln.pipeline.workspace import paths
-from lmkiln.pipeline.workspace.dvc import has_remote
 from lmkiln.pipeline.workspace.graph import maker_of, named_stages
 from lmkiln.pipeline.workspace.locks import exclusive
+from lmkiln.report.summary import headline
+
+_QUOTING = textwrap.TextWrapper(96, "    ", "    ", max_lines=3, placeholder=" ...")
 
 
-def run(stage: str | None, adopt: bool, note: str | None) -> None:
-    root, nodes = ready_workspace(stage), nodes_from_environment()
-    if adopt:
-        os.environ[runs.ADOPT_VARIABLE] = "1"
-    with exclusive(root):
-        if nodes.index:
-            Executor(root).assist()
-            return
-        experiment = Experiment(root, stage)
-        if not has_remote(root):  # then no download is saved by leaving an output out
-            experiment.wanted.update(experiment.stages)
-        experiment.complete(note)
-    if stage is None:
-        _summarise(root)
+def run(stage: str | None, adopt: bool, note: str | None, verbose: bool = False) -> None:
+    workspace = Workspace(find_workspace())
+    name = workspace.run(stage, note=note, adopt=adopt, verbose=verbose)
+    leads = not nodes_from_environment().index
+    if leads and stage is None and (workspace.path / paths.SAMPLES).exists():
+        _summarise(workspace, name)
 
 
-def extend(tokens: str, note: str | None) -> None:
+def extend(tokens: str, note: str | None, verbose: bool = False) -> None:
     from lmkiln.experiments.extension import extension_values  # imports torch
 
     root = ready_workspace()
@@ -55,13 +46,13 @@ def extend(tokens: str, note: str | None) -> None:
         with exclusive(root):
             set_params(root, extension_values(root, total))
         say(f"params.yaml now has train.tokens={total}, and the finished run in train.lineage.")
-    run(None, adopt=False, note=note)
+    run(None, adopt=False, note=note, verbose=verbose)
 
 
-def rerun(stage: str) -> None:
+def rerun(stage: str, verbose: bool = False) -> None:
     root = ready_workspace(stage)
     with exclusive(root):
-        experiment = Experiment(root, stage)
+        experiment = Experiment(root, stage, display=choose_display(root, verbose=verbose))
         if stage == maker_of(experiment.graph, paths.PROBE):  # or else it keeps its measurements
             from lmkiln.hardware.discovery import discover
             from lmkiln.hardware.probe import cache_path
@@ -70,77 +61,40 @@ def rerun(stage: str) -> None:
         if nodes_from_environment().index:
             Executor(root).assist(again=True)
         else:
-            executor = Executor(root)
             for name in named_stages(experiment.graph, stage):
-                executor.rerun(name)
+                experiment.rerun(name)
             experiment.finish(note=None)
 
 
-def _summarise(root: Path) -> None:
-    scores = json.loads((root / paths.EVAL_METRICS).read_bytes())
-    training = json.loads((root / paths.TRAIN / "metrics.json").read_bytes())
-    say(
-        f"\nValidation loss {scores['val_loss']:.4f}, {scores['val_bpb']:.4f} bits per byte."
-        + f" Trained at {training['tokens_per_second']:,} tokens/s."
-        * bool(training["tokens_per_second"])
-    )
-    say(f"Verdict: {training['verdict']}\n" if "verdict" in training else "")
-    samples = json.loads((root / paths.SAMPLES).read_bytes())
-    for sample in [x for x in samples if "model" not in x][:1]:
-        _quote(sample["prompt"] + sample["text"])
-    if chats := (root / paths.CHAT_MODEL).exists():
-        say(f"Chat: {json.loads((root / paths.CHAT / 'metrics.json').read_bytes())['verdict']}\n")
-    for sample in [x for x in samples if "model" in x][:1]:
-        _quote(f"> {sample['prompt']}", sample["text"])
-    files = {
-        "model": paths.MODEL,
-        **({"chat model": paths.CHAT_MODEL} if chats else {}),
-        "report": paths.REPORT,
-        "exports": paths.EXPORT,
-        "metrics": paths.EVAL_METRICS,
-        "samples": paths.SAMPLES,
-        "training log": paths.TRAIN / "log.jsonl",
-        "hardware plans": paths.TRAIN / "plans.json",
-    }
-    table([(name, os.path.relpath(root / path)) for name, path in files.items()])
+def _summarise(workspace: Workspace, name: str | None) -> None:
+    root, metrics = workspace.path, workspace.metrics()
+    chats = (root / paths.CHAT_MODEL).exists()
+    say(f"\n{f'{name}: ' * bool(name)}{_figures(metrics)}")
+    if "verdict" in metrics:
+        say(f"Verdict: {metrics['verdict']}")
     if chats:
-        say(f"\nTo talk to it: lmkiln chat {os.path.relpath(root / paths.CHAT_MODEL)}")
-
-
-def _quote(*texts: str) -> None:
-    for text in texts:
-        say(textwrap.fill(printable(text), 96, initial_indent="    ", subsequent_indent="    "))
+        say(f"Chat: {json.loads((root / paths.CHAT / 'metrics.json').read_bytes())['verdict']}")
     say()
 
-
-def status() -> None:
-    root = ready_workspace()
-    from lmkiln.hardware.discovery import discover  # imports torch, so only once params are valid
-
-    if absent_sources(params := load_params(root), root) and has_remote(root):
-        try:
-            fetch_recipes(params, root, Remote(root))
-        except Unreachable as error:
-            warn(f"Cannot look for results in shared storage ({error}).")
-    reasons = stale_reasons(params, root, discover().fingerprint)
-    table(
-        [
-            (name, f"stale: {'; '.join(why)}" if why else "up to date")
-            for name, why in reasons.items()
-        ]
-    )
-    done = runs.finished_runs(root)
-    rows = [
-        (run.folder.name, f"step {run.step:,}", run.description)
-        for run in runs.unfinished_runs(root)
-        if run.folder not in done
+    samples = [
+        x for x in json.loads((root / paths.SAMPLES).read_bytes()) if ("model" in x) == chats
     ]
-    if has_remote(root):
-        try:
-            for name, stored in stored_checkpoints(Remote(root)).items():
-                rows.append((name, f"step {step_of(stored[0]):,}", "in shared storage"))
-        except Unreachable as error:
-            warn(f"Cannot list the runs in shared storage ({error}).")
-    if rows:
-        say("\nUnfinished runs. Each resumes with its recipe; `lmkiln clean RUN` removes one.")
-        table(sorted(rows))
+    prompt, text = (samples[0]["prompt"], samples[0]["text"]) if samples else ("", "")
+    for quoted in filter(None, (f"> {prompt}", text) if chats else [prompt + text]):
+        say(_QUOTING.fill(" ".join(printable(quoted).split())))
+    say()
+
+    model = paths.CHAT_MODEL if chats else paths.MODEL
+    files = {"model": model, "report": paths.REPORT, "exports": paths.EXPORT, "log": paths.RUN_LOG}
+    shown = {what: os.path.relpath(root / path) for what, path in files.items()}
+    table([(what, path) for what, path in shown.items() if Path(path).exists()])
+    opening = printable(" ".join(prompt.split()[:3]).lstrip("-"))
+    words = ["chat", shown["model"]] if chats else ["generate", shown["model"], opening]
+    say(f"\nNext: lmkiln {shlex.join(words)}")
+
+
+def _figures(metrics: dict[str, Any]) -> str:
+    said = f"Validation loss {metrics['val_loss']:.4f}, {metrics['val_bpb']:.4f} bits per byte"
+    said += "".join(f", {k} {x}" for k, x in headline(metrics).items() if not k.startswith("val_"))
+    speed = metrics["tokens_per_second"]
+    return f"{said}." + f" Trained at {speed:,} tokens/s." * bool(speed)

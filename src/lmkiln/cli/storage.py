@@ -5,6 +5,7 @@ from lmkiln.errors import LmkilnError, suggest
 from lmkiln.pipeline.executor import Executor
 from lmkiln.pipeline.setup import find_workspace, ready_workspace
 from lmkiln.pipeline.storage import mirror, runs
+from lmkiln.pipeline.storage.bulletins import read_bulletins
 from lmkiln.pipeline.storage.remote import Remote, Unreachable, open_remote, set_remote
 from lmkiln.pipeline.workspace import dvc
 from lmkiln.pipeline.workspace.dvc import has_remote
@@ -50,7 +51,7 @@ def clean(names: list[str], everything: bool, shared: bool) -> None:
         raise LmkilnError("--shared needs a remote. Set one with `lmkiln remote URL`.")
     storage = open_remote(root) if shared else None
     here = {run.folder.name: run.folder for run in runs.unfinished_runs(root)}
-    there = mirror.stored_checkpoints(storage) if storage else {}
+    there = {*mirror.stored_checkpoints(storage), *read_bulletins(storage)} if storage else ()
     known = sorted({*here, *there})
     if everything == bool(names):
         raise LmkilnError(
@@ -63,5 +64,5 @@ def clean(names: list[str], everything: bool, shared: bool) -> None:
         if name in here:
             runs.remove_run(here[name])
         if storage:
-            storage.remove(f"{mirror.PREFIX}/{name}")
+            mirror.remove_run(storage, name)
         say(f"Removed the checkpoints of {name}.")

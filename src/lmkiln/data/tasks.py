@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lmkiln.console import say
+from lmkiln.console import detail
 from lmkiln.data.chat.layouts import is_conversation
 from lmkiln.data.chat.reading import file_conversations
 from lmkiln.data.config import DataConfig
@@ -42,7 +42,7 @@ def prepare_tasks(
 ) -> None:
     write_tasks(tasks := load_tasks(sources, base, downloads, scoring, shots or None), out)
     for name, task in tasks.items():
-        say(f"{name}: {len(task):,} items")
+        detail(f"{name}: {len(task):,} items")
 
 
 def load_tasks(

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from lmkiln.config import Config, Count, Fraction, NonNegative, Seed
+from lmkiln.config import Auto, Config, Count, Fraction, NonNegative, Seed
 from lmkiln.data.task_items import Scoring, parse_sources
 
 HELD_OUT = "held-out replies"  # among a chat model's scores; no task's name has a space
@@ -28,7 +28,7 @@ class EvalConfig(Config):
 
 
 class SampleConfig(Config):
-    prompts: list[str] = ["The state of our Union is", "We must"]
+    prompts: list[str] | Auto = ["The state of our Union is", "We must"]
     max_tokens: Count = 100
     temperature: NonNegative = 0.8
     top_k: Annotated[int, Field(ge=0)] = 50

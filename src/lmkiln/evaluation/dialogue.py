@@ -1,5 +1,6 @@
 """A conversation with a model that goes on, turn by turn."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -27,6 +28,12 @@ class Dialogue:
         self.turns: list[Message] = []
         self._replies = 0
 
+    def resume(self, messages: Sequence[Message]) -> None:
+        """Take up a conversation, so that the next reply is drawn as if it had been had here."""
+        self.opening = [x for x in messages[:1] if x["role"] == "system"]
+        self.turns = list(messages[len(self.opening) :])
+        self._replies = sum(turn["role"] == "assistant" for turn in self.turns)
+
     def ask(self, question: str) -> Iterator[str]:
         """Yield the reply as it is made. If the caller breaks off, what was said is remembered."""
         self.turns.append(Message(role="user", content=question))
@@ -49,7 +56,11 @@ class Dialogue:
         """Forget the earliest turns, until the prompt leaves room for a reply."""
         context, before = self.model.shape.context, len(self.turns)
         room = context - min(self.max_tokens, context // 4)
-        while self.turns[1:] and len(self.template.prompt(self.opening + self.turns)) > room:
-            del self.turns[:2]
+
+        def fits(start: int) -> bool:
+            return len(self.template.prompt(self.opening + self.turns[start:])) <= room
+
+        starts = [n for n, turn in enumerate(self.turns) if n == 0 or turn["role"] == "user"]
+        del self.turns[: starts[bisect_left(starts[:-1], True, key=fits)]]
         if forgotten := before - len(self.turns):
             warn(f"The earliest {forgotten} turns no longer fit in the context of {context:,}.")

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from lmkiln.console import printable, say, warn
+from lmkiln.console import detail, printable, warn
+from lmkiln.data.shards.prompts import read_prompts
 from lmkiln.data.tokenizer.template import ChatTemplate, Message
 from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
 from lmkiln.evaluation.completion import Completion, reply
@@ -22,10 +23,11 @@ def sample(config: SampleConfig, model_folder: Path, out: Path, chat: Path | Non
     tokenizer = load_tokenizer(model_folder)
     model = load_model(model_folder, tokenizer.hash, inference_rank().device)
     samples = []
-    for index, prompt in enumerate(config.prompts):
+    prompts = read_prompts(model_folder) if config.prompts == "auto" else config.prompts
+    for index, prompt in enumerate(prompts):
         text = continuation(model, tokenizer, prompt, config, config.seed + index)
         samples.append({"prompt": prompt, "text": text})
-        say(f"\n{printable(prompt + text)}")
+        detail(f"\n{printable(prompt + text)}")
     if chat and (chat / "model").exists():
         samples += _replies(config, chat)
     write_text(out, to_json(samples))
@@ -50,7 +52,7 @@ def _replies(config: SampleConfig, chat: Path) -> Iterator[dict[str, str]]:
         if completion.cut_notice:
             warn(completion.cut_notice)
         text = "".join(completion)
-        say(f"\n> {printable(question)}\n{printable(text)}")
+        detail(f"\n> {printable(question)}\n{printable(text)}")
         yield {"prompt": question, "text": text, "model": "chat"}
 
 

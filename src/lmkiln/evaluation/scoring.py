@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from lmkiln.console import Report, progress, say, warn
+from lmkiln.console import Report, detail, progress, warn
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
 from lmkiln.evaluation.checking import checked_scores
@@ -27,7 +27,7 @@ def score_parts(model: Model, parts: Sequence[Part], plan: Plan | None = None) -
         plan = evaluation_plan(inference_machine(), model.shape, tokens, val_tokens)
     if plan.device != "cpu":
         way = f"{plan.precision}{', compiled' * plan.compile}"
-        say(f"Evaluating on {plan.processes} x {plan.device}, in {way}.")
+        detail(f"Evaluating on {plan.processes} x {plan.device}, in {way}.")
 
     work = partial(score_share, model, parts, plan)
     with progress("evaluate", tokens * plan.processes) as report:

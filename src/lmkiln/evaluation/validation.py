@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from lmkiln.console import progress, say
+from lmkiln.console import detail, progress
 from lmkiln.data.config import OWN_VALIDATION
 from lmkiln.data.shards.batches import Batch, count_windows, validation_batches
 from lmkiln.data.shards.format import TokenStream, open_streams, validated_on
@@ -51,12 +51,12 @@ def evaluate(
     streams = open_streams(shards, load_tokenizer(model_folder).hash)
     metrics = _score_model(model_folder, streams, tasks, plan)
     if chat and (chat / "model").exists():
-        say("\nThe chat model:")
+        detail("\nThe chat model:")
         tuned = _score_model(chat / "model", streams, tasks, plan)
         replies = read_versioned(chat / "metrics.json", VERSION)
         own = {"loss": replies["val_loss"], "count": replies["val_tokens"]}
         metrics["chat"] = tuned | {HELD_OUT: own}
-        say(f"Loss on held-out replies {own['loss']:.4f}.")
+        detail(f"Loss on held-out replies {own['loss']:.4f}.")
     write_versioned(out, VERSION, metrics)
 
 
@@ -77,8 +77,8 @@ def _score_model(
     sources = {name: own for name, own in by_text.items() if name not in ("", OWN_VALIDATION)}
     show_scores(scores)
     for name, own in sources.items():
-        say(f"{name}: loss {own['val_loss']:.4f}, {own['val_bpb']:.4f} bits per byte")
-    say(f"Validation loss {metrics['val_loss']:.4f}, {metrics['val_bpb']:.4f} bits per byte.")
+        detail(f"{name}: loss {own['val_loss']:.4f}, {own['val_bpb']:.4f} bits per byte")
+    detail(f"Validation loss {metrics['val_loss']:.4f}, {metrics['val_bpb']:.4f} bits per byte.")
     return {**metrics, **({"sources": sources} if sources else {}), **scores}
 
 

@@ -1,13 +1,14 @@
 """An experiment: one run of the stages that lead to a target, and its entry in the journal."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from lmkiln.console import say
+from lmkiln.console import say, showing_on
 from lmkiln.experiments import journal
 from lmkiln.experiments.scratch import prepare_scratch
+from lmkiln.pipeline.display import STARTED, Display
 from lmkiln.pipeline.executor import Executor
 from lmkiln.pipeline.recipe.params_file import load_params
 from lmkiln.pipeline.storage import runs
@@ -19,16 +20,28 @@ from lmkiln.pipeline.workspace.graph import (
     upstream,
 )
 from lmkiln.pipeline.workspace.locks import exclusive, machine_turn
+from lmkiln.processes import Relay
 
 # Wanted, though later stages read them.
 RESULTS = {paths.MODEL, paths.CHAT, paths.EVAL_METRICS, paths.SAMPLES}
 
 
 class Experiment:
+    """The stages are shown on `display`; or with `relayed`, their lines are passed to `hear`; or
+    else they have the terminal. `tick` is called while one runs, and may stop it by raising."""
+
     def __init__(
-        self, root: Path, target: str | None, *, relayed: bool = False, may_run: bool = True
+        self,
+        root: Path,
+        target: str | None,
+        *,
+        relayed: bool = False,
+        may_run: bool = True,
+        display: Display | None = None,
     ) -> None:
-        self.root, self._relayed, self._may_run = root, relayed, may_run
+        self.root, self._relayed, self._may_run, self._display = root, relayed, may_run, display
+        self.hear: Relay = say
+        self.tick: Callable[[], object] = lambda: None
         self.params_text = (root / paths.PARAMS).read_bytes()
         load_params(root)
         self.graph = read_graph(root)
@@ -46,16 +59,34 @@ class Experiment:
         Returns whether anything was computed, if output is relayed.
         """
         self._computed = False
-        if self._executor is None:  # making it runs the recipe stage
-            relay = self._relay if self._relayed else None
-            self._executor = Executor(self.root, may_run=self._may_run, relay=relay)
-        self._executor.advance(stage, wanted=stage in self.wanted)
+        with self._shown:
+            self._started().advance(stage, wanted=stage in self.wanted)
         return self._computed
 
+    def rerun(self, stage: str) -> None:
+        with self._shown:
+            self._started().rerun(stage)
+
+    def _started(self) -> Executor:
+        if self._executor is None:  # making it runs the recipe stage
+            self._executor = Executor(
+                self.root,
+                may_run=self._may_run,
+                relay=self._relay if self._relayed else None,
+                display=self._display,
+                tick=lambda: self.tick(),
+                graph=self.graph,
+            )
+        return self._executor
+
+    @property
+    def _shown(self) -> AbstractContextManager[None]:
+        return showing_on(self._display) if self._display else nullcontext()
+
     def _relay(self, line: str) -> None:
-        self._computed |= line.startswith("Running stage '")
+        self._computed |= line.startswith(STARTED)
         if line:
-            say(line)
+            self.hear(line)
 
     def complete(self, note: str | None) -> str | None:
         for stage in self.stages:
@@ -65,7 +96,8 @@ class Experiment:
     def finish(self, note: str | None) -> str | None:
         """Push and journal the run. Returns its name, if it got as far as a model."""
         if self._executor:
-            self._executor.finish()
+            with self._shown:
+                self._executor.finish()
         runs.remove_finished(self.root)
         return journal.record(self.root, self.params_text, self.stages, note)
 

@@ -20,7 +20,7 @@ from dulwich.repo import Repo, get_user_identity
 from lmkiln.console import warn
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.evaluation.config import HELD_OUT
-from lmkiln.files import digest, replacing, write_bytes
+from lmkiln.files import replacing, write_bytes
 from lmkiln.pipeline.recipe.params import validate
 from lmkiln.pipeline.recipe.params_file import recipe_values
 from lmkiln.pipeline.storage.remote import without_secrets
@@ -46,12 +46,8 @@ class Run:
 def record(root: Path, params_text: bytes, stages: Sequence[str], note: str | None) -> str | None:
     """Add those stages' result to the journal, once. A failure to do so never fails the run."""
     lock = {name: entry for name, entry in lockfile.read_lock(root).items() if name in stages}
-    made = [lockfile.hashes(entry, "outs") for entry in lock.values()]
-    if not any(str(paths.MODEL) in outs for outs in made):
+    if not (name := lockfile.run_name(lock)):
         return None
-    named_by = (paths.MODEL, paths.EVAL_METRICS)
-    digests = [digest(outs) for path in named_by for outs in made if str(path) in outs]
-    name = "-".join(["run", digests[0][:6], *(digest[:3] for digest in digests[1:])])
     try:
         with _repository(home(root)) as repository:
             known = _refs_named(repository, name)
@@ -106,7 +102,11 @@ def _save(
             own = [path.relative_to(code) for path in code.rglob("*.py")]
             for path in own:
                 write_bytes(copy / path, (code / path).read_bytes())
-            untracked = [f"--include-untracked={path}" for path in (paths.LOCK, *own)]
+            shutil.rmtree(copy / paths.SUMMARY, ignore_errors=True)  # that of the last commit
+            summary = [x for x in lockfile.output_hashes(lock) if Path(x).parent == paths.SUMMARY]
+            for output in summary:
+                write_bytes(copy / output, (root / output).read_bytes())
+            untracked = [f"--include-untracked={path}" for path in (paths.LOCK, *own, *summary)]
             message = f"{NOTE}{note}" if note else f"Train {name}"
             arguments = ("--name", name, "--message", message, *untracked)
             first = maker_of(read_graph(root), paths.RECIPES)
@@ -163,17 +163,30 @@ def _runs_of(baseline: dict[str, Any], repository: Repo) -> Iterator[Run]:
         )
 
 
+def named_runs(root: Path, names: Sequence[str]) -> list[Run]:
+    known = {run.name: run for run in list_runs(root)}
+    for name in names:
+        if name not in known:
+            raise LmkilnError(f"There is no run {name}.{suggest(name, known)} See `lmkiln runs`.")
+    return [known[name] for name in dict.fromkeys(names)]
+
+
 def fetch_model(root: Path, name: str, out: Path) -> None:
     """Copy a run's model, or its chat model if it has one, from the cache or shared storage."""
-    commits = {run.name: run for run in list_runs(root)}
-    if name not in commits:
-        raise LmkilnError(f"There is no run {name}.{suggest(name, commits)} See `lmkiln runs`.")
+    (run,) = named_runs(root, [name])
     if out.exists():
         raise LmkilnError(f"{out} exists. Name a new folder with --out.")
     with replacing(out.absolute()) as new:
-        try:
-            model = paths.CHAT_MODEL if "chat_loss" in commits[name].metrics else paths.MODEL
-            copy_output(root, commits[name].commit, model, new)
-        except Exception as error:  # each kind of storage has exceptions of its own
-            reason = without_secrets(f"{type(error).__name__}: {error}")
-            raise LmkilnError(f"The model of {name} is not to be had here ({reason}).") from None
+        fetch_output(
+            root, run, paths.CHAT_MODEL if "chat_loss" in run.metrics else paths.MODEL, new
+        )
+
+
+def fetch_output(root: Path, run: Run, output: Path, target: Path) -> None:
+    try:
+        copy_output(root, run.commit, output, target)
+    except Exception as error:  # each kind of storage has exceptions of its own
+        reason = without_secrets(f"{type(error).__name__}: {error}")
+        raise LmkilnError(
+            f"The {output.name} of {run.name} is not to be had here ({reason})."
+        ) from None

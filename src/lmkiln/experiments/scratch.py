@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lmkiln.errors import LmkilnError
 from lmkiln.pipeline.recipe.editing import change_params
-from lmkiln.pipeline.recipe.params import require_key
-from lmkiln.pipeline.recipe.params_file import preset_values
+from lmkiln.pipeline.recipe.params_file import dotted, load_params, preset_values
 from lmkiln.pipeline.storage import results
 from lmkiln.pipeline.workspace import lockfile, paths
 from lmkiln.pipeline.workspace.dvc_internals import share_config
@@ -23,8 +23,7 @@ COPIED = (paths.PARAMS, paths.GRAPH, Path(".dvcignore"))
 
 
 def prepare_scratch(root: Path, preset: str | None, overrides: Mapping[str, Any]) -> Path:
-    for key in overrides:
-        require_key(key)
+    overrides = dotted(overrides)
     scratch = root / paths.SCRATCH
     (scratch / ".dvc").mkdir(parents=True, exist_ok=True)
     for name in COPIED:
@@ -38,9 +37,12 @@ def prepare_scratch(root: Path, preset: str | None, overrides: Mapping[str, Any]
         known = results.results_of(root, stage, results.entry_key(entry))
         if not known and stage not in machine_stages(graph):
             results.record(root, stage, entry)
-    change_params(
-        scratch, overrides, preset_values(preset, root, template_folder()) if preset else {}
-    )
+    recipe = preset_values(preset, root, template_folder()) if preset else {}
+    try:
+        change_params(scratch, overrides, recipe, origin="overrides")
+    except LmkilnError:
+        load_params(root)  # the fault may be that of params.yaml itself
+        raise
     return scratch
 
 

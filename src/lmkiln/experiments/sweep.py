@@ -12,6 +12,7 @@ from lmkiln.errors import EXIT_STOPPED, LmkilnError, StageFailed
 from lmkiln.experiments.experiment import Experiment, workspace_for
 from lmkiln.pipeline.recipe.params import validate_value
 from lmkiln.pipeline.recipe.params_file import parse_lists
+from lmkiln.pipeline.screens import choose_display
 
 POINT_LIMIT = 10_000
 
@@ -46,10 +47,17 @@ def describe(point: Point) -> str:
 
 
 def run_here(
-    root: Path, point: Point, note: str | None, *, may_run: bool = True, target: str | None = None
+    root: Path,
+    point: Point,
+    note: str | None,
+    *,
+    may_run: bool = True,
+    target: str | None = None,
+    verbose: bool = False,
 ) -> str | None:
     with workspace_for(root, None, point, computes=may_run) as workspace:
-        return Experiment(workspace, target, may_run=may_run).complete(note)
+        display = choose_display(workspace, verbose=verbose)
+        return Experiment(workspace, target, may_run=may_run, display=display).complete(note)
 
 
 def run_points(points: Sequence[Point], run: Callable[[Point], str | None]) -> list[Outcome]:
@@ -61,7 +69,7 @@ def run_points(points: Sequence[Point], run: Callable[[Point], str | None]) -> l
         except StageFailed as failed:
             if failed.args[0] == EXIT_STOPPED:
                 raise
-            outcomes.append(Outcome(problem="a stage failed, and said why above"))
+            outcomes.append(Outcome(problem=" ".join(failed.cause.split())))
         except LmkilnError as error:
             warn(str(error))
             outcomes.append(Outcome(problem=" ".join(str(error).split())))

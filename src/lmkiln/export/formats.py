@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from lmkiln.console import say, size, table
+from lmkiln.console import detail, say, size, table
 from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.export.config import ExportConfig, Format, Quantization
@@ -42,7 +42,7 @@ def export(config: ExportConfig, model_folder: Path, history: str, out: Path) ->
             quantization = config.quantization_of(name)
             if cost := write_format(name, quantization, model, tokenizer, history, new / name):
                 costs[name] = {"quantize": quantization, **asdict(cost)}
-            show_files(new / name, out / name, quantization, cost)
+            show_files(new / name, Path(out.name, name), quantization, cost)
         record = {"formats": config.formats} | ({"quantized": costs} if costs else {})
         write_versioned(new / "formats.json", VERSION, record)
 
@@ -77,8 +77,9 @@ def write_format(
 
 
 def show_files(folder: Path, shown_as: Path, quantization: Quantization, cost: Cost | None) -> None:
-    say(f"Wrote {shown_as}, in {'fp32' if quantization == 'none' else quantization}:")
-    table([(f"  {path.name}", size(path.stat().st_size)) for path in sorted(folder.iterdir())])
+    detail(f"Wrote {shown_as}, in {'fp32' if quantization == 'none' else quantization}:")
+    files = sorted(folder.iterdir())
+    table([(f"  {path.name}", size(path.stat().st_size)) for path in files], detail)
     if cost:
         say(
             f"Quantizing takes the loss from {cost.loss_before:.4f} to {cost.loss:.4f} "

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from lmkiln.console import flops, say, size, warn
+from lmkiln.console import detail, flops, size, warn
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
 from lmkiln.files import cache_folder
@@ -40,7 +40,7 @@ def probe() -> Probe:
     machine = discover()
     with suppress(LmkilnError):  # absent, or of another version: measured again below
         return read_probe(cache_path(machine))
-    say("Measuring this machine, once.")
+    detail("Measuring this machine, once.")
     result = measure(machine)
     if result.all_reduce is None or result.all_reduce.bytes_per_second:  # a fault may get mended
         result.write(cache_path(machine))
@@ -143,7 +143,7 @@ def show(result: Probe) -> None:
     for device, speed in zip(devices, (*result.accelerators, result.cpu), strict=True):
         cores = f", {machine.cores} cores" if device.type == "cpu" else ""
         rates = ", ".join(f"{p} {flops(rate)}" for p, rate in speed.matmul_flops.items())
-        say(f"{device.type}: {device.name}{cores}, {size(device.memory_bytes)}; {rates}")
+        detail(f"{device.type}: {device.name}{cores}, {size(device.memory_bytes)}; {rates}")
     show_warnings(result)
 
 

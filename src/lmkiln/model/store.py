@@ -15,7 +15,7 @@ from torch import Tensor
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_versioned
 from lmkiln.model.build import Model, build_model
-from lmkiln.model.config import VERSION, read_shape
+from lmkiln.model.config import VERSION, Shape, read_shape
 from lmkiln.model.custom import CustomModel
 from lmkiln.model.layers import LORA_SCALE, Linear
 from lmkiln.plugins.plugin import Plugin
@@ -83,15 +83,22 @@ def save_model(
         if isinstance(module, Linear) and module.rank:
             change = LORA_SCALE * module.lora_out @ module.lora_in
             weights[f"{name}.weight"] = module.weight + change
-    shape = model.shape.model_dump(exclude=WHILE_TRAINING, exclude_none=True)
-    config: dict[str, object] = {"shape": shape, "tokenizer": tokenizer_hash}
+    save_config(model.shape, tokenizer_hash, folder, trained_tokens)
+    save_weights(weights, folder / "model.safetensors")
+
+
+def save_config(
+    shape: Shape, tokenizer_hash: str, folder: Path, trained_tokens: int | None = None
+) -> None:
+    """Write config.json, and the code of a user's own model."""
+    kept = shape.model_dump(exclude=WHILE_TRAINING, exclude_none=True)
+    config: dict[str, object] = {"shape": kept, "tokenizer": tokenizer_hash}
     if trained_tokens is not None:
         config["trained_tokens"] = trained_tokens
-    if plugin := model.shape.plugin:
+    if plugin := shape.plugin:
         plugin.write(folder / CODE)
         config["code"] = {"files": list(plugin.files), "custom": plugin.custom}
-    write_versioned(folder / "config.json", _oldest_version(shape), config)
-    save_weights(weights, folder / "model.safetensors")
+    write_versioned(folder / "config.json", _oldest_version(kept), config)
 
 
 def _oldest_version(shape: Mapping[str, object]) -> int:
@@ -104,13 +111,18 @@ def load_model(
     folder: Path, tokenizer_hash: str, device: torch.device, trust_code: bool = False
 ) -> Model:
     """Load a model. Code in it runs only if it is the workspace's own, or with `trust_code`."""
-    if (shape := read_shape(folder)).is_custom:
-        plugin = _stored_plugin(folder, shape.arch)
-        if not trust_code:
-            require_trust(plugin, folder)
-        shape = shape.model_copy(update={"plugin": plugin})
-    load_into(model := build_model(shape), folder, tokenizer_hash)
+    load_into(model := build_model(read_own_shape(folder, trust_code)), folder, tokenizer_hash)
     return model.to(device)
+
+
+def read_own_shape(folder: Path, trust_code: bool) -> Shape:
+    """Read a model's shape, with its code if it has any."""
+    if not (shape := read_shape(folder)).is_custom:
+        return shape
+    plugin = _stored_plugin(folder, shape.arch)
+    if not trust_code:
+        require_trust(plugin, folder)
+    return shape.model_copy(update={"plugin": plugin})
 
 
 def _stored_plugin(folder: Path, entry: str) -> Plugin:

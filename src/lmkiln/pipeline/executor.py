@@ -5,21 +5,26 @@ it finds the result, or else fetches the inputs and has DVC run the stage; then 
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
-from lmkiln.console import say, warn
+from lmkiln.console import EVENTS_VARIABLE, detail, say, warn
 from lmkiln.errors import LmkilnError, StageFailed, Transient
 from lmkiln.files import md5
+from lmkiln.pipeline.display import Display
 from lmkiln.pipeline.recipe import inputs
+from lmkiln.pipeline.recipe.params import Params
 from lmkiln.pipeline.recipe.params_file import load_params
+from lmkiln.pipeline.recipe.recipes import recipes_are_written
 from lmkiln.pipeline.storage import objects, results, runs
 from lmkiln.pipeline.storage.publishing import publish_stage
 from lmkiln.pipeline.storage.remote import TRIES, Remote, open_remote, retry, without_secrets
 from lmkiln.pipeline.storage.shared_recipes import fetch_recipes
-from lmkiln.pipeline.workspace import dvc, dvc_internals, idle, lockfile, paths
+from lmkiln.pipeline.workspace import dvc, dvc_internals, idle, lockfile, machine, paths
 from lmkiln.pipeline.workspace.dvc import has_remote
 from lmkiln.pipeline.workspace.graph import (
+    Graph,
     leading_to,
     machine_stages,
     maker_of,
@@ -30,16 +35,26 @@ from lmkiln.pipeline.workspace.graph import (
 )
 from lmkiln.processes import Relay, run_child
 
-METRICS = (
-    paths.TRAIN / "metrics.json",
-    paths.EVAL_METRICS,
-)  # the journal lists no run without them
+METRICS = (paths.TRAIN / "metrics.json", paths.EVAL_METRICS)  # the journal needs them
 
 
 class Executor:
-    def __init__(self, root: Path, *, may_run: bool = True, relay: Relay | None = None) -> None:
-        self.root, self.graph, self.may_run = root, read_graph(root), may_run
+    """Stages print to `display`, or line by line to `relay`, or else straight to the terminal."""
+
+    def __init__(
+        self,
+        root: Path,
+        *,
+        may_run: bool = True,
+        relay: Relay | None = None,
+        display: Display | None = None,
+        tick: Callable[[], object] = lambda: None,
+        graph: Graph | None = None,
+    ) -> None:
+        self.root, self.graph, self.may_run = root, graph or read_graph(root), may_run
         self.shared, self.relay = has_remote(root), relay
+        self._display, self._tick = display, tick
+        self._session = dvc.Session(root, display.relay if display else relay, apart=not display)
         self.local, self.training = machine_stages(self.graph), maker_of(self.graph, paths.MODEL)
         self._costly = training_stages(self.graph)
         self._first = maker_of(self.graph, paths.RECIPES)
@@ -48,10 +63,20 @@ class Executor:
         self._settled: set[str] = set()  # stages whose lock entry is current
         self._present: set[str] = set()  # outputs known to be in the workspace
         self._sound: dict[str, lockfile.Entry] | None = None  # entries whose outputs were here
+        self._status: tuple[dict[str, lockfile.Entry], dict[str, list[Any]]] | None = None
         self._unpushed: list[str] = []
         if inputs.absent_sources(params := load_params(root), root):
             self._try("look for results", lambda remote: fetch_recipes(params, root, remote))
-        self._repro(self._first)
+        if display and self._recipes_stand(params):
+            self._present.update(self.graph[self._first].outs)
+        else:
+            self._repro(self._first)
+
+    def _recipes_stand(self, params: Params) -> bool:
+        """Return whether the first stage would change nothing, which spares starting it."""
+        if not recipes_are_written(params, self.root):
+            return False
+        return self._changes.get(self._first) == ["always changed"]
 
     def advance(self, stage: str, *, wanted: bool) -> None:
         """Bring a stage up to date, here or from storage. If it is `wanted`, fetch its outputs."""
@@ -62,6 +87,13 @@ class Executor:
         elif stage != self._first and (wanted or not self.known_results(self.training)):
             self._prepare(stage)
             self._repro(stage)
+        elif stage != self._first:
+            self._list(stage, "not needed")
+        self._list(stage, "not used" if idle.is_idle(self.root, stage) else "cached")
+
+    def _list(self, stage: str, how: str) -> None:
+        if self._display:
+            self._display.settled(stage, how)
 
     def rerun(self, stage: str) -> None:
         if stage in self.local:
@@ -103,7 +135,7 @@ class Executor:
             idle.place_output(self.root, self._cache, stage)
             self._present.update(self.graph[stage].outs)
         else:
-            say(f"Stage '{stage}' is already done.")
+            detail(f"Stage '{stage}' is already done.")
         self._record(stage)
 
     def known_results(self, stage: str) -> list[lockfile.Entry]:
@@ -152,11 +184,34 @@ class Executor:
                 self._repro(earlier)
 
     def _repro(self, stage: str, *flags: str, variables: dict[str, str] | None = None) -> None:
-        if code := dvc.repro(
-            self.root, "--single-item", *flags, stage, variables=variables, relay=self.relay
-        ):
-            raise StageFailed(code)
+        repro = partial(self._session.repro, "--single-item", *flags, stage)
+        if not (display := self._display):
+            repro(variables=variables, tick=self._tick)
+        elif flags or not self._is_unchanged(stage):
+            variables = (variables or {}) | {EVENTS_VARIABLE: "1", "PYTHONUNBUFFERED": "1"}
+            with display.running(stage):
+                repro(variables=variables, tick=display.tick)
+            self._status = None
+            if stage == maker_of(self.graph, paths.PROBE):
+                machine.note_probe(self.root)
         self._present.update(self.graph[stage].outs)
+
+    def _is_unchanged(self, stage: str) -> bool:
+        """Return whether DVC would skip the stage, which spares starting DVC."""
+        if stage not in lockfile.read_lock(self.root):
+            return False
+        if stage == maker_of(self.graph, paths.PROBE):  # it always runs, and waits for torch
+            is_trained = bool(self.known_results(self.training))  # so none of its warnings matter
+            return is_trained and machine.is_as_probed(self.root)
+        return not self.graph[stage].always_runs and stage not in self._changes
+
+    @property
+    def _changes(self) -> dict[str, list[Any]]:
+        """DVC's status, which stands until dvc.lock changes."""
+        lock = lockfile.read_lock(self.root)
+        if not self._status or self._status[0] != lock:
+            self._status = lock, dvc.status(self.root)
+        return self._status[1]
 
     def _bring(self, stage: str, outputs: list[str]) -> None:
         """Put a settled stage's outputs in the workspace: from the cache, the remote, or a run."""
@@ -171,13 +226,13 @@ class Executor:
     def _in_place(self, stage: str) -> bool:
         """Return whether the stage's outputs are here unchanged.
 
-        One `dvc status` answers for every stage, where a checkout of each takes a second.
+        One status answers for every stage, where a checkout of each takes a second.
         """
         if not all((self.root / path).exists() for path in self.graph[stage].outs):
             return False
         lock = lockfile.read_lock(self.root)
         if self._sound is None:
-            changes = dvc.status(self.root)
+            changes = self._changes
             self._sound = {
                 name: entry
                 for name, entry in lock.items()
@@ -189,6 +244,7 @@ class Executor:
         if any((self.root / path).exists() for path in outputs):
             # Or else a checkout would delete the only copy.
             dvc_internals.refill_cache(self.root, stage)
+        self._status = None
         try:
             dvc.ask(self.root, "checkout", "--force", *outputs)
         except LmkilnError:
@@ -249,6 +305,7 @@ class Executor:
             self._unpushed.pop(0)
 
     def finish(self) -> None:
+        self._session.close()
         if self._unpushed:
             self._try("push", self._push)
         if self._unpushed:

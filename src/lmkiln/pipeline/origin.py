@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from lmkiln.pipeline.recipe.plugins import read_plugins
 from lmkiln.pipeline.workspace import lockfile, paths
+from lmkiln.report.reproducing import with_code
 
 Origin = tuple[dict[str, Any], dict[str, Any]]
 
@@ -25,7 +27,8 @@ def origin_of(model: Path) -> Origin | None:
         is_current and stored.exists() and (is_export or place in (paths.MODEL, paths.CHAT_MODEL))
     ):
         return None
-    recipe = json.loads(stored.read_bytes())["settings"]
+    recipe: dict[str, Any] = json.loads(stored.read_bytes())["settings"]
+    recipe = with_code(recipe, read_plugins(recipe, root).values())
     scores = json.loads((root / paths.EVAL_METRICS).read_bytes())
     if "chat" not in recipe:
         return recipe, scores

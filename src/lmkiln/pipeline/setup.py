@@ -6,9 +6,12 @@ edits apart.
 
 import os
 import sys
+import tempfile
 from pathlib import Path
 
-from lmkiln.errors import LmkilnError
+from lmkiln.data.config import NAMED_SOURCES
+from lmkiln.data.corpus.local import find_files
+from lmkiln.errors import LmkilnError, suggest
 from lmkiln.files import digest, write_bytes, write_text
 from lmkiln.pipeline.recipe.params import Params
 from lmkiln.pipeline.recipe.params_file import load_params, preset_values, set_params
@@ -32,24 +35,39 @@ from lmkiln.pipeline.workspace.template import (
 )
 from lmkiln.pipeline.workspace.yaml_files import make_utf8
 
-GITIGNORE = f"/{paths.ARTIFACTS}/\n/{paths.STATE}/\n/dvc_plots/\n/models/\n/.venv/\n__pycache__/\n"
+GITIGNORE = (
+    f"/{paths.ARTIFACTS}/\n/{paths.STATE}/\n/{paths.COMPARISON}\n"
+    "/dvc_plots/\n/models/\n/.venv/\n__pycache__/\n"
+)
+README = """# A language model, trained with lmkiln
+
+params.yaml is the recipe. `summary/` has the scores and the curve, and `artifacts/` the rest.
+
+```sh
+lmkiln run                       # train, or go on; with a remote, fetch what is already done
+lmkiln runs                      # every run, and what differs between them
+dvc metrics show                 # the scores; `dvc metrics diff` sets them beside the last commit's
+dvc plots show                   # the curves
+dvc exp show -A --only-changed --drop 'artifacts/.*'
+git add -A && git commit         # keeps the recipe, dvc.lock and the summary
+```
+"""
 
 
-def find_workspace() -> Path:
-    here = Path.cwd()
-    for folder in (here, *here.parents):
-        if (folder / paths.GRAPH).is_file() and (folder / "stages/recipe.py").is_file():
-            make_utf8(folder)
-            refresh(folder)
-            remove_if_empty(folder)
-            upgrade_lock(folder)
-            return folder
-    raise LmkilnError(f"{here} is not in a workspace. Make one with `lmkiln init DIR`.")
+def find_workspace(start: Path | None = None) -> Path:
+    """Return the workspace around a folder, by default the working directory."""
+    if not (root := paths.enclosing_workspace(here := start or Path.cwd())):
+        raise LmkilnError(f"{here} is not in a workspace. Make one with `lmkiln init DIR`.")
+    make_utf8(root)
+    refresh(root)
+    remove_if_empty(root)
+    upgrade_lock(root)
+    return root
 
 
-def ready_workspace(stage: str | None = None) -> Path:
+def ready_workspace(stage: str | None = None, start: Path | None = None) -> Path:
     """Find and validate the workspace, refusing all that can be refused before DVC runs."""
-    root = find_workspace()
+    root = find_workspace(start)
     load_params(root)
     if stage:
         require_stage(read_graph(root), stage)
@@ -57,7 +75,7 @@ def ready_workspace(stage: str | None = None) -> Path:
     return root
 
 
-def create_workspace(root: Path, preset: str) -> None:
+def create_workspace(root: Path, preset: str, data: str | None = None) -> None:
     """Copy the template and commit it, since `dvc exp run` needs a commit to start from."""
     from dulwich import porcelain  # git in Python, so that none need be installed
 
@@ -69,12 +87,40 @@ def create_workspace(root: Path, preset: str) -> None:
     if taken := sorted(name for name in names if (root / name).exists()):
         raise LmkilnError(f"{root} already has {', '.join(taken)}. Name a new folder.")
 
+    if data is not None:
+        values |= {"data.source": _source_from(root, data), "sample.prompts": "auto"}
+        with tempfile.TemporaryDirectory(prefix="lmkiln-") as trial:  # a refusal leaves nothing
+            copy_template(Path(trial))
+            set_params(Path(trial), values, origin="--data")
+
     write_text(root / ".gitignore", GITIGNORE)
     files = [".gitignore", STAMP, *copy_template(root)]
+    if not (root / "README.md").exists():
+        write_text(root / "README.md", README)
+        files.append("README.md")
     set_params(root, values)
     with porcelain.init(root) as repository:
         porcelain.add(repository, [str(root.resolve() / file) for file in files])
         porcelain.commit(repository, f"Start a workspace from the {preset} preset".encode())
+
+
+def _source_from(root: Path, data: str) -> str:
+    """Return a source that was named from the working directory, as the workspace must name it."""
+    if data.startswith("hf:") or (data in NAMED_SOURCES and not Path(data).exists()):
+        return data
+    if not data.strip() or find_files(data, Path.cwd()) is None:
+        raise LmkilnError(
+            f"--data is {data}, and there is no such path.{suggest(data, NAMED_SOURCES)} It should "
+            f"be a file, folder or glob, hf:ORG/NAME, or one of {', '.join(NAMED_SOURCES)}."
+        )
+    path, root = Path(os.path.normpath(Path(data).expanduser().absolute())), root.resolve()
+    if root.is_relative_to(path):
+        raise LmkilnError(
+            f"{root} would lie within --data, and its own files would be trained on. "
+            "Name a folder outside it."
+        )
+    within = str(path.relative_to(root)) if path.is_relative_to(root) else str(path)
+    return f"./{within}" if within in NAMED_SOURCES else within
 
 
 def copy_template(root: Path) -> list[str]:

@@ -33,10 +33,10 @@ def run_stage(main: Callable[[], None]) -> None:
         _warn_of_unfollowed_imports(Path(sys.argv[0]).stem)
     except (LmkilnError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        _exit(EXIT_TRANSIENT if isinstance(error, Transient) else EXIT_REFUSED)
+        _exit(EXIT_TRANSIENT if isinstance(error, Transient) else EXIT_REFUSED, str(error))
     except (Stopped, KeyboardInterrupt) as stopped:
-        say(str(stopped) or "Stopped.")
-        _exit(EXIT_STOPPED)
+        say(said := str(stopped) or "Stopped.")
+        _exit(EXIT_STOPPED, said)
     finally:
         end_quickly()
 
@@ -50,8 +50,8 @@ def _warn_of_unfollowed_imports(stage: str) -> None:
             )
 
 
-def _exit(code: int) -> None:
+def _exit(code: int, cause: str) -> None:
     if path := os.environ.get(EXIT_VARIABLE):
         with suppress(OSError):
-            Path(path).write_text(str(code))
+            Path(path).write_text(f"{code}\n{cause}", "utf-8", "backslashreplace")
     sys.exit(code)

@@ -39,7 +39,8 @@ from lmkiln.tuning.tune import current_tuning
 def train(recipe: Recipe, setup: Recipe) -> None:
     """Train a recipe on this machine's plan. The plan is read without being a dependency."""
     if not recipe.settings["train"]["tokens"]:
-        write_untrained(paths.BASE, recipe.section("model"), paths.MODEL, paths.TRAIN)
+        model = recipe.section("model")
+        write_untrained(paths.BASE, model, paths.MODEL, paths.TRAIN, paths.VAL_SHARDS)
         return
     here, pins = probe(), setup.section("hardware")
     tuning = current_tuning(paths.PLAN, fitted_workload(recipe), pins, here)
@@ -78,7 +79,7 @@ def train_resumably(job: Job, recipe: Recipe, setup: Recipe) -> None:
             f"{model.width}, {settings.optimizer} at "
             f"{settings.lr:g}, seed {settings.seed}, {settings.steps:,} steps"
         )
-        write_versioned(run / runs.ABOUT, runs.VERSION, {"description": description})
+        runs.write_about(run, description, settings.steps, settings.batch_tokens)
         (run / runs.FINISHED).unlink(missing_ok=True)
         adopt = bool(os.environ.get(runs.ADOPT_VARIABLE))
         _consider_other_code(run, adopt=adopt)

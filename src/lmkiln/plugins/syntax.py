@@ -4,15 +4,19 @@ import ast
 import hashlib
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import resolve_name
 from itertools import groupby
+from pathlib import Path
 
 from lmkiln.errors import LmkilnError
+from lmkiln.files import cache_folder, write_text
 
 # Fields that follow from the rest, or that only tell how something was written.
 IGNORED_FIELDS = ("ctx", "kind", "simple", "type_comment", "type_ignores")
+_METHOD = hashlib.sha256(Path(__file__).read_bytes()).digest()
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,21 @@ class Source:
 
 @cache
 def read_source(content: bytes, name: str, package: str = "") -> Source:
-    """Hash a file and list its imports. Relative ones start from `package`."""
+    """Hash a file and list its imports. Relative ones start from `package`.
+
+    The result is kept on disk, since every stage asks about a hundred files.
+    """
+    key = hashlib.sha256(b"\0".join((_METHOD, package.encode(), content))).hexdigest()
+    stored = cache_folder() / "syntax" / f"{key}.json"
+    with suppress(OSError, ValueError):
+        digest, *imports = json.loads(stored.read_bytes())
+        return Source(digest, tuple(imports))
     tree = parse(content, name)
     digest = hashlib.sha256(json.dumps(_canonical(tree)).encode()).hexdigest()
-    return Source(digest, tuple(_imports(tree, package)))
+    source = Source(digest, tuple(_imports(tree, package)))
+    with suppress(OSError):
+        write_text(stored, json.dumps([digest, *source.imports]))
+    return source
 
 
 def parse(content: bytes, name: str) -> ast.Module:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lmkiln.console import count, say
+from lmkiln.console import count, detail
 from lmkiln.data.config import TokenizerConfig
 from lmkiln.data.tokenizer.sources import existing_tokenizer
 from lmkiln.errors import LmkilnError
@@ -72,4 +72,4 @@ def store_base(claims: Mapping[str, Any], config: TokenizerConfig, root: Path, o
             save_model(model, tokenizer.hash, new)
             tokenizer.save(new)
     digest = sha256(out / "model.safetensors")
-    say(f"{claims['init']}: {count(shape.parameters)} parameters, hash {digest[:12]}")
+    detail(f"{claims['init']}: {count(shape.parameters)} parameters, hash {digest[:12]}")

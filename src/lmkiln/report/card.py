@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from lmkiln.console import fenced
-from lmkiln.report.writing import reproducing_command, score_rows
+from lmkiln.report.reproducing import reproducing_command
+from lmkiln.report.writing import score_rows
 
 UNKNOWN = """
 ## How it was made

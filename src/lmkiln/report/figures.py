@@ -5,7 +5,7 @@ import io
 import logging
 from typing import Any
 
-BLUE, RED = "#2563eb", "#dc2626"
+BLUE, RED, GREY = "#2563eb", "#dc2626", "#6b7280"
 
 
 def new_axes(x_label: str, y_label: str) -> Any:
@@ -15,6 +15,7 @@ def new_axes(x_label: str, y_label: str) -> Any:
     axes = Figure(figsize=(5.2, 3), layout="constrained").subplots()
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
+    axes.ticklabel_format(useOffset=False)
     return axes
 
 

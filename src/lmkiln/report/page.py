@@ -1,5 +1,22 @@
 """The report's Jinja template. It is a module so that a change to it makes the stage stale."""
 
+from collections.abc import Callable
+from typing import Any
+
+import jinja2
+
+from lmkiln.console import count, duration, printable, size
+from lmkiln.training.verdict import is_sound
+
+
+def template(text: str, **filters: Callable[..., Any]) -> jinja2.Template:
+    """Compile a page, in which every value is escaped."""
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters.update(filters, count=count, duration=duration, size=size)
+    environment.filters.update(printable=printable, is_sound=is_sound)
+    return environment.from_string(text)
+
+
 HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -9,12 +26,17 @@ HEAD = """<!doctype html>
 <style>
   body { font: 15px/1.5 system-ui, sans-serif; color: #1f2937; background: white;
          max-width: 64rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+  h1 { margin-bottom: 0 }
+  code { overflow-wrap: anywhere }
   h2 { margin-top: 2rem; border-bottom: 1px solid #e5e7eb }
-  table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+  table { border-collapse: collapse; font-variant-numeric: tabular-nums;
+          display: block; overflow-x: auto }
   th, td { text-align: left; padding: .2rem 1.5rem .2rem 0; overflow-wrap: normal }
   img { width: 31rem; max-width: 100% }
   pre, .sample { white-space: pre-wrap; background: #f3f4f6; padding: .8rem; border-radius: 6px }
   .tokens span:nth-child(odd) { background: #bfdbfe }
+  .verdict { padding: .6rem .8rem; border-left: 4px solid #dc2626; background: #fef2f2 }
+  .verdict.sound { border-color: #16a34a; background: #f0fdf4 }
   .chosen { font-weight: bold }
 </style>
 """
@@ -30,8 +52,14 @@ PAGE = (
 {% endfor -%}
 </table>
 {%- endmacro -%}
-<title>lmkiln: {{ shape.arch }} on {{ text }}</title>
-<h1>{{ shape.arch }}, {{ shape.parameters | count }} parameters, on {{ text }}</h1>
+{% macro verdict(text) -%}
+<p class="verdict{{ " sound" if text | is_sound }}"><b>Verdict:</b> {{ text }}</p>
+{%- endmacro -%}
+<title>{{ name or "lmkiln" }}: {{ shape.arch }} on {{ text }}</title>
+<h1>{{ name or "A run of lmkiln" }}</h1>
+<p>{{ date ~ " UTC. " if date }}{{ shape.arch }}, {{ shape.parameters | count }} parameters,
+on {{ text }}.</p>
+{{ verdict(training.verdict) if "verdict" in training }}
 <p>Validation loss <b>{{ "%.4f" | format(scores.val_loss) }}</b>,
 <b>{{ "%.4f" | format(scores.val_bpb) }}</b> bits per byte.
 {% if segments -%}
@@ -39,8 +67,6 @@ PAGE = (
 in {{ training.seconds | duration }} of steps,
 at {{ "{:,}".format(training.tokens_per_second) }} tokens/s on {{ training.hardware }}.
 Skipped steps: {{ training.skipped_steps }}.{% endif %}</p>
-{% if "verdict" in training %}<p><b>Verdict:</b> {{ training.verdict }}</p>
-{% endif -%}
 {% for title, picture in plots.items() %}<img alt="{{ title }}" src="{{ picture }}">{% endfor %}
 
 <h2>Evaluation</h2>
@@ -58,7 +84,7 @@ for {{ chat.training.epochs }} epochs, in {{ chat.training.seconds | duration }}
 The loss on held-out replies went from {{ "%.4f" | format(chat.training.val_loss_before) }}
 to <b>{{ "%.4f" | format(chat.training.val_loss) }}</b>.
 Conversations cut at the context: {{ "{:,}".format(chat.training.cut) }}.</p>
-<p><b>Verdict:</b> {{ chat.training.verdict }}</p>
+{{ verdict(chat.training.verdict) }}
 <img alt="Loss on replies" src="{{ chat.plot }}">
 {{ score_table(chat.scores) }}
 {% for sample in samples if "model" in sample -%}
@@ -100,6 +126,9 @@ plan that was tried first, or that needs less memory, is kept.</p>
 {% endfor %}{% endfor %}
 <h2>Reproducing it</h2>
 <pre>{{ command }}</pre>
+<p>{% if pinned %}On the same kind of machine, that gives the same bits. On another, leave out the
+line of <code>hardware</code> keys: the weights then agree within rounding.
+{% else %}The weights agree within rounding.{% endif %}</p>
 <table>
 {% for name, hash in hashes.items() %}<tr><th>SHA-256 of the {{ name }}<td><code>{{ hash }}</code>
 {% endfor -%}

@@ -1,27 +1,17 @@
 """One HTML file that tells of a run, and needs no network."""
 
 import json
-import shlex
-import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import jinja2
-
-from lmkiln.config import is_plugin
-from lmkiln.console import count, duration, printable, size
-from lmkiln.data.config import DataConfig, TokenizerConfig
 from lmkiln.files import sha256, write_text
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import read_shape
+from lmkiln.report.curves import loss_plot, speed_plot
 from lmkiln.report.data import rows_of, title_of, visible
-from lmkiln.report.figures import BLUE, RED, data_url, new_axes
-from lmkiln.report.page import PAGE
-from lmkiln.training.config import TrainConfig
-from lmkiln.training.history import LogRow, validation_curve
-
-POINTS = 500
+from lmkiln.report.page import PAGE, template
+from lmkiln.report.reproducing import reproducing_command as reproducing_command
 
 Row = Mapping[str, Any]
 
@@ -35,6 +25,7 @@ def write_report(
     out: Path,
     description: Path | None = None,
     chat: Path | None = None,
+    name: str | None = None,
 ) -> None:
     log, scored, mixed = _log(train), _read(scores), "mix" in recipe["data"]
     tuned = None
@@ -42,15 +33,21 @@ def write_report(
         tuned = {
             "training": _read(chat / "metrics.json"),
             "scores": score_rows(scored.pop("chat", {}), mixed=mixed),
-            "plot": _plot(_log(chat), "loss", "loss on replies"),
+            "plot": loss_plot(_log(chat), "loss on replies", from_scratch=False),
             "segments": _segments(chat),
         }
-    curves = {"Loss": ("loss", "loss"), "Throughput": ("tokens_per_second", "tokens/s")}
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters.update(count=count, duration=duration, size=size, printable=printable)
-    environment.filters.update(plan=_plan, rows=rows_of, visible=visible)
+    plots = {}
+    if log:
+        is_new = recipe["model"]["init"] == "scratch"
+        plots = {"Loss": loss_plot(log, from_scratch=is_new), "Throughput": speed_plot(log)}
+    launches = _read(train / "plans.json")
+    plans = launches["plans"] + (_read(chat / "plans.json")["plans"] if chat and tuned else [])
+    distinct = {_plan(plan) for plan in plans}
+    pins = distinct.pop().model_dump() if len(distinct) == 1 else None
     described = _read(description) if description and description.exists() else {}
-    page = environment.from_string(PAGE).render(
+    page = template(PAGE, plan=_plan, rows=rows_of, visible=visible).render(
+        name=name,
+        date=launches.get("finished", "")[:16].replace("T", " "),
         recipe=recipe,
         text=", ".join(x["source"] for x in recipe["data"].get("mix") or [recipe["data"]]),
         data={title_of(*item): item[1] for item in described.get("sources", {}).items()},
@@ -61,12 +58,13 @@ def write_report(
         chat=tuned,
         samples=_read(samples),
         segments=_segments(train),
-        plots={title: _plot(log, *curve) for title, curve in curves.items() if log},
+        plots=plots,
         hashes={
             "weights": sha256(model / "model.safetensors"),
             "tokenizer": _read(model / "config.json")["tokenizer"],
         },
-        command=reproducing_command(recipe),
+        command=reproducing_command(recipe, pins),
+        pinned=bool(pins),
     )
     write_text(out, page)
 
@@ -103,49 +101,5 @@ def _plan(row: Row) -> Plan:
     return Plan(**{key: row[key] for key in Plan.model_fields if key in row})
 
 
-def reproducing_command(recipe: Mapping[str, Row]) -> str:
-    """Return a command that sets every key, so that it outlasts a change of defaults."""
-    # A recipe leaves out a later key at its old value, where `lmkiln init` writes another.
-    old = {"data": DataConfig(), "tokenizer": TokenizerConfig(), "train": TrainConfig()}
-    recipe = {
-        name: (old[name].model_dump() if name in old else {}) | dict(section)
-        for name, section in recipe.items()
-    }
-    sections = (
-        " ".join(shlex.quote(f"{name}.{key}={_yaml(value)}") for key, value in section.items())
-        for name, section in recipe.items()
-    )
-    parts = [*recipe.values(), *recipe["data"]["mix"]]
-    values = (value for section in parts for value in section.values())
-    files = sorted({value.partition(":")[0] for value in values if is_plugin(value)})
-    first = f"# Copy in {', '.join(files)}, with what they import.\n" if files else ""
-    settings = " \\\n  ".join(sections)
-    return f"lmkiln init again && cd again\n{first}lmkiln set {settings}\nlmkiln run"
-
-
-def _yaml(value: object) -> str:
-    is_word = isinstance(value, str) and value.isalpha()
-    if is_word and str(value).lower() not in ("true", "false", "null"):
-        return str(value)
-    return json.dumps(value, ensure_ascii=False)
-
-
 def _read(path: Path) -> Any:
     return json.loads(path.read_bytes())
-
-
-def _plot(log: Sequence[Row], key: str, label: str) -> str:
-    """Plot a curve as a data URL. Long runs are averaged in spans."""
-    rows = [row for row in log if "skipped" not in row]
-    span = len(rows) // POINTS + 1
-    spans = [rows[start : start + span] for start in range(0, len(rows), span)]
-    means = [statistics.fmean(row[key] for row in part) for part in spans]
-    axes = new_axes("step", label)
-    axes.plot([part[-1]["step"] for part in spans], means, BLUE, linewidth=1, label="training")
-    if key == "loss":
-        validated = validation_curve(cast(list[LogRow], log)).items()
-        axes.plot(*zip(*validated, strict=True), "o", color=RED, markersize=4, label="validation")
-        axes.legend(frameon=False)
-    else:
-        axes.set_ylim(0, 1.1 * max(means, default=1))
-    return data_url(axes)

@@ -1,56 +1,107 @@
 """What the UI shows of a stage's outputs."""
 
 import json
-from collections.abc import Callable
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from prefect.artifacts import create_markdown_artifact
+from prefect.artifacts import create_image_artifact, create_markdown_artifact
 
-from lmkiln.console import fenced, warn
+from lmkiln.checkpoint.progress import LOG, read_log
+from lmkiln.console import count, duration, fenced, printable, warn
 from lmkiln.hardware.plan import Plan
 from lmkiln.pipeline.workspace import paths
 from lmkiln.pipeline.workspace.graph import read_graph
+from lmkiln.report.curves import loss_plot
+from lmkiln.report.writing import score_rows
+
+WIDTH = 72  # of fenced text, which the UI does not wrap
 
 
 def as_text(text: str) -> str:
-    return fenced(text) + "\n"
+    lines = (textwrap.fill(line, WIDTH) for line in printable(text).split("\n"))
+    return fenced("\n".join(lines)) + "\n"
+
+
+def escaped(text: object) -> str:
+    """Make a line of text mean nothing in Markdown."""
+    return re.sub(r"[\\`*_\[\]<>|#~&!]", r"\\\g<0>", " ".join(printable(str(text)).split()))
+
+
+def as_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *([*map(escaped, row)] for row in rows)]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def _plans(content: Any) -> str:
-    lines = []
+    parts = []
     for segment in content["plans"]:
-        lines.append(f"From step {segment['from_step']:,}, on {segment['machine']}:")
-        for trial in segment["trials"]:
-            speed = (
-                f", {trial['tokens_per_second']:,.0f} tokens/s"
-                if trial["tokens_per_second"]
-                else ""
-            )
-            lines.append(f"  {trial['verdict']}: {Plan(**trial['plan'])}{speed}")
-    return as_text("\n".join(lines))
+        rows = [
+            (Plan(**x["plan"]), count(x["tokens_per_second"] or 0), x["verdict"])
+            for x in segment["trials"]
+            if x["verdict"] != "skipped"
+        ]
+        parts.append(f"From step {segment['from_step']:,}, on {escaped(segment['machine'])}:\n")
+        parts.append(as_table(("Trial", "Tokens/s", "Verdict"), rows))
+    return "\n".join(parts) or "Nothing was trained."
 
 
-def _metrics(content: Any) -> str:
-    return as_text(json.dumps({k: v for k, v in content.items() if k != "version"}, indent=2))
+def _training(content: Any) -> str:
+    rows = [
+        ("Tokens", count(content.get("tokens", 0))),
+        ("Time in steps", duration(content["seconds"])),
+        ("Tokens/s", f"{content['tokens_per_second']:,}"),
+        ("Hardware", content["hardware"]),
+        ("Skipped steps", content["skipped_steps"]),
+    ]
+    verdict = f"**Verdict:** {escaped(content['verdict'])}\n\n" if "verdict" in content else ""
+    return verdict + as_table(("Training", ""), rows)
+
+
+def scores_of(content: Any) -> str:
+    chat = content.pop("chat") if "val_loss" in content.get("chat", {}) else {}
+    rows = [
+        (f"{model}{task}", metric, f"{value:.4f}" + (f" ± {error:.4f}" if error else ""))
+        for model, scores in (("", content), ("chat: ", chat))
+        for task, metric, value, error, _ in score_rows(
+            scores, mixed="count" not in scores.get("sources", {})
+        )
+    ]
+    return as_table(("Task", "Metric", "Value"), rows)
 
 
 def _samples(content: Any) -> str:
-    return "\n".join(as_text(x["prompt"] + "\n" * ("model" in x) + x["text"]) for x in content)
+    texts = (as_text(x["prompt"] + "\n" * ("model" in x) + x["text"]) for x in content)
+    return "\n".join(texts) or "The recipe has no prompts."
 
 
 SHOWN: dict[Path, tuple[str, Callable[[Any], str]]] = {
     paths.TRAIN / "plans.json": ("hardware-plan", _plans),
-    paths.TRAIN / "metrics.json": ("training-metrics", _metrics),
-    paths.EVAL_METRICS: ("metrics", _metrics),
+    paths.TRAIN / "metrics.json": ("training-metrics", _training),
+    paths.EVAL_METRICS: ("metrics", scores_of),
     paths.SAMPLES: ("samples", _samples),
 }
+CURVES = {paths.MODEL: ("loss", paths.TRAIN), paths.CHAT: ("chat-loss", paths.CHAT)}
+
+
+@contextmanager
+def tolerating(what: str) -> Iterator[None]:
+    """Warn of any failure to show something: the server may be down, and the run must go on."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"The UI lacks {what} ({type(error).__name__}: {error}).")
 
 
 def publish(stage: str, root: Path) -> None:
-    try:
-        for path in filter(SHOWN.__contains__, map(Path, read_graph(root)[stage].outs)):
-            key, markdown = SHOWN[path]
-            create_markdown_artifact(markdown(json.loads((root / path).read_bytes())), key=key)
-    except Exception as error:  # the server may be down, and the run must go on
-        warn(f"The outputs of {stage} are not shown in the UI ({type(error).__name__}: {error}).")
+    with tolerating(f"the outputs of {stage}"):
+        for path in map(Path, read_graph(root)[stage].outs):
+            if path in SHOWN:
+                key, markdown = SHOWN[path]
+                create_markdown_artifact(markdown(json.loads((root / path).read_bytes())), key=key)
+            elif path in CURVES and (log := read_log(root / CURVES[path][1] / LOG)):
+                plot = loss_plot(log, from_scratch=False)
+                create_image_artifact(plot, key=CURVES[path][0], description="The loss, by step")

@@ -18,6 +18,9 @@ from pydantic import ValidationError
 
 from lmkiln.console import warn
 from lmkiln.errors import LmkilnError
+from lmkiln.pipeline.recipe.params_file import preset_files
+from lmkiln.pipeline.workspace.graph import read_graph
+from lmkiln.pipeline.workspace.template import template_folder
 from lmkiln.scheduling import failures, schedules
 
 FLOW = "lmkiln"
@@ -68,7 +71,8 @@ def register(api: SyncPrefectClient, root: Path, pool: str, cron: CronSchedule |
     code: dict[str, Any] = {
         "entrypoint": ENTRY,
         "pull_steps": [{"prefect.deployments.steps.set_working_directory": directory}],
-        "parameter_openapi_schema": flow.parameters.model_dump_for_openapi(),
+        "parameter_openapi_schema": _form(flow.parameters.model_dump_for_openapi(), root),
+        "enforce_parameter_schema": False,  # the flow knows of new presets, and says more
     }
     if identity := find(api, pool):  # creating it again would replace its schedules and the rest
         _update(api, api.read_deployment(identity), code)
@@ -84,6 +88,19 @@ def register(api: SyncPrefectClient, root: Path, pool: str, cron: CronSchedule |
     if cron:
         schedules.replace(api, identity, cron)
     return identity
+
+
+def _form(schema: dict[str, Any], root: Path) -> dict[str, Any]:
+    """Make the UI show each parameter as a box or a list. For `X | None`, it first asks which."""
+    choices = {"preset": [*preset_files(template_folder(), root)], "target": [*read_graph(root)]}
+    for name, field in schema["properties"].items():
+        kinds = [kind for kind in field.get("anyOf", []) if kind != {"type": "null"}]
+        if len(kinds) == 1 and field.get("default") is None:
+            plain = {key: field[key] for key in field.keys() - {"anyOf", "default"}} | kinds[0]
+            schema["properties"][name] = plain | (
+                {"enum": choices[name]} if name in choices else {}
+            )
+    return schema
 
 
 def _load_flow(root: Path) -> Flow[..., Any]:

@@ -1,5 +1,6 @@
 """A stage as a Prefect task."""
 
+import logging
 import os
 import signal
 import threading
@@ -9,16 +10,19 @@ from functools import cache
 from typing import Any
 
 import psutil
-from prefect import State, Task
+from prefect import State, Task, get_run_logger
 from prefect.cache_policies import NO_CACHE
-from prefect.states import Completed
+from prefect.context import FlowRunContext
+from prefect.exceptions import Pause, TerminationSignal
+from prefect.states import Cancelled, Completed, Failed
 
-from lmkiln.errors import EXIT_REFUSED, EXIT_STOPPED, StageFailed, Transient
+from lmkiln.errors import EXIT_REFUSED, EXIT_STOPPED, LmkilnError, StageFailed, Transient
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.processes import is_alive
 from lmkiln.scheduling.artifacts import publish
 
 RETRY_SECONDS: list[float] = [5, 30, 120]
+LEVELS = {"warning": logging.WARNING, "error": logging.ERROR}  # by a line's first word
 WORKER_VARIABLE = "LMKILN_WORKER_PID"
 
 
@@ -47,17 +51,51 @@ def _may_pass(task: Any, run: Any, state: State[Any]) -> bool:
     return isinstance(error, Transient)
 
 
+class _StageTask(Task[[], State[Any]]):
+    """A task that ends as Cancelled when its flow is stopped, and only then lets the flow know.
+
+    Raised within the task, the same exception would show it as Crashed.
+    """
+
+    interruption: BaseException | None = None
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        result = super().__call__(*arguments, **keywords)
+        if self.interruption:
+            raise self.interruption
+        return result
+
+
+def _stop_if_suspended() -> None:
+    """Prefect itself would notice a suspension only between two tasks."""
+    if context := FlowRunContext.get():
+        context.flow_run_suspension_request.raise_if_requested()
+
+
 def stage_task(experiment: Experiment, stage: str) -> Task[[], State[Any]]:
     if worker := os.environ.get(WORKER_VARIABLE):
         _stop_with_worker(int(worker))
+    last = ""
+
+    def hear(line: str) -> None:
+        nonlocal last
+        get_run_logger().log(LEVELS.get(line.partition(":")[0].lower(), logging.INFO), line)
+        last = line
 
     def run() -> State[Any]:
-        computed = experiment.advance(stage)
+        experiment.hear, experiment.tick = hear, _stop_if_suspended
+        try:
+            computed = experiment.advance(stage)
+        except (StageFailed, LmkilnError) as error:  # returned, as raising logs a traceback
+            return Failed(message=str(error), data=error)
+        except (TerminationSignal, Pause) as interruption:
+            task.interruption = interruption
+            return Cancelled(message=last if last.startswith("Stopped") else "Stopped.")
         if stage in experiment.wanted or computed:
             publish(stage, experiment.root)
         return Completed() if computed else Completed(name="Cached")
 
-    return Task(
+    task = _StageTask(
         run,
         name=stage,
         task_run_name=stage,
@@ -68,3 +106,4 @@ def stage_task(experiment: Experiment, stage: str) -> Task[[], State[Any]]:
         retry_delay_seconds=RETRY_SECONDS,
         retry_condition_fn=_may_pass,
     )
+    return task

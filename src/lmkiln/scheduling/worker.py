@@ -5,6 +5,7 @@ import os
 import select
 import signal
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from uuid import UUID
 
@@ -74,6 +75,10 @@ async def _keep_polling(worker: ProcessWorker, server: OwnServer | None) -> None
                 for run_id in taken:
                     await _close_if_unreported(worker, run_id)
                 taken = [run.id for run in await worker.get_and_submit_flow_runs()]
+            else:  # a deployment whose pool nobody asks for runs shows as Not Ready
+                await worker.client.get_scheduled_flow_runs_for_work_pool(
+                    worker.work_pool.name, scheduled_before=datetime.now(UTC)
+                )
             reachable = True
         except Exception as error:
             if failures.is_refusal(error) and worker.limiter.available_tokens:

@@ -3,13 +3,15 @@
 import json
 import statistics
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lmkiln.console import say, warn
+from lmkiln.console import detail, say, warn
 from lmkiln.data.shards.format import open_streams
+from lmkiln.data.shards.prompts import write_prompts
 from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
 from lmkiln.files import digest, replacing_folder, write_text, write_versioned
 from lmkiln.hardware.memory import process_peak_bytes
@@ -27,10 +29,10 @@ from lmkiln.training.state import gather, scatter
 from lmkiln.training.step import Trainer, model_state
 from lmkiln.training.validation import Validation
 from lmkiln.training.verdict import (
-    IMPROVED,
-    IMPROVING,
+    UNTRAINED,
     Outcome,
     chat_verdict,
+    is_sound,
     unigram_loss,
     verdict,
 )
@@ -57,6 +59,8 @@ def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpo
             model, tokenizer.hash, new, None if as_planned else kept_step * settings.batch_tokens
         )
         tokenizer.save(new)
+        if not job.chat:
+            write_prompts(validation_streams(job, tokenizer.hash), tokenizer, new)
         if state:
             write_final_state(state, new)
     if job.chat:
@@ -93,11 +97,13 @@ def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpo
     ceiling = job.matmul_ceiling * job.nodes.count if len(log) > run.first_step else 0
     used = speed * model.shape.flops_per_token
     share = f", {used / ceiling:.0%} of the matmul ceiling" if ceiling else ""
-    say(f"Trained to validation loss {val_loss:.4f} at {speed:,.0f} tokens/s{share}.")
-    (say if said.startswith((IMPROVING, IMPROVED)) else warn)(f"Verdict: {said}")
+    detail(f"Trained to validation loss {val_loss:.4f} at {speed:,.0f} tokens/s{share}.")
+    (detail if is_sound(said) else warn)(f"Verdict: {said}")
 
 
-def write_untrained(base: Path, model: ModelConfig, model_out: Path, train_out: Path) -> None:
+def write_untrained(
+    base: Path, model: ModelConfig, model_out: Path, train_out: Path, val_shards: Path | None = None
+) -> None:
     """Write the results of a run of no steps: the starting model, at the recipe's context."""
     tokenizer, shape = load_tokenizer(base), read_shape(base)
     with replacing_folder(model_out) as new:
@@ -105,7 +111,9 @@ def write_untrained(base: Path, model: ModelConfig, model_out: Path, train_out: 
         load_into(network, base, tokenizer.hash)
         save_model(network, tokenizer.hash, new)
         tokenizer.save(new)
-    metrics = {"verdict": "not trained on text, as train.tokens is 0.", "hardware": "none"}
+        if val_shards:
+            write_prompts([*open_streams(val_shards, tokenizer.hash).values()], tokenizer, new)
+    metrics = {"verdict": f"{UNTRAINED}, as train.tokens is 0.", "hardware": "none"}
     counts = dict.fromkeys(("tokens", "tokens_per_second", "seconds", "skipped_steps"), 0)
     _write_record(train_out, [], [], metrics | counts)
     say(f"train.tokens is 0, so the model is {model.init} as it stands.")
@@ -116,7 +124,8 @@ def _write_record(
 ) -> None:
     write_text(folder / "log.jsonl", "".join(json.dumps(row) + "\n" for row in log))
     write_text(folder / "loss.csv", _curve(log))
-    write_versioned(folder / "plans.json", VERSION, {"plans": plans})
+    finished = datetime.now(UTC).isoformat(timespec="seconds")
+    write_versioned(folder / "plans.json", VERSION, {"plans": plans, "finished": finished})
     write_versioned(folder / "metrics.json", VERSION, metrics)
 
 

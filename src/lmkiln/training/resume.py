@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.checkpoint.folder import clear_partial, newest_sound
+from lmkiln.checkpoint.progress import LOG, SAVE_NOW
 from lmkiln.checkpoint.storage import Saver, Snapshot, load, read_record
 from lmkiln.console import say
 from lmkiln.files import hold_lock
 from lmkiln.training.custom_optimizer import CustomOptimizer
 from lmkiln.training.history import LogRow
 from lmkiln.training.job import Job
+from lmkiln.training.preview import write_outline
 from lmkiln.training.state import Tensors, empty_whole, gather, scatter
 from lmkiln.training.step import LossScale, Trainer, model_state
 
@@ -29,6 +31,7 @@ class Checkpoints:
         if self.rank.leads:  # an earlier launch may still be writing its last checkpoint
             self._lock = hold_lock(self.run / "writer.lock", wait=True)
             clear_partial(self.run)
+            write_outline(job, trainer.model.shape)
         self._restore()
         self.first_step = self.snapshot_step = len(self.log)
         self.saver = Saver(self.run, job.checkpoint.keep, self.first_step)
@@ -48,7 +51,7 @@ class Checkpoints:
     def _show(self, mode: str, rows: list[LogRow]) -> None:
         """Write rows to a copy of the log, for watching. Errors are left for saves to report."""
         if self.rank.leads:
-            with suppress(OSError), (self.run / "log.jsonl").open(mode) as file:
+            with suppress(OSError), (self.run / LOG).open(mode) as file:
                 file.writelines(json.dumps(row) + "\n" for row in rows)
 
     def _restore(self) -> None:
@@ -87,16 +90,20 @@ class Checkpoints:
 
     def save_if_due(self, *, stop: bool) -> bool:
         """Save if it is time or a rank was asked to stop. Returns whether one was."""
-        waited = time.monotonic() - self.snapshot_time
-        due = (
-            self.rank.leads and waited >= self.job.checkpoint.every_seconds and not self.saver.busy
-        )
-        due, stop = self.rank.any(due, stop)
+        due, stop = self.rank.any(self.rank.leads and self._is_due(), stop)
         if stop:
             self.save_now()
         elif due:
             self._snapshot()
         return stop
+
+    def _is_due(self) -> bool:
+        if self.saver.busy or len(self.log) == self.snapshot_step:
+            return False
+        with suppress(FileNotFoundError):
+            (self.run / SAVE_NOW).unlink()
+            return True
+        return time.monotonic() - self.snapshot_time >= self.job.checkpoint.every_seconds
 
     def save_now(self) -> None:
         self.saver.wait()

@@ -17,7 +17,12 @@ RISE = 0.2  # nats of training loss, which is noisier still
 FAR = 10  # times its automatic value, or a tenth of it, makes a rate the first suspect
 BLOWN_UP = 1  # the root mean square of a matrix
 SAMPLE_PIECES, PIECE_TOKENS = 256, 2**14  # of a stream, for counting its tokens
-IMPROVING, IMPROVED = "still improving", "improved"
+IMPROVING, IMPROVED, UNTRAINED = "still improving", "improved", "not trained on text"
+
+
+def is_sound(verdict: str) -> bool:
+    """Return whether a verdict tells of nothing that went wrong."""
+    return verdict.startswith((IMPROVING, IMPROVED, UNTRAINED))
 
 
 def unigram_loss(

@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from lmkiln.config import Config
-from lmkiln.console import count, say, size, table, warn
+from lmkiln.console import count, detail, say, size, table, warn
 from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, read_versioned, write_versioned
 from lmkiln.hardware import host
@@ -69,7 +69,7 @@ def tune(workload: Workload, pins: HardwareConfig, probe: Probe, work: Measure =
         reference = Path(folder, "reference.safetensors")
 
         def run(plan: Plan) -> Trial:
-            say(f"trying {plan}")
+            detail(f"trying {plan}")
             if not reference.exists():
                 # A model that is far too large is refused by formula, before any of it is built.
                 if (needed := predict_memory(workload, plan)) > 2 * options.memory_bytes:
@@ -130,7 +130,7 @@ def stored_tuning(
         stored = read_tuning(path)
         made_for = (probe.machine.fingerprint, _request(workload, pins))
         if stored.plan and (stored.fingerprint, stored.request) == made_for:
-            say(f"Using the trials in {path}.")
+            detail(f"Using the trials in {path}.")
             return stored
     return None
 
@@ -177,4 +177,4 @@ def _show(trials: list[Trial]) -> None:
                 ": ".join(filter(None, (trial.verdict, trial.reason))),
             ]
         )
-    table(rows)
+    table(rows, detail)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lmkiln.console import say, warn
+from lmkiln.console import detail, warn
 from lmkiln.data.chat.config import ConversationsConfig
 from lmkiln.data.chat.reading import source_conversations
 from lmkiln.data.chat.stored import SPLITS, VERSION
@@ -42,7 +42,7 @@ def prepare_conversations(
         everything.unlink()
         counts = {"train": int((~is_held).sum()), "val": int(is_held.sum())}
         write_versioned(new / "manifest.json", VERSION, counts)
-    say(f"conversations: {counts['train']:,} to train on, and {counts['val']:,} held out")
+    detail(f"conversations: {counts['train']:,} to train on, and {counts['val']:,} held out")
     if limit and len(hashes) < limit:
         warn(f"chat.limit asks for {limit:,}, and {config.source} has only {len(hashes):,}.")
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lmkiln.console import count, progress, say, size
+from lmkiln.console import count, detail, progress, size
 from lmkiln.data.config import VAL_TOKENS, SourceConfig
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.errors import LmkilnError
@@ -93,7 +93,7 @@ def write_corpus(
             f"{count(max(2, val['bytes'] // VAL_BYTES_PER_TOKEN // 10))}."
         )
     for name, split in (("training", train), ("validation", val)):
-        say(f"{config.source}: {split['documents']:,} {name} documents, {size(split['bytes'])}")
+        detail(f"{config.source}: {split['documents']:,} {name} documents, {size(split['bytes'])}")
     return {"kind": "text", "train": train, "val": val | choice}
 
 
@@ -101,7 +101,7 @@ def write_validation(documents: Iterator[str], source: str, folder: Path) -> dic
     """Write the user's own validation text alone, and return its part of the manifest."""
     if not (val := _write(documents, folder / "val.parquet", 0, show=False))["documents"]:
         raise LmkilnError(f"data.val_source {source} holds no text.")
-    say(f"{source}: {val['documents']:,} validation documents, {size(val['bytes'])}")
+    detail(f"{source}: {val['documents']:,} validation documents, {size(val['bytes'])}")
     return val | {"own": True}
 
 

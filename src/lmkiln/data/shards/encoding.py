@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from lmkiln.console import count, progress, say, warn
+from lmkiln.console import count, detail, progress, warn
 from lmkiln.data.corpus.edits import clean_groups, read_summary
 from lmkiln.data.corpus.splits import Split, read_manifest, source_names, text_file
 from lmkiln.data.parts import Reuse, always_make, naming_source
@@ -77,7 +77,7 @@ def _tokenize_source(
     tokens = write_shards(
         pieces, folder, tokenizer.vocab_size, tokenizer.hash, text_bytes=text_bytes
     )
-    say(f"{label}: {tokens:,} tokens")
+    detail(f"{label}: {tokens:,} tokens")
     if limit is not None and tokens < limit:
         cause = " after cleaning" * bool(read_summary(edits).get("dropped"))
         warn(f"data.tokens asks for {count(limit)}, and the data has only {count(tokens)}{cause}.")

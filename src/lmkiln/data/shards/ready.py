@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lmkiln.console import progress, say, warn
+from lmkiln.console import detail, progress, say, warn
 from lmkiln.data.config import SourceConfig
 from lmkiln.data.corpus.local import HEADERLESS
 from lmkiln.data.shards.format import FORMATS, Ids, open_shard, write_shards
@@ -58,7 +58,7 @@ def import_shards(
         )
     if tokens["val"] < wanted and config.val_tokens != "auto":
         warn(f"data.val_tokens is {wanted:,}, and the shards have {tokens['val']:,}.")
-    say(f"{config.source}: {tokens['train']:,} training and {tokens['val']:,} validation tokens")
+    detail(f"{config.source}: {tokens['train']:,} training and {tokens['val']:,} validation tokens")
     return {"kind": "tokens", **{split: {"tokens": n} for split, n in tokens.items()}}
 
 

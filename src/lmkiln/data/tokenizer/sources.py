@@ -11,7 +11,7 @@ from pathlib import Path
 import rustbpe
 from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 
-from lmkiln.console import say
+from lmkiln.console import detail, say
 from lmkiln.data.config import GPT2_VOCAB_SIZE, TokenizerConfig
 from lmkiln.data.corpus.edits import Verdict, clean_groups, judged_groups
 from lmkiln.data.corpus.splits import (
@@ -74,7 +74,7 @@ def build_tokenizer(
         tokenizer = existing_tokenizer(config, base)
     with replacing_folder(folder) as new:
         tokenizer.save(new)
-    say(f"tokenizer: {tokenizer.vocab_size:,} tokens, hash {tokenizer.hash[:12]}")
+    detail(f"tokenizer: {tokenizer.vocab_size:,} tokens, hash {tokenizer.hash[:12]}")
 
 
 def _sample(text: Path, edits: Path | None, vocab_size: int) -> Iterator[str]:

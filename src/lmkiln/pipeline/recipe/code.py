@@ -13,6 +13,7 @@ from lmkiln.pipeline.workspace import paths
 # mathematics gets a new key or name instead.
 CORRECTIONS: dict[str, tuple[str, ...]] = {
     "evaluate": ("val_bpb counted the loss of end-of-text tokens, which have no bytes",),
+    "report": ("its commands trained the demo where a file of yours was missing",),
 }
 
 

@@ -26,7 +26,10 @@ PATH_KEYS = {
 
 
 def change_params(
-    root: Path, values: Mapping[str, Any], preset: Mapping[str, Any] | None = None
+    root: Path,
+    values: Mapping[str, Any],
+    preset: Mapping[str, Any] | None = None,
+    origin: str = str(paths.PARAMS),
 ) -> dict[str, Any]:
     """Set keys in params.yaml and return all that was set: `model.init` also sets the shape."""
     preset = dict(preset or {})
@@ -54,7 +57,7 @@ def change_params(
         if init != "scratch":
             check_claims(claims_of(params), params.tokenizer, home(root))
 
-    set_params(root, preset | dict(values), check)
+    set_params(root, preset | dict(values), check, origin)
     return dict(values)
 
 

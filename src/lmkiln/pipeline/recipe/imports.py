@@ -22,6 +22,7 @@ LIBRARY = Path(lmkiln.__file__).parent.parent
 
 # Code that moves results about or shows them, and has no say in what they are.
 PLUMBING = (
+    "lmkiln.api",
     "lmkiln.pipeline",
     "lmkiln.experiments",
     "lmkiln.plugins",

@@ -285,6 +285,8 @@ def _explain(key: str, errors: list[ErrorDetails]) -> str:
     if annotation is None:  # a rule between keys, which names them itself
         return first["msg"].removeprefix("Value error, ")
 
+    if first["loc"][3:] and isinstance(first["loc"][3], int):  # an item, where `auto` would do too
+        return f"an item of {key} is {first['input']!r}, and should be text."
     words = list(_words(annotation))
     others = [
         error["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("should be ")

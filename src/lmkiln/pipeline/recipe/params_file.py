@@ -60,9 +60,15 @@ def _split(assignments: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 
 def set_params(
-    root: Path, values: Mapping[str, Any], check: Callable[[Params], object] = bool
+    root: Path,
+    values: Mapping[str, Any],
+    check: Callable[[Params], object] = bool,
+    origin: str = str(paths.PARAMS),
 ) -> None:
-    """Write the values, by dotted key, if the file is valid with all of them; else none."""
+    """Write the values, by dotted key, if the file is valid with all of them; else none.
+
+    An error is blamed on `origin`.
+    """
     document = read_yaml(root / paths.PARAMS, keep_layout=True)
     for key, value in values.items():
         *names, leaf = key.split(".")
@@ -81,7 +87,7 @@ def set_params(
             )
     text = io.StringIO()
     yaml_of(keep_layout=True).dump(document, text)
-    check(validate(parse_yaml(text.getvalue(), str(paths.PARAMS)), str(paths.PARAMS)))
+    check(validate(parse_yaml(text.getvalue(), str(paths.PARAMS)), origin))
     write_text((root / paths.PARAMS).resolve(), text.getvalue())
 
 
@@ -118,14 +124,30 @@ def _assign(section: dict[str, Any], key: str, value: Any) -> None:
     section[key] = value
 
 
+def preset_files(*folders: Path) -> dict[str, Path]:
+    """Return the presets of those workspaces by name. A later one's hide an earlier one's."""
+    found = (path for folder in folders for path in (folder / paths.PRESETS).glob("*.yaml"))
+    return dict(sorted({path.stem: path for path in found}.items()))
+
+
+def dotted(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return values by dotted key, whether they were given so, or nested as in params.yaml."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and "." not in key:
+            flat |= _flatten({key: value})
+        elif key in Params.model_fields:
+            raise LmkilnError(f"{key} is a section, and should hold keys, as {key}.KEY does.")
+        else:
+            flat[key] = value
+    for key in flat:
+        require_key(key)
+    return flat
+
+
 def preset_values(name: str, root: Path, template: Path) -> dict[str, Any]:
     """Return every recipe key at the preset's value or the default, so no earlier edit lingers."""
-    found = {
-        path.stem: path
-        for folder in (template, root)
-        for path in (folder / paths.PRESETS).glob("*.yaml")
-    }
-    if name not in found:
+    if name not in (found := preset_files(template, root)):
         raise LmkilnError(
             f"There is no preset {name}.{suggest(name, found)} "
             f"The presets are: {', '.join(sorted(found))}."

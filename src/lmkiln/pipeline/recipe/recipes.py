@@ -23,7 +23,8 @@ from lmkiln.data.config import (
 from lmkiln.files import to_json, write_text
 from lmkiln.pipeline.recipe.code import CORRECTIONS, code_hashes
 from lmkiln.pipeline.recipe.first_release import first_keys
-from lmkiln.pipeline.recipe.inputs import Hashes, data_section, input_hashes
+from lmkiln.pipeline.recipe.inputs import Hashes, absent_sources, data_section, input_hashes
+from lmkiln.pipeline.recipe.needs import needs_of
 from lmkiln.pipeline.recipe.params import Params, claims_of
 from lmkiln.pipeline.recipe.plugins import plugin_names, read_plugins
 from lmkiln.pipeline.recipe.reading import VERSION
@@ -155,7 +156,7 @@ def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[s
             "train": {"tokens": train["tokens"]},
             **({"chat": {"source": chat["source"]}} if chatting else {}),
         },
-        "report": recipe,
+        "report": recipe | ({"files": needs_of(params, files)} if files else {}),
     }
 
 
@@ -193,6 +194,17 @@ def workspace_settings(
 def recipe_texts(params: Params, root: Path) -> dict[str, str]:
     settings = workspace_settings(params, root, input_hashes(params, root))
     return {stage: recipe_text(stage, own, root) for stage, own in settings.items()}
+
+
+def recipes_are_written(params: Params, root: Path) -> bool:
+    """Return whether `write_recipes`, in a stage that is not edited, would write nothing new."""
+    if absent_sources(params, root) or any(edited_modules("recipe", root)):
+        return False
+    return all(
+        path.exists() and path.read_bytes() == text.encode()
+        for stage, text in recipe_texts(params, root).items()
+        for path in (root / recipe_path(stage), paths.past_recipe(root, dvc_hash(text)))
+    )
 
 
 def workspace_plugins(params: Params, root: Path) -> dict[str, Plugin]:

@@ -16,6 +16,7 @@ from pathlib import Path
 from lmkiln.checkpoint import folder
 from lmkiln.console import duration, say, warn
 from lmkiln.errors import LmkilnError
+from lmkiln.pipeline.storage import bulletins
 from lmkiln.pipeline.storage.lag import Lag
 from lmkiln.pipeline.storage.remote import Remote, Unreachable, open_remote, retry
 
@@ -36,6 +37,11 @@ def stored_checkpoints(remote: Remote) -> dict[str, list[str]]:
         ):
             runs[path.parts[0]].append(path.parts[1])
     return dict(runs)
+
+
+def remove_run(remote: Remote, name: str) -> None:
+    for prefix in (PREFIX, bulletins.PREFIX):
+        remote.remove(f"{prefix}/{name}")
 
 
 def upload(remote: Remote, checkpoint: Path) -> None:
@@ -169,11 +175,15 @@ def keep_uploading(uploader: Uploader) -> None:
 
     supervisor = threading.Thread(target=wait_for_end, daemon=True)
     supervisor.start()
+    arguments = (uploader.root, uploader.run, ended)
+    poster = threading.Thread(target=bulletins.keep_posting, args=arguments, daemon=True)
+    poster.start()
     while not ended.wait(min(30, 0.2 * 2 ** min(uploader.failures, 8))):
         uploader.sync()
     if not (uploader.sync() or uploader.sync()):
         warn("The last checkpoint is on this machine only. The next run here uploads it.")
     flushed.set()
+    poster.join(ANNOUNCE_SECONDS)
     supervisor.join()
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lmkiln.console import say, warn
+from lmkiln.console import detail, warn
 from lmkiln.pipeline.storage import mirror, objects, results, runs
 from lmkiln.pipeline.storage.remote import Remote
 from lmkiln.pipeline.storage.shared_recipes import publish_recipe
@@ -23,7 +23,7 @@ def publish_stage(root: Path, remote: Remote, cache: Path, graph: Graph, stage: 
     if not objects.in_cache(cache, missing):
         return  # a machine that needs them runs the stage
     if is_new:
-        say(f"Pushing {stage}.")
+        detail(f"Pushing {stage}.")
     elif missing:
         warn(f"Shared storage has lost files of {stage}. Restoring them from this machine.")
     if is_new or missing:
@@ -39,5 +39,5 @@ def publish_stage(root: Path, remote: Remote, cache: Path, graph: Graph, stage: 
             results.publish(remote, path)
     if stage in training_stages(graph):
         for run in runs.finished_runs(root):
-            remote.remove(f"{mirror.PREFIX}/{run.name}")
+            mirror.remove_run(remote, run.name)
             runs.remove_run(run)

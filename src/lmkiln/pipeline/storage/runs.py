@@ -6,20 +6,24 @@ A run's name is RECIPE-CODE: a hash of its settings and data, and a hash of its 
 import os
 import shutil
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from lmkiln.checkpoint.folder import checkpoints, prune, step_of
+from lmkiln.checkpoint.progress import Progress, read_progress
 from lmkiln.data.tokenizer.tokenizers import INFO_FILE
 from lmkiln.errors import LmkilnError
-from lmkiln.files import digest, hold_lock, read_versioned, sha256
+from lmkiln.files import digest, hold_lock, read_versioned, sha256, write_versioned
 from lmkiln.pipeline.storage.objects import in_cache
 from lmkiln.pipeline.workspace import paths
 from lmkiln.pipeline.workspace.dvc import has_remote
 from lmkiln.pipeline.workspace.dvc_internals import cache_folder
 from lmkiln.pipeline.workspace.paths import home
+from lmkiln.processes import is_alive
 
 VERSION = 1
 ABOUT = "run.json"
@@ -31,8 +35,42 @@ RERUN_VARIABLE = "LMKILN_RERUN"  # a stage cannot see that DVC was forced
 @dataclass(frozen=True)
 class Unfinished:
     folder: Path
-    step: int
+    step: int  # of the newest checkpoint
     description: str
+    steps: int = 0  # 0 if an earlier release began it
+    batch_tokens: int = 0
+    is_live: bool = False
+
+    @property
+    def progress(self) -> Progress | None:
+        return read_progress(self.folder, self.steps, self.batch_tokens) if self.steps else None
+
+
+def write_about(run: Path, description: str, steps: int, batch_tokens: int) -> None:
+    """Describe a run, and name this process as the one that trains it."""
+    about = {"description": description, "steps": steps, "batch_tokens": batch_tokens}
+    write_versioned(run / ABOUT, VERSION, about | {"process": _identity(os.getpid())})
+
+
+def _identity(pid: int) -> list[float] | None:
+    """Tell a process from a later one with its id. Trying the lock could turn a start away."""
+    with suppress(psutil.Error):
+        if is_alive(process := psutil.Process(pid)):
+            return [pid, round(process.create_time() - psutil.boot_time(), 1)]
+    return None
+
+
+def read_run(folder: Path) -> Unfinished:
+    about, newest = read_versioned(folder / ABOUT, VERSION), checkpoints(folder)[:1]
+    process = about.get("process") or []
+    return Unfinished(
+        folder,
+        step=step_of(newest[0].name) if newest else 0,
+        description=about["description"],
+        steps=about.get("steps", 0),
+        batch_tokens=about.get("batch_tokens", 0),
+        is_live=bool(process) and _identity(process[0]) == process,
+    )
 
 
 def run_name(settings: Mapping[str, Any], code: Mapping[str, str], root: Path) -> str:
@@ -58,12 +96,8 @@ def _name(settings: Mapping[str, Any], data: list[str], code: Mapping[str, str])
 
 
 def unfinished_runs(root: Path) -> list[Unfinished]:
-    runs = []
-    for about in sorted((home(root) / paths.CHECKPOINTS).glob(f"*/{ABOUT}")):
-        newest = checkpoints(about.parent)[:1]
-        description = read_versioned(about, VERSION)["description"]
-        runs.append(Unfinished(about.parent, step_of(newest[0].name) if newest else 0, description))
-    return runs
+    found = sorted((home(root) / paths.CHECKPOINTS).glob(f"*/{ABOUT}"))
+    return [read_run(about.parent) for about in found]
 
 
 def remove_run(folder: Path) -> None:

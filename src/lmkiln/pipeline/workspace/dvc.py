@@ -3,18 +3,20 @@
 import configparser
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from lmkiln.errors import EXIT_VARIABLE, LmkilnError
+from lmkiln.errors import EXIT_VARIABLE, LmkilnError, StageFailed
 from lmkiln.pipeline.workspace import dvc_internals
-from lmkiln.processes import NO_TELEMETRY, Relay, run_child, start_child
+from lmkiln.processes import NO_TELEMETRY, Child, Relay, start_child
 
 DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
-QUIET_DVC = (sys.executable, "-m", dvc_internals.__name__, "--wait-for-lock")
 
 
 def environment() -> dict[str, str]:
@@ -54,17 +56,73 @@ def repro(
     root: Path, *arguments: str, variables: dict[str, str] | None = None, relay: Relay | None = None
 ) -> int:
     """Run `dvc repro` in view. Returns the code of the stage that failed; 1 if it was killed."""
-    with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
-        told = Path(folder, "code")
-        variables = environment() | (variables or {}) | {EXIT_VARIABLE: str(told)}
-        if run_child([*QUIET_DVC, "repro", *arguments], variables, root, relay) == 0:
-            return 0
-        return int(told.read_text() or 1) if told.exists() else 1
+    with closing(Session(root, relay)) as session:
+        try:
+            session.repro(*arguments, variables=variables)
+        except StageFailed as failed:
+            return int(failed.args[0])
+    return 0
+
+
+class Session:
+    """One DVC process for many calls of `dvc repro`, since it takes a second to start.
+
+    Its output goes to `relay`, if there is one, and then it is `apart` from the terminal's signals.
+    """
+
+    def __init__(self, root: Path, relay: Relay | None = None, *, apart: bool = True) -> None:
+        self._root, self._relay, self._apart = root, relay, apart and bool(relay)
+        self._child: Child | None = None
+
+    def repro(
+        self,
+        *arguments: str,
+        variables: dict[str, str] | None = None,
+        tick: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Run `dvc repro`, or raise what its stage said."""
+        with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
+            told, child = Path(folder, "code"), self._running()
+            variables = (variables or {}) | {EXIT_VARIABLE: str(told)}
+            request = json.dumps([["--wait-for-lock", "repro", *arguments], variables])
+            with suppress(OSError):  # it has died, which the wait finds
+                self._line.sendall(f"{request}\n".encode())
+            child.watch(tick, self._line.fileno())
+            if child.process.poll() is None and self._line.recv(1) == b"0":
+                return
+            said = told.read_text(encoding="utf-8") if told.exists() else ""
+        self.close()
+        code, _, cause = said.partition("\n")
+        raise StageFailed(int(code or 1), cause or f"{arguments[-1]} failed. Its log says why.")
+
+    def _running(self) -> Child:
+        if not self._child or self._child.process.poll() is not None:
+            self.close()
+            # Both ends stay open here, so that its death is never taken for an answer.
+            self._line, self._far_end = socket.socketpair()
+            command = [sys.executable, "-m", dvc_internals.__name__, dvc_internals.SERVE]
+            self._child = Child(
+                [*command, str(self._far_end.fileno())],
+                environment(),
+                self._relay,
+                cwd=self._root,
+                pass_fds=[self._far_end.fileno()],
+                start_new_session=self._apart,
+            )
+        return self._child
+
+    def close(self) -> None:
+        if self._child:
+            for held in (self._child, self._line, self._far_end):
+                held.close()
+            self._child = None
+
+    __del__ = close
 
 
 def status(root: Path) -> dict[str, list[Any]]:
-    changes: dict[str, list[Any]] = json.loads(ask(root, "status", "--json"))
-    return changes
+    """Return what `dvc status --json` would, even while a stage runs."""
+    return dvc_internals.changes(root)
 
 
 def has_remote(root: Path) -> bool:

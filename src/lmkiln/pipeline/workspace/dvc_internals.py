@@ -4,21 +4,27 @@ None of this is DVC's public interface, so tests/pipeline/workspace/test_dvc_int
 each function to the installed version. DVC takes half a second to import, so that waits for a call.
 """
 
+import gc
+import inspect
 import json
 import logging
 import os
+import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lmkiln.errors import LmkilnError
+from lmkiln.console import EVENTS_VARIABLE, detail
+from lmkiln.errors import EXIT_VARIABLE, LmkilnError
 from lmkiln.files import replacing
 from lmkiln.pipeline.workspace import paths
+from lmkiln.processes import setting_variable
 
 LISTING = ".dir"  # ends the name of the object that lists a folder
+SERVE = "--serve"  # with a socket, on which each line is a command and its variables
 RUN_LOCK = Path(".dvc/tmp/rwlock")
 # How those of DVC's log messages begin that tell nothing about a run.
 CHATTER = (
@@ -72,6 +78,24 @@ def read_stages(root: Path) -> dict[str, Stage]:
     with _repository(root.resolve()) as repository:
         stages = repository.stage.load_all(str(root.resolve() / paths.GRAPH))
         return {stage.name: describe(stage) for stage in stages}
+
+
+def changes(root: Path) -> dict[str, list[Any]]:
+    """Return each changed stage's entry in `dvc status`. That command fails while a stage runs."""
+
+    def from_root(change: Any) -> Any:  # DVC gives paths from the working directory
+        if isinstance(change, str):
+            return change
+        return {
+            kind: {os.path.relpath(path, root.resolve()): how for path, how in files.items()}
+            for kind, files in change.items()
+        }
+
+    with _repository(root.resolve()) as repository:
+        stages = repository.stage.load_all(str(root.resolve() / paths.GRAPH))
+        unlocked = inspect.unwrap(type(stages[0]).status)
+        found = {stage.name: unlocked(stage) for stage in stages}
+    return {name: [*map(from_root, *own.values())] for name, own in found.items() if own}
 
 
 def cache_folder(root: Path) -> Path:
@@ -168,19 +192,42 @@ def _write_lock_atomically() -> None:
     _common._dump_data = dump
 
 
+def _is_shown(record: logging.LogRecord) -> bool:
+    """Filter DVC's messages. Under a display, the routine ones become details."""
+    message = record.getMessage().strip()
+    if message.startswith(CHATTER):
+        return False
+    if record.levelno >= logging.ERROR:  # unless the stage has said why it failed
+        return not Path(os.environ.get(EXIT_VARIABLE, "")).is_file()
+    if record.levelno < logging.WARNING and os.environ.get(EVENTS_VARIABLE):
+        detail(message)
+        return False
+    return True
+
+
 def main() -> int:
     """Run the `dvc` command without its advice, which it would repeat for every stage.
 
-    Its `--quiet` would hide errors too, and a pipe would take the terminal from the stages.
+    Its `--quiet` would hide errors too.
     """
+    gc.set_threshold(100_000)  # it is mostly imports, and collecting among them is slow
     from dvc.cli import main as dvc
     from dvc.ui import ui
 
     for handler in logging.getLogger("dvc").handlers:
-        handler.addFilter(lambda record: not record.getMessage().lstrip().startswith(CHATTER))
+        handler.addFilter(_is_shown)
     ui.enable = lambda: None  # it starts disabled, and only advises `dvc push`
     _write_lock_atomically()
-    return int(dvc(sys.argv[1:]))
+    if sys.argv[1] != SERVE:
+        return int(dvc(sys.argv[1:]))
+    with suppress(KeyboardInterrupt), socket.socket(fileno=int(sys.argv[2])) as line:
+        for arguments, variables in map(json.loads, line.makefile()):
+            with ExitStack() as restored:
+                for name, value in variables.items():
+                    restored.enter_context(setting_variable(name, value))
+                code = dvc(arguments)
+            line.sendall(b"1" if code else b"0")
+    return 0
 
 
 if __name__ == "__main__":

@@ -40,7 +40,9 @@ def maker_of(graph: Graph, path: Path) -> str:
 def machine_stages(graph: Graph) -> set[str]:
     """Return the stages that every machine runs for itself, and whose results are never shared."""
     own = (paths.RECIPES, paths.PROBE, paths.PLAN)
-    return {maker_of(graph, path) for path in own}
+    summary = str(paths.SUMMARY / "metrics.json")  # an older dvc.yaml lacks it
+    copies = {name for name, stage in graph.items() if summary in stage.outs}
+    return {maker_of(graph, path) for path in own} | copies
 
 
 def training_stages(graph: Graph) -> set[str]:

@@ -1,6 +1,8 @@
 """dvc.lock: the inputs and outputs that each stage last ran with."""
 
+import copy
 import io
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -8,11 +10,11 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from lmkiln.console import warn
-from lmkiln.files import write_text
+from lmkiln.files import digest, write_text
 from lmkiln.pipeline.workspace import idle, paths
 from lmkiln.pipeline.workspace.dvc_internals import cache_folder, read_stages
 from lmkiln.pipeline.workspace.paths import recipe_path
-from lmkiln.pipeline.workspace.yaml_files import read_yaml
+from lmkiln.pipeline.workspace.yaml_files import parse_yaml
 
 Entry = dict[str, Any]  # one stage of dvc.lock
 
@@ -27,8 +29,14 @@ def read_lock(root: Path) -> dict[str, Entry]:
 
 
 def _read(root: Path) -> dict[str, Entry]:
-    content = read_yaml(root / paths.LOCK) if (root / paths.LOCK).exists() else {}
-    stages: dict[str, Entry] = content.get("stages", {})
+    path = root / paths.LOCK
+    return copy.deepcopy(_parsed(path, path.read_bytes())) if path.exists() else {}
+
+
+@lru_cache(maxsize=4)
+def _parsed(path: Path, content: bytes) -> dict[str, Entry]:
+    """Parse each content once: a run asks a hundred times, and ruamel.yaml is slow."""
+    stages: dict[str, Entry] = (parse_yaml(content, path.name) or {}).get("stages", {})
     return stages
 
 
@@ -86,6 +94,21 @@ def hashes(entry: Entry, kind: str) -> dict[str, str]:
 def output_hashes(lock: dict[str, Entry]) -> dict[str, str]:
     """Return the hash of every stage's outputs, by path."""
     return {path: md5 for entry in lock.values() for path, md5 in hashes(entry, "outs").items()}
+
+
+def run_name(lock: dict[str, Entry]) -> str | None:
+    """Name a run by its model and its scores. None if it has no model."""
+    made = [hashes(entry, "outs") for entry in lock.values()]
+    if not any(str(paths.MODEL) in outs for outs in made):
+        return None
+    named_by = (paths.MODEL, paths.EVAL_METRICS)
+    digests = [digest(outs) for path in named_by for outs in made if str(path) in outs]
+    return "-".join(["run", digests[0][:6], *(own[:3] for own in digests[1:])])
+
+
+def present_run_name(root: Path = Path()) -> str | None:
+    """Return the name that `lmkiln runs` gives to the results that dvc.lock has."""
+    return run_name(read_lock(root))
 
 
 def recipe_hash(lock: dict[str, Entry], stage: str) -> str | None:

@@ -1,7 +1,7 @@
 """One command at a time in a workspace, and no lock left by a dead one."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -46,6 +46,16 @@ def _clear_dvc_lock(root: Path) -> None:
                 f"DVC is already running in this workspace, as process {pid}. Wait, or stop it."
             )
     (root / dvc_internals.RUN_LOCK).unlink(missing_ok=True)
+
+
+def running_stages(root: Path) -> set[str]:
+    """Return the stages that DVC is running in the workspace, by the name that it gives each."""
+    names = set()
+    for pid in set(dvc_internals.lock_holders(root)):
+        with suppress(psutil.Error):
+            children = psutil.Process(pid).children() if _is_dvc_in(pid, root) else []
+            names |= {child.environ().get("DVC_STAGE", "") for child in children}
+    return {name.rpartition(":")[2] for name in names if name}
 
 
 def _is_dvc_in(pid: int, root: Path) -> bool:

@@ -7,6 +7,8 @@ GRAPH = Path("dvc.yaml")
 LOCK = Path("dvc.lock")
 PRESETS = Path("presets")
 SCALING = Path("scaling.json")  # the fit of `lmkiln scale`
+COMPARISON = Path("compare.html")
+SUMMARY = Path("summary")  # the headline metrics and the curve, which go into git
 
 ARTIFACTS = Path("artifacts")
 RECIPES = ARTIFACTS / "recipe"
@@ -40,8 +42,18 @@ PAST_RECIPES = STATE / "recipes"
 PLANNED = STATE / "planned.json"  # the trials of `lmkiln plan`, which the next tune takes over
 CHAT_PLAN = STATE / "chat-plan.json"  # so that tuning a chat resumes without trials
 CHECKED = STATE / "checked"  # an empty file for each plugin and shape that has passed its check
+KEPT = STATE / "runs"  # a folder for each run of the flow, with its report and exports
 SCRATCH = STATE / "scratch"
 LOGS = STATE / "logs"
+RUN_LOG = LOGS / "run.log"  # what the stages and DVC print
+
+
+def is_workspace(folder: Path) -> bool:
+    return (folder / GRAPH).is_file() and (folder / "stages/recipe.py").is_file()
+
+
+def enclosing_workspace(folder: Path) -> Path | None:
+    return next(filter(is_workspace, (folder, *folder.parents)), None)
 
 
 def home(root: Path = Path()) -> Path:

@@ -22,7 +22,7 @@ def yaml_of(*, keep_layout: bool) -> YAML:
     return yaml
 
 
-def parse_yaml(text: str | TextIO, origin: str, *, keep_layout: bool = False) -> Any:
+def parse_yaml(text: str | bytes | TextIO, origin: str, *, keep_layout: bool = False) -> Any:
     try:
         return yaml_of(keep_layout=keep_layout).load(text)
     except MarkedYAMLError as error:

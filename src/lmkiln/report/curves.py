@@ -1,0 +1,56 @@
+"""Plots of a run's log, as data URLs."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from lmkiln.report.figures import BLUE, GREY, RED, data_url, new_axes
+from lmkiln.training.history import LogRow, validation_curve
+
+POINTS = 500
+LEAST_SPAN = 1.0  # nats on the axis, so that a run which learnt nothing looks flat
+
+Log = Sequence[Mapping[str, Any]]
+
+
+def averaged(log: Log, key: str, points: int = POINTS) -> dict[int, float]:
+    """Return a curve by step. A long run is averaged in spans."""
+    rows = [row for row in log if "skipped" not in row]
+    span = len(rows) // points + 1
+    spans = (rows[start : start + span] for start in range(0, len(rows), span))
+    return {part[-1]["step"]: statistics.fmean(row[key] for row in part) for part in spans}
+
+
+def validated(log: Log) -> dict[int, float]:
+    return validation_curve(cast(list[LogRow], log))
+
+
+def loss_axes(log: Log, label: str = "loss", *, from_scratch: bool = True) -> Any:
+    """Plot the training and validation losses, and the level of the model before training."""
+    axes, training, held_out = new_axes("step", label), averaged(log, "loss"), validated(log)
+    axes.plot(training.keys(), training.values(), BLUE, linewidth=1, label="training")
+    axes.plot(held_out.keys(), held_out.values(), "o-", color=RED, markersize=3, label="validation")
+    if training:
+        level = held_out.get(0, next(iter(training.values())))  # older logs lack step 0
+        name = "untrained" if from_scratch else "before"
+        axes.axhline(level, color=GREY, linestyle="--", linewidth=1, label=name)
+    widen(axes)
+    axes.legend(frameon=False)
+    return axes
+
+
+def widen(axes: Any) -> None:
+    low, high = axes.get_ylim()
+    spare = max(0, LEAST_SPAN - (high - low))
+    axes.set_ylim(max(0, low - 0.8 * spare), high + 0.2 * spare)
+
+
+def loss_plot(log: Log, label: str = "loss", *, from_scratch: bool = True) -> str:
+    return data_url(loss_axes(log, label, from_scratch=from_scratch))
+
+
+def speed_plot(log: Log) -> str:
+    axes, speeds = new_axes("step", "tokens/s"), averaged(log, "tokens_per_second")
+    axes.plot(speeds.keys(), speeds.values(), BLUE, linewidth=1)
+    axes.set_ylim(0, 1.1 * max(speeds.values(), default=1))
+    return data_url(axes)

@@ -1,0 +1,63 @@
+"""The commands that make a run again in a fresh folder."""
+
+import hashlib
+import json
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from lmkiln.data.config import DataConfig, TokenizerConfig
+from lmkiln.plugins.plugin import Plugin
+from lmkiln.training.config import TrainConfig
+
+Row = Mapping[str, Any]
+
+PINNED = (
+    *("device", "processes", "micro_batch", "precision", "attention", "loss", "matmul"),
+    *("compile", "recompute", "shard"),
+)
+
+
+def with_code(recipe: Mapping[str, Row], plugins: Iterable[Plugin]) -> dict[str, Row]:
+    """Add the user's modules to the files that a recipe reads."""
+    code = {
+        name: hashlib.sha256(content).hexdigest()
+        for plugin in plugins
+        for name, content in plugin.files.items()
+    }
+    return {**recipe, "files": {**recipe.get("files", {}), **code}}
+
+
+def reproducing_command(recipe: Mapping[str, Row], plan: Row | None = None) -> str:
+    """Return one shell command, which stops at its first failure.
+
+    It sets every key, so that it outlasts a change of defaults, and pins `plan` if that is given.
+    """
+    # A recipe leaves out a later key at its old value, where `lmkiln init` writes another.
+    old = {"data": DataConfig(), "tokenizer": TokenizerConfig(), "train": TrainConfig()}
+    sections = [
+        _assignments(name, (old[name].model_dump() if name in old else {}) | dict(section))
+        for name, section in recipe.items()
+        if name != "files"
+    ]
+    needs = recipe.get("files", {}).items()
+    commands = [
+        ["lmkiln init again", *(shlex.quote(f"--needs={name}={own}") for name, own in needs)],
+        ["cd again"],
+        ["lmkiln set", *filter(None, sections)],
+    ]
+    if plan:
+        pins = {key: plan[key] for key in PINNED if key in plan}
+        commands.append([f"lmkiln set {_assignments('hardware', pins)}"])
+    return " &&\n".join(" \\\n  ".join(lines) for lines in (*commands, ["lmkiln run"]))
+
+
+def _assignments(section: str, values: Row) -> str:
+    return " ".join(shlex.quote(f"{section}.{key}={_yaml(value)}") for key, value in values.items())
+
+
+def _yaml(value: object) -> str:
+    is_word = isinstance(value, str) and value.isalpha()
+    if is_word and str(value).lower() not in ("true", "false", "null"):
+        return str(value)
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,102 @@
+"""A flow run's name and result in the UI, and the place where its files last."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from prefect import State
+from prefect.artifacts import create_markdown_artifact
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.context import FlowRunContext
+from prefect.states import Completed
+
+from lmkiln.console import fenced, say
+from lmkiln.experiments.experiment import Experiment
+from lmkiln.files import replacing
+from lmkiln.pipeline.recipe.params_file import dotted
+from lmkiln.pipeline.workspace import paths
+from lmkiln.scheduling.artifacts import escaped, scores_of, tolerating
+
+NAME_LENGTH = 80
+RANDOM_NAME = re.compile(r"[a-z]+-[a-z]+")  # as Prefect makes them
+FINISHED_NAME = re.compile(r"^run-[0-9a-f-]+ | loss [\d.]+$")  # what `conclude` adds
+
+
+def introduce(preset: str | None, overrides: Mapping[str, Any] | None) -> None:
+    """Name the run by what it changes, unless someone has named it."""
+    if (context := FlowRunContext.get()) and RANDOM_NAME.fullmatch(_name(context)):
+        changes = [f"{key}={value}" for key, value in dotted(overrides or {}).items()]
+        _rename(context, " ".join(filter(None, [preset, *changes]))[:NAME_LENGTH] or "params.yaml")
+
+
+def conclude(experiment: Experiment, name: str | None) -> State[Any]:
+    """Give the run the name that it has in `lmkiln runs`, and show its result."""
+    if name is None:
+        return Completed()
+    root, made = experiment.root, _outputs(experiment)
+    training = json.loads((root / paths.TRAIN / "metrics.json").read_bytes())
+    scored = paths.EVAL_METRICS in made
+    scores = json.loads((root / paths.EVAL_METRICS).read_bytes()) if scored else {}
+    kept = _keep(root, name, [path for path in (paths.REPORT, paths.EXPORT) if path in made])
+    getting = f"cd {shlex.quote(str(paths.home(root)))}\nlmkiln runs --get {name}"
+    for path in kept:
+        say(f"Kept {path}")
+    say(f"`lmkiln runs --get {name}` gets the model.")
+
+    verdict = f"Verdict: {training['verdict']}" if "verdict" in training else ""
+    parts = [f"## {name}", escaped(verdict), scores_of(dict(scores)) if scores else ""]
+    parts += [f"On {escaped(socket.gethostname())}:"]
+    parts += [f"- {path.stem.capitalize()}: {escaped(path)}" for path in kept]
+    parts += ["This puts the model in `models/`:", fenced(getting, "sh")]
+    with tolerating("the run's result"):
+        create_markdown_artifact("\n\n".join(filter(None, parts)), key="result")
+    if context := FlowRunContext.get():
+        loss = (
+            f" loss {(training | scores)['val_loss']:.4f}"
+            if "val_loss" in training | scores
+            else ""
+        )
+        _rename(context, f"{name} {FINISHED_NAME.sub('', _name(context))}{loss}")
+    return Completed(message=verdict or None)
+
+
+def _outputs(experiment: Experiment) -> set[Path]:
+    """Return the outputs that this run has put in place. Others may be left from an earlier one."""
+    return {Path(out) for stage in experiment.wanted for out in experiment.graph[stage].outs}
+
+
+def _keep(root: Path, name: str, outputs: list[Path]) -> list[Path]:
+    """Copy outputs to where the next run will not replace them."""
+    folder = paths.home(root) / paths.KEPT / name
+    for output in outputs:
+        with replacing(folder / output.name) as new:
+            if (root / output).is_dir():
+                shutil.copytree(root / output, new, copy_function=_link)
+            else:
+                _link(root / output, new)
+    return [folder / output.name for output in outputs]
+
+
+def _link(source: str | Path, target: str | Path) -> None:
+    """Share a file's bytes where the disk can. No output is ever written in place."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _name(context: FlowRunContext) -> str:
+    return context.flow_run.name if context.flow_run else ""
+
+
+def _rename(context: FlowRunContext, name: str) -> None:
+    if run := context.flow_run:
+        run.name = name
+        with tolerating("the run's name"):
+            cast(SyncPrefectClient, context.client).update_flow_run(run.id, name=name)
