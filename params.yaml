@@ -36,7 +36,7 @@ model:
                           # | FILE.py:NAME
   init: scratch           # the starting weights: scratch | hf:ORG/NAME | a model folder
   lora_rank: 0            # above 0, only adapters of this rank are trained; it needs init
-  layers: 4               # transformer blocks
+  layers: 2               # transformer blocks
   heads: 2                # attention heads; aim for width / heads of 64 or 128
   kv_heads: auto          # fewer than heads is grouped-query attention; auto is heads
   width: 128              # of the residual stream
@@ -47,7 +47,7 @@ model:
   dropout: 0.0            # about 0.1 makes more epochs pay; it slows a run of one or two
 
 train:
-  tokens: 1M              # length of the run; past the data's end, it takes more epochs
+  tokens: 640K            # length of the run; past the data's end, it takes more epochs
                           # With 0, model.init is taken as it stands
   epochs: none            # passes over the data, in place of tokens
   max_epochs: 4           # shortens a run, and its schedule, that would take more; or none

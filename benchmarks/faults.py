@@ -48,7 +48,7 @@ RECIPE = {
 BRIEF = ("save", "upload")  # over before the processes could be listed, so that is done in advance
 TRAINING_KILLS, RECORD_KILLS = 8, 2  # of one run
 STAGE = [sys.executable, "-m", "stages.train"]  # starts in half the time of COMMAND
-COMMAND = [sys.executable, "-m", "lmkiln", "run", "train"]
+COMMAND = [sys.executable, "-m", "lmkiln", "run", "train", "--verbose"]
 
 Sign = Callable[[], object]  # true once the moment for a kill has come
 

@@ -1,4 +1,4 @@
-# From raw text to a chat in Ollama, with no download: the demo, tuned to speak on a topic.
+# From raw text to a chat in Ollama, with no download: a longer demo, tuned to speak on a topic.
 data:
   source: demo
   val_tokens: auto

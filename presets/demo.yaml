@@ -1,4 +1,4 @@
-# A 1.9M-parameter model on 12 MB of speeches: a few minutes on a laptop, and no download.
+# A 1.5M-parameter model on 12 MB of speeches: a minute or two on a laptop, and no download.
 data:
   source: demo
   val_tokens: auto
@@ -9,8 +9,9 @@ tokenizer:
   chat_tokens: true
 model:
   arch: lfm2
+  layers: 2
 train:
-  tokens: 1M
+  tokens: 640K
   spikes: recheck
   max_epochs: 4
   shift_windows: true

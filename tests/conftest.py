@@ -1,4 +1,6 @@
 import os
+import re
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -40,8 +42,35 @@ def pytest_collection():
 def pytest_collection_modifyitems(items):
     """Tests of whole runs go first, so that neither worker is left alone with one at the end."""
     folders = ("null_card", "scheduling", "upgrade", "pipeline", "selfcheck")
-    whole_runs = tuple(f"tests/{name}" for name in (*folders, "test_install", "test_commands"))
+    whole_runs = tuple(
+        f"tests/{name}" for name in (*folders, "test_install", "test_commands", "test_manual")
+    )
     items.sort(key=lambda item: not item.nodeid.startswith(whole_runs))
+
+
+def pytest_sessionfinish(session):
+    """Fail on a skip whose reason LMKILN_EXPECTED_SKIPS does not match, if that is set."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if reporter and (expected := os.environ.get("LMKILN_EXPECTED_SKIPS")):
+        for report in reporter.stats.get("skipped", []):
+            if not re.search(expected, reason := report.longrepr[2]):
+                reporter.write_line(f"\nNot expected here: {report.nodeid}: {reason}", red=True)
+                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture
+def page():
+    """A page in a real browser."""
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on PATH")
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        page.set_default_timeout(60_000)
+        page.route(re.compile(r"^https?://(?!127\.0\.0\.1[:/])"), lambda route: route.abort())
+        yield page
 
 
 @pytest.fixture(autouse=True)

@@ -9,10 +9,12 @@ import shutil
 import socket
 import subprocess
 import time
+from itertools import islice
 
 import psutil
 import torch
 
+from lmkiln.data.corpus.demo import demo_documents
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.store import save_model
 from lmkiln.model.transformer import Transformer
@@ -191,6 +193,13 @@ def user(text):
 
 def assistant(text):
     return {"role": "assistant", "content": text}
+
+
+def write_texts(folder):
+    folder.mkdir()
+    for number, document in enumerate(islice(demo_documents(), 60, 66)):
+        (folder / f"{number}.txt").write_text(document)
+    return folder
 
 
 def write_lines(path, records):

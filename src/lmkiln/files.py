@@ -81,12 +81,14 @@ def read_versioned(
 
     `migrations[n]` turns version n into n + 1. A version that only added to the format needs none.
     """
+    is_output = "artifacts" in path.parts
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
     except FileNotFoundError:
-        raise LmkilnError(f"{path} is missing. `lmkiln run` makes it.") from None
+        raise LmkilnError(f"{path} is missing.{' `lmkiln run` makes it.' * is_output}") from None
     except ValueError as error:
-        raise LmkilnError(f"{path} is damaged ({error}). `lmkiln run` restores it.") from None
+        remedy = "`lmkiln run` restores it." if is_output else "Copy it again from where it came."
+        raise LmkilnError(f"{path} is damaged ({error}). {remedy}") from None
     if not isinstance(content, dict) or "version" not in content:
         raise LmkilnError(f"{path} has no format version, so lmkiln did not write it.")
     if type(found := content.pop("version")) is not int or found < 1:

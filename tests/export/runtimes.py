@@ -46,16 +46,22 @@ def llama_cpp(file):
     return _serving(["llama-server", "-m", file, *options.split()], port, "/health")
 
 
+def ollama_server(home):
+    """Return the environment in which `ollama` finds the server, and the server."""
+    env = os.environ | {"OLLAMA_HOST": f"127.0.0.1:{(port := free_port())}", "HOME": str(home)}
+    env |= {"OLLAMA_MODELS": str(home / "models"), "OLLAMA_NO_CLOUD": "1"}
+    return env, _serving(["ollama", "serve"], port, "/api/tags", env)
+
+
 @contextmanager
 def ollama(folder, home):
     """Serve the folder's Modelfile as `mine`. Yields a client, and a way to run the command."""
-    env = os.environ | {"OLLAMA_HOST": f"127.0.0.1:{(port := free_port())}", "HOME": str(home)}
-    env |= {"OLLAMA_MODELS": str(home / "models"), "OLLAMA_NO_CLOUD": "1"}
+    env, server = ollama_server(home)
 
     def command(*words):
         options = {"env": env, "cwd": folder, "stdin": subprocess.DEVNULL, "text": True}
         return subprocess.check_output(["ollama", *words], **options)
 
-    with _serving(["ollama", "serve"], port, "/api/tags", env) as api:
+    with server as api:
         command("create", "mine")
         yield api, command

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -10,9 +11,9 @@ import sys
 import pytest
 
 from lmkiln.pipeline.recipe.imports import LIBRARY
-from tests.helpers import Workspace, read_log, stages_run
+from tests.helpers import Workspace, corpus_documents, read_log, stages_run
 
-EVERY_STAGE = {"base", "tasks", "clean", "describe", "export", "report"}
+EVERY_STAGE = {"base", "tasks", "clean", "describe", "export", "report", "summary"}
 EVERY_STAGE |= {"download", "tokenizer", "tokenize", "tune", "train", "evaluate", "sample"}
 
 
@@ -44,11 +45,22 @@ def test_a_run_leaves_every_output_and_tells_of_them(first):
     assert len(log) == 20 and log[-1]["loss"] < log[0]["loss"] - 1
     assert scores["val_loss"] == pytest.approx(workspace.read("train/metrics.json")["val_loss"])
     assert workspace.read("plan.json")["trials"][0]["verdict"] == "chosen"
-    assert [s["prompt"] for s in workspace.read("samples.json")][1] == "We must"
+    prompts = [sample["prompt"] for sample in workspace.read("samples.json")]
+    held_out = "".join(corpus_documents(workspace.root / "artifacts/text", "val"))
+    assert len(prompts) == 2 and all(len(x) > 10 and x in held_out for x in prompts)
+    assert len(output.splitlines()) <= 40 and "Running stage" not in output
+    assert "trying 1 x cpu" in (workspace.root / ".lmkiln/logs/run.log").read_text()
     summary = output[output.rindex("Validation loss") :]
     assert f"{scores['val_bpb']:.4f} bits per byte" in summary
-    assert "The state of our Union is" in summary and "artifacts/model" in summary
+    assert prompts[0].split()[0] in summary and "artifacts/model" in summary
     assert "\x1b" not in output and "Warning" not in output and "WARNING" not in output
+
+
+def test_a_cached_run_starts_no_stage(first):
+    workspace, output = first
+    again = workspace.lmkiln("run")
+    assert "done in" not in again and again.count(" cached\n") == len(EVERY_STAGE) + 2
+    assert again.split("\n\n")[1:] == output.split("\n\n")[1:]
 
 
 def test_dvc_shows_the_metrics_the_curve_and_the_graph(workspace):
@@ -115,7 +127,7 @@ def test_model_code_retrains_and_a_terminal_gets_bars(workspace):
         screen = subprocess.run(["cat"], stdin=reader, capture_output=True).stdout.decode()
     os.close(reader)
     assert process.returncode == 0
-    assert "Running stage 'train'" in screen
+    assert re.search(r"train +done in", screen) and "Running stage" not in screen
     assert any(
         "━" in line and "loss" in line and "tokens/s" in line for line in screen.splitlines()
     )
@@ -143,14 +155,14 @@ def test_the_journal_has_the_run_and_gives_its_model_back(workspace):
 @pytest.mark.long
 def test_a_sweep_passes_a_failed_point_and_goes_on_after_a_stop(workspace):
     before = (workspace.root / "params.yaml").read_bytes(), workspace.weights()
-    sweep = ("sweep", "model.heads=3,2,4")
+    sweep = ("sweep", "model.heads=3,2,4", "--verbose")
     with workspace.start("lmkiln", *sweep) as process:
         assert any(line.startswith("Running stage 'train'") for line in process.stdout)
         process.terminate()
         process.communicate()
     assert process.returncode == 130
     said = workspace.lmkiln(*sweep, code=1)
-    assert "failed: params.yaml: model.width (32) must split" in said
+    assert "failed: overrides: model.width (32) must split" in said
     assert said.count("Running stage 'train'") == 1 and "download" not in stages_run(said)
     header, *rows = (line.split() for line in workspace.lmkiln("runs").splitlines())
     assert header[:3] == ["run", "model.heads", "loss"] and [row[1] for row in rows] == ["2", "4"]

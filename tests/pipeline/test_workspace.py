@@ -71,10 +71,10 @@ def test_the_reports_command_gives_the_same_recipe(tmp_path, monkeypatch):
     )
     recipe = stage_settings(load_params(first.root), {})["report"]
     monkeypatch.chdir(tmp_path)
-    lines = reproducing_command(recipe).replace("\\\n", "").splitlines()
+    lines = reproducing_command(recipe).replace("\\\n", "").split(" &&\n")
     assert main(shlex.split(lines[0])[1:3]) == 0
     monkeypatch.chdir("again")
-    assert main(shlex.split(lines[1])[1:]) == 0
+    assert main(shlex.split(lines[2])[1:]) == 0
     assert stage_settings(load_params(Path()), {})["report"] == recipe
 
 

@@ -80,7 +80,7 @@ def test_a_scheduled_run_finishes_and_the_next_is_cached(served):
     assert (
         served.first["auto_scheduled"] and served.end_of(served.first["id"])["name"] == "Completed"
     )
-    tasks = served.tasks(served.first["id"], 18)
+    tasks = served.tasks(served.first["id"], 19)
     idle = {name for name, task in tasks.items() if task["state_name"] != "Completed"}
     assert idle == {"clean", "describe", "conversations", "chat"}
     assert [edge["id"] for edge in tasks["count"]["task_inputs"]["wait_for"]] == [
@@ -90,11 +90,11 @@ def test_a_scheduled_run_finishes_and_the_next_is_cached(served):
     assert any("tokens/s" in entry["message"] for entry in logs)
     shown = {artifact["key"]: artifact["data"] for artifact in served.post("/artifacts/filter")}
     assert "chosen" in shown["hardware-plan"] and "val_bpb" in shown["metrics"]
-    assert "We must" in shown["samples"]
+    assert served.workspace.read("samples.json")[0]["prompt"].split()[0] in shown["samples"]
 
     again = served.start()
     assert served.end_of(again)["name"] == "Completed"
-    states = {name: task["state_name"] for name, task in served.tasks(again, 18).items()}
+    states = {name: task["state_name"] for name, task in served.tasks(again, 19).items()}
     assert {name for name, state in states.items() if state != "Cached"} == {"recipe"}
 
 
@@ -102,8 +102,12 @@ def test_a_scheduled_run_finishes_and_the_next_is_cached(served):
 def test_a_bad_parameter_fails_at_once(served):
     state = served.end_of(served.start(overrides={"model.arch": "lama"}))
     assert state["type"] == "FAILED" and "Did you mean llama?" in state["message"]
+    assert state["message"].startswith("overrides: model.arch")
     run = served.start(overrides={"tokenizer.vocab_size": "1M"}, target="tokenizer")
-    assert served.end_of(run)["type"] == "FAILED"
+    assert served.end_of(run)["message"].startswith("tokenizer.vocab_size is 1,000,000, but")
+    logs = served.post("/logs/filter", logs={"flow_run_id": {"any_": [run]}})
+    assert not any("Traceback" in entry["message"] for entry in logs)
+    assert any(x["level"] == 40 and x["message"].startswith("error: tokenizer.") for x in logs)
     task = served.tasks(run, 5)["tokenizer"]
     assert (task["state_type"], task["run_count"]) == ("FAILED", 1)
 

@@ -1,7 +1,6 @@
 """A chat model: through the protocol, the terminal, and a real browser."""
 
 import io
-import shutil
 
 import httpx
 import pytest
@@ -69,13 +68,11 @@ def test_turns_from_a_pipe_are_one_conversation_that_forgets_its_start(
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_page_chats_in_a_browser_and_a_reply_stays_text(chat):
-    from playwright.sync_api import expect, sync_playwright
+def test_the_page_chats_in_a_browser_and_a_reply_stays_text(chat, page):
+    from playwright.sync_api import expect
 
     model, chatml, prompts = chat
-    with served(model, chatml) as client, sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+    with served(model, chatml) as client:
         page.on("dialog", lambda dialog: dialog.accept("key"))
         page.goto(str(client.base_url).removesuffix("v1/"))
         expect(page.get_by_role("heading")).to_have_text("m", timeout=60_000)

@@ -74,7 +74,7 @@ def load(folder: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
     except CheckpointException as error:
         raise LmkilnError(
             f"The checkpoint {folder} does not fit this model: {error.failures[0][0]} "
-            "Remove the run with `lmkiln clean`."
+            f"Remove the run with `lmkiln clean {folder.parent.name}`."
         ) from None
     return read_record(folder)
 

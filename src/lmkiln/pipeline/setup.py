@@ -83,6 +83,8 @@ def create_workspace(root: Path, preset: str, data: str | None = None) -> None:
     values = preset_values(preset, root, template)
     if root.exists() and not root.is_dir():
         raise LmkilnError(f"{root} is a file. Name a new folder.")
+    if paths.is_workspace(root):
+        raise LmkilnError(f"{root} is a workspace already. Work in it, or name a new folder.")
     names = {item.split("/")[0] for item in ITEMS} | {".git", ".gitignore"}
     if taken := sorted(name for name in names if (root / name).exists()):
         raise LmkilnError(f"{root} already has {', '.join(taken)}. Name a new folder.")

@@ -29,5 +29,5 @@ def require_trust(plugin: Plugin, model: Path) -> None:
     raise LmkilnError(
         f"The model in {model} is Python code ({', '.join(plugin.files)}) that is not this "
         f"workspace's own, and loading it would run that code. Read it in {model / 'code'}, and "
-        "if you trust it, give --trust-code."
+        "if you trust it, give --trust-code, or trust_code=True in Python."
     )

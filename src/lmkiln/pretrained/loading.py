@@ -1,6 +1,7 @@
 """A model by its name: one of lmkiln's folders, one of transformers', or hf:ORG/NAME."""
 
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -67,14 +68,24 @@ def locate(name: str, base: Path, patterns: tuple[str, ...]) -> Path:
         return Path(asked(lambda: snapshot_download(name[3:], allow_patterns=list(patterns))))
 
 
+def _why_not(folder: Path, name: str) -> str:
+    if folder.parts[-3:] == ("artifacts", "chat", "model"):
+        return "no chat has been tuned there. Set chat.source, and then `lmkiln run` makes it."
+    if folder.parts[-2:] == ("artifacts", "model"):
+        return "none has been trained there. In a workspace, `lmkiln run` makes it."
+    if re.fullmatch(r"run-[0-9a-f-]+", name):
+        return f"it is a run. `lmkiln runs --get {name}` puts its model in models/{name}."
+    if not folder.exists() and re.fullmatch(r"[\w-]+/[\w.-]+", name) and not folder.parent.exists():
+        return f"there is no such folder. If it is on the hub, write hf:{name}."
+    fault = "it has no config.json" if folder.is_dir() else "there is no such folder"
+    return f"{fault}. Name a model's folder, such as artifacts/model, or hf:ORG/NAME."
+
+
 def _config(folder: Path, name: str) -> dict[str, Any]:
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except (FileNotFoundError, NotADirectoryError):
-        raise LmkilnError(
-            f"{name} is not a model: it has no config.json. Name a model's folder, such as "
-            "artifacts/model, or hf:ORG/NAME."
-        ) from None
+        raise LmkilnError(f"{name} is not a model: {_why_not(folder, name)}") from None
     except ValueError as error:
         raise LmkilnError(f"The config.json of {name} is damaged: {error}.") from None
     if not isinstance(config, dict):

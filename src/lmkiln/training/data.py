@@ -58,5 +58,7 @@ def order_and_held_out(
 def validation_streams(job: Job, tokenizer_hash: str) -> list[TokenStream]:
     streams = open_streams(Path(job.val_shards), tokenizer_hash)
     if min(map(len, streams.values())) < 2:
-        raise LmkilnError("There is nothing to validate on. Raise data.val_tokens.")
+        raise LmkilnError(
+            "There is nothing to validate on. Raise data.val_tokens, or lengthen data.val_source."
+        )
     return [streams[name] for name in validated_on(streams)]

@@ -12,8 +12,15 @@ from lmkiln.pipeline.workspace.yaml_files import read_yaml
 SHIPPED = Params(  # a file without these keys still means what it did
     data={"val_tokens": "auto", "sampling": "spread", "dedup": "exact"},
     tokenizer={"train_pattern": "deepseek_v3", "chat_tokens": True},
-    model={"arch": "lfm2"},
-    train={"spikes": "recheck", "max_epochs": 4, "shift_windows": True, "keep": "best"},
+    model={"arch": "lfm2", "layers": 2},
+    sample={"prompts": "auto"},
+    train={
+        "tokens": "640K",
+        "spikes": "recheck",
+        "max_epochs": 4,
+        "shift_windows": True,
+        "keep": "best",
+    },
 )
 MIX = "data.mix=[{name: a, source: demo, weight: 3}, {name: b, source: fineweb, tokens: 1M}]"
 

@@ -60,7 +60,7 @@ class DataOrder:
         if self.windows < 1:
             raise LmkilnError(
                 f"The training data has {len(self.stream):,} tokens, too few for one sequence of "
-                f"model.context ({self.context:,}). Raise data.tokens, or lower model.context."
+                f"model.context ({self.context:,}). Use more text, or lower model.context."
             )
 
     @property

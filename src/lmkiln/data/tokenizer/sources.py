@@ -113,7 +113,7 @@ def train_tokenizer(
     if (size := len(pieces) + 1 + len(reserved)) < vocab_size:
         raise LmkilnError(
             f"tokenizer.vocab_size is {vocab_size:,}, but the training text yields only "
-            f"{size:,} tokens. Lower it to that, or raise data.tokens."
+            f"{size:,} tokens. Lower it to that, or use more text."
         )
     return BpeTokenizer({piece: rank for rank, piece in enumerate(pieces)}, pattern, reserved)
 

@@ -30,7 +30,9 @@ def _lock(path: Path, place: str, *, wait: bool) -> IO[bytes]:
         return hold_lock(path)
     except BlockingIOError:
         if not wait:
-            raise LmkilnError(f"lmkiln is already running {place}. Wait, or stop it.") from None
+            raise LmkilnError(
+                f"lmkiln is already running {place}. Wait, or stop it; `lmkiln status` shows it."
+            ) from None
     say(f"Waiting for another run {place}.")
     return hold_lock(path, wait=True)
 
