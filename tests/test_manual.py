@@ -85,11 +85,12 @@ def test_the_notebook_trains_and_goes_on_from_a_wiped_disk(tmp_path):
         variables |= {"IPYTHONDIR": str(tmp_path / "ipython")}
         client = NotebookClient(book, timeout=900, resources={"metadata": {"path": tmp_path}})
         client.execute(env=variables)
-        shown, verdict = tagged["train"].outputs
+        shown, *printed = tagged["train"].outputs
+        assert {output.get("name") for output in printed} == {"stdout"}, printed
         with zipfile.ZipFile(archive := tmp_path / "lmkiln-runs/mine/mine.zip") as packed:
             gguf = packed.read("model.gguf")
         archive.unlink()
-        return shown.data, verdict.text, gguf
+        return shown.data, "".join(output.text for output in printed), gguf
 
     write_texts(tmp_path / "texts")
     with tempfile.TemporaryDirectory() as disk:

@@ -17,9 +17,8 @@ class Served:
     def __init__(self, workspace, port):
         self.workspace, self.port = workspace, port
         self.log = workspace.root.with_suffix(".log")
-        self.api = httpx.Client(
-            base_url=f"http://127.0.0.1:{port}/api", trust_env=False, timeout=60
-        )
+        self.ui = f"http://127.0.0.1:{port}"
+        self.api = httpx.Client(base_url=f"{self.ui}/api", trust_env=False, timeout=60)
 
     def launch(self, *arguments):
         """Start the command, in a process group of its own as a shell would, with a new log."""

@@ -113,6 +113,78 @@ def test_a_bad_parameter_fails_at_once(served):
 
 
 @pytest.mark.slow
+def test_a_run_from_the_form_is_named_and_shows_its_result(served, page):
+    from playwright.sync_api import expect
+
+    page.goto(f"{served.ui}/deployments/deployment/{served.deployment}")
+    page.get_by_role("button", name="Run", exact=True).click()
+    page.get_by_text("Custom run").click()
+    preset, overrides, target = (page.get_by_role("group").nth(n) for n in range(3))
+    for box, choice in ((preset, "tinystories-15m"), (target, "count")):
+        box.get_by_role("button").click()
+        expect(page.get_by_text(choice, exact=True).last).to_be_visible()
+        page.keyboard.press("Escape")
+    overrides.get_by_role("textbox").fill('{"train": {"lr": 0.005}}')
+    with page.expect_response("**/create_flow_run") as created:
+        page.get_by_role("button", name="Submit").click()
+    run = created.value.json()["id"]
+    assert served.end_of(run)["message"].startswith("Verdict: ")
+
+    entry = json.loads(served.workspace.lmkiln("runs", "--json"))[-1]
+    name, loss = entry["name"], f"{entry['metrics']['val_loss']:.4f}"
+    page.goto(f"{served.ui}/runs")
+    expect(page.get_by_text(f"{name} train.lr=0.005 loss {loss}")).to_be_visible()
+    own = served.post("/artifacts/filter", flow_runs={"id": {"any_": [run]}})
+    links = {x["key"]: f"{served.ui}/artifacts/artifact/{x['id']}" for x in own}
+    page.goto(links["loss"])
+    page.wait_for_function(
+        "[...document.images].some(x => x.src[0] == 'd' && x.naturalWidth > 300)"
+    )
+    page.goto(links["result"])
+    expect(page.get_by_role("cell", name=loss)).to_be_visible()
+    report = served.workspace.root / ".lmkiln/runs" / name / "report.html"
+    expect(page.get_by_text(f"Report: {report}")).to_be_visible()
+    expect(page.get_by_text(f"lmkiln runs --get {name}")).to_be_visible()
+    assert f"<h1>{name}</h1>" in report.read_text() and list(report.parent.glob("export/hf/*"))
+
+
+@pytest.mark.slow
+def test_the_buttons_suspend_resume_and_cancel_training(served, page):
+    root = served.workspace.root
+    run = served.start(overrides={"train.tokens": "256M"}, target="train")
+
+    def press(button, confirmation):
+        page.goto(f"{served.ui}/runs/flow-run/{run}")
+        page.get_by_role("button", name=button, exact=True).click()
+        page.get_by_role("dialog").get_by_role("button", name=confirmation).click()
+
+    def stopped(times):
+        tasks = served.post("/task_runs/filter", flow_runs={"id": {"any_": [run]}})
+        return [x["state_name"] for x in tasks if x["name"] == "train"] == ["Cancelled"] * times
+
+    def last_polled():  # a deployment shows as Not Ready once that is a minute ago
+        queues = served.post(f"/work_pools/{served.settings()['work_pool_name']}/queues/filter")
+        return queues[0]["last_polled"]
+
+    wait_until(lambda: live_steps(root) > 5, "steps")
+    polled = last_polled()
+    wait_until(lambda: last_polled() != polled, "a poll during the run", every=0.5)
+    press("Suspend", "Submit")
+    wait_until(lambda: stopped(1), "the suspension", every=0.5)
+    step = live_steps(root)
+    assert saved_steps(root / ".lmkiln/checkpoints") == [step]
+    press("Resume", "Submit")
+    wait_until(lambda: live_steps(root) > step + 5, "more steps")
+    assert f"Resuming from step {step:,}." in served.log.read_text()
+    press("Cancel", "Confirm")
+    assert served.end_of(run)["type"] == "CANCELLED"
+    wait_until(lambda: stopped(2), "the cancellation", every=0.5)
+    assert saved_steps(root / ".lmkiln/checkpoints")[-1] == live_steps(root) > step
+    assert "Traceback" not in served.log.read_text()
+    served.workspace.lmkiln("clean", "--all")
+
+
+@pytest.mark.slow
 @pytest.mark.long
 def test_cancelling_saves_and_the_next_run_resumes_through_a_dead_server_and_rank(served):
     root, weights = served.workspace.root, served.workspace.weights()

@@ -24,7 +24,7 @@ from lmkiln.pipeline.workspace import paths
 from lmkiln.scheduling.artifacts import escaped, scores_of, tolerating
 
 NAME_LENGTH = 80
-RANDOM_NAME = re.compile(r"[a-z]+-[a-z]+")  # as Prefect makes them
+RANDOM_NAME = re.compile(r"[^\W_]+(-+[^\W_]+)+")  # as the server and its forms make them
 FINISHED_NAME = re.compile(r"^run-[0-9a-f-]+ | loss [\d.]+$")  # what `conclude` adds
 
 
@@ -55,7 +55,8 @@ def conclude(experiment: Experiment, name: str | None) -> State[Any]:
     parts += [f"- {path.stem.capitalize()}: {escaped(path)}" for path in kept]
     parts += ["This puts the model in `models/`:", fenced(getting, "sh")]
     with tolerating("the run's result"):
-        create_markdown_artifact("\n\n".join(filter(None, parts)), key="result")
+        about = "The verdict, and the way to the report and the model"
+        create_markdown_artifact("\n\n".join(filter(None, parts)), key="result", description=about)
     if context := FlowRunContext.get():
         loss = (
             f" loss {(training | scores)['val_loss']:.4f}"
