@@ -28,15 +28,17 @@ run: uv
 test: setup
 	"$(BIN)/pytest" -n 2 -m "not slow"
 
-# The slow checks: other programs, other installs, and compilation.
+WITH_PROGRAMS = UV="$(abspath $(UV))" \
+	PATH="$$PATH:$(abspath .tools/programs/bin):$(abspath .tools/ollama/bin)"
+
+# The slow checks: whole runs, other programs, other installs, and compilation.
 test-all: test programs
-	UV="$(abspath $(UV))" PATH="$$PATH:$(abspath .tools/programs/bin):$(abspath .tools/ollama/bin)" \
-		"$(BIN)/pytest" -n 2 -m "slow and not long"
+	$(WITH_PROGRAMS) "$(BIN)/pytest" -n 2 -m "slow and not long"
 	$(MAKE) test-core VENV=.venv-cuda12 CONSTRAINTS=constraints-cuda12.txt
 
-# More ways of interrupting whole runs. They are left out of CI, to keep it within an hour on a slow machine.
-test-long: setup
-	"$(BIN)/pytest" -n 2 -m long
+# More ways of interrupting whole runs. CI runs as many as its time allows.
+test-long: setup programs
+	$(WITH_PROGRAMS) "$(BIN)/pytest" -n 2 -m long
 
 # An S3 server, llama.cpp and Ollama, for the tests. With no conda to fetch them, those tests are skipped.
 CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
@@ -49,6 +51,7 @@ programs: # Ollama is kept apart: it crashes on llama.cpp's build of ggml.
 # What touches torch, without DVC. test-all runs it on the oldest torch that is supported.
 test-core: setup
 	"$(BIN)/pytest" -n 2 -m "not slow" tests/distributed tests/kernels tests/model tests/optim tests/training tests/tuning
+	"$(BIN)/pytest" tests/training/test_launch.py -k "shards"
 
 lint: setup
 	"$(BIN)/ruff" check .

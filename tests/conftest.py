@@ -2,6 +2,8 @@ import os
 import re
 import shutil
 import tempfile
+import time
+import zlib
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,8 @@ os.environ.update(
 _scratch = tempfile.TemporaryDirectory(prefix="lmkiln-tests-")
 os.environ.update(LMKILN_CACHE=_scratch.name, DVC_SITE_CACHE_DIR=f"{_scratch.name}/dvc")
 
+DEADLINE_VARIABLE = "LMKILN_TEST_DEADLINE"  # in seconds since 1970; no test starts after it
+
 
 def pytest_collection():
     """This process keeps its GPU, for the tests that take `device`. Its children see none.
@@ -46,6 +50,14 @@ def pytest_collection_modifyitems(items):
         f"tests/{name}" for name in (*folders, "test_install", "test_commands", "test_manual")
     )
     items.sort(key=lambda item: not item.nodeid.startswith(whole_runs))
+    if deadline := os.environ.get(DEADLINE_VARIABLE):  # then other files come first each time
+        items.sort(key=lambda item: zlib.crc32(f"{item.path.name}{deadline}".encode()))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    if time.time() > float(os.environ.get(DEADLINE_VARIABLE, "inf")):
+        pytest.skip("the time for tests is spent")
 
 
 def pytest_sessionfinish(session):
@@ -74,10 +86,12 @@ def page():
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _seeded_on_one_thread():
+    """On tensors this small, threads only wait for each other, and long on a busy machine."""
     import torch
 
     torch.manual_seed(0)
+    torch.set_num_threads(1)
 
 
 @pytest.fixture

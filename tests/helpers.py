@@ -9,7 +9,7 @@ import shutil
 import socket
 import subprocess
 import time
-from itertools import islice
+from itertools import cycle, islice
 
 import psutil
 import torch
@@ -42,7 +42,9 @@ FIRST_DATA = [
     "data.dedup=none",
     "tokenizer.train_pattern=gpt2",
     "tokenizer.chat_tokens=false",
+    "sample.prompts=[The state of our Union is, We must]",
 ]
+_PORTS = cycle(random.SystemRandom().sample(range(12_000, 32_000, 10), 2000))
 
 
 def random_model(arch, vocab_size=300, **keys):
@@ -146,9 +148,11 @@ def family(process):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One below those that the system gives to outgoing connections, which might take it first."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := next(_PORTS)))
+            return port
 
 
 def corpus_documents(folder, split):

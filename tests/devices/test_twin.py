@@ -20,6 +20,7 @@ def outcomes():
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_model_trains_resumes_evaluates_and_generates_as_on_the_cpu(name, outcomes):
     for outcome in outcomes[name]:
@@ -33,6 +34,7 @@ def test_a_model_trains_resumes_evaluates_and_generates_as_on_the_cpu(name, outc
         assert on_twin["generation"] == on_cpu["generation"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "op"), [("stray_buffer", "mul"), ("stray_total", "add_"), ("stray_in_backward", "div")]
 )

@@ -51,9 +51,12 @@ def test_a_node_that_has_left_is_waited_for_again(arrive):
     assert [node.result(60) for node in (arrive(1), last, host)] == [0, 0, 0]
 
 
-def test_nodes_that_disagree_or_a_port_in_use_are_refused(arrive):
+def test_a_port_in_use_is_refused(arrive):
     with socket.create_server(("127.0.0.1", arrive.port)), pytest.raises(LmkilnError, match="PORT"):
         arrive(0).result(60)
+
+
+def test_nodes_that_disagree_are_refused(arrive):
     arrive(1, count=2)
     with pytest.raises(LmkilnError, match="differ in NNODES"):
         arrive(0).result(60)

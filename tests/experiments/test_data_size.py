@@ -35,7 +35,7 @@ def packed_records(root):
 def test_plan_gives_the_epochs_within_a_tenth(write, vocab_size, tmp_path, monkeypatch, capsys):
     create_workspace(root := tmp_path / "w", "demo")
     monkeypatch.chdir(root)
-    keys = [f"data.source={write(root)}", f"tokenizer.vocab_size={vocab_size}"]
+    keys = [f"data.source={write(root)}", f"tokenizer.vocab_size={vocab_size}", "train.tokens=1M"]
     assert main(["set", *keys, "train.max_epochs=none"]) == main(["plan", "--for", "t4"]) == 0
     said, params = capsys.readouterr().out, load_params(root)
 

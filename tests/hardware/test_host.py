@@ -106,6 +106,7 @@ def test_a_gpu_is_judged_by_its_capability_not_by_its_claims(minor, usable, driv
         assert machine.best_device == "cpu" and "needs CUDA 12" in machine.problems[0]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it is GNU OpenMP's setting")
 @pytest.mark.parametrize(
     ("chosen", "spins"),

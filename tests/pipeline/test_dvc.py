@@ -21,6 +21,7 @@ EVERY_STAGE |= {"download", "tokenizer", "tokenize", "tune", "train", "evaluate"
 def first(tmp_path_factory):
     new = "data.sampling=spread", "data.dedup=exact", "tokenizer.train_pattern=deepseek_v3"
     workspace = Workspace.create(tmp_path_factory.mktemp("first") / "my répertoire", *new)
+    workspace.set("sample.prompts=auto")
     assert workspace.lmkiln("status").count("has not run") == len(EVERY_STAGE) + 2  # the chat's
     return workspace, workspace.lmkiln("run")
 
@@ -75,6 +76,7 @@ def test_dvc_shows_the_metrics_the_curve_and_the_graph(workspace):
     assert workspace.dvc("config", "core.analytics").strip() == "false"
 
 
+@pytest.mark.slow
 def test_what_is_not_the_recipe_never_retrains(workspace):
     workspace.set("train.tokens=5.12K", "train.lr=0.018")  # the same values, written otherwise
     edit_code(workspace, "pipeline/status.py")
@@ -90,6 +92,7 @@ def test_what_is_not_the_recipe_never_retrains(workspace):
     assert stages_run(workspace.dvc("repro")) == {"tune", "evaluate", "sample", "report"}
 
 
+@pytest.mark.slow
 def test_another_machine_tunes_again_and_does_not_retrain(workspace):
     workspace.variables["CXX"] = "no-such-compiler"
     assert "this is another machine" in workspace.lmkiln("status")
@@ -100,6 +103,7 @@ def test_another_machine_tunes_again_and_does_not_retrain(workspace):
     assert "There is no compiler" in workspace.lmkiln("run", code=2)
 
 
+@pytest.mark.slow
 def test_the_learning_rate_retrains_and_an_edit_meanwhile_is_not_recorded(workspace):
     original = workspace.weights()
     workspace.set("train.lr=0.03")
@@ -117,6 +121,7 @@ def test_the_learning_rate_retrains_and_an_edit_meanwhile_is_not_recorded(worksp
     assert workspace.weights() == original
 
 
+@pytest.mark.slow
 def test_model_code_retrains_and_a_terminal_gets_bars(workspace):
     edit_code(workspace, "model/transformer.py")
     assert "transformer.py changed after" in workspace.dvc("repro", "-sf", "train", code=255)
@@ -133,6 +138,7 @@ def test_model_code_retrains_and_a_terminal_gets_bars(workspace):
     )
 
 
+@pytest.mark.slow
 def test_an_experiment_overrides_a_key(workspace):
     workspace.dvc("exp", "run", "-S", "train.lr=2e-2", "-n", "faster")
     assert read_log(workspace.root)[0]["lr"] == 0.02
@@ -141,6 +147,7 @@ def test_an_experiment_overrides_a_key(workspace):
     assert any(row.startswith("faster") and str(loss) in row for row in rows)
 
 
+@pytest.mark.slow
 def test_the_journal_has_the_run_and_gives_its_model_back(workspace):
     original, scores = workspace.weights(), workspace.read("eval/metrics.json")
     workspace.lmkiln("run", "--note", "the first")  # the same run, so no second entry
@@ -176,6 +183,7 @@ def test_plain_dvc_refuses_a_wrong_key_before_any_expensive_stage(workspace):
     assert stages_run(output) == set()
 
 
+@pytest.mark.slow
 def test_an_archive_without_git_runs(tmp_path):
     workspace = Workspace.create(tmp_path / "archive")
     shutil.rmtree(workspace.root / ".git")

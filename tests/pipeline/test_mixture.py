@@ -37,6 +37,7 @@ def mixed(tmp_path_factory):
     return workspace, workspace.lmkiln("run")
 
 
+@pytest.mark.slow
 def test_a_mixture_is_trained_scored_and_described_by_source(mixed):
     workspace, output = mixed
     scores, described = workspace.read("eval/metrics.json"), workspace.read("description.json")
@@ -55,6 +56,7 @@ def test_a_mixture_is_trained_scored_and_described_by_source(mixed):
     assert "<span>&lt;" in page and f"{sums['val_bpb']:.4f}" in page
 
 
+@pytest.mark.slow
 def test_a_weight_or_a_task_prepares_nothing_again(mixed, tmp_path):
     workspace = Workspace(shutil.copytree(mixed[0].root, tmp_path / "w"))
     workspace.set("data.mix.sums.weight=5", "eval.tasks=piqa")

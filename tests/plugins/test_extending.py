@@ -54,6 +54,7 @@ def wait_for_step(root, process, step):
     wait_until(lambda: process.poll() is not None or live_steps(root) > step, f"step {step}")
 
 
+@pytest.mark.slow
 def test_a_model_from_nothing_gets_the_whole_pipeline(trained):
     workspace, said = trained
     log, scores = read_log(workspace.root), workspace.read("eval/metrics.json")
@@ -61,9 +62,10 @@ def test_a_model_from_nothing_gets_the_whole_pipeline(trained):
     assert scores["val_loss"] == pytest.approx(log[-1]["val_loss"])
     assert "Roles: 1 embedding, 1 head, 2 matrix, 7 scalar" in said and "warning" not in said
     report = (workspace.root / "artifacts/report.html").read_text()
-    assert "custom.taps=4" in report and "Copy in convolution.py" in report
+    assert "custom.taps=4" in report and "--needs=convolution.py=" in report
 
 
+@pytest.mark.slow
 def test_the_filter_is_shown_at_work_and_an_edit_to_it_downloads_nothing(tmp_path):
     workspace = Workspace.create(tmp_path / "w", "data.val_tokens=20K")
     said = follow("A filter", workspace)
@@ -73,6 +75,7 @@ def test_the_filter_is_shown_at_work_and_an_edit_to_it_downloads_nothing(tmp_pat
     assert "download up to date clean stale: tidy.py changed" in status
 
 
+@pytest.mark.slow
 def test_its_code_and_its_keys_make_it_stale_and_comments_do_not(workspace):
     edit(workspace.root / "convolution.py", "class Block", "# a remark\nclass Block")
     workspace.set("hardware.micro_batch=2")
@@ -84,6 +87,7 @@ def test_its_code_and_its_keys_make_it_stale_and_comments_do_not(workspace):
     assert "download up to date" in status
 
 
+@pytest.mark.slow
 def test_a_leak_or_an_error_is_refused_before_any_stage_with_its_line(workspace):
     source = workspace.root / "convolution.py"
     edit(source, "(self.taps - 1, 0)", "(self.taps - 2, 1)")
@@ -95,6 +99,7 @@ def test_a_leak_or_an_error_is_refused_before_any_stage_with_its_line(workspace)
     assert "Set export.formats to []" in workspace.lmkiln("set", "export.formats=[hf]", code=2)
 
 
+@pytest.mark.slow
 def test_the_model_runs_elsewhere_only_with_trust(workspace, tmp_path):
     model = shutil.copytree(workspace.root / "artifacts/model", tmp_path / "shared/model")
     command = ("generate", str(model), "We must", "--max-tokens", "8", "--seed", "1")
@@ -162,6 +167,7 @@ def test_a_researcher_ejects_edits_sweeps_and_reads_the_winner(tmp_path):
     assert "F.sigmoid" in workspace.call("git", "show", f"{runs[1]['commit']}:model.py")
 
 
+@pytest.mark.slow
 def test_a_data_source_and_a_stage(tmp_path):
     workspace = Workspace.create(tmp_path / "w")
     follow("A data source", workspace)

@@ -89,6 +89,7 @@ def test_the_ends_of_a_sequential_model_are_not_its_blocks(layers):
     assert kinds == ["embedding", "matrix", "matrix", "matrix", "head"] and len(model.blocks) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 @pytest.mark.parametrize("arch", ARCHS)
 def test_an_ejected_model_gives_the_built_in_curve(arch, optimizer):

@@ -11,15 +11,6 @@ from tests.helpers import attention_on
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """On tensors this small, threads only wait for each other, and long on a busy machine."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.fixture(scope="session")
 def new_job(tmp_path_factory, here):
     """Makes a job of eight sequences a step in a new folder, and returns both."""

@@ -18,6 +18,7 @@ OWN = "own.py:make"
 SOURCE = b"import torch\ndef make(model, config): return torch.optim.Adam(model.parameters(), 1e-2)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["kept", "reset"])
 @pytest.mark.parametrize("optimizer", ["muon", OWN])
 def test_going_on_equals_training_the_whole_lineage(optimizer, state, new_job):

@@ -17,6 +17,7 @@ def reference(new_job):
     return log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plan",
     [
@@ -38,6 +39,7 @@ def test_loss_curves_agree_over_100_steps(plan, reference, new_job, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_a_ranks_refusal_arrives_without_a_traceback(new_job, capfd):
     root, job = new_job()
     (root / "artifacts/shards/train/train_000000.bin").write_bytes(b"")

@@ -58,6 +58,7 @@ def stored_loss(root, tokenizer):
     return score(model, open_stream(root / "artifacts/shards/val", tokenizer.hash))["val_loss"]
 
 
+@pytest.mark.slow
 def test_the_best_weights_are_kept_through_stops_and_a_change_of_ranks(on_speeches, tokenizer):
     (straight, _), (stopped, job), (last, _) = runs = [
         on_speeches(epochs=12, keep=keep) for keep in ("best", "best", "last")
@@ -125,6 +126,7 @@ def test_a_run_is_warned_of_before_it_starts(keys, mix, said):
     assert [said in note for note in notes] == ([True] if said else [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "start", "setting"),
     [
@@ -142,6 +144,7 @@ def test_the_verdict_names_what_happened_and_one_setting(keys, start, setting, o
     assert f"Verdict: {said}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_run_is_watched_on_a_subset_and_ends_on_all_the_text(on_speeches, tokenizer, capsys):
     root, _ = made = on_speeches(data=20_000, val=8200, tokens=200 * 256)
     metrics, log = finish(made), read_log(root)
@@ -181,6 +184,7 @@ def test_dropouts_masks_are_fair_and_differ_by_seed_step_and_sequence():
     ]  # part of every result
 
 
+@pytest.mark.slow
 def test_dropout_is_the_same_on_any_plan(on_speeches):
     plans = (
         {},

@@ -242,6 +242,7 @@ def captured(trainer):
     return trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [*ARCHS, "adapters"])
 def test_gradients_that_a_captured_graph_adds_are_autograds(arch):
     model, data = random_model("lfm2" if arch == "adapters" else arch, layers=3), batch()

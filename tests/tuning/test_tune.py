@@ -68,6 +68,7 @@ def test_memory_gb_is_honoured_on_a_cpu_with_several_processes(here):
     assert chosen.memory_bytes <= 0.005 * 2**30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-4), ("bf16", 3e-2)])
 def test_a_sharded_plan_is_checked_and_weighed_like_any_other(precision, error, here):
     pins = HardwareConfig(
@@ -129,6 +130,7 @@ def test_another_machines_plan_is_not_used(here, tmp_path):
     assert current_tuning(path, WORKLOAD, QUICK, here).plan == tuning.plan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("keys", [{}, {"recompute": True}, {"precision": "bf16"}], ids=str)
 def test_predicted_memory_is_near_the_allocators_peak(arch, keys, monkeypatch):

@@ -23,6 +23,7 @@ def workload(arch="modern"):
     return workload_of(ModelConfig(arch=arch, width=64, context=32), TrainConfig(), 300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize(
     ("precision", "micro_batch", "margin"),

@@ -22,7 +22,7 @@ for preset in root.glob("presets/*.yaml"):
     found[(root / "params.yaml").read_text()] = recipe_texts(load_params(root), root)
 print(json.dumps(found))
 """
-RESCORED = {"evaluate", "report"}  # since val_bpb was corrected
+RESCORED = {"evaluate", "report"}  # since val_bpb and the report's commands were corrected
 
 
 def released(root, release):
@@ -76,7 +76,7 @@ def test_every_preset_has_the_recipes_that_it_had(release, tmp_path):
         (new / "params.yaml").write_text(params)
         now = recipe_texts(load_params(new), new)
         changed = {stage for stage, text in recipes.items() if now[stage] != text}
-        assert changed - {"launch"} == {"evaluate"}
+        assert changed - {"launch"} == RESCORED
     assert len(by_params) == 6
 
 
@@ -92,10 +92,10 @@ def test_a_checkouts_edited_stage_keeps_its_recipe(release, tmp_path):
 @pytest.mark.slow
 def test_a_finished_workspace_stays_finished(finished, tmp_path):
     plain, workspace = (copy_of(finished, tmp_path / name) for name in ("plain", "w"))
-    assert stages_run(plain.dvc("repro")) - {"tune"} == RESCORED
+    assert stages_run(plain.dvc("repro")) - {"tune", "summary"} == RESCORED
     assert "val_bpb counted" in stale(workspace)["evaluate"]
-    assert stale(workspace).keys() <= RESCORED
-    assert stages_run(workspace.lmkiln("run")) == RESCORED
+    assert stale(workspace).keys() <= RESCORED | {"summary"}
+    assert stages_run(workspace.lmkiln("run")) == RESCORED | {"summary"}
     assert plain.weights() == workspace.weights() == finished.weights()
 
     runs = json.loads(workspace.lmkiln("runs", "--json"))  # with the old scores, and the new

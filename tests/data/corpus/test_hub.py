@@ -266,10 +266,11 @@ def test_with_no_network_the_error_names_the_demo(get, monkeypatch):
         get()
 
 
+@pytest.mark.slow
 def test_the_stages_honour_hf_endpoint(hub, web_pages, tmp_path):
     hub.repositories["roneneldan/TinyStories"] = {
         "data/train-00000-of-00001.parquet": parquet(web_pages[:100]),
         "data/validation-00000-of-00001.parquet": b"not read",
     }
     workspace = Workspace.create(tmp_path / "w", "data.source=tinystories", HF_ENDPOINT=hub.url)
-    assert "train: 60,000 tokens" in workspace.lmkiln("run", "tokenize")
+    assert "train: 60,000 tokens" in workspace.lmkiln("run", "tokenize", "--verbose")

@@ -180,7 +180,7 @@ def test_commands_refuse_what_they_cannot_do(params, capsys, monkeypatch):
     monkeypatch.chdir(params.parent.parent)
     assert main(["status"]) == main(["init", "new", "--preset", "nope"]) == 2
     errors = capsys.readouterr().err
-    for part in ("mean gpt2-124m?", "mean train?", "already has", "not in a workspace"):
+    for part in ("mean gpt2-124m?", "mean train?", "a workspace already", "not in a workspace"):
         assert part in errors
     assert not (params.parent.parent / "new").exists()
 
@@ -189,7 +189,7 @@ def test_commands_refuse_what_they_cannot_do(params, capsys, monkeypatch):
 def test_params_yaml_as_editors_save_it_is_read_by_lmkiln_and_by_dvc(encoding, params):
     from dvc.utils.serialize import load_yaml
 
-    text = params.read_text().replace("We must", "Café")
+    text = params.read_text().replace("prompts: auto", "prompts: [A, Café]")
     params.write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert main(["run", "recipe"]) == 0
     assert load_params(params.parent).sample.prompts[1] == "Café"

@@ -2,10 +2,13 @@
 
 import shutil
 
+import pytest
+
 from lmkiln.data.corpus.demo import demo_documents
 from tests.helpers import Workspace, stages_run
 
 
+@pytest.mark.slow
 def test_files_make_the_stage_stale_and_results_outlive_the_folder(tmp_path):
     first, second, third = (Workspace.create(tmp_path / name) for name in ("1", "2", "3"))
     assert "Did you mean fineweb?" in first.lmkiln("set", "data.source=finewb", code=2)
