@@ -32,6 +32,10 @@ class Hub(ThreadingHTTPServer):
         self.served = []  # (path, start, end) of each body sent
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
+    def server_close(self):
+        self.shutdown()  # or its thread would spin on the closed socket, and slow every later test
+        super().server_close()
+
     @property
     def moved(self):
         return sum(end - start for _, start, end in self.served)

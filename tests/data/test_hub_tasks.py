@@ -50,7 +50,6 @@ def test_each_task_is_fetched_from_its_subset_and_split(tmp_path, monkeypatch):
         }
         names = dict.fromkeys(("arc_easy", "hellaswag", "lambada"))
         prepare_tasks(names, tmp_path, tmp_path / "downloads", tmp_path / "tasks.json")
-        hub.shutdown()
     assert len(set(hub.revisions) & set(REVISIONS.values())) == 3
     tasks = read_tasks(tmp_path / "tasks.json")
     assert [item.query for item in tasks["arc_easy"].choices] == ["Question: Easy\nAnswer:"]

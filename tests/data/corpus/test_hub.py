@@ -49,7 +49,6 @@ def hub(web_pages, monkeypatch):
             path: parquet(texts, write_page_checksum=True) for path, texts in parts.items()
         }
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
