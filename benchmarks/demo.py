@@ -35,10 +35,11 @@ def main() -> None:
         root = Path(folder, "demo")
         os.environ.update(dvc.environment(), LMKILN_CACHE=f"{folder}/cache")  # nothing is warm
         create_workspace(root, "demo")
-        seconds, peak = measured(root, "dvc", "repro")
+        seconds, peak = measured(root, "lmkiln", "run")
         scores = json.loads((root / paths.EVAL_METRICS).read_bytes())
         say(f"first run: {seconds:.0f} s, {size(peak)}, {scores['val_bpb']:.3f} bits per byte")
-        say(f"second run: {measured(root, 'dvc', 'repro')[0]:.1f} s")
+        for command in (("lmkiln", "run"), ("dvc", "repro")):
+            say(f"{' '.join(command)}, cached: {measured(root, *command)[0]:.1f} s")
         say(f"lmkiln --help: {measured(root, 'lmkiln', '--help')[0]:.2f} s")
 
         training = json.loads((root / paths.TRAIN / "metrics.json").read_bytes())

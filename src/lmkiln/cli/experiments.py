@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from lmkiln.api.workspace import Workspace
-from lmkiln.console import duration, printable, say, table
+from lmkiln.console import duration, printable, say, table, warn
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments import comparison, journal
 from lmkiln.experiments.sweep import Outcome, Point, describe, grid, run_here, run_points
@@ -53,7 +53,10 @@ def sweep(assignments: list[str], pool: str | None, note: str | None, verbose: b
     table([("point", "run"), *zip(map(describe, points), map(str, outcomes), strict=True)])
     if names := [outcome.name for outcome in outcomes if outcome.name]:
         say()
-        compare(names, None)
+        try:
+            compare(names, None)
+        except LmkilnError as error:  # the runs themselves are safe
+            warn(f"They are not compared. {error}")
     return int(any(outcome.problem for outcome in outcomes))
 
 
