@@ -3,13 +3,12 @@
 from typing import Any
 
 from prefect import State, flow
-from prefect.states import Failed
 
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.experiment import Experiment, workspace_for
 from lmkiln.pipeline.setup import find_workspace
 from lmkiln.pipeline.workspace.graph import upstream
-from lmkiln.scheduling.outcome import conclude, introduce
+from lmkiln.scheduling.outcome import conclude, fail, introduce
 from lmkiln.scheduling.tasks import stage_task
 
 
@@ -38,7 +37,7 @@ def pipeline(
                 earlier = [done[name] for name in upstream(experiment.graph, stage)]
                 done[stage] = stage_task(experiment, stage)(wait_for=earlier, return_state=True)
                 if not done[stage].is_completed():
-                    return Failed(message=done[stage].message)
+                    return fail(done[stage].message)
             return conclude(experiment, experiment.finish(note))
     except LmkilnError as error:
-        return Failed(message=str(error))
+        return fail(str(error))

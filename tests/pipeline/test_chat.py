@@ -19,7 +19,7 @@ from tests.helpers import (
     write_lines,
 )
 
-AFTER_CHAT = {"chat", "evaluate", "sample", "export", "report"}
+AFTER_CHAT = {"chat", "evaluate", "sample", "export", "report", "summary"}
 
 
 def chatting(root, *assignments):

@@ -89,7 +89,7 @@ def test_a_scheduled_run_finishes_and_the_next_is_cached(served):
     logs = served.post("/logs/filter", logs={"task_run_id": {"any_": [tasks["train"]["id"]]}})
     assert any("tokens/s" in entry["message"] for entry in logs)
     shown = {artifact["key"]: artifact["data"] for artifact in served.post("/artifacts/filter")}
-    assert "chosen" in shown["hardware-plan"] and "val_bpb" in shown["metrics"]
+    assert "chosen" in shown["hardware-plan"] and r"val\_bpb" in shown["metrics"]
     assert served.workspace.read("samples.json")[0]["prompt"].split()[0] in shown["samples"]
 
     again = served.start()
@@ -121,7 +121,7 @@ def test_a_run_from_the_form_is_named_and_shows_its_result(served, page):
     page.get_by_text("Custom run").click()
     preset, overrides, target = (page.get_by_role("group").nth(n) for n in range(3))
     for box, choice in ((preset, "tinystories-15m"), (target, "count")):
-        box.get_by_role("button").click()
+        box.locator("svg").click()  # the arrow: the older UI closes a list that its box opens
         expect(page.get_by_text(choice, exact=True).last).to_be_visible()
         page.keyboard.press("Escape")
     overrides.get_by_role("textbox").fill('{"train": {"lr": 0.005}}')

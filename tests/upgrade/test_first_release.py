@@ -118,8 +118,8 @@ def test_a_clone_finds_its_own_results_on_the_remote(finished, tmp_path):
     (by_path,) = (finished.root.parent / "storage/sources").iterdir()
     by_path.write_text(json.dumps({"version": 1, "files": {"another project's.txt": "0" * 64}}))
     clone = clone_of(finished, tmp_path / "clone")
-    assert stale(clone).keys() <= RESCORED
-    assert stages_run(clone.lmkiln("run")) <= RESCORED  # another test may have sent the scores
+    redone = RESCORED | {"summary"}  # at most: another test may have sent the scores
+    assert stale(clone).keys() <= redone and stages_run(clone.lmkiln("run")) <= redone
     assert clone.weights() == finished.weights()
 
 

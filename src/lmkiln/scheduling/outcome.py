@@ -1,6 +1,7 @@
 """A flow run's name and result in the UI, and the place where its files last."""
 
 import json
+import logging
 import os
 import re
 import shlex
@@ -14,7 +15,8 @@ from prefect import State
 from prefect.artifacts import create_markdown_artifact
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.context import FlowRunContext
-from prefect.states import Completed
+from prefect.exceptions import FailedRun
+from prefect.states import Completed, Failed
 
 from lmkiln.console import fenced, say
 from lmkiln.experiments.experiment import Experiment
@@ -65,6 +67,16 @@ def conclude(experiment: Experiment, name: str | None) -> State[Any]:
         )
         _rename(context, f"{name} {FINISHED_NAME.sub('', _name(context))}{loss}")
     return Completed(message=verdict or None)
+
+
+def fail(message: str | None) -> State[Any]:
+    """End the run with its cause. The engine would go on to log it as a traceback of its own."""
+    logging.getLogger("prefect.flow_runs").addFilter(_is_news)
+    return Failed(message=message)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun))
 
 
 def _outputs(experiment: Experiment) -> set[Path]:
