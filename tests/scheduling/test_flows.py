@@ -105,9 +105,14 @@ def test_a_bad_parameter_fails_at_once(served):
     assert state["message"].startswith("overrides: model.arch")
     run = served.start(overrides={"tokenizer.vocab_size": "1M"}, target="tokenizer")
     assert served.end_of(run)["message"].startswith("tokenizer.vocab_size is 1,000,000, but")
-    logs = served.post("/logs/filter", logs={"flow_run_id": {"any_": [run]}})
-    assert not any("Traceback" in entry["message"] for entry in logs)
-    assert any(x["level"] == 40 and x["message"].startswith("error: tokenizer.") for x in logs)
+
+    def logged(level):  # logs are sent in batches, the last after the run's final state
+        found = served.post("/logs/filter", logs={"flow_run_id": {"any_": [run]}})
+        return [entry["message"] for entry in found if entry["level"] >= level]
+
+    wait_until(lambda: any(x.startswith("Finished in") for x in logged(0)), "the logs", every=0.5)
+    assert not any("Traceback" in message for message in logged(0))
+    assert any(message.startswith("error: tokenizer.") for message in logged(40))
     task = served.tasks(run, 5)["tokenizer"]
     assert (task["state_type"], task["run_count"]) == ("FAILED", 1)
 
@@ -132,6 +137,7 @@ def test_a_run_from_the_form_is_named_and_shows_its_result(served, page):
 
     entry = json.loads(served.workspace.lmkiln("runs", "--json"))[-1]
     name, loss = entry["name"], f"{entry['metrics']['val_loss']:.4f}"
+    page.set_viewport_size({"width": 1280, "height": 2000})  # only rows in view are drawn
     page.goto(f"{served.ui}/runs")
     expect(page.get_by_text(f"{name} train.lr=0.005 loss {loss}")).to_be_visible()
     own = served.post("/artifacts/filter", flow_runs={"id": {"any_": [run]}})
