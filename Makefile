@@ -24,6 +24,7 @@ uv:
 run: uv
 	@$(INSTALL) $(EXTRAS)
 	"$(BIN)/lmkiln" run
+	@echo "For the lmkiln command: source $(VENV)/bin/activate"
 
 test: setup
 	"$(BIN)/pytest" -n 2 -m "not slow"

@@ -25,7 +25,7 @@ from benchmarks.race import CPU, race_job, race_parser, race_workspace, run_stag
 from lmkiln.console import say, table
 from lmkiln.hardware import host
 from lmkiln.hardware.process import keep_freed_memory
-from lmkiln.model.config import ARCHITECTURES, Arch
+from lmkiln.model.architectures import ARCHITECTURES, Arch
 from lmkiln.optim.adamw import AdamW
 from lmkiln.optim.muon import Muon
 from lmkiln.training import optimizer

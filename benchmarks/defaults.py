@@ -22,7 +22,8 @@ from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.hardware.process import keep_freed_memory
-from lmkiln.model.config import Arch, ModelConfig
+from lmkiln.model.architectures import Arch
+from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline.jobs import training_job
 from lmkiln.pipeline.workspace import paths
 from lmkiln.training.config import OptimizerName, TrainConfig

@@ -15,7 +15,7 @@ from unittest.mock import patch
 from benchmarks.race import race_job, race_parser, race_workspace, run_stage
 from benchmarks.turns import time_steps
 from lmkiln.console import say, table
-from lmkiln.model.config import Arch
+from lmkiln.model.architectures import Arch
 from lmkiln.training.job import Job
 from lmkiln.training.launch import launch
 

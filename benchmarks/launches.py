@@ -20,7 +20,8 @@ from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.config import HardwareConfig, Precision
 from lmkiln.hardware.discovery import discover
 from lmkiln.hardware.plan import Plan
-from lmkiln.model.config import Arch, ModelConfig
+from lmkiln.model.architectures import Arch
+from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
 from lmkiln.optim.whitened import REFRESH_STEPS
 from lmkiln.training.config import TrainConfig

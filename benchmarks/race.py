@@ -20,8 +20,9 @@ from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
+from lmkiln.model.architectures import Arch
 from lmkiln.model.build import build_model
-from lmkiln.model.config import Arch, Shape
+from lmkiln.model.shape import Shape
 from lmkiln.pipeline.jobs import training_job
 from lmkiln.pipeline.recipe.params_file import load_params, parse_assignments, set_params
 from lmkiln.pipeline.setup import create_workspace

@@ -17,7 +17,7 @@ from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware import host
 from lmkiln.hardware.isolation import run_isolated
 from lmkiln.hardware.memory import peak_bytes
-from lmkiln.model.config import ARCHITECTURES
+from lmkiln.model.architectures import ARCHITECTURES
 from lmkiln.selfcheck.baseline import Baseline
 from lmkiln.training.job import Job
 

@@ -45,6 +45,7 @@ MODULES = {
     "evaluation.report_page": "report.page",
     "hardware.cards": "hardware.gpus",
     "hardware.ranks": "hardware.process distributed.ranks",
+    "model.config": "model.shape model.architectures",
     "model.hf_config": "pretrained.hf_config",
     "model.hf_weights": "pretrained.hf_weights",
     "optim.gradients": "distributed.gradients",
@@ -59,7 +60,7 @@ MODULES = {
     "pipeline.journal": "experiments.journal",
     "pipeline.locks": "pipeline.workspace.locks",
     "pipeline.mirror": "pipeline.storage.mirror",
-    "pipeline.params": "pipeline.recipe.params model.config",
+    "pipeline.params": "pipeline.recipe.params model.config model.shape",
     "pipeline.params_file": "pipeline.recipe.params_file pipeline.workspace.yaml_files",
     "pipeline.passage": "experiments.experiment",
     "pipeline.paths": "pipeline.workspace.paths",
@@ -102,7 +103,7 @@ ARGUMENTS: dict[str, dict[str, dict[str, str]]] = {
     "cli.plan": {"plan": {"card": "gpu", "cards": "gpus"}},
     "experiments.forecast": {"predicted_trial": {"card": "gpu"}},
     "hardware.nvidia": {"remedy": {"card": "gpu"}},
-    "model.config": {"Shape.windows": {"reach": "scale"}},
+    "model.shape": {"Shape.windows": {"reach": "scale"}},
     "scheduling.tasks": {"stage_task": {"passage": "experiment"}},
 }
 

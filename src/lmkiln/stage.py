@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from lmkiln.files import write_versioned as write_versioned
     from lmkiln.hardware.host import cores as cores
     from lmkiln.hardware.probe import write_probe as write_probe
-    from lmkiln.model.config import trained_tokens as trained_tokens
+    from lmkiln.model.shape import trained_tokens as trained_tokens
     from lmkiln.pipeline.chat import tune_chat as tune_chat
     from lmkiln.pipeline.recipe.reading import Recipe as Recipe
     from lmkiln.pipeline.setup import start_run as start_run

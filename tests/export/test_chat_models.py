@@ -6,8 +6,8 @@ import torch
 from lmkiln.cli.main import main
 from lmkiln.data.tokenizer.template import CHATML, ChatTemplate
 from lmkiln.evaluation.completion import reply
-from lmkiln.model.config import RotaryScaling
 from lmkiln.model.decoding import Sampling
+from lmkiln.model.shape import RotaryScaling
 from lmkiln.model.transformer import Transformer
 from lmkiln.training.chat import with_template
 from tests.export.runtimes import GREEDY, llama_cpp, needs_llama_cpp, needs_ollama, ollama

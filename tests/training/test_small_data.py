@@ -13,8 +13,9 @@ from lmkiln.data.shards.format import open_stream, write_shards
 from lmkiln.evaluation.validation import score
 from lmkiln.hardware.isolation import run_isolated
 from lmkiln.hardware.plan import Plan
-from lmkiln.model.config import ModelConfig, trained_tokens
+from lmkiln.model.config import ModelConfig
 from lmkiln.model.dropout import dropout, sequence_keys
+from lmkiln.model.shape import trained_tokens
 from lmkiln.model.store import load_model
 from lmkiln.pipeline.jobs import training_job
 from lmkiln.training.config import TrainConfig

@@ -17,7 +17,7 @@ from lmkiln.experiments.scaling_law import fit, store_fit
 from lmkiln.experiments.scaling_page import summarise, write_page
 from lmkiln.experiments.sizes import Size
 from lmkiln.experiments.sweep import Point, describe
-from lmkiln.model.config import Shape
+from lmkiln.model.shape import Shape
 from lmkiln.pipeline.recipe.params_file import load_params, parse_assignments
 from lmkiln.pipeline.setup import ready_workspace
 from lmkiln.pipeline.workspace import paths

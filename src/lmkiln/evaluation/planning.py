@@ -6,7 +6,7 @@ and a wrong one costs only time.
 
 from lmkiln.hardware.machine import Device, Machine
 from lmkiln.hardware.plan import Plan
-from lmkiln.model.config import Shape
+from lmkiln.model.shape import Shape
 
 GPU_FLOPS = {90: 150e12, 80: 60e12, 0: 15e12}  # sustained in half precision, by capability
 STARTING_SECONDS = 15  # for the ranks to import torch and load the model

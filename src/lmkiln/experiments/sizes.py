@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from lmkiln.model.config import ModelConfig, Shape
+from lmkiln.model.config import ModelConfig
+from lmkiln.model.shape import Shape
 
 HEAD_SIZE = 64  # and the width for each layer
 NARROW = (16, 24, 32, 48, 64, 96)  # the widths of two layers, below that rule

@@ -22,7 +22,7 @@ from lmkiln.experiments.sizes import (
     matmul_parameters,
     usual_tokens,
 )
-from lmkiln.model.config import Shape
+from lmkiln.model.shape import Shape
 from lmkiln.pipeline.recipe.params import Params
 from lmkiln.training.epochs import SAFE_EPOCHS
 from lmkiln.training.length import epoch_tokens

@@ -4,7 +4,7 @@ from typing import Literal
 
 from lmkiln.config import Config
 from lmkiln.data.config import TokenizerConfig
-from lmkiln.model.config import Shape
+from lmkiln.model.shape import Shape
 
 Format = Literal["hf", "gguf", "mlx", "llama2c"]
 Quantization = Literal["none", "f16", "q8_0", "q4_0"]

@@ -16,7 +16,7 @@ from lmkiln.export.pieces import BYTES, UNMERGED, scored_pieces
 from lmkiln.export.quantizing import quantized, tensor_kind
 from lmkiln.export.tokenizer import gguf_splitter, tokenizer_json
 from lmkiln.files import write_text
-from lmkiln.model.config import TAPS
+from lmkiln.model.architectures import TAPS
 from lmkiln.model.transformer import Transformer
 from lmkiln.pretrained.hf_config import stated_context
 from lmkiln.pretrained.hf_weights import renamed

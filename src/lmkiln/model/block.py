@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from lmkiln.kernels.attention import Attend
 from lmkiln.kernels.shifts import Shift, convolve, previous
 from lmkiln.kernels.weights import vector
-from lmkiln.model.config import TAPS, Shape
+from lmkiln.model.architectures import TAPS
 from lmkiln.model.dropout import dropout
 from lmkiln.model.layers import Linear as Linear
 from lmkiln.model.layers import Norm
 from lmkiln.model.roles import MATRIX, MIXING, Role
+from lmkiln.model.shape import Shape
 
 FP16_FACTOR = 8.0  # the most that is squared in fp16, which leaves room for the sum that follows
 

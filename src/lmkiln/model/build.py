@@ -1,8 +1,8 @@
 """Build the model that a shape describes: the built-in transformer, or the user's own."""
 
 from lmkiln.distributed.dtensor import whole
-from lmkiln.model.config import Shape
 from lmkiln.model.custom import CustomModel
+from lmkiln.model.shape import Shape
 from lmkiln.model.transformer import Transformer
 
 Model = Transformer | CustomModel

@@ -19,8 +19,9 @@ from torch.utils.checkpoint import checkpoint
 
 from lmkiln.errors import LmkilnError
 from lmkiln.kernels.loss import IGNORE, capped_logits, chunked_loss, token_losses
-from lmkiln.model.config import Counts, Shape, model_keys
+from lmkiln.model.config import model_keys
 from lmkiln.model.roles import EMBEDDING, HEAD, MATRIX, SCALAR, Role, declared_roles
+from lmkiln.model.shape import Counts, Shape
 from lmkiln.model.transformer import PLAIN, Execution
 from lmkiln.plugins.plugin import require_plugin
 

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmkiln.kernels.weights import linear, vector
-from lmkiln.model.config import Shape
 from lmkiln.model.roles import ADAPTER, MATRIX, SCALAR, Role
+from lmkiln.model.shape import Shape
 
 LORA_SCALE = 2.0  # the customary alpha / rank
 

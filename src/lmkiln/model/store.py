@@ -15,9 +15,9 @@ from torch import Tensor
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_versioned
 from lmkiln.model.build import Model, build_model
-from lmkiln.model.config import VERSION, Shape, read_shape
 from lmkiln.model.custom import CustomModel
 from lmkiln.model.layers import LORA_SCALE, Linear
+from lmkiln.model.shape import VERSION, Shape, read_shape
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.plugins.trust import require_trust
 

@@ -25,12 +25,13 @@ from lmkiln.kernels.loss import (
 from lmkiln.kernels.masks import Attention, Mask, inference_kernel
 from lmkiln.kernels.shifts import Shift, previous
 from lmkiln.kernels.weights import lookup
+from lmkiln.model.architectures import TAPS, window_scale
 from lmkiln.model.block import Block, RunBlock, norm
-from lmkiln.model.config import TAPS, Shape, window_scale
 from lmkiln.model.dropout import derive, dropout
 from lmkiln.model.layers import Linear
 from lmkiln.model.packing import scored_rows, unpack
 from lmkiln.model.roles import ADAPTER, HEAD, MIXING, Role, declared_roles
+from lmkiln.model.shape import Shape
 
 INIT_STD = 0.02
 FAN_IN_GAIN = 0.4  # a small start is soon outweighed by what is learnt

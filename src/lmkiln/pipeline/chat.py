@@ -14,7 +14,8 @@ from lmkiln.evaluation.samples import QUESTIONS, write_questions
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.machine import Probe
 from lmkiln.hardware.probe import probe
-from lmkiln.model.config import ModelConfig, Shape, model_keys
+from lmkiln.model.config import ModelConfig, model_keys
+from lmkiln.model.shape import Shape
 from lmkiln.model.store import load_model, save_model
 from lmkiln.pipeline.jobs import training_job
 from lmkiln.pipeline.recipe.reading import Recipe

@@ -7,7 +7,8 @@ from typing import Any
 from lmkiln.config import is_plugin
 from lmkiln.errors import LmkilnError
 from lmkiln.files import write_text
-from lmkiln.model.config import ARCHITECTURES, OPTIONAL_KEYS, Architecture, model_keys
+from lmkiln.model.architectures import ARCHITECTURES, Architecture
+from lmkiln.model.config import OPTIONAL_KEYS, model_keys
 from lmkiln.pipeline.recipe.params import Params, validate_value
 from lmkiln.pipeline.recipe.params_file import load_params, set_params
 

@@ -3,7 +3,7 @@
 from lmkiln.data.shards.format import stored_lengths
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.hardware.probe import probe
-from lmkiln.model.config import base_shape
+from lmkiln.model.shape import base_shape
 from lmkiln.pipeline.recipe.reading import Recipe
 from lmkiln.pipeline.workspace import paths
 from lmkiln.tuning.tune import Tuning, stored_tuning, tune

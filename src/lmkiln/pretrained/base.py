@@ -10,7 +10,8 @@ from lmkiln.data.config import TokenizerConfig
 from lmkiln.data.tokenizer.sources import existing_tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.files import replacing_folder, sha256, write_versioned
-from lmkiln.model.config import OPTIONAL_KEYS, Shape, model_keys
+from lmkiln.model.config import OPTIONAL_KEYS, model_keys
+from lmkiln.model.shape import Shape
 from lmkiln.pretrained.loading import (
     FILES,
     locate,

@@ -5,7 +5,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from lmkiln.errors import LmkilnError
-from lmkiln.model.config import TAPS, RotaryScaling, Shape
+from lmkiln.model.architectures import TAPS
+from lmkiln.model.shape import RotaryScaling, Shape
 
 FAMILIES: dict[str, tuple[str, str]] = {  # model_type, and class
     "gpt2": ("gpt2", "GPT2LMHeadModel"),

@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import Tensor
 
 from lmkiln.errors import LmkilnError
-from lmkiln.model.config import Shape
+from lmkiln.model.shape import Shape
 from lmkiln.model.store import fill, load_weights, stored_weights
 from lmkiln.model.transformer import Transformer
 

@@ -9,7 +9,7 @@ from lmkiln.data.tokenizer.sources import folder_tokenizer
 from lmkiln.data.tokenizer.special import TEMPLATE_FILE
 from lmkiln.data.tokenizer.tokenizers import INFO_FILE, Tokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError
-from lmkiln.model.config import Shape, read_shape
+from lmkiln.model.shape import Shape, read_shape
 from lmkiln.pretrained.hf_config import shape_of
 
 if TYPE_CHECKING:

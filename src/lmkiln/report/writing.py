@@ -7,7 +7,7 @@ from typing import Any
 
 from lmkiln.files import sha256, write_text
 from lmkiln.hardware.plan import Plan
-from lmkiln.model.config import read_shape
+from lmkiln.model.shape import read_shape
 from lmkiln.report.curves import loss_plot, speed_plot
 from lmkiln.report.data import rows_of, title_of, visible
 from lmkiln.report.page import PAGE, template

@@ -13,7 +13,7 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES
 from lmkiln.hardware.timing import seconds_each
 from lmkiln.kernels.tf32 import tf32_matmuls
-from lmkiln.model.config import Shape
+from lmkiln.model.shape import Shape
 from lmkiln.selfcheck.parts import isolated
 from lmkiln.tuning.workload import Workload
 

@@ -12,7 +12,7 @@ from lmkiln.hardware.process import DTYPES
 from lmkiln.kernels.attention import reference_attention
 from lmkiln.kernels.loss import IGNORE, chunked_loss, reference_loss
 from lmkiln.kernels.masks import Mask, attention_kernel
-from lmkiln.model.config import Shape
+from lmkiln.model.shape import Shape
 
 CPU = torch.device("cpu")
 Operation = Callable[..., Tensor]

@@ -17,7 +17,7 @@ from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.config import Attention, LossKernel
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
-from lmkiln.model.config import Shape
+from lmkiln.model.shape import Shape
 from lmkiln.selfcheck.kernel_errors import attention_error, loss_error
 from lmkiln.selfcheck.parts import isolated, require
 from lmkiln.tuning.options import Options

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from lmkiln.config import Auto, Count, Positive, Seed
 from lmkiln.data.chat.config import ConversationsConfig
-from lmkiln.model.config import Shape
+from lmkiln.model.shape import Shape
 from lmkiln.training.config import Keep, TrainConfig, TrainSettings
 
 # Peak rates: for a model trained here, under each optimizer, as a share of pretraining's automatic

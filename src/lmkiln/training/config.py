@@ -19,7 +19,9 @@ from lmkiln.config import (
     parse_count,
 )
 from lmkiln.errors import LmkilnError
-from lmkiln.model.config import ModelConfig, Shape, architecture_of, window_scale
+from lmkiln.model.architectures import architecture_of, window_scale
+from lmkiln.model.config import ModelConfig
+from lmkiln.model.shape import Shape
 from lmkiln.optim.schedule import Curve, decay_start, lr_factor
 from lmkiln.training.length import LENGTH_KEYS, EarlierRun, Epochs, epoch_tokens, steps_of
 

@@ -13,7 +13,7 @@ from lmkiln.checkpoint.storage import Snapshot, save
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.model.build import Model, build_model
-from lmkiln.model.config import base_shape
+from lmkiln.model.shape import base_shape
 from lmkiln.model.store import load_into, load_weights, save_weights
 from lmkiln.training.custom_optimizer import CustomOptimizer
 from lmkiln.training.job import Job

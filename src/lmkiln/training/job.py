@@ -6,7 +6,8 @@ from lmkiln.checkpoint.config import CheckpointConfig
 from lmkiln.config import Config
 from lmkiln.distributed.nodes import Nodes
 from lmkiln.hardware.plan import Plan
-from lmkiln.model.config import ModelConfig, Shape
+from lmkiln.model.config import ModelConfig
+from lmkiln.model.shape import Shape
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.config import TrainSettings
 

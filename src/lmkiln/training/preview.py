@@ -11,7 +11,7 @@ from lmkiln.checkpoint.storage import load
 from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
 from lmkiln.files import read_versioned, replacing_folder, write_versioned
 from lmkiln.model.build import Model, build_model
-from lmkiln.model.config import Shape
+from lmkiln.model.shape import Shape
 from lmkiln.model.store import load_into, read_own_shape, save_config
 from lmkiln.training.job import Job
 from lmkiln.training.step import model_state

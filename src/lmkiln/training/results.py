@@ -16,7 +16,8 @@ from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
 from lmkiln.files import digest, replacing_folder, write_text, write_versioned
 from lmkiln.hardware.memory import process_peak_bytes
 from lmkiln.model.build import Model, build_model, whole_model
-from lmkiln.model.config import ModelConfig, read_shape
+from lmkiln.model.config import ModelConfig
+from lmkiln.model.shape import read_shape
 from lmkiln.model.store import load_into, save_model
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.data import order_and_held_out, validation_streams

@@ -8,7 +8,8 @@ from pydantic import Field
 from lmkiln.config import Config, PluginName
 from lmkiln.files import read_versioned, write_versioned
 from lmkiln.model.build import build_model
-from lmkiln.model.config import ModelConfig, Shape
+from lmkiln.model.config import ModelConfig
+from lmkiln.model.shape import Shape
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.config import OptimizerName, TrainConfig, TrainSettings
 
