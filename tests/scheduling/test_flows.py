@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import time
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
@@ -41,6 +42,23 @@ def served(tmp_path_factory):
         )[0]
         made.clear_schedules()
         yield made
+
+
+@pytest.fixture
+def page(page):
+    """The UI does not repeat a request that finds the server's SQLite file locked. A user does."""
+
+    def repeat(route):
+        for _ in range(20):
+            if (response := route.fetch()).status != 503:
+                break
+            time.sleep(1)
+        route.fulfill(response=response)
+
+    page.route(
+        re.compile(r"^http://127\.0\.0\.1:\d+/api/.*/(create_flow_run|set_state|resume)$"), repeat
+    )
+    return page
 
 
 def machine(served, folder, name):
@@ -106,13 +124,14 @@ def test_a_bad_parameter_fails_at_once(served):
     run = served.start(overrides={"tokenizer.vocab_size": "1M"}, target="tokenizer")
     assert served.end_of(run)["message"].startswith("tokenizer.vocab_size is 1,000,000, but")
 
-    def logged(level):  # logs are sent in batches, the last after the run's final state
+    def all_logs():  # they are sent in batches, the last after the run's final state
         found = served.post("/logs/filter", logs={"flow_run_id": {"any_": [run]}})
-        return [entry["message"] for entry in found if entry["level"] >= level]
+        own = [entry["message"] for entry in found if not entry["task_run_id"]]
+        return any(message.startswith("Finished in") for message in own) and found
 
-    wait_until(lambda: any(x.startswith("Finished in") for x in logged(0)), "the logs", every=0.5)
-    assert not any("Traceback" in message for message in logged(0))
-    assert any(message.startswith("error: tokenizer.") for message in logged(40))
+    logs = wait_until(all_logs, "the flow's last log", every=0.5)
+    assert not any("Traceback" in entry["message"] for entry in logs)
+    assert [x["level"] for x in logs if x["message"].startswith("error: tokenizer.")] == [40]
     task = served.tasks(run, 5)["tokenizer"]
     assert (task["state_type"], task["run_count"]) == ("FAILED", 1)
 
@@ -132,6 +151,7 @@ def test_a_run_from_the_form_is_named_and_shows_its_result(served, page):
     overrides.get_by_role("textbox").fill('{"train": {"lr": 0.005}}')
     with page.expect_response("**/create_flow_run") as created:
         page.get_by_role("button", name="Submit").click()
+    assert created.value.ok, created.value.text()
     run = created.value.json()["id"]
     assert served.end_of(run)["message"].startswith("Verdict: ")
 
