@@ -109,7 +109,9 @@ def test_the_command_shows_its_choice_and_writes_it_unless_told_not_to(
 def test_the_run_takes_the_plan_that_sizing_measured(tmp_path):
     workspace = Workspace.create(tmp_path / "w", "data.tokens=20K")
     assert "Measured on this machine" in workspace.lmkiln("size", "--time", "20s")
-    assert "Using the trials in .lmkiln/planned.json" in workspace.lmkiln("run", "train")
+    assert "Using the trials in .lmkiln/planned.json" in workspace.lmkiln(
+        "run", "train", "--verbose"
+    )
     assert (
         workspace.read("train/metrics.json")["tokens"] == load_params(workspace.root).train.tokens
     )

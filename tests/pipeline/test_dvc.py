@@ -171,7 +171,8 @@ def test_a_sweep_passes_a_failed_point_and_goes_on_after_a_stop(workspace):
     said = workspace.lmkiln(*sweep, code=1)
     assert "failed: overrides: model.width (32) must split" in said
     assert said.count("Running stage 'train'") == 1 and "download" not in stages_run(said)
-    header, *rows = (line.split() for line in workspace.lmkiln("runs").splitlines())
+    table = workspace.lmkiln("runs").partition("\n\n")[0]
+    header, *rows = map(str.split, table.splitlines())
     assert header[:3] == ["run", "model.heads", "loss"] and [row[1] for row in rows] == ["2", "4"]
     assert ((workspace.root / "params.yaml").read_bytes(), workspace.weights()) == before
 

@@ -77,7 +77,8 @@ def test_adapters_train_on_two_processes_resume_and_are_merged(workspace):
     log, scores = read_log(workspace.root), workspace.read("eval/metrics.json")
     assert workspace.read("train/metrics.json")["resumed_from_step"] > 20
     assert log[-1]["loss"] < log[0]["loss"] - 0.2 and scores["quiz"]["count"] == 1
-    assert scores["val_loss"] == pytest.approx(log[-1]["val_loss"], abs=1e-4)  # merged, and not
+    unmerged = workspace.read("train/metrics.json")["val_loss"]
+    assert scores["val_loss"] == pytest.approx(unmerged, abs=1e-4)
     old, new = (
         load_file(workspace.root / f / "model.safetensors")
         for f in ("models/first", "artifacts/model")

@@ -82,7 +82,7 @@ def test_a_new_source_is_all_that_is_prepared_even_where_the_others_are_absent(m
     (clone.root / "held.txt").write_text("We the people of the United States")
     added = [{"name": "speeches", "source": "demo", "tokens": 5000}, *SOURCES]
     clone.set(f"data.mix={json.dumps(added)}", "data.val_source=held.txt")
-    said = clone.lmkiln("run", "evaluate")
+    said = clone.lmkiln("run", "evaluate", "--verbose")
     assert [said.count(f"{x}: unchanged") for x in ("prose", "sums", "speeches")] == [4, 4, 0]
     assert re.findall(r"(\w+) train: ", said) == ["speeches"]
     scores = clone.read("eval/metrics.json")

@@ -213,6 +213,7 @@ def test_the_buttons_suspend_resume_and_cancel_training(served, page):
 @pytest.mark.slow
 @pytest.mark.long
 def test_cancelling_saves_and_the_next_run_resumes_through_a_dead_server_and_rank(served):
+    served.end_of(served.first["id"])
     root, weights = served.workspace.root, served.workspace.weights()
     params = (root / "params.yaml").read_bytes()
     overrides = {

@@ -70,7 +70,7 @@ def test_outages_corruption_reruns_and_plain_dvc(machine, storage, tmp_path):
     plain.dvc("push")
 
     second = machine("second", "hardware.micro_batch=3")
-    assert stages_run(second.lmkiln("run")) == set()
+    assert stages_run(second.lmkiln("run")) == {"summary"}  # whose files only git keeps
     assert "train up to date" in " ".join(second.lmkiln("status").split())
     assert stages_run(second.lmkiln("rerun", "evaluate")) == {"evaluate"}
     assert stages_run(second.lmkiln("rerun", "train")) == {"tune", "train"}
