@@ -122,6 +122,8 @@ hardware:
   compile: auto           # true | false
   recompute: auto         # true | false: activations are computed twice to save memory
   shard: auto             # true | false: the processes split the model between them, by FSDP2
+  tensor_parallel: auto   # a number: that many processes split each layer
+  pipeline_parallel: auto # a number: that many stages, each with some of the layers
   memory_gb: auto         # bound on one process's tensors
   tune_seconds: auto      # time for trials; auto is a tenth of the run, at most 600
 

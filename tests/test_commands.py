@@ -43,6 +43,7 @@ def test_the_gpu_check_passes_at_small_size_without_dvc(tmp_path):
     bounded = [run for name, run in runs.items() if name.startswith("within")]
     assert len({run["plan"]["micro_batch"] for run in (runs["unrestricted"], *bounded)}) == 3
     assert runs["sharded"]["plan"]["shard"] and runs["two processes"]["plan"]["processes"] == 2
+    assert runs["2 pipeline stages"]["loss_gap"] + runs["2-way tensor parallel"]["loss_gap"] < 1e-3
     assert report["comparison"]["largest_loss_gap"] < 1e-3
     assert report["comparison"]["baseline_tokens_per_second"] > 0
     assert runs["fp8"]["loss_gap"] > 0 and report["comparison"]["fp8_times_bf16_speed"] > 0

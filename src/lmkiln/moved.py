@@ -82,8 +82,9 @@ MODULES = {
     "training.execution": "hardware.execution",
     "training.nodes": "distributed.nodes",
     "training.sharding": "distributed.fsdp model.build",
-    "experiments.forecast": "experiments.data_size",
+    "experiments.forecast": "experiments.data_size hardware.gpus",
     "training.loop": "training.validation",
+    "tuning.search": "tuning.layouts",
 }
 # By present module: an old name, and the new one. A method is CLASS.NAME.
 NAMES: dict[str, dict[str, str]] = {

@@ -122,3 +122,17 @@ def test_the_command_shows_time_cost_and_speed_as_ranges(tmp_path, monkeypatch, 
     assert main(["plan", "--for", "T4"]) == main(["plan", "--for", "h200"]) == 2
     errors = capsys.readouterr().err
     assert "does not fit" in errors and "Did you mean h100?" in errors
+
+
+def test_the_command_shows_the_layout_and_why(tmp_path, monkeypatch, capsys):
+    create_workspace(tmp_path / "w", "fineweb-1b")
+    monkeypatch.chdir(tmp_path / "w")
+
+    def said(*values):
+        assert main(["set", *values]) == main(["plan", "--for", "rtx4090", "--cards", "4"]) == 0
+        return capsys.readouterr().out
+
+    assert "The layout is data parallel: the whole model fits" in said("model.layers=18")
+    deep = said("model.layers=48", "model.kv_heads=2")
+    assert re.search(r"The layout is .*pipeline stages.*: the whole model does not fit", deep)
+    assert "left out: model.kv_heads (2) does not divide by 4" in deep

@@ -21,6 +21,8 @@ from lmkiln.hardware.memory import free_bytes, is_out_of_memory
 )
 def test_running_out_of_memory_is_recognised_in_each_librarys_words(message, wanted):
     assert is_out_of_memory(RuntimeError(message)) == wanted
+    (wrapped := RuntimeError("[Stage 1] failed to run forward")).__cause__ = RuntimeError(message)
+    assert is_out_of_memory(wrapped) == wanted
 
 
 def test_a_macs_budget_does_not_depend_on_what_happens_to_be_free(monkeypatch):

@@ -26,6 +26,7 @@ BOUNDS = {
     "gpt2": (650, 115, 7.5),
     "fp8": (430, 130, 9.9),
 }
+COMPILED_LAYOUTS = ["4 pipeline stages", "2 pipeline stages + 2-way tensor parallel"]
 T4_EXTRA = 45, 20  # fp16 needs scaling, dense masks, and Muon's iteration in fp32
 
 
@@ -121,6 +122,21 @@ def test_two_gpus_step_whole_and_sharded_in_the_predicted_memory(run):
             assert step["gpu"] == index
             assert step["predicted"] == pytest.approx(step["peak"], rel=0.1)
     assert len(ranks) == 2
+
+
+@pytest.mark.parametrize(
+    ("gpu", "arguments", "count"),
+    [
+        ("4090", ["1b"], 12),
+        pytest.param("h100", ["7b"], 21, marks=pytest.mark.long),
+        pytest.param("4090", ["compiled", *COMPILED_LAYOUTS], 2, marks=pytest.mark.long),
+    ],
+)
+def test_each_rank_of_each_layout_peaks_as_predicted(gpu, arguments, count, run):
+    found = run(gpu, "tests.null_card.layouts", *arguments)
+    assert len(found) == count
+    for layout, stages in found.items():
+        assert stages["predicted"] == pytest.approx(stages["peaks"], rel=0.1), layout
 
 
 def test_the_tuner_refuses_a_gpu_that_computes_nothing(run):

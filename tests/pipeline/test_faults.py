@@ -259,3 +259,25 @@ def test_two_nodes_wait_for_each_other_and_survive_a_dead_rank(
     assert not (second.root / "artifacts/model").exists()
     losses = ([row["loss"] for row in read_log(w.root)[:100]] for w in (first, undisturbed))
     assert next(losses) == pytest.approx(next(losses), abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_two_nodes_are_the_stages_of_a_pipeline(prepared, undisturbed, tmp_path):
+    meeting = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    first, second = (
+        copy_of(prepared, tmp_path / rank, NODE_RANK=rank, GLOO_SOCKET_IFNAME="lo", **meeting)
+        for rank in "01"
+    )
+    for node in (first, second):
+        node.set("hardware.pipeline_parallel=2", "hardware.processes=1")
+    with second.start("lmkiln", "run", "train") as helper:
+        try:
+            first.lmkiln("run", "train")
+            assert helper.wait(120) == 0
+        finally:
+            helper.terminate()
+    (plan,) = first.read("train/plans.json")["plans"]
+    assert (plan["nodes"], plan["processes"], plan["pipeline_parallel"]) == (2, 1, 2)
+    losses = ([row["loss"] for row in read_log(w.root)[:100]] for w in (first, undisturbed))
+    assert next(losses) == pytest.approx(next(losses), abs=1e-3)

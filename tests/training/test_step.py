@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.distributed import gradients
+from lmkiln.distributed.mesh import Axis
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
 from lmkiln.hardware.plan import Plan
@@ -278,18 +279,17 @@ def test_only_the_loss_and_norm_are_ever_read_from_the_device(arch, monkeypatch)
 def test_gradients_are_sent_once_as_they_are_ready_and_the_heads_first(arch, capture, monkeypatch):
     sent, last_block = [], []
 
-    def all_reduce(bucket, async_op):
+    def all_reduce(bucket, group, async_op):
         sent.append((bucket.clone(), torch._C._current_graph_task_id() != -1))
         last_block.append(trainer.model.blocks[-1].down.weight.grad.clone())
         return SimpleNamespace(wait=lambda: None)
 
     monkeypatch.setattr(gradients, "BUCKET_ROWS", 16)
-    monkeypatch.setattr(
-        gradients, "dist", SimpleNamespace(all_reduce=all_reduce, is_initialized=lambda: True)
-    )
+    monkeypatch.setattr(gradients, "dist", SimpleNamespace(all_reduce=all_reduce))
     trainer = trainer_of(random_model(arch, layers=3), micro_batch=4)
-    trainer = captured(trainer) if capture else trainer
     trainer.rank = Rank(torch.device("cpu"), 0, world_size=2)
+    trainer.gradients = gradients.Gradients(trainer.model.weights_in_order_of_use(), Axis(0, 2))
+    trainer = captured(trainer) if capture else trainer
     trainer.backward(*batch())
     buckets, during_backward = zip(*sent, strict=True)
     assert len(buckets) > 3 and all(during_backward)

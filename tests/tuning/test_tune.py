@@ -116,8 +116,11 @@ def test_a_model_far_beyond_any_memory_is_refused_by_its_key(keys, named, here):
 def test_a_plan_stored_before_its_newer_keys_existed_opens(here, tmp_path):
     tuning, path = tune(WORKLOAD, QUICK, here), tmp_path / "plan.json"
     tuning.write(path)
-    path.write_text(re.sub(r' *"reduce_once": false,\n', "", path.read_text()))
-    assert "reduce_once" not in path.read_text() and read_tuning(path) == tuning
+    newer = r' *"(reduce_once|tensor_parallel|pipeline_parallel)": (false|1),\n'
+    older = json.loads(re.sub(newer, "", path.read_text()))
+    del older["layouts"], older["spreads"]
+    path.write_text(json.dumps(older))
+    assert "_parallel" not in path.read_text() and read_tuning(path) == tuning
     assert writing._plan(json.loads(path.read_text())) == tuning.plan
 
 

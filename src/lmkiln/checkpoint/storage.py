@@ -6,11 +6,14 @@ a checkpoint fetched from shared storage must never be able to run code.
 
 import json
 import warnings
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from lmkiln.checkpoint.folder import prune, seal, staging
@@ -64,19 +67,33 @@ def _file_numbers(tensors: dict[str, Tensor]) -> dict[str, int]:
 
 def load(folder: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
     """Fill in every one of `tensors`, or fail, and return the record."""
-    from torch.distributed.checkpoint import state_dict_loader
-    from torch.distributed.checkpoint.api import CheckpointException
-    from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
-
-    reader = HuggingFaceStorageReader(str(folder))
-    try:
-        state_dict_loader.load(tensors, storage_reader=reader, no_dist=True)
-    except CheckpointException as error:
-        raise LmkilnError(
-            f"The checkpoint {folder} does not fit this model: {error.failures[0][0]} "
-            f"Remove the run with `lmkiln clean {folder.parent.name}`."
-        ) from None
+    stored = mapped(folder, {name: tensor.shape for name, tensor in tensors.items()})
+    for name, tensor in tensors.items():
+        tensor.detach().copy_(stored[name])
     return read_record(folder)
+
+
+def mapped(folder: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+    """Return every one of those tensors, or fail. Each is read from its file as it is used."""
+
+    def misfit(why: object) -> LmkilnError:
+        return LmkilnError(
+            f"The checkpoint {folder} does not fit this model: {why} "
+            f"Remove the run with `lmkiln clean {folder.parent.name}`."
+        )
+
+    stored: dict[str, Tensor] = {}
+    try:
+        for path in folder.glob("*.safetensors"):
+            stored |= load_file(path)
+    except SafetensorError as error:
+        raise misfit(f"{error}.") from None
+    for name, shape in shapes.items():
+        if name not in stored:
+            raise misfit(f"it lacks {name}.")
+        if (found := list(stored[name].shape)) != list(shape):
+            raise misfit(f"its {name} is {found}, not {list(shape)}.")
+    return {name: stored[name] for name in shapes}
 
 
 def read_record(folder: Path) -> dict[str, Any]:

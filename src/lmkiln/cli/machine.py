@@ -63,6 +63,7 @@ def _facts(result: Probe) -> list[tuple[str, str]]:
         rows.append(("peer access", f"claimed by {peers // 2} pairs of GPUs"))
         rate = reduce.bytes_per_second
         rows.append(("all-reduce", f"correct, {size(rate)}/s" if rate else "fails"))
+    rows += [(f"{kind} link", str(link)) for kind, link in result.links.items()]
     return rows
 
 

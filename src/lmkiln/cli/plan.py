@@ -17,6 +17,7 @@ from lmkiln.pipeline.recipe.params_file import load_params
 from lmkiln.pipeline.setup import find_workspace
 from lmkiln.pipeline.workspace import paths
 from lmkiln.training.epochs import length_notes, source_epochs
+from lmkiln.tuning.layouts import Prediction, layout_rows, why_first
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.tune import stored_tuning, tune
 from lmkiln.tuning.workload import Workload
@@ -90,6 +91,8 @@ def show_forecast(
             ("disk", size(needs.disk_bytes)),
         ]
     )
+    if isinstance(basis, Gpu) and slow.plan.processes > 1:
+        _show_layouts(forecast.predicted_layouts(workload, params.hardware, basis, gpus), basis)
     for note in notes + ["Tuning the chat is not included."] * params.chat.is_on:
         say(note)
     settings = params.train.resolved(params.model)
@@ -97,6 +100,12 @@ def show_forecast(
         warn(note)
     if isinstance(basis, Trial) and (free := shutil.disk_usage(root).free) < needs.disk_bytes:
         warn(f"This disk has only {size(free)} free.")
+
+
+def _show_layouts(predictions: list[Prediction], gpu: Gpu) -> None:
+    say(f"\nThe layout is {predictions[0].layout}: {why_first(predictions)}.")
+    table(layout_rows(predictions))
+    say(f"The link is assumed to have {gpu.link}. On the machine, it is measured.\n")
 
 
 def _epochs(params: Params, lengths: Mapping[str, float]) -> list[tuple[str, str]]:

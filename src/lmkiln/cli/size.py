@@ -16,8 +16,8 @@ from lmkiln.hardware.probe import probe
 from lmkiln.pipeline.recipe.params_file import load_params, set_params, with_values
 from lmkiln.pipeline.setup import find_workspace
 from lmkiln.pipeline.workspace import paths
+from lmkiln.tuning.layouts import START_TOKENS, USUAL_SHARE
 from lmkiln.tuning.options import options_for
-from lmkiln.tuning.search import START_TOKENS, USUAL_SHARE
 from lmkiln.tuning.trial import Trial, measure
 from lmkiln.tuning.tune import Tuning, tune
 from lmkiln.tuning.workload import Workload

@@ -11,9 +11,20 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from lmkiln.distributed.dtensor import local
+from lmkiln.distributed.mesh import Axis
 
 ROW = 1024  # each gradient starts on a row, which keeps it aligned for fused kernels
 BUCKET_ROWS = 2**13  # 32 MB
+
+
+def _all_ranks() -> Axis:
+    return Axis(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Axis()
+
+
+def squared_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """Sum the squares by rows first: one running fp32 sum of 100M squares loses digits on a CPU."""
+    rows = [torch.linalg.vector_norm(torch.atleast_2d(x), dim=-1).flatten() for x in tensors]
+    return torch.cat(rows).square().sum()
 
 
 class Gradients:
@@ -24,8 +35,8 @@ class Gradients:
     the parameters should come in the order in which the forward pass uses them.
     """
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        tensors = list(parameters)
+    def __init__(self, parameters: Iterable[Tensor], ranks: Axis | None = None) -> None:
+        tensors, self.ranks = list(parameters), ranks or _all_ranks()
         rows = [-(-tensor.numel() // ROW) for tensor in tensors]
         self.buffer = tensors[0].new_zeros(sum(rows) + 1, ROW)
         self.values = self.buffer[:-1]
@@ -43,7 +54,7 @@ class Gradients:
                 end, members = starts[index], set()
         self._filled: set[int] = set()
         self._sent: list[Any] = []
-        if dist.is_initialized():
+        if self.ranks.size > 1:
             # Hooks on these nodes run even for a gradient that its operation has added by itself.
             self._accumulators = [get_gradient_edge(tensor).node for tensor in tensors]
             for index, node in enumerate(self._accumulators):
@@ -60,7 +71,10 @@ class Gradients:
             for bucket, members in self._buckets[len(self._sent) :]:
                 if not members <= self._filled:
                     break
-                self._sent.append(dist.all_reduce(bucket, async_op=True))
+                self._sent.append(self._send(bucket))
+
+    def _send(self, bucket: Tensor) -> Any:
+        return dist.all_reduce(bucket, group=self.ranks.group, async_op=True)
 
     def tensors(self) -> list[Tensor]:
         return [self.buffer]
@@ -70,8 +84,8 @@ class Gradients:
         self._filled.clear()
 
     def sum_over_ranks(self) -> None:
-        unsent = self._buckets[len(self._sent) :]
-        for work in self._sent + [dist.all_reduce(bucket, async_op=True) for bucket, _ in unsent]:
+        unsent = self._buckets[len(self._sent) :] if self.ranks.size > 1 else []
+        for work in self._sent + [self._send(bucket) for bucket, _ in unsent]:
             work.wait()
         self._sent, self.final = [], False
 
@@ -92,9 +106,9 @@ class ShardedGradients:
 
     in_lockstep = True
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
+    def __init__(self, parameters: Iterable[Tensor], ranks: Axis | None = None) -> None:
         self.final = False  # FSDP2 overlaps by itself
-        self.parameters = list(parameters)
+        self.parameters, self.ranks = list(parameters), ranks or _all_ranks()
         self.loss = local(self.parameters[0]).new_zeros(())
 
     def tensors(self) -> list[Tensor]:
@@ -109,12 +123,11 @@ class ShardedGradients:
         for weight in self.parameters:
             if weight.grad is None:  # unused in this step, where `Gradients` has zeros too
                 weight.grad = torch.zeros_like(weight)
-        dist.all_reduce(self.loss)
-        self.scale(dist.get_world_size())
+        self.ranks.add_up(self.loss)
+        self.scale(self.ranks.size)
 
     def loss_and_norm(self) -> tuple[float, float]:
-        squares = torch.stack([grad.square().sum() for grad in self.tensors()]).sum()
-        dist.all_reduce(squares)
+        self.ranks.add_up(squares := squared_norm(self.tensors()))
         loss, norm = torch.stack((self.loss, squares.sqrt())).tolist()
         return loss, norm
 

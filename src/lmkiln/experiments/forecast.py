@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lmkiln.config import Auto
@@ -23,15 +23,16 @@ from lmkiln.pretrained.base import check_claims
 from lmkiln.training.epochs import source_draws
 from lmkiln.training.validation import subset_stride, validation_interval
 from lmkiln.tuning.estimate import predict_memory
-from lmkiln.tuning.options import options_for
+from lmkiln.tuning.layouts import Prediction, flops_in_step, predict_layouts
+from lmkiln.tuning.options import Options, options_for
 from lmkiln.tuning.search import DoesNotFit, first_guesses, memory_advice
+from lmkiln.tuning.traffic import predict_traffic
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import Workload, workload_of
 
 COMPRESSED = 0.6  # of the text's size, in the hub's snappy parquet
 TF32_SPEED = (0.5, 0.62)  # of bf16's: the ratio of their peaks, and that of runs on an A100
 EAGER_SPEED = 0.82  # of a compiled run's, on an A100
-LINK_UTILISATION = 0.5  # assumed of the sum of gradients, at the slow end
 NEAR = 3  # a model is like the published ones within this factor of their FLOPs a token
 SMALL_STEP = 2**16  # tokens a step on each GPU; the published runs have at least as many
 
@@ -115,10 +116,8 @@ def predicted_range(
     workload: Workload, pins: HardwareConfig, gpu: Gpu, count: int
 ) -> tuple[Trial, Trial]:
     """Predict the tuner's first trial on such GPUs, at its slowest and at its fastest."""
-    if pins.device not in ("auto", "cuda"):
-        raise LmkilnError(f"hardware.device is {pins.device}. To plan for a GPU, set it to auto.")
-    options = options_for(workload, pins, gpu.machine(count))
-    plan = next(first_guesses(workload, options)).but(compile=True in options.compile)
+    options = _options(workload, pins, gpu, count)
+    plan = next(first_guesses(workload, options))
     memory = predict_memory(workload, plan)
     if memory > options.memory_for(plan.processes):
         raise DoesNotFit(memory_advice(plan, options, f"predicted for the {gpu.name}"))
@@ -127,18 +126,30 @@ def predicted_range(
     return _at_speed(trial, slow), _at_speed(trial, fast)
 
 
+def predicted_layouts(
+    workload: Workload, pins: HardwareConfig, gpu: Gpu, count: int
+) -> list[Prediction]:
+    """Predict every layout of that trial, whose own comes first."""
+    options = _options(workload, pins, gpu, count)
+    return predict_layouts(next(first_guesses(workload, options)), workload, options)
+
+
+def _options(workload: Workload, pins: HardwareConfig, gpu: Gpu, count: int) -> Options:
+    if pins.device not in ("auto", "cuda"):
+        raise LmkilnError(f"hardware.device is {pins.device}. To plan for a GPU, set it to auto.")
+    options = options_for(workload, pins, gpu.machine(count), None, gpu.peak_flops, link=gpu.link)
+    return replace(options, compile=[True in options.compile])
+
+
 def _at_speed(trial: Trial, speed: float) -> Trial:
     return trial.but(tokens_per_second=speed, val_tokens_per_second=3 * speed)
 
 
 def _tokens_per_second(workload: Workload, plan: Plan, gpu: Gpu) -> Range:
     """Predict the speed of all the GPUs. The fast end hides traffic behind the backward pass."""
-    shape = workload.shape
-    flops = workload.busiest_rank(plan.processes) * shape.context * shape.flops_per_token
-    if plan.recompute:  # the blocks' forward pass runs twice
-        flops += int(flops * (1 - _head_share(shape)) / 3)
+    shape, flops = workload.shape, flops_in_step(workload, plan)
     slow, fast = scaled(_gpu_flops(shape, plan, gpu), 1 if plan.compile else EAGER_SPEED)
-    traffic = _bytes_sent(workload, plan) / (LINK_UTILISATION * gpu.link_gb * 1e9)
+    traffic = max(stage.total.seconds(gpu.link) for stage in predict_traffic(workload, plan))
     return workload.batch_tokens / (flops / slow + traffic), workload.batch_tokens * fast / flops
 
 
@@ -156,13 +167,6 @@ def _gpu_flops(shape: Shape, plan: Plan, gpu: Gpu) -> Range:
 def _head_share(shape: Shape) -> float:
     passes = 2 if shape.lora_rank else 3
     return 2 * passes * shape.vocab_size * shape.width / shape.flops_per_token
-
-
-def _bytes_sent(workload: Workload, plan: Plan) -> float:
-    """Return one GPU's traffic in a step: a ring sum of fp32 gradients, which sharding repeats."""
-    micro_batches = math.ceil(workload.busiest_rank(plan.processes) / plan.micro_batch)
-    sums = micro_batches if plan.shard and not plan.reduce_once else 1
-    return sums * 2 * (1 - 1 / plan.processes) * 4 * workload.shape.trained_parameters
 
 
 def prediction_notes(workload: Workload, plan: Plan, gpu: Gpu) -> list[str]:

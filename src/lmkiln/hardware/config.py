@@ -22,5 +22,13 @@ class HardwareConfig(Config):
     compile: Auto | bool = "auto"
     recompute: Auto | bool = "auto"
     shard: Auto | bool = "auto"
+    tensor_parallel: Auto | Count = "auto"
+    pipeline_parallel: Auto | Count = "auto"
     memory_gb: Auto | Positive = "auto"
     tune_seconds: Auto | NonNegative = "auto"
+
+    @property
+    def pinned_layout(self) -> tuple[int, int]:
+        """The ranks that must split each layer, and the stages that there must be."""
+        tensor, pipeline = self.tensor_parallel, self.pipeline_parallel
+        return 1 if tensor == "auto" else tensor, 1 if pipeline == "auto" else pipeline

@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 
 from lmkiln.errors import LmkilnError, suggest
+from lmkiln.hardware.config import Precision
+from lmkiln.hardware.links import Link
 from lmkiln.hardware.machine import Device, Machine
 
 Range = tuple[float, float]  # the slow end, then the fast one
@@ -15,6 +17,7 @@ GPT2_FLOPS = 854e6  # a token of the 124M model that the published runs train
 # Shares of a data sheet's peak.
 HALF_UTILISATION = (0.2, 0.7)  # the span of all the GPUs below
 FP32_UTILISATION = (0.39, 0.55)  # runs on a T4 and on an A100
+LINK_UTILISATION, LINK_LATENCY = 0.5, 2e-5  # assumed: of the link's peak, and in seconds
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,17 @@ class Gpu:
     @property
     def fp32_flops(self) -> Range:
         """The FLOP/s that training reaches in fp32. An unknown peak is in an A100's proportion."""
-        return scaled(FP32_UTILISATION, (self.fp32_tflops or self.tflops / 16) * 1e12)
+        return scaled(FP32_UTILISATION, self.peak_flops["fp32"])
+
+    @property
+    def link(self) -> Link:
+        speed = LINK_UTILISATION * self.link_gb * 1e9
+        return Link(bytes_per_second=speed, latency_seconds=LINK_LATENCY)
+
+    @property
+    def peak_flops(self) -> dict[Precision, float]:
+        half, full = self.tflops * 1e12, (self.fp32_tflops or self.tflops / 16) * 1e12
+        return {"bf16": half, "fp16": half, "tf32": half / 2, "fp32": full}
 
     def machine(self, count: int = 1) -> Machine:
         gpu = Device(

@@ -7,6 +7,7 @@ from pathlib import Path
 from lmkiln.config import Config
 from lmkiln.files import read_versioned, write_versioned
 from lmkiln.hardware.config import DeviceType, MatmulLibrary, Precision
+from lmkiln.hardware.links import Link
 
 VERSION = 1
 
@@ -80,6 +81,7 @@ class Probe(Config):
     cpu: Speed
     accelerators: list[Speed] = []
     all_reduce: AllReduce | None = None  # with several GPUs
+    links: dict[DeviceType, Link] = {}  # between its GPUs, or between two processes of its CPU
 
     def matmul_ceiling(self, kind: DeviceType, precision: Precision, processes: int) -> float:
         """Return the measured FLOP/s of such a plan's devices; 0 if the precision is emulated."""

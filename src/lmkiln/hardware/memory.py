@@ -23,6 +23,12 @@ OUT_OF_MEMORY = (
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    if type(error) is RuntimeError and error.__cause__:  # as a pipeline's stage wraps its errors
+        return is_out_of_memory(error.__cause__) or _says_out_of_memory(error)
+    return _says_out_of_memory(error)
+
+
+def _says_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError)
         and any(words in str(error).lower() for words in OUT_OF_MEMORY)

@@ -5,6 +5,8 @@ from typing import Literal, Self
 from lmkiln.config import Config
 from lmkiln.hardware.config import Attention, DeviceType, LossKernel, MatmulLibrary, Precision
 
+PREFERENCE = 1.1  # by which another layout must be predicted to beat plain data parallelism
+
 
 class Plan(Config):
     device: DeviceType = "cpu"
@@ -18,8 +20,38 @@ class Plan(Config):
     recompute: bool = False
     shard: bool = False  # FSDP2, in place of a whole model on each rank
     reduce_once: bool = False  # sharded: weights and gradients are whole during a step
+    tensor_parallel: int = 1  # ranks that split each layer
+    pipeline_parallel: int = 1  # stages, each with some of the layers
     memory_limit: int | None = None  # bytes of tensors in one process, if the user set a bound
     peer_to_peer: bool = True
+
+    @property
+    def data_parallel(self) -> int:
+        """The number of shares that a step's sequences are dealt into, on one machine."""
+        return self.processes // (self.tensor_parallel * self.pipeline_parallel)
+
+    @property
+    def splits_layers(self) -> bool:
+        """Whether it takes several ranks to compute one sequence."""
+        return self.tensor_parallel * self.pipeline_parallel > 1
+
+    @property
+    def divides_model(self) -> bool:
+        return self.shard or self.splits_layers
+
+    @property
+    def layout(self) -> str:
+        """Name how the model is divided, whatever the number of ranks that share the data."""
+        axes = {
+            f"{self.pipeline_parallel} pipeline stages": self.pipeline_parallel > 1,
+            f"{self.tensor_parallel}-way tensor parallel": self.tensor_parallel > 1,
+            "FSDP2" + " reducing once a step" * self.reduce_once: self.shard,
+        }
+        return " + ".join(name for name, used in axes.items() if used) or "data parallel"
+
+    def weighed(self, seconds: float) -> float:
+        """Return predicted seconds as they count in a choice of layout."""
+        return seconds * (PREFERENCE if self.divides_model else 1)
 
     def but(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
@@ -37,6 +69,8 @@ class Plan(Config):
             "oneDNN matmuls": self.matmul == "onednn",
             "compiled": self.compile,
             "recomputing": self.recompute,
+            f"{self.pipeline_parallel} pipeline stages": self.pipeline_parallel > 1,
+            f"{self.tensor_parallel}-way tensor parallel": self.tensor_parallel > 1,
             "sharded": self.shard,
             "reducing once a step": self.reduce_once,
         }

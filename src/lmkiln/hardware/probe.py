@@ -14,20 +14,21 @@ from lmkiln.console import detail, flops, size, warn
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
 from lmkiln.files import cache_folder
-from lmkiln.hardware.config import MatmulLibrary
+from lmkiln.hardware.config import DeviceType, MatmulLibrary
 from lmkiln.hardware.discovery import discover
 from lmkiln.hardware.host import COMPILER_REMEDY
 from lmkiln.hardware.isolation import Failure, run_isolated
+from lmkiln.hardware.links import Link
 from lmkiln.hardware.machine import AllReduce, Device, Machine, Probe, Speed, read_probe
 from lmkiln.hardware.memory import free_bytes
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES
-from lmkiln.hardware.timing import seconds_each
+from lmkiln.hardware.timing import measure_link, seconds_each
 from lmkiln.kernels import onednn
 from lmkiln.kernels.tf32 import tf32_matmuls
 
 DEADLINE = 120.0  # seconds
-METHOD = 2  # of measuring. A cached probe by an earlier one is not used
+METHOD = 3  # of measuring. A cached probe by an earlier one is not used
 ONEDNN_GAIN = 1.05  # the least that tells it from torch's default, which some CPUs get regardless
 
 
@@ -49,13 +50,30 @@ def probe() -> Probe:
 
 def measure(machine: Machine) -> Probe:
     gpus = Plan(device=machine.best_device, processes=len(machine.accelerators))
+    cpu = _speeds([machine.cpu])[0]
+    accelerators = _speeds(machine.accelerators) if machine.accelerators else []
+    all_reduce = check_all_reduce(gpus) if gpus.processes > 1 else None
+    links: dict[DeviceType, Link] = {}
+    if all_reduce and all_reduce.bytes_per_second:
+        links = _links(gpus.but(peer_to_peer=all_reduce.peer_to_peer))
+    elif not accelerators and machine.cores > 1:
+        links = _links(Plan(processes=2))
     return Probe(
         machine=machine,
         free_disk_bytes=shutil.disk_usage(".").free,
-        cpu=_speeds([machine.cpu])[0],
-        accelerators=_speeds(machine.accelerators) if machine.accelerators else [],
-        all_reduce=check_all_reduce(gpus) if gpus.processes > 1 else None,
+        cpu=cpu,
+        accelerators=accelerators,
+        all_reduce=all_reduce,
+        links=links,
     )
+
+
+def _links(plan: Plan) -> dict[DeviceType, Link]:
+    try:
+        return {plan.device: run_isolated(measure_link, plan, DEADLINE)[0]}
+    except Failure as failure:
+        warn(f"The link between processes was not measured ({failure.kind}: {failure.reason}).")
+        return {}
 
 
 def _speeds(devices: list[Device]) -> list[Speed]:
@@ -144,6 +162,8 @@ def show(result: Probe) -> None:
         cores = f", {machine.cores} cores" if device.type == "cpu" else ""
         rates = ", ".join(f"{p} {flops(rate)}" for p, rate in speed.matmul_flops.items())
         detail(f"{device.type}: {device.name}{cores}, {size(device.memory_bytes)}; {rates}")
+    for kind, link in result.links.items():
+        detail(f"{kind} link: {link}")
     show_warnings(result)
 
 

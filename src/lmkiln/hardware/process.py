@@ -6,13 +6,13 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from tempfile import gettempdir
 
 import torch
 import torch.distributed as dist
 
+from lmkiln.distributed.mesh import PATIENCE
 from lmkiln.distributed.ranks import Rank
 from lmkiln.files import cache_folder
 from lmkiln.hardware import host
@@ -49,13 +49,12 @@ def joined(plan: Plan, index: int, meeting: Path | None) -> Iterator[Rank]:
         os.environ["NCCL_P2P_DISABLE"] = "1"
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # all buffers now, not each at its first use
     backend = "cpu:gloo,cuda:nccl" if plan.device == "cuda" else "gloo"
-    patience = timedelta(days=1)  # the launcher decides when a job has hung
     if meeting:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        dist.init_process_group(backend, f"file://{meeting}", patience, plan.processes, index)
+        dist.init_process_group(backend, f"file://{meeting}", PATIENCE, plan.processes, index)
     else:
-        dist.init_process_group(backend, timeout=patience)
+        dist.init_process_group(backend, timeout=PATIENCE)
     if plan.device == "cuda":  # NCCL takes its memory here, and not at the first step's peak
         dist.all_reduce(torch.zeros(1, device=device))
         synchronize(device)
@@ -80,6 +79,12 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it allows
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def release_freed_memory() -> None:
+    """Have glibc return the holes in its heap, which are just too small to hold another tensor."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,11 +1,17 @@
-"""Timing work on a device."""
+"""Timing work on a device, and the link between ranks."""
 
 import statistics
 import time
 from collections.abc import Callable
 
+import torch
+import torch.distributed as dist
+
 from lmkiln.distributed.ranks import Rank
+from lmkiln.hardware.links import Link, ring_share
 from lmkiln.hardware.process import synchronize
+
+LONG_ENOUGH = 0.02  # seconds of one all-reduce, beside which latency hardly counts
 
 
 def seconds_each(work: Callable[[], object], rank: Rank, *, budget: float) -> float:
@@ -21,3 +27,22 @@ def seconds_each(work: Callable[[], object], rank: Rank, *, budget: float) -> fl
         synchronize(rank.device)
         times.append(time.perf_counter() - start)
     return statistics.median_low(times)
+
+
+def measure_link(rank: Rank) -> Link:
+    """Time all-reduces of one number, and then of more until they take a while. All must call."""
+
+    def seconds(numbers: int) -> float:
+        values = torch.zeros(numbers, device=rank.device)
+        dist.all_reduce(values)
+        mine = seconds_each(lambda: dist.all_reduce(values), rank, budget=0.02)
+        return rank.sum(mine) / rank.world_size
+
+    empty, numbers = seconds(1), 2**16
+    while (full := seconds(numbers)) < LONG_ENOUGH and numbers < 2**24:
+        numbers *= 4
+    sent = 2 * ring_share(rank.world_size) * 4 * numbers
+    return Link(
+        bytes_per_second=float(f"{sent / max(full - empty, full / 2):.3g}"),
+        latency_seconds=float(f"{empty / (2 * (rank.world_size - 1)):.3g}"),  # a ring's hops
+    )

@@ -1,6 +1,7 @@
 """Build the model that a shape describes: the built-in transformer, or the user's own."""
 
 from lmkiln.distributed.dtensor import whole
+from lmkiln.distributed.hollow import Hollow
 from lmkiln.model.custom import CustomModel
 from lmkiln.model.shape import Shape
 from lmkiln.model.transformer import Transformer
@@ -16,6 +17,12 @@ def build_model(shape: Shape, seed: int | None = None) -> Model:
     if seed is not None:
         model.initialise(seed)
     return model
+
+
+def hollow_model(shape: Shape) -> Transformer:
+    """Build a transformer whose matrices are zeros that take no memory."""
+    with Hollow():
+        return Transformer(shape)
 
 
 def whole_model(model: Model) -> Model:

@@ -31,9 +31,14 @@ class Linear(nn.Module):
         y = linear(x, self.weight)
         if self.bias is not None:
             y = y + vector(self.bias, x.dtype)
-        if self.rank:
-            y = y + linear(LORA_SCALE * linear(x, self.lora_in), self.lora_out)
-        return y
+        return y + self.adaptation(x) if self.rank else y
+
+    def adaptation(self, x: Tensor) -> Tensor:
+        return linear(LORA_SCALE * linear(x, self.lora_in), self.lora_out)
+
+    @torch.no_grad()
+    def merged_weight(self) -> Tensor:
+        return self.weight + LORA_SCALE * self.lora_out @ self.lora_in
 
 
 class Norm(nn.Module):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,9 @@ VERSION = 3  # of a model's folder. Each model is written as the oldest version 
 
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
+
+
+_departing: Callable[..., Architecture] = cache(replace)
 
 
 class Counts(Config):
@@ -96,7 +100,7 @@ class Shape(Config):
     def architecture(self) -> Architecture:
         keys = ("norm_eps", "rotary_base", "softcap", "tied_head", "embedding_norm")
         own = {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
-        return replace(architecture_of(self.arch), **own)
+        return _departing(architecture_of(self.arch), **own)
 
     @property
     def has_boundaries(self) -> bool:

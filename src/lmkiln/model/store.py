@@ -16,7 +16,7 @@ from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_versioned
 from lmkiln.model.build import Model, build_model
 from lmkiln.model.custom import CustomModel
-from lmkiln.model.layers import LORA_SCALE, Linear
+from lmkiln.model.layers import Linear
 from lmkiln.model.shape import VERSION, Shape, read_shape
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.plugins.trust import require_trust
@@ -42,8 +42,11 @@ def stored_weights(model: Model) -> dict[str, Tensor]:
 def save_weights(
     weights: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None
 ) -> None:
-    layout = torch.contiguous_format
-    copies = {name: w.to("cpu", copy=True, memory_format=layout) for name, w in weights.items()}
+    copies, storages = {}, set()
+    for name, weight in weights.items():  # safetensors refuses two that share their memory
+        storage = weight.untyped_storage().data_ptr()
+        copies[name] = weight.to("cpu", copy=storage in storages).contiguous()
+        storages.add(storage)
     path.touch()
     mode = path.stat().st_mode
     save_file(copies, path, metadata or {"format": "pt"})
@@ -59,6 +62,12 @@ def load_weights(path: Path) -> dict[str, Tensor]:
 
 def fill(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], origin: Path) -> None:
     """Copy every weight or none: a missing, extra or misshapen tensor is an error."""
+    _require_match(wanted, found, origin)
+    for name, weight in wanted.items():
+        weight.copy_(found[name])
+
+
+def _require_match(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], origin: Path) -> None:
     mismatched = sorted(
         name
         for name in wanted.keys() | found.keys()
@@ -66,8 +75,6 @@ def fill(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], origin: Path
     )
     if mismatched:
         raise LmkilnError(f"{origin} does not match config.json in: {', '.join(mismatched[:9])}.")
-    for name, weight in wanted.items():
-        weight.copy_(found[name])
 
 
 @torch.no_grad()
@@ -81,8 +88,7 @@ def save_model(
     weights = stored_weights(model)
     for name, module in model.named_modules():
         if isinstance(module, Linear) and module.rank:
-            change = LORA_SCALE * module.lora_out @ module.lora_in
-            weights[f"{name}.weight"] = module.weight + change
+            weights[f"{name}.weight"] = module.merged_weight()
     save_config(model.shape, tokenizer_hash, folder, trained_tokens)
     save_weights(weights, folder / "model.safetensors")
 
@@ -138,6 +144,11 @@ def _stored_plugin(folder: Path, entry: str) -> Plugin:
 
 def load_into(model: Model, folder: Path, tokenizer_hash: str) -> None:
     """Load stored weights into a model, which may have adapters and a shorter context."""
+    fill(stored_weights(model), weights_for(model, folder, tokenizer_hash), folder)
+
+
+def weights_for(model: Model, folder: Path, tokenizer_hash: str) -> dict[str, Tensor]:
+    """Map the stored weights into memory, and check that they fit the model."""
     if (own := read_versioned(folder / "config.json", VERSION)["tokenizer"]) != tokenizer_hash:
         raise LmkilnError(
             f"The model in {folder} was trained with another tokenizer "
@@ -146,4 +157,5 @@ def load_into(model: Model, folder: Path, tokenizer_hash: str) -> None:
     found = load_weights(path := folder / "model.safetensors")
     if "positions" in found and not model.shape.is_custom:
         found["positions"] = found["positions"][: model.shape.context]
-    fill(stored_weights(model), found, path)
+    _require_match(stored_weights(model), found, path)
+    return found

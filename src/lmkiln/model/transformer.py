@@ -3,7 +3,7 @@
 Weights and the residual stream are always fp32. `Execution.dtype` is the precision of the matmuls.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -130,17 +130,20 @@ class Transformer(nn.Module):
 
     @torch.no_grad()
     def initialise(self, seed: int) -> None:
-        """Draw the starting weights, on the CPU so that they are the same for every device."""
-        generator = torch.Generator().manual_seed(seed)
+        for name, values in self.starting_weights(seed):
+            self.get_parameter(name).copy_(values)
+
+    def starting_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+        """Draw the random weights one at a time, on the CPU so that every device has the same."""
+        generator, shape = torch.Generator().manual_seed(seed), self.shape
         for name, weight in self.trained_weights().items():
             if weight.ndim == 2 and (std := self._init_std(name, weight.size(1))):
-                weight.copy_(std * torch.randn(weight.shape, generator=generator))
-        if self.architecture.keys_as_queries and not self.shape.lora_rank:
-            for block in (b for b in self.blocks if isinstance(b, Block) and not b.convolves):
-                q, k, _ = block.qkv.weight.split(self.shape.qkv_rows)
-                q.view(self.shape.kv_heads, -1, self.shape.head_size, q.size(1)).copy_(
-                    k.view(self.shape.kv_heads, 1, self.shape.head_size, -1)
-                )
+                values = torch.randn(weight.shape, generator=generator).mul_(std)
+                if self.architecture.keys_as_queries and name.endswith("qkv.weight"):
+                    q, k, _ = values.split_with_sizes(shape.qkv_rows)
+                    by_key = (shape.kv_heads, -1, shape.head_size, shape.width)
+                    q.view(by_key).copy_(k.view(by_key))
+                yield name, values
 
     def _init_std(self, name: str, inputs: int) -> float:
         into_residual = name.endswith(("out.weight", "down.weight"))
@@ -157,7 +160,7 @@ class Transformer(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.embedding.device
+        return self.rotary.device
 
     @property
     def head_weight(self) -> Tensor:
@@ -178,13 +181,7 @@ class Transformer(nn.Module):
         Decoding and scoring place the tokens themselves, and give the attention and the shift.
         Training gives a dropout key for each sequence; without them nothing is dropped.
         """
-        starts = None  # of documents and conversations
-        if self.shape.packed and positions is None:
-            tokens, starts, positions = unpack(tokens)
-        if self.shape.end_of_text is not None:  # it opens the document that follows it
-            opens = tokens == self.shape.end_of_text
-            starts = opens if starts is None else opens | starts
-        positions = slice(tokens.size(1)) if positions is None else positions
+        tokens, starts, positions = self._locate(tokens, positions)
         attends = attends or self._attends(tokens, starts, execution)
         rotary, fuse, dtype = self.rotary[:, positions], execution.fuse, execution.dtype
         shift = shift or self._shift(starts)
@@ -192,10 +189,9 @@ class Transformer(nn.Module):
         if self.architecture.skips:
             embedding_mix, unet_mix = self.embedding_mix.unbind(), self.unet_mix.unbind()
         bigram_mix = self.bigram_mix.unbind() if self.architecture.bigrams else ()
-        block_keys: Sequence[Tensor | None] = [None] * len(self.blocks)
-        if dropout_keys is not None and self.shape.dropout:
-            keys = derive(derive(dropout_keys, 1 + len(self.blocks)).T, 2)  # [places, batch, 2]
-            x, block_keys = fuse(dropout)(x, self.shape.dropout, keys[0, :, 0]), keys[1:].unbind()
+        first_keys, block_keys = self._dropout_keys(dropout_keys)
+        if first_keys is not None:
+            x = fuse(dropout)(x, self.shape.dropout, first_keys)
         earlier = [embedded]  # then the outputs of the first half's layers
         for n, block in enumerate(self.blocks):
             skips = [(bigram_mix[n], pairs)] if bigram_mix else []
@@ -214,19 +210,41 @@ class Transformer(nn.Module):
         hidden: Tensor = fuse(Transformer._finish)(self, x, dtype)
         return hidden
 
+    def _locate(
+        self, tokens: Tensor, positions: Tensor | slice | None = None
+    ) -> tuple[Tensor, Tensor | None, Tensor | slice]:
+        """Return the ids, where documents and conversations start, and the positions."""
+        starts = None
+        if self.shape.packed and positions is None:
+            tokens, starts, positions = unpack(tokens)
+        if self.shape.end_of_text is not None:  # it opens the document that follows it
+            opens = tokens == self.shape.end_of_text
+            starts = opens if starts is None else opens | starts
+        return tokens, starts, slice(tokens.size(1)) if positions is None else positions
+
+    def _dropout_keys(self, keys: Tensor | None) -> tuple[Tensor | None, Sequence[Tensor | None]]:
+        """Derive the embedding's keys and each block's from those of the sequences."""
+        if keys is None or not self.shape.dropout:
+            return None, [None] * len(self.blocks)
+        keys = derive(derive(keys, 1 + len(self.blocks)).T, 2)  # [places, batch, 2]
+        return keys[0, :, 0], keys[1:].unbind()
+
     def _embed(
         self, tokens: Tensor, positions: Tensor | slice, dtype: torch.dtype, shift: Shift
     ) -> tuple[Tensor, Tensor | None, list[Tensor], Tensor | None]:
         """Return the embedded tokens, a copy for the skips, and the values' and pairs' rows."""
-        x = self.embedding_norm(lookup(tokens, self.embedding))
+        x = self.embedding_norm(self._look_up(tokens, self.embedding))
         if self.positions is not None:
             x = x + self.positions[positions]
-        values = [_unit(lookup(tokens, table)).to(dtype) for table in self.value_embeddings]
+        values = [_unit(self._look_up(tokens, table)).to(dtype) for table in self.value_embeddings]
         pairs = None
         if self.bigrams is not None:
             rows = _hash_pairs(shift(tokens), tokens) % self.shape.bigram_rows
-            pairs = lookup(rows, self.bigrams).to(dtype)
+            pairs = self._look_up(rows, self.bigrams).to(dtype)
         return x, x.to(dtype) if self.architecture.skips else None, values, pairs
+
+    def _look_up(self, tokens: Tensor, table: Tensor) -> Tensor:
+        return lookup(tokens, table)
 
     def _finish(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         hidden: Tensor = self.final_norm(x).to(dtype)
@@ -257,11 +275,20 @@ class Transformer(nn.Module):
         dropout_keys: Tensor | None = None,
     ) -> Tensor:
         """Return the summed loss, so that parts of a batch add up however it is split."""
-        targets, rows = targets.flatten(), None
-        if self.shape.packed:  # counted first, so that a GPU is not waited for in mid-pass
-            compiled = execution.fuse is not PLAIN.fuse
-            rows = scored_rows(targets, self.shape.padded_vocab, whole_chunks=compiled)
-        hidden = self.forward(inputs, execution, dropout_keys=dropout_keys).flatten(0, 1)
+        rows = self._scored_rows(targets, execution)  # first: a GPU is not waited for in mid-pass
+        hidden = self.forward(inputs, execution, dropout_keys=dropout_keys)
+        return self._head_loss(hidden, targets, rows, execution)
+
+    def _scored_rows(self, targets: Tensor, execution: Execution) -> Tensor | None:
+        if not self.shape.packed:
+            return None
+        compiled = execution.fuse is not PLAIN.fuse
+        return scored_rows(targets.flatten(), self.shape.padded_vocab, whole_chunks=compiled)
+
+    def _head_loss(
+        self, hidden: Tensor, targets: Tensor, rows: Tensor | None, execution: Execution
+    ) -> Tensor:
+        hidden, targets = hidden.flatten(0, 1), targets.flatten()
         if rows is not None:
             hidden, targets = hidden[rows], targets[rows]
         return chunked_loss(

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from lmkiln.distributed.dtensor import zeros_like
+
 
 class AdamW:
     def __init__(
@@ -19,8 +21,8 @@ class AdamW:
         self.state = {
             weight: {
                 "step": torch.zeros((), device=weight.device),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
+                "exp_avg": zeros_like(weight),
+                "exp_avg_sq": zeros_like(weight),
             }
             for weight in weights
         }

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lmkiln.distributed.dtensor import from_rows, local, rows_for
+from lmkiln.distributed.dtensor import from_rows, local, rows_for, whole_shape, zeros_like
 from lmkiln.optim.roots import orthogonalise
 
 NEURON_BETA = 0.95
@@ -27,9 +27,10 @@ def batch_elements(device_type: str, world_size: int) -> int:
 
 
 class Muon:
-    """With `world_size` ranks, all step together, on equal weights or on shards of them.
+    """With `world_size` ranks, all step together, on equal weights or on parts of them.
 
     `fused` gives, for a matrix that is several on top of each other, the rows of each.
+    `group` has those ranks, if they are not all.
     """
 
     def __init__(
@@ -42,39 +43,43 @@ class Muon:
         dtype: torch.dtype = torch.float32,
         rank: int = 0,
         world_size: int = 1,
+        group: dist.ProcessGroup | None = None,
     ) -> None:
         self.momentum, self.weight_decay, self.dtype = momentum, weight_decay, dtype
-        self.rank, self.world_size = rank, world_size
-        self._parts = {matrix: (fused or {}).get(matrix, (len(matrix),)) for matrix in matrices}
+        self.rank, self.world_size, self.group = rank, world_size, group
+        self._parts = {m: (fused or {}).get(m, (whole_shape(m)[0],)) for m in matrices}
         self.batches = list(_batches(self._parts, world_size))
         # A neuron is a row or a column, whichever there are more of. Every rank has all of these.
         self._powers: list[Tensor] = []
         self.state: dict[Tensor, dict[str, Tensor]] = {}
         for stacks in self.batches:
             batch = [matrix for stack in stacks for matrix in stack]
-            powers = local(batch[0]).new_zeros(len(batch), max(max(m.shape) for m in batch))
+            neurons = [max(whole_shape(matrix)) for matrix in batch]
+            powers = local(batch[0]).new_zeros(len(batch), max(neurons))
             self._powers.append(powers)
-            for matrix, power in zip(batch, powers, strict=True):
-                velocity = torch.zeros_like(matrix)
-                self.state[matrix] = {"velocity": velocity, "power": power[: max(matrix.shape)]}
+            for matrix, power, count in zip(batch, powers, neurons, strict=True):
+                self.state[matrix] = {"velocity": zeros_like(matrix), "power": power[:count]}
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
         for stacks, powers in zip(self.batches, self._powers, strict=True):
-            updates = [self._nesterov(stack) for stack in stacks]  # each [matrices, rows, columns]
-            self._orthogonalise(
-                part
-                for stack, update in zip(stacks, updates, strict=True)
-                for part in update.split_with_sizes(self._parts[stack[0]], dim=1)
-            )
-            _normalise_neurons(updates, powers)
-            if self.weight_decay:
-                weights = [local(matrix) for stack in stacks for matrix in stack]
-                torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
-            for stack, update in zip(stacks, updates, strict=True):
-                gain = max(1, max(self._parts[stack[0]]) / update.size(2)) ** 0.5
-                mine = [rows_for(*pair) for pair in zip(stack, update, strict=True)]
-                torch._foreach_add_(list(map(local, stack)), mine, alpha=-lr * gain)
+            self._step_batch(stacks, powers, lr)
+
+    def _step_batch(self, stacks: list[Stack], powers: Tensor, lr: float) -> None:
+        updates = [self._nesterov(stack) for stack in stacks]  # each [matrices, rows, columns]
+        self._orthogonalise(
+            part
+            for stack, update in zip(stacks, updates, strict=True)
+            for part in update.split_with_sizes(self._parts[stack[0]], dim=1)
+        )
+        _normalise_neurons(updates, powers)
+        if self.weight_decay:
+            weights = [local(matrix) for stack in stacks for matrix in stack]
+            torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
+        for stack, update in zip(stacks, updates, strict=True):
+            gain = max(1, max(self._parts[stack[0]]) / update.size(2)) ** 0.5
+            mine = [rows_for(*pair) for pair in zip(stack, update, strict=True)]
+            torch._foreach_add_(list(map(local, stack)), mine, alpha=-lr * gain)
 
     def _nesterov(self, stack: Stack) -> Tensor:
         """Add the gradients to the momentum, and return it one step ahead."""
@@ -104,7 +109,7 @@ class Muon:
         if len(mine):
             share[: len(mine)] = orthogonalise(mine)
         gathered = share.new_empty(self.world_size, *share.shape)
-        dist.all_gather(list(gathered.unbind()), share)
+        dist.all_gather(list(gathered.unbind()), share, self.group)
         return gathered.flatten(0, 1)[: len(matrices)]
 
 
@@ -138,14 +143,14 @@ def _batches(parts: Mapping[Tensor, tuple[int, ...]], world_size: int) -> Iterat
     """Group the matrices into stacks of bounded size, each with a matrix for every rank."""
     by_shape = defaultdict(list)
     for matrix, rows in parts.items():
-        by_shape[matrix.shape, rows].append(matrix)
+        by_shape[whole_shape(matrix), rows].append(matrix)
     batch: list[Stack] = []
     for (shape, _), alike in by_shape.items():
         limit = batch_elements(alike[0].device.type, world_size)
         length = world_size * max(1, limit // world_size // shape.numel())
         for start in range(0, len(alike), length):
             stack = alike[start : start + length]
-            if batch and sum(len(s) * s[0].numel() for s in [*batch, stack]) > limit:
+            if batch and sum(len(s) * whole_shape(s[0]).numel() for s in [*batch, stack]) > limit:
                 yield batch
                 batch = []
             batch.append(stack)

@@ -8,7 +8,7 @@ gradient's columns, both the gradient and Adam's step are multiplied by C ** -1/
 import torch
 from torch import Tensor
 
-from lmkiln.distributed.dtensor import gram, local
+from lmkiln.distributed.dtensor import cut_of, gram, local, with_cut
 from lmkiln.kernels.tf32 import tf32_matmuls
 from lmkiln.optim.adamw import AdamW
 from lmkiln.optim.roots import inverse_fourth_root
@@ -37,7 +37,8 @@ class WhitenedAdam(AdamW):
         assert self.head.grad is not None
         state = {key: local(tensor) for key, tensor in self.state[self.head].items()}
         if not state["age"].tolist():
-            state["covariance"].lerp_(gram(self.head.grad), 1 - COVARIANCE_BETA)
+            covariance = gram(with_cut(self.head.grad, cut_of(self.head)))
+            state["covariance"].lerp_(covariance, 1 - COVARIANCE_BETA)
             state["whitening"].copy_(inverse_fourth_root(state["covariance"], DAMPING))
         state["age"].add_(1).remainder_(REFRESH_STEPS)
         with tf32_matmuls(self.tf32):

@@ -1,5 +1,6 @@
 """The chat stage: tune the trained model on conversations, with the trainer that trained it."""
 
+import math
 import tempfile
 from itertools import islice
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from lmkiln.console import say
 from lmkiln.data.chat.stored import read_conversations
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
+from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
 from lmkiln.evaluation.samples import QUESTIONS, write_questions
 from lmkiln.hardware.config import HardwareConfig
@@ -25,6 +27,7 @@ from lmkiln.training.chat import pack_conversations, with_template
 from lmkiln.training.chat_config import ChatConfig
 from lmkiln.training.history import DIVERGED_ADVICE
 from lmkiln.training.job import ChatJob
+from lmkiln.tuning.nodes import within_node
 from lmkiln.tuning.tune import Tuning, stored_tuning, tune
 from lmkiln.tuning.workload import Workload
 
@@ -90,9 +93,11 @@ def _prepare(config: ChatConfig, conversations: Path, out: Path) -> tuple[Shape,
 
 def _tuning(workload: Workload, pins: HardwareConfig, here: Probe) -> Tuning:
     """Choose a plan of its own: packed rows need masks, and adapters need less memory."""
-    if pins.processes != "auto" and pins.processes > workload.sequences:
-        say(f"A chat's step has only {workload.sequences} rows, so as many processes take them.")
-        pins = pins.model_copy(update={"processes": workload.sequences})
+    pins = within_node(pins, nodes_from_environment().count)  # the first node tunes it alone
+    most = workload.sequences * math.prod(pins.pinned_layout)
+    if pins.processes != "auto" and pins.processes > most:
+        say(f"A chat's step has only {workload.sequences} rows, so {most} processes take them.")
+        pins = pins.model_copy(update={"processes": most})
     path = paths.home() / paths.CHAT_PLAN
     (tuning := stored_tuning(path, workload, pins, here) or tune(workload, pins, here)).write(path)
     return tuning

@@ -11,7 +11,7 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline.workspace import paths
 from lmkiln.training.config import TrainSettings
-from lmkiln.training.job import Job
+from lmkiln.training.job import Job, Spread
 from lmkiln.tuning.trial import Trial
 
 
@@ -23,6 +23,7 @@ def training_job(
     root: Path = Path(),
     trials: Sequence[Trial] = (),
     mix: Weights | None = None,
+    spreads: Sequence[Spread] = (),
 ) -> Job:
     versions = {
         "lmkiln": __version__,
@@ -34,6 +35,7 @@ def training_job(
         train=train,
         mix=dict(mix or {}),
         plan=plan,
+        spreads=list(spreads),
         machine=probe.machine.devices(plan.device)[0].name,
         matmul_ceiling=probe.matmul_ceiling(plan.device, plan.precision, plan.processes),
         record={"trials": [trial.model_dump() for trial in trials], "versions": versions},

@@ -43,10 +43,12 @@ def train(recipe: Recipe, setup: Recipe) -> None:
         write_untrained(paths.BASE, model, paths.MODEL, paths.TRAIN, paths.VAL_SHARDS)
         return
     here, pins = probe(), setup.section("hardware")
-    tuning = current_tuning(paths.PLAN, fitted_workload(recipe), pins, here)
+    nodes = nodes_from_environment().count
+    tuning = current_tuning(paths.PLAN, fitted_workload(recipe), pins, here, nodes)
     model, settings = recipe.section("model"), recipe.section("train", TrainSettings)
     mix = {name: (early, late) for name, (early, late) in recipe.settings.get("mix", {}).items()}
-    job = training_job(model, settings, tuning.require_plan(), here, trials=tuning.trials, mix=mix)
+    plan, trials, spreads = tuning.require_plan(), tuning.trials, tuning.spreads
+    job = training_job(model, settings, plan, here, trials=trials, mix=mix, spreads=spreads)
     train_resumably(job, recipe, setup)
 
 

@@ -2,6 +2,7 @@
 
 from lmkiln.data.shards.format import stored_lengths
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
+from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.hardware.probe import probe
 from lmkiln.model.shape import base_shape
 from lmkiln.pipeline.recipe.reading import Recipe
@@ -39,6 +40,7 @@ def choose_plan(recipe: Recipe) -> None:
         recipe_workload(recipe).write(paths.WORKLOAD)
         return
     work = (fitted_workload(recipe), recipe.section("hardware"), probe())
-    (stored_tuning(paths.PLANNED, *work) or tune(*work)).write(paths.PLAN)
+    nodes = nodes_from_environment().count
+    (stored_tuning(paths.PLANNED, *work, nodes) or tune(*work, nodes=nodes)).write(paths.PLAN)
     paths.PLANNED.unlink(missing_ok=True)
     recipe_workload(recipe).write(paths.WORKLOAD)

@@ -12,9 +12,10 @@ from lmkiln.training.config import TrainConfig
 
 Row = Mapping[str, Any]
 
+LAYOUT = ("shard", "tensor_parallel", "pipeline_parallel")
 PINNED = (
     *("device", "processes", "micro_batch", "precision", "attention", "loss", "matmul"),
-    *("compile", "recompute", "shard"),
+    *("compile", "recompute", *LAYOUT),
 )
 
 
@@ -48,6 +49,8 @@ def reproducing_command(recipe: Mapping[str, Row], plan: Row | None = None) -> s
     ]
     if plan:
         pins = {key: plan[key] for key in PINNED if key in plan}
+        if plan.get("nodes", 1) > 1:  # one machine could not take that layout
+            pins = {key: value for key, value in pins.items() if key not in LAYOUT}
         commands.append([f"lmkiln set {_assignments('hardware', pins)}"])
     return " &&\n".join(" \\\n  ".join(lines) for lines in (*commands, ["lmkiln run"]))
 

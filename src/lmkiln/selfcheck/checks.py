@@ -45,6 +45,8 @@ class Checks:
             "loose memory bound": partial(self.memory_bound, 0.7),
             "second GPU": self.second_gpu,
             "FSDP2": self.fsdp2,
+            "pipeline": partial(self.split, "pipeline_parallel"),
+            "tensor parallel": partial(self.split, "tensor_parallel"),
             "baseline": self.baseline,
             "fp8": self.fp8,
             "profile": self.profile,
@@ -137,6 +139,10 @@ class Checks:
         plan, reference = self._plan_for_two(shard=True), self._reference()
         self._compare("sharded", self.runner.direct(plan), reference)
 
+    def split(self, axis: str) -> None:
+        plan, reference = self._plan_for_two(**{axis: 2}), self._reference()
+        self._compare(plan.layout, self.runner.direct(plan), reference)
+
     def baseline(self) -> None:
         if find_spec("transformers") is None:
             raise NotRun("it needs transformers: pip install transformers")
@@ -189,13 +195,16 @@ class Checks:
     def _speedrunner(self) -> Runner:
         return replace(self.runner, size=self.runner.size.speedrun)
 
-    def _plan_for_two(self, *, shard: bool) -> Plan:
+    def _plan_for_two(self, **layout: object) -> Plan:
         """Return the reference plan on two GPUs or CPU processes, with its compiled shapes."""
         plan = self.plan
         if plan.device != "cpu" and len(self.runner.probe.machine.accelerators) < 2:
             raise NotRun("it needs two GPUs, and this machine has one")
         same = _kernels(plan) | {"compile": plan.compile, "micro_batch": plan.micro_batch}
-        return self.runner.plan(**same, processes=2, shard=shard)
+        same |= {"shard": False, "tensor_parallel": 1, "pipeline_parallel": 1} | layout
+        if same["tensor_parallel"] != 1:
+            same["loss"] = "torch"
+        return self.runner.plan(**same, processes=2)
 
 
 def _kernels(plan: Plan) -> dict[str, object]:

@@ -12,11 +12,10 @@ from safetensors import safe_open
 from lmkiln.checkpoint.storage import Snapshot, save
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.errors import LmkilnError
-from lmkiln.model.build import Model, build_model
-from lmkiln.model.shape import base_shape
 from lmkiln.model.store import load_into, load_weights, save_weights
 from lmkiln.training.custom_optimizer import CustomOptimizer
 from lmkiln.training.job import Job
+from lmkiln.training.start import starting_model
 from lmkiln.training.state import Tensors, gather
 from lmkiln.training.step import Trainer, model_state
 
@@ -26,22 +25,15 @@ OPTIMIZER_FILE = "optimizer.safetensors"
 FinalState = tuple[Tensors, dict[str, Any]]
 
 
-def starting_model(job: Job) -> Model:
-    tokenizer, base = load_tokenizer(Path(job.tokenizer)), base_shape(Path(job.base))
-    shape = job.model.shape(tokenizer.vocab_size, tokenizer.end_of_text, base, job.plugins)
-    model = build_model(job.chat.shape(shape) if job.chat else shape, job.train.seed)
-    if base:
-        load_into(model, Path(job.base), tokenizer.hash)
-    return model
-
-
-def final_state(trainer: Trainer) -> FinalState:
+def final_state(trainer: Trainer, spill: Path | None = None) -> FinalState:
     """Gather what a checkpoint has and the stored model lacks. Every rank must call it."""
     adapters = model_state(trainer.model) if trainer.model.shape.lora_rank else {}
     record: dict[str, Any] = {"version": VERSION}
     if isinstance(trainer.optimizer, CustomOptimizer):
         record["optimizer"] = trainer.optimizer.outline()
-    return gather(adapters | trainer.optimizer.state(), trainer.rank), record
+    return gather(
+        adapters | trainer.optimizer.state(), trainer.rank, spill, trainer.heartbeat
+    ), record
 
 
 def write_final_state(state: FinalState, model_folder: Path) -> None:

@@ -25,12 +25,22 @@ class ChatJob(Config):
         return shape.model_copy(update={"packed": True, "tuned_tables": tables or None})
 
 
+class Spread(Config):
+    """A way to lay a run out over all its nodes, and what a step of it is predicted to take."""
+
+    plan: Plan  # with this node's processes
+    seconds: float  # but for the link between the nodes
+    bytes_sent: float  # over that link, by the busiest rank
+    messages: float
+
+
 class Job(Config):
     model: ModelConfig
     train: TrainSettings
     mix: dict[str, tuple[float, float]] = {}  # each source's weight, and that during the decay
     chat: ChatJob | None = None
     plan: Plan
+    spreads: list[Spread] = []  # with several nodes: one of them replaces the plan
     machine: str  # its name, for the record
     matmul_ceiling: float  # measured FLOP/s of the plan's devices; 0 if unknown
     record: dict[str, Any] = {}  # kept with the plan: its trials, and the libraries' versions

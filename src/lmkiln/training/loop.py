@@ -15,11 +15,11 @@ from lmkiln.data.shards.order import share
 from lmkiln.data.shards.packed import RowOrder
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
-from lmkiln.errors import LmkilnError, Stopped
+from lmkiln.errors import Stopped
 from lmkiln.files import digest
 from lmkiln.model.dropout import sequence_keys
+from lmkiln.training.agreement import agreed_plan
 from lmkiln.training.data import fitted_settings, order_and_held_out
-from lmkiln.training.extension import starting_model
 from lmkiln.training.history import (
     LogRow,
     StartRow,
@@ -33,7 +33,7 @@ from lmkiln.training.history import (
 from lmkiln.training.job import Job
 from lmkiln.training.results import write_results
 from lmkiln.training.resume import Checkpoints
-from lmkiln.training.step import Trainer
+from lmkiln.training.start import starting_trainer
 from lmkiln.training.validation import Validation
 
 
@@ -45,11 +45,8 @@ def train(
 ) -> None:
     settings, tokenizer = fitted_settings(job), load_tokenizer(Path(job.tokenizer))
     order, held_out = order_and_held_out(job, settings, tokenizer.hash)
-    _require_agreement(job, rank, order.sequences)
-    # Each node has tuned for its own memory, and all must reduce at the same times.
-    plan = job.plan.but(reduce_once=all(rank.gather(job.plan.reduce_once)))
-    plugin = job.plugins.get(settings.optimizer)
-    trainer = Trainer(starting_model(job), settings, plan, rank, heartbeat, plugin)
+    plan = agreed_plan(job, rank, order.sequences)
+    trainer = starting_trainer(job, settings, plan, rank, heartbeat)
     if rank.leads:
         of_sources = order.epochs(settings.steps).items()
         epochs = ", ".join(f"{n:.2f} epochs{f' of {name}' * bool(name)}" for name, n in of_sources)
@@ -77,7 +74,7 @@ def _train_segment(
     """Take the steps of one schedule: those of the whole run, unless it has been extended."""
     job, trainer, rank, log, segment = run.job, run.trainer, run.rank, run.log, validation.steps
     model, settings, steps = trainer.model, trainer.settings, range(len(log), segment.stop)
-    rows = share(order.sequences, rank.index, rank.world_size)
+    rows = share(order.sequences, trainer.mesh.data.index, trainer.mesh.data.size)
     batches = training_batches(order, steps, rows, rank.device)
     peak_lr = settings.adam_lr if model.shape.lora_rank else settings.lr
     is_final = segment.stop == settings.steps
@@ -157,21 +154,3 @@ def _seed_plugins(job: Job, step: int, rank: int | None) -> None:
     """Make what a user's code draws, such as dropout masks, the same when a run is resumed."""
     if job.plugins:
         torch.manual_seed(int(digest([job.train.seed, step, rank])[:15], 16))
-
-
-def _require_agreement(job: Job, rank: Rank, sequences: int) -> None:
-    """Check that the nodes agree on the job, since each reads its own params.yaml and tunes."""
-    if rank.world_size > sequences:
-        raise LmkilnError(
-            f"A step has {sequences} sequences, too few for {rank.world_size} processes. "
-            "Use fewer nodes, or lower hardware.processes."
-        )
-    mine = {
-        "the recipe, data and code": Path(job.run_folder).name,
-        "hardware.precision": job.plan.precision,
-        "hardware.shard": job.plan.shard,
-        "hardware.micro_batch": job.plan.shard and job.plan.micro_batch,
-    }
-    for theirs in rank.gather(mine):
-        if differing := [key for key in mine if mine[key] != theirs[key]]:
-            raise LmkilnError(f"The nodes differ in {'; '.join(differing)}. Set them alike on all.")

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from lmkiln.config import is_plugin
+from lmkiln.distributed.dtensor import whole_shape
+from lmkiln.distributed.mesh import Axis
 from lmkiln.distributed.ranks import Rank
 from lmkiln.model.build import Model
 from lmkiln.optim.adamw import AdamW
@@ -23,6 +25,8 @@ class Optimizer:
 
     Beside Muon, a head's steps are whitened. Weight decay applies to matrices, and under AdamW
     alone to embeddings and heads too, as in GPT-2's recipe; never to scalars.
+
+    `stage` is the ranks that have these layers, if not all do.
     """
 
     def __init__(
@@ -32,7 +36,9 @@ class Optimizer:
         dtype: torch.dtype,
         rank: Rank,
         tf32: bool = False,
+        stage: Axis | None = None,
     ) -> None:
+        stage = stage or Axis(rank.index, rank.world_size)
         self.names: dict[Tensor, str] = {w: name for name, w in model.trained_weights().items()}
         self.lr, betas = settings.lr, (settings.beta1, settings.beta2)
         self.adamw: list[AdamW] = []
@@ -45,7 +51,7 @@ class Optimizer:
             if not with_muon:
                 groups[lr, 0.0 if role.kind == "scalar" else settings.weight_decay].append(weight)
             elif role.kind == "matrix":
-                matrices[weight] = role.parts or (len(weight),)
+                matrices[weight] = role.parts or (whole_shape(weight)[0],)
             elif role.kind == "head":
                 self.adamw.append(WhitenedAdam(weight, TABLE_RATE * lr, betas, tf32))
             else:
@@ -60,8 +66,9 @@ class Optimizer:
                 fused=matrices,
                 # The iteration is stable in bf16, and overflows in fp16.
                 dtype=torch.bfloat16 if dtype == torch.bfloat16 else torch.float32,
-                rank=rank.index,
-                world_size=rank.world_size,
+                rank=stage.index,
+                world_size=stage.size,
+                group=stage.group,
             )
 
     def step(self, lr_factor: float) -> None:
@@ -89,8 +96,9 @@ def build_optimizer(
     dtype: torch.dtype,
     rank: Rank,
     tf32: bool = False,
+    stage: Axis | None = None,
 ) -> Optimizer | CustomOptimizer:
     """Build the optimizer that the settings name. `plugin` is its code, if it is the user's."""
     if is_plugin(settings.optimizer):
         return CustomOptimizer(model, settings, plugin)
-    return Optimizer(model, settings, dtype, rank, tf32)
+    return Optimizer(model, settings, dtype, rank, tf32, stage)

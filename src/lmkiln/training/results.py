@@ -15,7 +15,7 @@ from lmkiln.data.shards.prompts import write_prompts
 from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
 from lmkiln.files import digest, replacing_folder, write_text, write_versioned
 from lmkiln.hardware.memory import process_peak_bytes
-from lmkiln.model.build import Model, build_model, whole_model
+from lmkiln.model.build import Model, build_model
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import read_shape
 from lmkiln.model.store import load_into, save_model
@@ -26,7 +26,7 @@ from lmkiln.training.history import LogRow, best_step, validation_curve
 from lmkiln.training.job import Job
 from lmkiln.training.length import epoch_tokens
 from lmkiln.training.resume import Checkpoints
-from lmkiln.training.state import gather, scatter
+from lmkiln.training.state import gather, gathered_model, scatter
 from lmkiln.training.step import Trainer, model_state
 from lmkiln.training.validation import Validation
 from lmkiln.training.verdict import (
@@ -50,9 +50,9 @@ def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpo
     order, held_out = order_and_held_out(job, settings, tokenizer.hash)
     kept_step, val_loss = _keep_weights(run, Validation(trainer, held_out, settings.segments[-1]))
     extends = job.checkpoint.final_state and kept_step == settings.steps and not job.chat
-    state = final_state(trainer) if all(trainer.rank.gather(extends)) else None
-    model = whole_model(trainer.model) if trainer.plan.shard else trainer.model
-    if not trainer.rank.leads:
+    state = final_state(trainer, run.spill) if all(trainer.rank.gather(extends)) else None
+    model = gathered_model(trainer.model, trainer.rank, run.spill) if run.spill else trainer.model
+    if model is None or not trainer.rank.leads:
         return
     with replacing_folder(Path(job.model_out)) as new:
         as_planned = kept_step == job.train.steps and job.train.epochs == "none"
@@ -140,7 +140,7 @@ def _keep_weights(run: Checkpoints, validation: Validation) -> tuple[int, float]
     if trainer.settings.keep == "last" or best == last:
         return last, last_loss
     trainer.model.set_step(last, validation.steps.stop)
-    latest = gather(weights := model_state(trainer.model), run.rank)
+    latest = gather(weights := model_state(trainer.model), run.rank, run.spill)
     scatter(run.best, weights, run.rank)
     if (loss := validation.of_all(best)) < last_loss:
         return best, loss

@@ -8,14 +8,14 @@ from typing import Any
 
 from lmkiln.checkpoint.folder import clear_partial, newest_sound
 from lmkiln.checkpoint.progress import LOG, SAVE_NOW
-from lmkiln.checkpoint.storage import Saver, Snapshot, load, read_record
+from lmkiln.checkpoint.storage import Saver, Snapshot, mapped, read_record
 from lmkiln.console import say
 from lmkiln.files import hold_lock
 from lmkiln.training.custom_optimizer import CustomOptimizer
 from lmkiln.training.history import LogRow
 from lmkiln.training.job import Job
 from lmkiln.training.preview import write_outline
-from lmkiln.training.state import Tensors, empty_whole, gather, scatter
+from lmkiln.training.state import Tensors, catalogue, copy_of, gather, scatter
 from lmkiln.training.step import LossScale, Trainer, model_state
 
 
@@ -25,6 +25,8 @@ class Checkpoints:
     def __init__(self, job: Job, trainer: Trainer) -> None:
         self.job, self.trainer, self.rank = job, trainer, trainer.rank
         self.run = Path(job.run_folder)
+        # A model that is divided between the ranks is never in one's memory whole.
+        self.spill = self.run if trainer.plan.divides_model else None
         self.log: list[LogRow] = []
         self.plans: list[dict[str, Any]] = []  # of the launches before this one
         self.best: Tensors = {}  # on rank 0, the weights of the best validation so far
@@ -43,7 +45,10 @@ class Checkpoints:
         self._show("a", [row])
 
     def keep_as_best(self) -> None:
-        self.best = gather(model_state(self.trainer.model), self.rank)
+        self.best = self._gather(model_state(self.trainer.model))
+
+    def _gather(self, live: Tensors) -> Tensors:
+        return gather(live, self.rank, self.spill, self.trainer.heartbeat)
 
     def _best_by_stored_name(self) -> Tensors:
         return {f"best.{name}": tensor for name, tensor in self.best.items()}
@@ -58,20 +63,21 @@ class Checkpoints:
         folder = newest_sound(self.run) if self.rank.leads else None
         if (record := self.rank.gather(folder and read_record(folder))[0]) is None:
             return
-        weights, optimizer = model_state(self.trainer.model), self.trainer.optimizer
-        state, stored = dict(weights), {}
+        state, optimizer, stored = model_state(self.trainer.model), self.trainer.optimizer, {}
         if isinstance(optimizer, CustomOptimizer) and "optimizer" in record:
             state_dicts, blank = optimizer.blank_state(record["optimizer"])  # made only as it steps
             state |= blank
         elif not record.get("weights_only"):
             state |= optimizer.state()
+        shapes = {name: entry.shape for name, entry in catalogue(state, self.rank).items()}
         if folder:
+            stored = mapped(folder, shapes)
             if record.get("has_best"):
-                self.best = {name: empty_whole(tensor) for name, tensor in weights.items()}
-            stored = {name: empty_whole(tensor) for name, tensor in state.items()}
-            load(folder, stored | self._best_by_stored_name())
+                best = {f"best.{n}": shape for n, shape in shapes.items() if n.startswith("model.")}
+                for name, values in mapped(folder, best).items():  # its files will be pruned
+                    self.best[name.removeprefix("best.")] = copy_of(values, self.spill)
             say(f"Resuming from step {len(record['log']):,}.")
-        scatter(stored, state, self.rank)
+        scatter(stored, state, self.rank, self.trainer.heartbeat)
         if isinstance(optimizer, CustomOptimizer) and "optimizer" in record:
             optimizer.load(state_dicts)
         self.log, self.plans = record["log"], record["plans"]
@@ -114,7 +120,7 @@ class Checkpoints:
         if len(self.log) == self.snapshot_step:
             return
         self.snapshot_step, self.snapshot_time = len(self.log), time.monotonic()
-        tensors = gather(self.trainer.state(), self.rank) | self._best_by_stored_name()
+        tensors = self._gather(self.trainer.state()) | self._best_by_stored_name()
         if self.rank.leads:
             scale = dict(vars(self.trainer.loss_scale))
             record: dict[str, Any] = {

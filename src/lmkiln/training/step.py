@@ -20,8 +20,9 @@ from lmkiln.data.shards.batches import (
     validation_batches,
 )
 from lmkiln.data.shards.order import share
-from lmkiln.distributed.fsdp import gathering, reduce_in_backward, shard
-from lmkiln.distributed.gradients import Gradients, ShardedGradients
+from lmkiln.distributed.dtensor import cut_of, with_cut
+from lmkiln.distributed.fsdp import gathering, reduce_in_backward
+from lmkiln.distributed.mesh import mesh_of
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
 from lmkiln.hardware.execution import execution_of
@@ -38,6 +39,7 @@ from lmkiln.model.transformer import Transformer
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.optimizer import build_optimizer
+from lmkiln.training.placement import pipeline_of, place
 
 T = TypeVar("T")
 
@@ -68,7 +70,7 @@ def model_state(model: Model) -> dict[str, Tensor]:
     stored = model.state_dict()
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
     own = (model.trained_weights() | buffers).items()
-    return {f"model.{name}": tensor.detach() for name, tensor in own}
+    return {f"model.{name}": with_cut(x.detach(), cut_of(x)) for name, x in own}
 
 
 class Trainer:
@@ -86,14 +88,9 @@ class Trainer:
         self.model, self.settings, self.plan, self.rank = model, settings, plan, rank
         self.heartbeat = heartbeat  # called for each micro-batch, to show that work goes on
         self.execution = execution_of(plan, model.shape.context, rank.device)
-        self.gradients: Gradients | ShardedGradients
-        if plan.shard:
-            # Under autocast, a user's model expects its weights in fp32.
-            dtype = torch.float32 if model.shape.is_custom else self.execution.dtype
-            shard(model, rank, dtype, plan.reduce_once)
-            self.gradients = ShardedGradients(model.trained_weights().values())
-        else:
-            self.gradients = Gradients(model.to(rank.device).weights_in_order_of_use())
+        self.mesh = mesh_of(rank, plan.tensor_parallel, plan.pipeline_parallel)
+        self.gradients = place(model, settings.optimizer, plan, rank, self.mesh)
+        self.pipeline = pipeline_of(model, plan, self.execution, heartbeat)
         self._optimizer_plugin = optimizer_plugin
         self.reset_optimizer()
         fp16 = plan.precision == "fp16"
@@ -102,7 +99,13 @@ class Trainer:
     def reset_optimizer(self) -> None:
         dtype, tf32 = DTYPES[self.plan.precision], self.plan.precision != "fp32"
         self.optimizer = build_optimizer(
-            self.model, self.settings, self._optimizer_plugin, dtype, self.rank, tf32
+            self.model,
+            self.settings,
+            self._optimizer_plugin,
+            dtype,
+            self.rank,
+            tf32,
+            self.mesh.stage,
         )
 
     def state(self) -> dict[str, Tensor]:
@@ -156,6 +159,11 @@ class Trainer:
         count = self._count_micro_batches(len(inputs))
         self.gradients.clear()
         with self.computing():
+            if self.pipeline:
+                factor = self.loss_scale.value / scored
+                total = self.pipeline.backward(inputs, targets, dropout_keys, count, factor)
+                self.gradients.loss += total / scored
+                return
             for index, (x, y) in enumerate(self._padded(batches, count), start=1):
                 if self.plan.reduce_once:
                     reduce_in_backward(self.model, index == count)
@@ -215,7 +223,7 @@ class Trainer:
         """Return the mean loss over every `stride`th window of a stream. The ranks share them."""
         context, rank = self.model.shape.context, self.rank
         scored = range(0, count_windows(stream, context), stride)
-        mine = share(len(scored), rank.index, rank.world_size)
+        mine = share(len(scored), self.mesh.data.index, self.mesh.data.size)
         windows = scored[mine.start : mine.stop]
 
         def batches(size: int) -> Iterable[Batch]:
@@ -236,15 +244,17 @@ class Trainer:
             count = self._count_micro_batches(sequences)
             padded = self._padded(batches(self.plan.micro_batch), count)
             with self.computing():
+                if self.pipeline:
+                    return self.pipeline.total_loss(padded, count)
                 return total_loss(self.model, padded, self.execution)
 
-        return self.rank.sum(self._within_memory(score))
+        return self.rank.sum(self._within_memory(score)) / self.mesh.tensor.size
 
     def _within_memory(self, work: Callable[[], T]) -> T:
         """Repeat work that runs out of memory on a smaller plan. Other ranks need not know.
 
-        Ranks that are sharded, or have begun to add their gradients, cannot part ways. There the
-        launcher restarts them all on a smaller plan.
+        Ranks that divide the model, or have begun to add their gradients, cannot part ways. There
+        the launcher restarts them all on a smaller plan.
         """
         while True:
             try:

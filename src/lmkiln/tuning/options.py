@@ -1,10 +1,12 @@
 """What is worth trying on a machine: a pure function of its description and the user's pins."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from lmkiln.config import Auto
+from lmkiln.distributed.layouts.limits import refusal
 from lmkiln.errors import LmkilnError
 from lmkiln.hardware.config import (
     Attention,
@@ -15,6 +17,7 @@ from lmkiln.hardware.config import (
     Precision,
 )
 from lmkiln.hardware.host import COMPILER_REMEDY
+from lmkiln.hardware.links import Link
 from lmkiln.hardware.machine import AllReduce, Device, Machine
 from lmkiln.hardware.plan import Plan
 from lmkiln.kernels import onednn
@@ -27,6 +30,8 @@ HALF_ONLY = ("flash", "cudnn", "varlen")  # on a GPU, these take no fp32
 FULL_WIDTH = ("fp32", "tf32")
 CONSUMER_SHARED_MEMORY = 101_376
 NO_HOOK = "It needs the model's hidden_states hook."
+NO_SPLIT_TRITON = "hardware.loss is triton, which needs the whole vocabulary"
+ASSUMED_LINK = Link(bytes_per_second=8e9, latency_seconds=2e-5)  # PCIe, where none was measured
 STRIPS_CONTEXT = 512  # past it, their memory makes them a poor first guess
 
 
@@ -46,14 +51,19 @@ class Options:
     memory_bytes: int  # of one GPU; or of the host, which its processes share
     matmul_flops: Mapping[Precision, float] = field(default_factory=dict)  # of one, if measured
     matmul: Sequence[MatmulLibrary] = ("default",)
+    tensor_parallel: int | None = None  # if it is pinned
+    pipeline_parallel: int | None = None
+    link: Link = ASSUMED_LINK
 
     def memory_for(self, processes: int) -> int:
         return usable_memory(self.base.but(processes=processes), self.memory_bytes)
 
     def allows(self, plan: Plan) -> bool:
         needs_half = plan.device == "cuda" and plan.attention in HALF_ONLY
-        alone = plan.processes == 1
-        return not (needs_half and plan.precision in FULL_WIDTH) and not (plan.shard and alone)
+        if needs_half and plan.precision in FULL_WIDTH:
+            return False
+        splits_loss = plan.tensor_parallel > 1 and plan.loss == "triton"
+        return not splits_loss and not (plan.shard and plan.processes == 1)
 
 
 def usable_memory(plan: Plan, free_bytes: int) -> int:
@@ -72,7 +82,9 @@ def options_for(
     all_reduce: AllReduce | None = None,
     matmul_flops: Mapping[Precision, float] | None = None,
     matmul_libraries: Sequence[MatmulLibrary] = ("default",),
+    link: Link | None = None,
 ) -> Options:
+    require_layout(workload, pins)
     kind = machine.best_device if pins.device == "auto" else pins.device
     if not (devices := machine.devices(kind)):
         found = " ".join(machine.problems) or f"Its best is {machine.best_device}."
@@ -133,6 +145,9 @@ def options_for(
         memory_bytes=min(device.memory_bytes for device in devices),
         matmul_flops=matmul_flops or {},
         matmul=choose("matmul", pins.matmul, libraries, None),
+        tensor_parallel=None if pins.tensor_parallel == "auto" else pins.tensor_parallel,
+        pipeline_parallel=None if pins.pipeline_parallel == "auto" else pins.pipeline_parallel,
+        link=link or ASSUMED_LINK,
     )
     if kind == "cuda" and pins.precision in FULL_WIDTH and pins.attention in HALF_ONLY:
         raise LmkilnError(
@@ -140,6 +155,17 @@ def options_for(
             f"{pins.precision} on a GPU. Set one of them to auto."
         )
     return options
+
+
+def require_layout(workload: Workload, pins: HardwareConfig) -> None:
+    """Refuse a pinned layout that cannot hold the model."""
+    tensor, pipeline = pins.pinned_layout
+    if problem := refusal(workload.shape, workload.optimizer, tensor, pipeline):
+        raise LmkilnError(problem)
+    if tensor > 1 and pins.loss == "triton":
+        raise LmkilnError(
+            f"hardware.tensor_parallel is {tensor}, but {NO_SPLIT_TRITON}. Set one of them to auto."
+        )
 
 
 def _why_not_precision(precision: Precision, device: Device, workload: Workload) -> str | None:
@@ -188,14 +214,28 @@ def _processes(
     kind: DeviceType,
     all_reduce: AllReduce | None,
 ) -> list[int]:
-    gpus = len(machine.devices(kind))
+    gpus, together = len(machine.devices(kind)), math.prod(pins.pinned_layout)
+    layout = f"hardware.tensor_parallel times hardware.pipeline_parallel is {together}"
     if pins.processes != "auto":
         if kind != "cpu" and pins.processes > gpus:
             raise LmkilnError(
                 f"hardware.processes is {pins.processes}, each needs a GPU of its own, and this "
                 f"machine has {gpus}. Set it to auto."
             )
+        if pins.processes % together:
+            raise LmkilnError(
+                f"{layout}, which does not divide hardware.processes ({pins.processes}). "
+                "Set one of them to auto."
+            )
         counts = [pins.processes]
+    elif together > 1:
+        if kind != "cpu" and together > gpus:
+            raise LmkilnError(
+                f"{layout}, each needs a GPU of its own, and this machine has {gpus}. "
+                "Set them to auto."
+            )
+        shares = 1 + (pins.shard is True) if kind == "cpu" else gpus // together
+        counts = [together * min(shares, workload.sequences)]
     elif kind == "cpu":  # threads share small matmuls badly, so processes can win
         counts = [1, min(workload.sequences, machine.cores, max(2, machine.cores // 4))]
     else:
@@ -205,6 +245,7 @@ def _processes(
             f"The GPUs cannot add up their gradients ({'; '.join(all_reduce.failures)}). Check "
             "the driver and the IOMMU and ACS settings, or use one: hardware.processes=1."
         )
-    if pins.shard is True and not (counts := [count for count in counts if count > 1]):
-        raise LmkilnError("hardware.shard is true, which needs several processes. Set it to auto.")
+    if pins.shard is True and not (counts := [count for count in counts if count > together]):
+        needs = "several processes" + f" for each of the layout's {together}" * (together > 1)
+        raise LmkilnError(f"hardware.shard is true, which needs {needs}. Set it to auto.")
     return list(dict.fromkeys(counts))

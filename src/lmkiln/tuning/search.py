@@ -11,51 +11,30 @@ from lmkiln.console import duration, size
 from lmkiln.errors import LmkilnError
 from lmkiln.hardware.config import Precision
 from lmkiln.hardware.plan import Plan
-from lmkiln.tuning.estimate import predict_memory
+from lmkiln.tuning.layouts import (
+    ASSUMED_FLOPS,
+    USUAL_SHARE,
+    fitted,
+    micro_batches_for,
+    predict_layouts,
+    weighed_seconds,
+)
 from lmkiln.tuning.options import Options
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import Workload
 
 NOISE = 1.03  # a change must win by this much
 BUDGET_SHARE, BUDGET_SECONDS = 0.1, 600.0  # of the run, and at most
-# Past this many tokens a micro-batch seldom gains, so the search starts there.
-START_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 16_384}
 # What compiling is expected to cost when cold, in seconds, and the share of the run it saves.
 COMPILING = {"cpu": (45.0, 0.2), "mps": (60.0, 0.15), "cuda": (60.0, 0.35)}
-# Shares of the measured matmul ceiling: what an uncompiled step reaches, and what none exceeds.
-USUAL_SHARE, BEST_SHARE = 0.4, 0.8
-ASSUMED_FLOPS = 1e14  # of a GPU that has not been measured
+BEST_SHARE = 0.8  # of the measured matmul ceiling: what no step exceeds
+LAYOUTS, LAYOUT_DOUBT = 3, 1.5  # the most that are tried, and how far off a prediction may be
 # How unlikely a plan becomes with each step down a list of options, as `first_guesses` counts.
 FALLBACK_COST = {"precision": 3, "attention": 1, "loss": 1, "matmul": 1, "compile": 1}
 
 
 class DoesNotFit(LmkilnError):
     """No plan fits the memory. It stops training, but no other stage."""
-
-
-def micro_batches(workload: Workload, processes: int) -> list[int]:
-    """List sizes that split a rank's sequences about evenly, each half the one before."""
-    sizes = [workload.busiest_rank(processes)]
-    while sizes[-1] > 1:
-        sizes.append(-(-sizes[-1] // 2))
-    return sizes
-
-
-def fitted(plan: Plan, workload: Workload, options: Options) -> Plan:
-    """Return the plan with the least saving of memory that is predicted to fit."""
-    start = max(1, START_TOKENS[plan.device] // workload.shape.context)
-    sizes = [n for n in micro_batches(workload, plan.processes) if n <= start]
-    if options.micro_batch:
-        sizes = [min(options.micro_batch, workload.busiest_rank(plan.processes))]
-    plans = [
-        plan.but(shard=shard, reduce_once=once, recompute=recompute, micro_batch=n)
-        for shard, once, recompute, n in product(
-            options.shard, (True, False), options.recompute, sizes
-        )
-        if (plan.processes > 1 or not shard) and (shard or not once)
-    ]
-    limit = options.memory_for(plan.processes)
-    return next((p for p in plans if predict_memory(workload, p) <= limit), plans[-1])
 
 
 def repays_compiling(device: str, seconds: float) -> bool:
@@ -99,7 +78,7 @@ def memory_advice(plan: Plan, options: Options, reason: str) -> str:
     remedies = {
         "set hardware.micro_batch to auto": plan.micro_batch > 1,
         "set hardware.recompute to auto": not plan.recompute,
-        "set hardware.shard to auto": plan.processes > 1 and not plan.shard,
+        "set hardware.shard to auto": plan.data_parallel > 1 and not plan.shard,
         "raise hardware.memory_gb": plan.memory_limit is not None,
         "lower model.width, model.layers, model.context or the vocabulary": True,
     }
@@ -130,6 +109,7 @@ class Search:
             if best.precision == "fp32":  # or else few of its matmuls would change
                 best = self._vary(best, "matmul")
         best = self._try_compiling(best)  # before the kernels, which rank differently compiled
+        best = self._vary_layout(best)
         best = self._vary(self._vary_micro_batch(self._vary(best, "attention")), "loss")
         if best.device != "cpu":
             best = self._vary(self._vary(best, "precision"), "processes")
@@ -143,7 +123,7 @@ class Search:
         for index in range(len(self.options.processes)):
             options = replace(self.options, processes=self.options.processes[index:])
             for guess in first_guesses(self.workload, options):
-                trial = self._shrink_to_fit(guess)
+                trial = self._in_any_layout(guess)
                 if trial.verdict == "ok":
                     return trial.plan
                 if trial.verdict == "out of memory":
@@ -154,6 +134,17 @@ class Search:
             "Set any pinned hardware key to auto, or choose another hardware.device."
         )
 
+    def _in_any_layout(self, guess: Plan) -> Trial:
+        """Try the guess, and then its kernels in other layouts while a layout may be at fault."""
+        trials = [self._shrink_to_fit(guess)]
+        others = [x.plan for x in predict_layouts(guess, self.workload, self.options)[1:] if x.fits]
+        for plan in others[:LAYOUTS]:
+            last = trials[-1]
+            if last.verdict == "ok" or not (last.plan.splits_layers or last.is_out_of_memory):
+                break
+            trials.append(self._shrink_to_fit(plan or guess))
+        return next((x for x in reversed(trials) if not x.is_out_of_memory), trials[0])
+
     def _shrink_to_fit(self, plan: Plan) -> Trial:
         while (trial := self._try(plan)).verdict == "out of memory":
             if plan.micro_batch > 1 and not self.options.micro_batch:
@@ -162,7 +153,7 @@ class Search:
                 plan = plan.but(reduce_once=False)
             elif not plan.recompute and True in self.options.recompute:
                 plan = plan.but(recompute=True)
-            elif not plan.shard and True in self.options.shard and plan.processes > 1:
+            elif not plan.shard and True in self.options.shard and plan.data_parallel > 1:
                 plan = plan.but(shard=True)
             else:
                 break
@@ -185,6 +176,24 @@ class Search:
                 best = plan
         return best
 
+    def _vary_layout(self, best: Plan) -> Plan:
+        """Try the layouts that might be faster. Plain data parallelism wins unless it is slower."""
+        fitting = [x for x in predict_layouts(best, self.workload, self.options) if x.fits]
+        for place, prediction in enumerate(fitting):
+            if (plan := prediction.plan) is None or plan.layout == best.layout:
+                if not best.divides_model:
+                    break  # the rest are predicted to be slower
+            elif not plan.divides_model:
+                if NOISE * self._speed(plan) >= self._speed(best):
+                    return plan
+            elif (
+                place < LAYOUTS
+                and weighed_seconds(prediction) <= LAYOUT_DOUBT * weighed_seconds(fitting[0])
+                and self._speed(plan) > NOISE * self._speed(best)
+            ):
+                best = plan
+        return best
+
     def _cannot_win(self, plan: Plan, best: Plan, axis: str) -> bool:
         """Return whether the plan is a GPU's fallback whose matmul ceiling is below the best.
 
@@ -202,7 +211,7 @@ class Search:
         """Grow the micro-batch while that pays, or else take the smallest that is about as fast."""
         if self.options.micro_batch:
             return best
-        start, sizes = best, micro_batches(self.workload, best.processes)
+        start, sizes = best, micro_batches_for(self.workload, best)
         for larger in reversed([n for n in sizes if n > start.micro_batch]):
             if self._speed(plan := best.but(micro_batch=larger)) <= NOISE * self._speed(best):
                 break

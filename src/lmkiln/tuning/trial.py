@@ -9,6 +9,7 @@ from typing import Literal
 
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 
 from lmkiln.config import Config
 from lmkiln.console import size
@@ -19,9 +20,12 @@ from lmkiln.hardware.isolation import Failure, FailureKind, bytes_spared, run_is
 from lmkiln.hardware.memory import free_bytes, limit_allocator, peak_bytes, process_peak_bytes
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.timing import seconds_each
-from lmkiln.model.build import build_model
+from lmkiln.model.build import build_model, hollow_model
+from lmkiln.training.start import builds_in_parts, take_own_parts
+from lmkiln.training.step import Trainer
 from lmkiln.tuning.estimate import predict_memory
 from lmkiln.tuning.options import usable_memory
+from lmkiln.tuning.shares import rounds_in_step
 from lmkiln.tuning.verify import FixedTrainer, verify
 from lmkiln.tuning.workload import Workload
 
@@ -40,6 +44,10 @@ class Trial(Config):
     process_memory_bytes: int | None = None  # with the libraries' and the allocator's own
     error: float | None = None  # the largest, relative to the reference
     seconds: float = 0.0  # that the trial took
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        return self.verdict == "out of memory"
 
     def but(self, **changes: object) -> "Trial":
         return self.model_copy(update=changes)
@@ -62,14 +70,36 @@ def measure(
     return trial.but(error=verify(workload, plan, rank, load_file(reference)))
 
 
-def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float = TIMING_SECONDS) -> Trial:
-    """Time a step from two micro-batches and its fixed part, since it may hold hundreds."""
-    shape, sequences = workload.shape, workload.busiest_rank(plan.processes)
-    model, plugin = build_model(shape, seed=0), workload.optimizer_plugin
+def trial_trainer(workload: Workload, plan: Plan, rank: Rank) -> Trainer:
+    """Build a trainer as a run from scratch does."""
+    shape, in_parts = workload.shape, builds_in_parts(workload.shape, plan)
+    model = hollow_model(shape) if in_parts else build_model(shape, seed=0)
+    plugin = workload.optimizer_plugin
     trainer = FixedTrainer(model, workload.settings(), plan, rank, optimizer_plugin=plugin)
-    timed = min(sequences, 2 * plan.micro_batch)
+    if in_parts:
+        take_own_parts(trainer, hollow_model(shape).starting_weights(seed=0))
+    return trainer
+
+
+def tensors_held(trainer: Trainer) -> list[Tensor]:
+    """Return the tensors that outlast a step, and free those that the next step makes anew."""
+    held = [
+        *map(local, (*trainer.model.state_dict().values(), *trainer.optimizer.state().values()))
+    ]
+    if trainer.pipeline:
+        trainer.pipeline.release()
+    if trainer.plan.shard:
+        trainer.gradients.clear()
+    return held + trainer.gradients.tensors()
+
+
+def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float = TIMING_SECONDS) -> Trial:
+    """Time a step from its fixed part and two micro-batches, or one round of a pipeline."""
+    shape, sequences = workload.shape, workload.busiest_rank(plan.data_parallel)
+    trainer, (rounds, length) = trial_trainer(workload, plan, rank), rounds_in_step(workload, plan)
+    timed = min(sequences, (length if trainer.pipeline else 2) * plan.micro_batch)
     tokens = torch.randint(shape.vocab_size, (timed, shape.context + 1))
-    val_length = plan.processes * plan.micro_batch * shape.context
+    val_length = plan.data_parallel * plan.pipeline_parallel * plan.micro_batch * shape.context
     val_stream = TokenStream([torch.randint(shape.vocab_size, (val_length + 1,)).numpy()])
     inputs, targets = tokens[:, :-1].to(rank.device), tokens[:, 1:].to(rank.device)
 
@@ -88,27 +118,22 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float = TIMIN
     step_and_validate()  # compiles, and warms the allocator
     step_seconds = seconds(step)
     if timed < sequences:
-        computed = (
-            -(-sequences // plan.micro_batch) * plan.micro_batch if plan.compile else sequences
-        )
+        is_padded = plan.compile or trainer.pipeline
+        computed = rounds * length * plan.micro_batch if is_padded else sequences
         more = seconds(lambda: trainer.accumulate(inputs, targets, keys))
-        if plan.reduce_once:  # further micro-batches send nothing, so time the second one alone
+        if plan.reduce_once and not trainer.pipeline:
+            # Further micro-batches send nothing, so time the second one alone.
             first = inputs[: plan.micro_batch], targets[: plan.micro_batch], keys
             more = max(more / 4, 2 * (more - seconds(lambda: trainer.accumulate(*first))))
         step_seconds += more * (computed / timed - 1)
     val_seconds = seconds(lambda: trainer.validate(val_stream), 0.1)
     process_memory = process_peak_bytes(rank.device)
-    held = [*map(local, (*model.state_dict().values(), *trainer.optimizer.state().values()))]
-    if plan.shard:  # its gradients are allocated anew in each step, and are counted there
-        trainer.gradients.clear()
-    else:
-        held += trainer.gradients.tensors()
     return Trial(
         plan=plan,
         verdict="ok",
         tokens_per_second=round(workload.batch_tokens / step_seconds, 1),
         val_tokens_per_second=round(val_length / val_seconds, 1),
-        memory_bytes=peak_bytes(rank.device, step_and_validate, held),
+        memory_bytes=peak_bytes(rank.device, step_and_validate, tensors_held(trainer)),
         process_memory_bytes=process_memory,
     )
 

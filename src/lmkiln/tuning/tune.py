@@ -16,12 +16,17 @@ from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.machine import Probe
 from lmkiln.hardware.memory import is_out_of_memory
 from lmkiln.hardware.plan import Plan
+from lmkiln.training.job import Spread
 from lmkiln.tuning.estimate import predict_memory
-from lmkiln.tuning.options import options_for
+from lmkiln.tuning.layouts import Prediction, layout_rows, predict_layouts
+from lmkiln.tuning.nodes import spreads_of, stages_across, with_fewer_layers, within_node
+from lmkiln.tuning.options import Options, options_for, require_layout
 from lmkiln.tuning.plugins import check_plugins
 from lmkiln.tuning.search import DoesNotFit, Search
+from lmkiln.tuning.shares import rounds_in_step
+from lmkiln.tuning.traffic import predict_traffic
 from lmkiln.tuning.trial import Measure, Trial, measure, run_trial
-from lmkiln.tuning.verify import reference_bytes, reference_results
+from lmkiln.tuning.verify import checked_stages, reference_bytes, reference_results
 from lmkiln.tuning.workload import Workload
 
 VERSION = 1
@@ -33,6 +38,8 @@ class Tuning(Config):
     plan: Plan | None
     problem: str | None  # why there is no plan
     trials: list[Trial]
+    layouts: list[Prediction] = []  # of several processes, with the reason for each left out
+    spreads: list[Spread] = []  # over several nodes
 
     def require_plan(self) -> Plan:
         if self.plan is None:
@@ -59,23 +66,63 @@ def read_tuning(path: Path) -> Tuning:
     return Tuning(plan=Plan(**plan) if plan["device"] else None, **content)
 
 
-def tune(workload: Workload, pins: HardwareConfig, probe: Probe, work: Measure = measure) -> Tuning:
+def tune(
+    workload: Workload, pins: HardwareConfig, probe: Probe, work: Measure = measure, nodes: int = 1
+) -> Tuning:
     """Choose a plan. A model too large for this machine is recorded, not raised."""
     check_plugins(workload, show=True)
-    flops = probe.accelerators[0].matmul_flops if probe.accelerators else None
-    libraries = probe.cpu.matmul_libraries
-    options = options_for(workload, pins, probe.machine, probe.all_reduce, flops, libraries)
+    require_layout(workload, pins)
+    if nodes > 1 and not workload.plugins:  # a user's code runs only in a layout that was tried
+        tuning = _tune_as_node(workload, pins, probe, work, nodes)
+    else:
+        tuning = _tune_alone(workload, pins, probe, work)
+    if tuning.problem:
+        warn(tuning.problem)
+    return tuning.model_copy(update={"request": _request(workload, pins, nodes)})
+
+
+def _tune_as_node(
+    workload: Workload, pins: HardwareConfig, probe: Probe, work: Measure, nodes: int
+) -> Tuning:
+    own_pins = within_node(pins, nodes)
+    tried = with_fewer_layers(workload, stages_across(pins, nodes))
+    tuning = _tune_alone(tried, own_pins, probe, work)
+    if tuning.problem and tried == workload:
+        detail(f"The model does not fit one node. Trying its share among {nodes}.")
+        tuning = _tune_alone(tried := with_fewer_layers(workload, nodes), own_pins, probe, work)
+    if tuning.problem:
+        return tuning
+    options = measured_options(tried, own_pins, probe)
+    spreads = spreads_of(workload, pins, options, nodes, tried, tuning.chosen_trial())
+    if spreads or (tried, own_pins) == (workload, pins):
+        return tuning.model_copy(update={"spreads": spreads})
+    problem = (
+        f"No layout of {nodes} such nodes is predicted to fit. Add nodes, set any pinned hardware "
+        "key to auto, or lower model.width, model.layers or model.context."
+    )
+    return tuning.model_copy(update={"plan": None, "problem": problem})
+
+
+def measured_options(workload: Workload, pins: HardwareConfig, probe: Probe) -> Options:
+    kind = probe.machine.best_device if pins.device == "auto" else pins.device
+    speed = probe.accelerators[0] if probe.accelerators and kind != "cpu" else probe.cpu
+    measured = (speed.matmul_flops, probe.cpu.matmul_libraries, probe.links.get(kind))
+    return options_for(workload, pins, probe.machine, probe.all_reduce, *measured)
+
+
+def _tune_alone(workload: Workload, pins: HardwareConfig, probe: Probe, work: Measure) -> Tuning:
+    options = measured_options(workload, pins, probe)
     with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
-        reference = Path(folder, "reference.safetensors")
 
         def run(plan: Plan) -> Trial:
             detail(f"trying {plan}")
+            reference = Path(folder, f"reference-{checked_stages(plan)}.safetensors")
             if not reference.exists():
                 # A model that is far too large is refused by formula, before any of it is built.
                 if (needed := predict_memory(workload, plan)) > 2 * options.memory_bytes:
                     reason = f"would need about {size(needed)}"
                     return Trial(plan=plan, verdict="out of memory", reason=reason)
-                _write_reference(workload, reference)
+                _write_reference(workload, reference, checked_stages(plan))
             return run_trial(workload, plan, reference, _deadline(workload, plan, probe), work)
 
         budget = None if pins.tune_seconds == "auto" else pins.tune_seconds
@@ -86,9 +133,11 @@ def tune(workload: Workload, pins: HardwareConfig, probe: Probe, work: Measure =
             problem = str(error)
         finally:
             _show(list(search.trials.values()))
-    if problem:
-        warn(problem)
-    elif plan and (failed := _passed_over(plan, search.trials)):
+    tried = (each for each, trial in search.trials.items() if trial.verdict != "skipped")
+    several = [each for each in (plan, *tried) if each and each.processes > 1]
+    if layouts := predict_layouts(several[0], workload, options) if several else []:
+        table(layout_rows(layouts), detail)
+    if plan and (failed := _passed_over(plan, search.trials)):
         warn(f"The likeliest plan is not used ({failed.verdict}: {failed.reason}).")
     return Tuning(
         fingerprint=probe.machine.fingerprint,
@@ -96,10 +145,11 @@ def tune(workload: Workload, pins: HardwareConfig, probe: Probe, work: Measure =
         plan=plan,
         problem=problem,
         trials=list(search.trials.values()),
+        layouts=layouts,
     )
 
 
-def _write_reference(workload: Workload, path: Path) -> None:
+def _write_reference(workload: Workload, path: Path, stages: int = 1) -> None:
     shape, needed = workload.shape, reference_bytes(workload)
     problem = DoesNotFit(
         f"Checking the kernels at a model.context of {shape.context:,} does not fit in this "
@@ -109,7 +159,7 @@ def _write_reference(workload: Workload, path: Path) -> None:
     if needed > host.memory_bytes():
         raise problem
     try:
-        save_file(reference_results(workload), path)
+        save_file(reference_results(workload, stages), path)
     except (RuntimeError, MemoryError) as error:
         raise (problem if is_out_of_memory(error) else error) from None
 
@@ -117,46 +167,52 @@ def _write_reference(workload: Workload, path: Path) -> None:
 def _passed_over(chosen: Plan, trials: dict[Plan, Trial]) -> Trial | None:
     """Return the first trial, if it went wrong and the plan has fallen back from its main parts."""
     first = next(iter(trials.values()))
-    parts = ("precision", "processes", "compile")
+    parts = ("precision", "processes", "compile", "layout")
     fell_back = any(getattr(first.plan, part) != getattr(chosen, part) for part in parts)
     return first if fell_back and first.verdict in ("failed", "hung", "wrong") else None
 
 
 def stored_tuning(
-    path: Path, workload: Workload, pins: HardwareConfig, probe: Probe
+    path: Path, workload: Workload, pins: HardwareConfig, probe: Probe, nodes: int = 1
 ) -> Tuning | None:
     """Return the tuning in `path`, if it was made here for this work."""
     with suppress(LmkilnError):
         stored = read_tuning(path)
-        made_for = (probe.machine.fingerprint, _request(workload, pins))
+        made_for = (probe.machine.fingerprint, _request(workload, pins, nodes))
         if stored.plan and (stored.fingerprint, stored.request) == made_for:
             detail(f"Using the trials in {path}.")
             return stored
     return None
 
 
-def current_tuning(path: Path, workload: Workload, pins: HardwareConfig, probe: Probe) -> Tuning:
-    if stored := stored_tuning(path, workload, pins, probe):
+def current_tuning(
+    path: Path, workload: Workload, pins: HardwareConfig, probe: Probe, nodes: int = 1
+) -> Tuning:
+    if stored := stored_tuning(path, workload, pins, probe, nodes):
         return stored
     say(f"{path} holds no plan for this machine and these settings. Tuning again.")
-    return tune(workload, pins, probe)
+    return tune(workload, pins, probe, nodes=nodes)
 
 
-def _request(workload: Workload, pins: HardwareConfig) -> str:
-    text = workload.model_dump_json() + pins.model_dump_json()
+def _request(workload: Workload, pins: HardwareConfig, nodes: int = 1) -> str:
+    text = workload.model_dump_json() + pins.model_dump_json() + f"{nodes} nodes" * (nodes > 1)
     text += "".join(digest([plugin.digest, plugin.custom]) for plugin in workload.plugins)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _deadline(workload: Workload, plan: Plan, probe: Probe) -> float:
     """Return the seconds until a trial counts as hung: its work at a tenth of the fp32 ceiling."""
-    flops = 16 * plan.micro_batch * workload.shape.context * workload.shape.flops_per_token
+    timed = max(2, rounds_in_step(workload, plan)[1] * (plan.pipeline_parallel > 1))
+    tokens = 8 * timed * plan.micro_batch * workload.shape.context  # it repeats them
+    flops = tokens * workload.shape.flops_per_token / plan.pipeline_parallel
     flops += 5 * 30 * workload.shape.block_parameters * workload.shape.width  # Newton-Schulz
     compiling = plan.compile or plan.attention.startswith("flex")
     ceiling = probe.matmul_ceiling(plan.device, "fp32", 1) / (
         plan.processes if plan.device == "cpu" else 1
     )
-    return (900 if compiling else 120) + 10 * flops / ceiling
+    link, drawing = probe.links.get(plan.device), workload.shape.parameters / 1e7
+    sending = max(x.total.seconds(link) for x in predict_traffic(workload, plan)) if link else 0
+    return (900 if compiling else 120) + drawing + 10 * (flops / ceiling + sending)
 
 
 def _show(trials: list[Trial]) -> None:
@@ -167,6 +223,8 @@ def _show(trials: list[Trial]) -> None:
         switches = ("compile", "recompute", "shard", "reduce_once")
         extras = [name for name in switches if getattr(plan, name)]
         extras += ["onednn"] * (plan.matmul == "onednn")
+        extras += [f"tensor{plan.tensor_parallel}"] * (plan.tensor_parallel > 1)
+        extras += [f"pipeline{plan.pipeline_parallel}"] * (plan.pipeline_parallel > 1)
         rows.append(
             [
                 *map(str, (plan.processes, plan.micro_batch, plan.precision)),

@@ -2,9 +2,10 @@
 
 The subject is the real model with fewer layers, at the real micro-batch, so the kernels checked
 are the ones that will train. Its weights are random, because zero projections would hide errors.
-A user's own model is checked whole.
+A user's own model is checked whole. A long pipeline is checked as several of its shortest factor.
 """
 
+import zlib
 from collections.abc import Mapping
 from itertools import islice
 
@@ -12,14 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmkiln.distributed.dtensor import local, rows_for, whole
+from lmkiln.distributed.dtensor import cut_of, local, rows_for, whole, whole_shape, with_cut
+from lmkiln.distributed.layouts.limits import fewest_layers
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
 from lmkiln.kernels.loss import IGNORE
 from lmkiln.kernels.masks import reference_kernel
 from lmkiln.kernels.onednn import onednn_matmuls
-from lmkiln.model.build import Model, build_model, whole_model
+from lmkiln.model.build import Model, build_model
 from lmkiln.model.contract import disturb, is_random
 from lmkiln.model.custom import CustomModel
 from lmkiln.model.decoding import Decoder, Sampling, generate
@@ -42,9 +44,15 @@ DECODED = 4  # tokens
 Results = dict[str, Tensor]  # by the name of the operation
 
 
-def reference_results(workload: Workload) -> Results:
-    """Compute the results that every plan must reproduce."""
-    model, tokens = _subject(workload)
+def checked_stages(plan: Plan) -> int:
+    """Return the stages of the pipeline that stands for the plan's. Each needs its own layers."""
+    stages = plan.pipeline_parallel
+    return next((n for n in range(2, stages) if stages % n == 0), stages)
+
+
+def reference_results(workload: Workload, stages: int = 1) -> Results:
+    """Compute the results that every plan with that many `checked_stages` must reproduce."""
+    model, tokens = _subject(workload, stages)
     results: Results = {}
     for key, row in enumerate(tokens):
         hidden = _forward(model, _inputs(model, row[None]), PLAIN_PYTORCH, torch.tensor([key]))[0]
@@ -75,10 +83,11 @@ def verify(workload: Workload, plan: Plan, rank: Rank, reference: Mapping[str, T
 
     Past the tolerance, a `Failure` names the operation.
     """
-    errors = {}
+    errors, results = {}, _results(workload, plan, rank)
+    reference = _with_scalars({name: reference[name] for name in results})
     gradients = (tensor for name, tensor in reference.items() if name.startswith("gradient"))
     floor = NEGLIGIBLE * max(float(x.norm()) for x in gradients) * workload.shape.is_custom
-    for name, result in _results(workload, plan, rank).items():
+    for name, result in _with_scalars(results).items():
         size = max(float(reference[name].norm()), floor * name.startswith("gradient"), 1e-30)
         error = float((result.float() - reference[name]).norm()) / size
         errors[name] = error / (SCALAR_ALLOWANCE if name == SCALARS else 1)
@@ -89,24 +98,31 @@ def verify(workload: Workload, plan: Plan, rank: Rank, reference: Mapping[str, T
 
 
 def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
-    model, tokens = _subject(workload)
-    scored = tokens[:, 1:].numel() * rank.world_size  # every rank adds the same gradient
+    """Compute the results, of which a stage has those of its own weights."""
+    plan = plan.but(pipeline_parallel=checked_stages(plan))
+    model, tokens = _subject(workload, plan.pipeline_parallel)
+    decoded = _decode(model.to(rank.device), _prompt(tokens))  # while the model is whole
+    shares = rank.world_size // (plan.tensor_parallel * plan.pipeline_parallel)
+    scored = tokens[:, 1:].numel() * shares  # each adds the same gradient
     settings = workload.settings().model_copy(update={"batch_tokens": scored})
     trainer = FixedTrainer(model, settings, plan, rank, optimizer_plugin=workload.optimizer_plugin)
     # The reference's two sequences go first and last; those between are computed but not scored.
-    batch = torch.randint(model.shape.vocab_size, (max(2, plan.micro_batch), tokens.size(1)))
+    size, generator = (max(2, plan.micro_batch), tokens.size(1)), torch.Generator().manual_seed(2)
+    batch = torch.randint(model.shape.vocab_size, size, generator=generator)
     batch[[0, -1]] = tokens
     inputs, targets = _inputs(model, batch).to(rank.device), batch[:, 1:].clone().to(rank.device)
     targets[1:-1] = IGNORE
     keys = torch.arange(len(batch), device=rank.device).clamp(max=1)  # of dropout's masks
 
-    with trainer.computing():  # contiguous, as a step makes it, so that it is compiled once
-        last = inputs[-plan.micro_batch :].contiguous()
-        hidden = _forward(model, last, trainer.execution, keys[-len(last) :])[-1].detach().cpu()
+    results: Results = {}
+    if not trainer.pipeline:
+        with trainer.computing():  # contiguous, as a step makes it, so that it is compiled once
+            last = inputs[-plan.micro_batch :].contiguous()
+            hidden = _forward(model, last, trainer.execution, keys[-len(last) :])
+            results["forward pass"] = hidden[-1].detach().cpu()
+            del hidden
     loss, _ = trainer.backward(inputs, targets, keys)
-    results = {"forward pass": hidden, "loss": torch.tensor(loss), **_gradients(model)}
-    plain = whole_model(model).to(rank.device) if plan.shard else model
-    results["decoding"] = _decode(plain, _prompt(tokens))
+    results |= {"loss": torch.tensor(loss), **_gradients(model), "decoding": decoded}
     if workload.optimizer_plugin and not plan.shard:  # then the plan has no part in its step
         return results
     with onednn_matmuls(plan.matmul == "onednn"):
@@ -140,10 +156,11 @@ def _layers(workload: Workload) -> int:
     return 3 if architecture.skips else 1 + architecture.convolutions
 
 
-def _subject(workload: Workload) -> tuple[Model, Tensor]:
+def _subject(workload: Workload, stages: int = 1) -> tuple[Model, Tensor]:
     shape = workload.shape
     if not shape.is_custom:
-        shape = shape.model_copy(update={"layers": _layers(workload), "convolution_layers": None})
+        layers = max(_layers(workload), fewest_layers(shape, stages))
+        shape = shape.model_copy(update={"layers": layers, "convolution_layers": None})
     generator, model = torch.Generator().manual_seed(0), build_model(shape)
     if isinstance(model, CustomModel):
         disturb(model)
@@ -160,20 +177,28 @@ def _subject(workload: Workload) -> tuple[Model, Tensor]:
 
 
 def _gradients(model: Model) -> Results:
-    """Return the gradients by name. Scalars' are one vector, since one alone may be near zero."""
-    gradients = {
+    return {
         f"gradient of {name}": whole(_gradient(weight)).to("cpu", copy=True)
         for name, weight in reversed(model.trained_weights().items())
     }
-    few = [name for name, gradient in gradients.items() if gradient.numel() <= FEW]
-    scalars = [gradients.pop(name).flatten() for name in few]
-    return gradients | ({SCALARS: torch.cat(scalars)} if scalars else {})
+
+
+def _with_scalars(results: Results) -> Results:
+    """Make one vector of the scalars' gradients, since one alone may be near zero."""
+    few = [name for name, x in results.items() if name.startswith("gradient") and x.numel() <= FEW]
+    joined: Results = {}
+    for name, result in results.items():
+        if name == "decoding" and few:
+            joined[SCALARS] = torch.cat([results[scalar].flatten() for scalar in few])
+        if name not in few:
+            joined[name] = result
+    return joined
 
 
 def _gradient(weight: Tensor) -> Tensor:
     if weight.grad is None:  # a user's model may leave a weight unused
         weight.grad = torch.zeros_like(weight)
-    return weight.grad
+    return with_cut(weight.grad, cut_of(weight))
 
 
 def _prompt(tokens: Tensor) -> list[int]:
@@ -201,11 +226,11 @@ def _updates(model: Model, optimizer: Optimizer | CustomOptimizer) -> Results:
     for name, tensor in optimizer.state().items():
         if name.endswith((".exp_avg_sq", ".step")):
             local(tensor).fill_(1000 if name.endswith(".step") else 1)
-    generator, before = torch.Generator().manual_seed(1), {}
+    before = {}
     for name, weight in (trained := model.trained_weights()).items():
-        local(_gradient(weight)).copy_(
-            rows_for(weight, torch.randn(weight.shape, generator=generator))
-        )
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        values = torch.randn(whole_shape(weight), generator=generator)
+        local(_gradient(weight)).copy_(rows_for(weight, values))
         before[name] = whole(weight).to("cpu", copy=True)
     torch.manual_seed(0)
     optimizer.step(10.0)  # large beside the rounding of the weights themselves

@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 from lmkiln.checkpoint.config import CheckpointConfig
 from lmkiln.config import Config, is_plugin
 from lmkiln.data.config import DataConfig, MixSource, TokenizerConfig
+from lmkiln.distributed.layouts.limits import refusal
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.evaluation.config import EvalConfig, SampleConfig
 from lmkiln.export.config import ExportConfig
@@ -98,11 +99,21 @@ class Params(Config):
                 f"train.tokens ({self.train.tokens}) must be at least one step, which is "
                 f"train.batch_tokens ({batch}). It may be 0 with a built-in model in model.init."
             )
-        if self.hardware.processes != "auto" and self.hardware.processes > batch // context:
+        together = math.prod(self.hardware.pinned_layout)
+        if (
+            self.hardware.processes != "auto"
+            and self.hardware.processes > batch // context * together
+        ):
             raise ValueError(
                 f"hardware.processes ({self.hardware.processes}) must be at most "
-                f"{batch // context}, the sequences in a step (train.batch_tokens / model.context)."
+                f"{batch // context * together}: the sequences in a step (train.batch_tokens / "
+                "model.context), times any pinned hardware.tensor_parallel and pipeline_parallel."
             )
+        # Refused before any download. What depends on the vocabulary or a base is left to `tune`.
+        if together > 1 and self.model.init == "scratch":
+            shape = self.model.shape(64 * together)
+            if problem := refusal(shape, self.train.optimizer, *self.hardware.pinned_layout):
+                raise ValueError(problem)
         return self
 
     @property

@@ -1,0 +1,156 @@
+"""Tensor parallelism, as Megatron-LM has it (Mohammad Shoeybi and others, 2019).
+
+Each rank has some of a block's heads and of its MLP's neurons, and some rows of every table. All
+have the whole residual stream. A branch reads it through `replicated` and writes it through
+`summed`, which are the only places where a block communicates. Between them tensors are plain, so
+every kernel runs as it does on one device.
+"""
+
+from collections.abc import Iterator
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate
+
+from lmkiln.distributed.dtensor import Cut, stacked
+from lmkiln.distributed.hollow import hollow_zeros, is_hollow
+from lmkiln.kernels.attention import Attend
+from lmkiln.kernels.loss import IGNORE
+from lmkiln.kernels.shifts import Shift
+from lmkiln.kernels.weights import linear, lookup, vector
+from lmkiln.model.block import Block
+from lmkiln.model.layers import Linear
+from lmkiln.model.shape import Shape
+from lmkiln.model.transformer import Transformer
+
+TABLES = ("embedding", "head", "value_embeddings", "bigrams")
+READERS, WRITERS = ("qkv", "conv_in", "up"), ("out", "conv_out", "down")  # of the stream
+# The dimension in which each weight is cut, by the end of its name.
+DIMS = {
+    **{f"{name}.{weight}": 0 for name in READERS for weight in ("weight", "bias", "lora_out")},
+    **{f"{name}.{weight}": 1 for name in WRITERS for weight in ("weight", "lora_in")},
+    **{"key_mix": 0, "query_gain": 0, "taps": 1},
+}
+# Weights that stay whole and are used within a branch, so each rank finds a part of their gradient.
+PARTIAL = (
+    *(f".{name}.lora_in" for name in READERS),
+    *(f".{name}.lora_out" for name in WRITERS),
+    *(".query_norm.weight", ".key_norm.weight", ".value_mix"),
+)
+
+
+def replicated(x: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Pass on what every rank has. The backward pass adds up the ranks' gradients of it."""
+    everywhere = DTensor.from_local(x, mesh, [Replicate()], run_check=False)
+    return everywhere.to_local(grad_placements=[Partial()])
+
+
+def summed(x: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Add up the ranks' parts. The backward pass gives each the whole gradient."""
+    return DTensor.from_local(x, mesh, [Partial()], run_check=False).full_tensor()
+
+
+class SplitBlock(Block):
+    mesh: DeviceMesh
+    index: int  # of this rank in it
+
+    def _attention(
+        self, x: Tensor, rotary: Tensor, values: Tensor | None, attend: Attend, shift: Shift
+    ) -> Tensor:
+        if values is not None:
+            values = replicated(values, self.mesh).chunk(self.mesh.size(), -1)[self.index]
+        y = super()._attention(replicated(x, self.mesh), rotary, values, attend, shift)
+        return self._written(y, self.out)
+
+    def _convolution(self, x: Tensor, shift: Shift) -> Tensor:
+        return self._written(super()._convolution(replicated(x, self.mesh), shift), self.conv_out)
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        return self._written(super()._mlp(replicated(x, self.mesh)), self.down)
+
+    def _written(self, part: Tensor, writer: Linear) -> Tensor:
+        y = summed(part, self.mesh)
+        return y if writer.bias is None else y + vector(writer.bias, y.dtype)
+
+
+class _Writer(Linear):
+    """A projection whose bias is left for the block to add, once, to the ranks' sum."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = linear(x, self.weight)
+        return y + self.adaptation(x) if self.rank else y
+
+
+def split_layers(model: Transformer, mesh: DeviceMesh) -> dict[str, Cut]:
+    """Replace the model's weights by this rank's pieces, and return the cuts by name."""
+    cuts = dict(_cuts(model, mesh))
+    for name, cut in cuts.items():
+        weight, (owner, _, own_name) = model.get_parameter(name), name.rpartition(".")
+        if is_hollow(weight):
+            piece = hollow_zeros(weight.chunk(mesh.size(), cut.dim)[0].shape)
+        else:
+            piece = cut.piece(weight.detach())
+        setattr(model.get_submodule(owner), own_name, nn.Parameter(piece, weight.requires_grad))
+    for block in (module for module in model.blocks if isinstance(module, Block)):
+        block.__class__ = SplitBlock
+        split = cast(SplitBlock, block)
+        split.mesh, split.index = mesh, mesh.get_local_rank()
+        queries, keys, values = (count // mesh.size() for count in block.heads)
+        split.heads = (queries, keys, values)
+        for name in filter(block._modules.__contains__, WRITERS):
+            block.get_submodule(name).__class__ = _Writer
+    return cuts
+
+
+def _cuts(model: Transformer, mesh: DeviceMesh) -> Iterator[tuple[str, Cut]]:
+    for name, weight in model.named_parameters():
+        within = name.split(".", 2)[-1]  # its block, as "qkv.weight"
+        if name.partition(".")[0] in TABLES:
+            yield name, Cut(mesh, 0, (len(weight),))
+        elif (dim := DIMS.get(within)) is not None:
+            parts = _fused_rows(model.shape).get(within.partition(".")[0], (weight.size(dim),))
+            yield name, Cut(mesh, dim, parts)
+
+
+def _fused_rows(shape: Shape) -> dict[str, tuple[int, ...]]:
+    """Return the rows of each part of the projections whose output a block takes apart."""
+    gated = shape.architecture.activation == "swiglu"
+    up = (shape.mlp_width,) * (2 if gated else 1)
+    return {"qkv": shape.qkv_rows, "conv_in": (shape.width,) * 3, "up": up}
+
+
+def split_lookup(tokens: Tensor, table: Tensor, mesh: DeviceMesh, index: int) -> Tensor:
+    """Look tokens up in a table of which this rank has the `index`th share of the rows."""
+    rows = tokens - index * len(table)
+    here = (rows >= 0) & (rows < len(table))
+    return summed(lookup(rows * here, table) * here[..., None], mesh)
+
+
+def split_rows(
+    logits: Tensor, targets: Tensor, vocab_size: int, softcap: float, mesh: DeviceMesh, index: int
+) -> tuple[Tensor, Tensor]:
+    """The loss's `RowKernel`, for the `index`th share of the vocabulary.
+
+    The ranks exchange three numbers for each row, and never its logits.
+    """
+    z, start = logits.float(), index * logits.size(1)
+    gate = z.div_(softcap).tanh_() if softcap else None
+    if gate is not None:
+        z = gate * softcap
+    if vocab_size < start + z.size(1):
+        z[:, max(0, vocab_size - start) :] = -torch.inf
+    columns = targets[:, None] - start
+    here = (columns >= 0) & (columns < z.size(1))
+    own = z.gather(1, columns * here).where(here, 0)
+    top = z.amax(1, keepdim=True).clamp(min=torch.finfo(z.dtype).min)  # all may be padding
+    total = z.sub_(top).exp_().sum(1, keepdim=True)
+
+    tops, totals, owns = stacked(torch.stack((top, total, own)), mesh).unbind(1)
+    log_total = (tops + totals.log()).logsumexp(0)
+    scored = (targets != IGNORE).float()[:, None]
+    z.mul_((top - log_total).exp() * scored).scatter_add_(1, columns * here, -scored * here)
+    if gate is not None:
+        torch.ops.aten.tanh_backward.grad_input(z, gate, grad_input=z)
+    return ((log_total - owns.sum(0)) * scored)[:, 0], z.to(logits.dtype)

@@ -1,0 +1,186 @@
+"""The ways to divide a model between the ranks, each with its predicted memory, traffic and time.
+
+The times only rank the layouts for their trials. They count no overlap of traffic with arithmetic.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+from lmkiln.config import Config
+from lmkiln.console import size
+from lmkiln.distributed.layouts.limits import why_not_pipeline, why_not_tensor
+from lmkiln.hardware.plan import PREFERENCE, Plan
+from lmkiln.tuning.estimate import predict_memory
+from lmkiln.tuning.options import NO_SPLIT_TRITON, Options
+from lmkiln.tuning.shares import rounds_in_step, shares_of
+from lmkiln.tuning.traffic import predict_traffic
+from lmkiln.tuning.workload import Workload
+
+# Past this many tokens a micro-batch seldom gains, so the search starts there.
+START_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 16_384}
+IDLE_TOKENS = {"cpu": 32, "mps": 256, "cuda": 256}  # whose time each micro-batch is assumed to lose
+USUAL_SHARE = 0.4  # of the measured matmul ceiling: what an uncompiled step reaches
+ASSUMED_FLOPS = 1e14  # of a GPU that has not been measured
+
+
+class Prediction(Config):
+    """Of the busiest rank, in a step."""
+
+    layout: str
+    plan: Plan | None = None  # none if the layout cannot hold the model at any size
+    memory_bytes: int | None = None
+    bytes_sent: int | None = None
+    seconds: float | None = None
+    left_out: str = ""  # the reason, if it is
+
+    @property
+    def fits(self) -> bool:
+        return not self.left_out
+
+
+def micro_batches(workload: Workload, processes: int) -> list[int]:
+    """List sizes that split a rank's sequences about evenly, each half the one before."""
+    sizes = [workload.busiest_rank(processes)]
+    while sizes[-1] > 1:
+        sizes.append(-(-sizes[-1] // 2))
+    return sizes
+
+
+def micro_batches_for(workload: Workload, plan: Plan) -> list[int]:
+    """List those for a plan's layout. Every stage of a pipeline must have one to work on."""
+    sizes = micro_batches(workload, plan.data_parallel)
+    return [n for n in sizes if n == 1 or n * plan.pipeline_parallel <= sizes[0]]
+
+
+def predict_layouts(plan: Plan, workload: Workload, options: Options) -> list[Prediction]:
+    """Fit the plan's kernels to every layout of its processes. The likeliest winner is first.
+
+    Those that do not fit follow, the smallest first, and then those that cannot hold the model.
+    """
+    limit, found = options.memory_for(plan.processes), dict[str, Prediction]()
+    for laid_out in _layouts(plan, workload, options):
+        if reason := _why_not(laid_out, workload, options):
+            found.setdefault(reason, Prediction(layout=laid_out.layout, left_out=reason))
+        else:
+            found[laid_out.layout] = _best_fit(laid_out, workload, options, limit)
+
+    def order(each: Prediction) -> tuple[int, float]:
+        if each.plan is None:
+            return 2, 0
+        return (1, each.memory_bytes or 0) if each.left_out else (0, weighed_seconds(each))
+
+    return sorted(found.values(), key=order)
+
+
+def fitted(plan: Plan, workload: Workload, options: Options) -> Plan:
+    """Return the plan in its likeliest layout, or in its smallest if none is predicted to fit."""
+    likeliest = predict_layouts(plan, workload, options)[0].plan
+    assert likeliest is not None, "options_for refuses pins that leave no layout"
+    return likeliest
+
+
+def weighed_seconds(prediction: Prediction) -> float:
+    assert prediction.plan and prediction.seconds is not None
+    return prediction.plan.weighed(prediction.seconds)
+
+
+def compute_seconds(workload: Workload, plan: Plan, options: Options) -> float:
+    """Predict a step's arithmetic. A pipeline goes at its slowest stage's pace, and must fill."""
+    flops = options.matmul_flops.get("bf16" if plan.precision == "fp8" else plan.precision)
+    speed = USUAL_SHARE * (flops or ASSUMED_FLOPS) / (plan.processes if plan.device == "cpu" else 1)
+    return flops_in_step(workload, plan, IDLE_TOKENS[plan.device]) / speed
+
+
+def flops_in_step(workload: Workload, plan: Plan, idle_tokens: int = 0) -> float:
+    """Return the FLOPs that one rank could do in a step's time, if traffic took none."""
+    again = 4 / 3 if plan.recompute else 1  # the blocks' forward pass runs twice
+    per_token = max(again * x.block_flops + x.head_flops for x in shares_of(workload.shape, plan))
+    rounds, length = rounds_in_step(workload, plan)
+    turns = rounds * (length + plan.pipeline_parallel - 1)
+    sequences = turns * plan.micro_batch
+    if plan.pipeline_parallel == 1:
+        sequences = workload.busiest_rank(plan.data_parallel)
+    return per_token * (sequences * workload.shape.context + turns * idle_tokens)
+
+
+def _layouts(plan: Plan, workload: Workload, options: Options) -> Iterator[Plan]:
+    divisors = [n for n in range(1, plan.processes + 1) if plan.processes % n == 0]
+    ways = [options.tensor_parallel] if options.tensor_parallel else divisors
+    stages = [options.pipeline_parallel] if options.pipeline_parallel else divisors
+    for tensor, pipeline, shard, once in product(ways, stages, options.shard, (True, False)):
+        data, rest = divmod(plan.processes, tensor * pipeline)
+        if not rest and data <= workload.sequences and (data > 1 if shard else not once):
+            yield plan.but(
+                tensor_parallel=tensor,
+                pipeline_parallel=pipeline,
+                shard=shard,
+                reduce_once=once,
+                loss="torch" if tensor > 1 else plan.loss,
+            )
+
+
+def _why_not(plan: Plan, workload: Workload, options: Options) -> str | None:
+    shape, optimizer = workload.shape, workload.optimizer
+    return (
+        why_not_tensor(shape, optimizer, plan.tensor_parallel)
+        or why_not_pipeline(shape, optimizer, plan.pipeline_parallel)
+        or (NO_SPLIT_TRITON if plan.tensor_parallel > 1 and "torch" not in options.loss else None)
+    )
+
+
+def _best_fit(plan: Plan, workload: Workload, options: Options, limit: int) -> Prediction:
+    """Choose the micro-batch, and whether to recompute."""
+    start = max(1, START_TOKENS[plan.device] // workload.shape.context)
+    sizes = [n for n in micro_batches_for(workload, plan) if n <= start]
+    if options.micro_batch:
+        sizes = [min(options.micro_batch, workload.busiest_rank(plan.data_parallel))]
+    plans = (plan.but(recompute=r, micro_batch=n) for r, n in product(options.recompute, sizes))
+    predictions = [_predict(each, workload, options) for each in plans]
+    if not (fitting := [each for each in predictions if (each.memory_bytes or 0) <= limit]):
+        least = predictions[-1]
+        reason = f"it needs about {size(least.memory_bytes or 0)} of {size(limit)}"
+        return least.model_copy(update={"left_out": reason})
+    return min(fitting, key=weighed_seconds) if plan.divides_model else fitting[0]
+
+
+def _predict(plan: Plan, workload: Workload, options: Options) -> Prediction:
+    sent = [stage.total for stage in predict_traffic(workload, plan)]
+    waiting = max(each.seconds(options.link) for each in sent)
+    return Prediction(
+        layout=plan.layout,
+        plan=plan,
+        memory_bytes=predict_memory(workload, plan),
+        bytes_sent=round(max(each.n_bytes for each in sent)),
+        seconds=compute_seconds(workload, plan, options) + waiting,
+    )
+
+
+def why_first(predictions: Sequence[Prediction]) -> str:
+    """Say why the first of `predict_layouts` comes before plain data parallelism, or is that."""
+    first = predictions[0]
+    plain = next((x for x in predictions if x.plan and not x.plan.divides_model), None)
+    if plain is first:
+        return f"the whole model fits, and no other is predicted to be {PREFERENCE - 1:.0%} faster"
+    if plain is None:
+        return "of those that the hardware keys allow, it is predicted to be the fastest"
+    if not plain.fits:
+        return "the whole model does not fit one device, and this is the fastest layout that does"
+    gain = (plain.seconds or 0) / (first.seconds or 1)
+    return f"it is predicted to be {gain:.2f} times as fast as plain data parallelism"
+
+
+def layout_rows(predictions: Sequence[Prediction]) -> list[list[str]]:
+    """Return a table of the predictions, with a header."""
+    rows = [["layout", "memory", "sent a step", "step", ""]]
+    for each in predictions:
+        fits = each.fits
+        rows.append(
+            [
+                each.layout,
+                size(each.memory_bytes or 0) if fits else "-",
+                size(each.bytes_sent or 0) if fits else "-",
+                f"{(each.seconds or 0) / (predictions[0].seconds or 1):.2f} x" if fits else "-",
+                each.left_out and f"left out: {each.left_out}",
+            ]
+        )
+    return rows

@@ -1,0 +1,106 @@
+"""One step of each layout against one process: the loss, every gradient, the update, validation."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from lmkiln.data.shards.format import TokenStream
+from lmkiln.data.shards.order import share
+from lmkiln.distributed.dtensor import cut_of, with_cut
+from lmkiln.distributed.ranks import Rank
+from lmkiln.hardware.plan import Plan
+from lmkiln.kernels.loss import IGNORE
+from lmkiln.model.config import ModelConfig
+from lmkiln.model.transformer import Transformer
+from lmkiln.training.config import TrainConfig
+from lmkiln.training.state import gather
+from lmkiln.training.step import Trainer
+from tests.distributed.layouts import LAYOUTS, on_ranks
+
+SEQUENCES, CONTEXT = 7, 16
+ADAPTERS = {"lora_rank": 4, "packed": True}
+# A layout, an architecture, and what departs from the usual shape and plan.
+CASES = [
+    ("tensor", "gpt2", {"dropout": 0.1}, {}),
+    ("tensor", "speedrun2", {"end_of_text": 7}, {"recompute": True}),
+    ("tensor", "lfm2", {}, {"precision": "fp16"}),
+    ("tensor", "qwen3", ADAPTERS | {"tuned_tables": True}, {}),
+    ("pipeline", "gpt2", {"dropout": 0.1}, {"recompute": True}),
+    ("pipeline", "llama", ADAPTERS, {}),
+    ("pipeline", "modern", {}, {"precision": "fp16"}),
+    ("tensor 4", "qwen2", {"kv_heads": 4, "vocab_size": 130}, {}),  # one rank has only padding
+    ("pipeline 4", "lfm2", {"tied_head": True}, {}),
+    ("tensor, pipeline", "llama", {"tied_head": True}, {}),
+    ("tensor, data", "modern", {}, {}),
+    ("tensor, FSDP2", "lfm2", {}, {}),
+    ("pipeline, data", "modern", {}, {"micro_batch": 1}),
+    ("pipeline, FSDP2", "gpt2", {}, {"micro_batch": 1}),
+    ("pipeline, FSDP2 once", "modern", {}, {"micro_batch": 1}),
+]
+
+
+def step(arch, departures, plan, rank):
+    torch.manual_seed(0)
+    config = ModelConfig(arch=arch, layers=3, heads=4, width=32, context=CONTEXT)
+    grouped = {} if arch == "gpt2" else {"kv_heads": 2}
+    model = Transformer(shape := config.shape(300).model_copy(update=grouped | departures))
+    for weight in model.parameters():
+        weight.data.add_(torch.randn_like(weight), alpha=0.1)
+    inputs, targets = torch.randint(shape.vocab_size, (2, SEQUENCES, CONTEXT))
+    targets[:, 3] = IGNORE
+    if shape.packed:
+        inputs[:, 5].bitwise_not_()
+    held_out = TokenStream([torch.randint(shape.vocab_size, (5 * CONTEXT + 3,)).numpy()])
+    settings = TrainConfig(batch_tokens=SEQUENCES * CONTEXT, clip=0.05).resolved(shape)
+    trainer = Trainer(model, settings, plan, rank)
+
+    rows = list(share(SEQUENCES, trainer.mesh.data.index, trainer.mesh.data.size))
+    loss, norm = trainer.backward(inputs[rows], targets[rows], torch.tensor(rows))
+    trained = model.trained_weights().items()
+    gradients = gather({name: with_cut(w.grad, cut_of(w)) for name, w in trained}, rank)
+    trainer.update(norm, 1.0)
+    tensors = gradients | gather(trainer.state(), rank)
+    return (loss, norm, trainer.validate(held_out)), {n: x.numpy() for n, x in tensors.items()}
+
+
+def plan_of(layout, extras):
+    return Plan(**{"micro_batch": 2} | LAYOUTS[layout] | extras)
+
+
+@pytest.fixture(scope="module")
+def results():
+    found = {}
+    for processes in (2, 4):
+        cases = [n for n, case in enumerate(CASES) if LAYOUTS[case[0]]["processes"] == processes]
+        works = [partial(step, *CASES[n][1:3], plan_of(CASES[n][0], CASES[n][3])) for n in cases]
+        found |= zip(cases, on_ranks(processes, works), strict=True)
+    return found
+
+
+def test_a_step_is_that_of_one_process(results):
+    for number, (layout, arch, departures, extras) in enumerate(CASES):
+        tolerance = 2e-2 if "precision" in extras else 1e-4
+        wanted, tensors = step(arch, departures, Plan(micro_batch=7), Rank(torch.device("cpu")))
+        assert wanted[1] > 0.05, "the gradient is clipped"
+        for numbers, _ in results[number]:
+            assert numbers == results[number][0][0], (layout, arch)
+            assert numbers == pytest.approx(wanted, rel=tolerance), (layout, arch)
+        found = results[number][0][1]
+        assert found.keys() == tensors.keys()
+        for name, values in tensors.items():
+            # Adam's first step is a sign, which rounding flips near zero.
+            if not name.startswith("model.") or "precision" not in extras:
+                error = abs(found[name] - values).mean() / max(abs(values).mean(), 1e-7)
+                assert error < 10 * tolerance, (layout, arch, name)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_compiled_layouts_share_one_cache_between_their_ranks():
+    """Ranks compile the same functions for different groups, and a run follows its trial."""
+    wanted, _ = step("modern", {}, Plan(micro_batch=7), Rank(torch.device("cpu")))
+    for layout in ("tensor, pipeline", "tensor, FSDP2"):
+        work = partial(step, "modern", {}, plan_of(layout, {"compile": True}))
+        for numbers, _ in on_ranks(4, [work])[0]:
+            assert numbers == pytest.approx(wanted, rel=1e-4), layout
