@@ -6,6 +6,7 @@ Bytes are those that a rank's TCP sockets have sent, by the kernel's count.
 import argparse
 import socket
 import struct
+from collections.abc import Callable
 from functools import partial
 
 import psutil
@@ -20,6 +21,7 @@ from lmkiln.hardware.memory import peak_bytes
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainConfig
+from lmkiln.training.step import Trainer
 from lmkiln.tuning.estimate import stage_memory
 from lmkiln.tuning.layouts import predict_layouts
 from lmkiln.tuning.options import options_for
@@ -41,8 +43,8 @@ def bytes_sent(rank: Rank) -> int:
     return total
 
 
-def measure_step(workload: Workload, plan: Plan, rank: Rank) -> tuple[int, int]:
-    """Return the bytes that this rank sends in a run's second step, and its peak in the third."""
+def warm_step(workload: Workload, plan: Plan, rank: Rank) -> tuple[Trainer, Callable[[], None]]:
+    """Return a trainer that has taken a step, and the function that takes another."""
     trainer, shape = trial_trainer(workload, plan, rank), workload.shape
     rows = (workload.busiest_rank(plan.data_parallel), shape.context)
     tokens = torch.randint(shape.vocab_size, rows, generator=torch.Generator().manual_seed(0))
@@ -51,6 +53,12 @@ def measure_step(workload: Workload, plan: Plan, rank: Rank) -> tuple[int, int]:
         trainer.update(trainer.backward(tokens, tokens)[1], 0.1)
 
     step()
+    return trainer, step
+
+
+def measure_step(workload: Workload, plan: Plan, rank: Rank) -> tuple[int, int]:
+    """Return the bytes that this rank sends in a run's second step, and its peak in the third."""
+    trainer, step = warm_step(workload, plan, rank)
     before = bytes_sent(rank)
     step()
     return bytes_sent(rank) - before, peak_bytes(rank.device, step, tensors_held(trainer))

@@ -10,8 +10,7 @@ import subprocess
 import sys
 from functools import partial
 
-import torch
-
+from benchmarks.layouts import warm_step
 from lmkiln.console import say, table
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.config import HardwareConfig
@@ -23,7 +22,6 @@ from lmkiln.hardware.timing import seconds_each
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainConfig
 from lmkiln.tuning.estimate import predict_memory
-from lmkiln.tuning.trial import trial_trainer
 from lmkiln.tuning.tune import tune
 from lmkiln.tuning.workload import Workload, workload_of
 
@@ -33,15 +31,7 @@ KERNELS = {"precision": "fp32", "attention": "flash", "matmul": "default", "comp
 
 
 def step_seconds(workload: Workload, plan: Plan, rank: Rank) -> float:
-    trainer, shape = trial_trainer(workload, plan, rank), workload.shape
-    rows = (workload.busiest_rank(plan.data_parallel), shape.context)
-    tokens = torch.randint(shape.vocab_size, rows, generator=torch.Generator().manual_seed(0))
-
-    def step() -> None:
-        trainer.update(trainer.backward(tokens, tokens)[1], 0.1)
-
-    step()
-    return seconds_each(step, rank, budget=10)
+    return seconds_each(warm_step(workload, plan, rank)[1], rank, budget=10)
 
 
 def compare() -> None:

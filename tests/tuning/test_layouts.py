@@ -82,6 +82,7 @@ def test_plain_data_parallelism_wins_unless_it_is_measured_slower(gain, is_plain
     assert layouts(SMALL, CRAWLING)[0].plan.pipeline_parallel > 1
     tuner = search(SMALL, CRAWLING, lambda x: 1e3 * x.processes * (gain if x.divides_model else 1))
     assert tuner.choose().divides_model != is_plain
+    assert not next(iter(tuner.trials)).divides_model and any(x.divides_model for x in tuner.trials)
 
 
 def test_trials_overrule_the_prediction_and_a_failed_layout_gives_way():

@@ -114,7 +114,8 @@ def test_a_model_far_beyond_any_memory_is_refused_by_its_key(keys, named, here):
 
 
 def test_a_plan_stored_before_its_newer_keys_existed_opens(here, tmp_path):
-    tuning, path = tune(WORKLOAD, QUICK, here), tmp_path / "plan.json"
+    alone = QUICK.model_copy(update={"processes": 1})
+    tuning, path = tune(WORKLOAD, alone, here), tmp_path / "plan.json"
     tuning.write(path)
     newer = r' *"(reduce_once|tensor_parallel|pipeline_parallel)": (false|1),\n'
     older = json.loads(re.sub(newer, "", path.read_text()))

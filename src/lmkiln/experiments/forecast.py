@@ -106,7 +106,7 @@ def training_seconds(
 
 
 def predicted_trial(workload: Workload, pins: HardwareConfig, gpu: Gpu, count: int) -> Trial:
-    """Predict the tuner's first trial on such GPUs, at the middle of its range of speeds."""
+    """Predict the likeliest plan on such GPUs, at the middle of its range of speeds."""
     slow, fast = predicted_range(workload, pins, gpu, count)
     assert slow.tokens_per_second and fast.tokens_per_second
     return _at_speed(slow, math.sqrt(slow.tokens_per_second * fast.tokens_per_second))
@@ -115,9 +115,10 @@ def predicted_trial(workload: Workload, pins: HardwareConfig, gpu: Gpu, count: i
 def predicted_range(
     workload: Workload, pins: HardwareConfig, gpu: Gpu, count: int
 ) -> tuple[Trial, Trial]:
-    """Predict the tuner's first trial on such GPUs, at its slowest and at its fastest."""
+    """Predict the likeliest plan on such GPUs, at its slowest and at its fastest."""
     options = _options(workload, pins, gpu, count)
-    plan = next(first_guesses(workload, options))
+    plan = predicted_layouts(workload, pins, gpu, count)[0].plan
+    assert plan is not None
     memory = predict_memory(workload, plan)
     if memory > options.memory_for(plan.processes):
         raise DoesNotFit(memory_advice(plan, options, f"predicted for the {gpu.name}"))
@@ -129,7 +130,7 @@ def predicted_range(
 def predicted_layouts(
     workload: Workload, pins: HardwareConfig, gpu: Gpu, count: int
 ) -> list[Prediction]:
-    """Predict every layout of that trial, whose own comes first."""
+    """Predict every layout of the likeliest kernels, the likeliest first."""
     options = _options(workload, pins, gpu, count)
     return predict_layouts(next(first_guesses(workload, options)), workload, options)
 

@@ -38,7 +38,7 @@ def measure_link(rank: Rank) -> Link:
         mine = seconds_each(lambda: dist.all_reduce(values), rank, budget=0.02)
         return rank.sum(mine) / rank.world_size
 
-    empty, numbers = seconds(1), 2**16
+    empty, numbers = min(seconds(1) for _ in range(3)), 2**16  # a busy moment only adds
     while (full := seconds(numbers)) < LONG_ENOUGH and numbers < 2**24:
         numbers *= 4
     sent = 2 * ring_share(rank.world_size) * 4 * numbers

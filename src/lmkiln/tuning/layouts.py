@@ -73,10 +73,15 @@ def predict_layouts(plan: Plan, workload: Workload, options: Options) -> list[Pr
 
 
 def fitted(plan: Plan, workload: Workload, options: Options) -> Plan:
-    """Return the plan in its likeliest layout, or in its smallest if none is predicted to fit."""
-    likeliest = predict_layouts(plan, workload, options)[0].plan
-    assert likeliest is not None, "options_for refuses pins that leave no layout"
-    return likeliest
+    """Return the plan in the layout to try first, or in its smallest if none is predicted to fit.
+
+    That is plain data parallelism if it fits: only a trial may show another to be faster.
+    """
+    predictions = predict_layouts(plan, workload, options)
+    plain = (x for x in predictions if x.fits and x.plan and not x.plan.divides_model)
+    first = next(plain, predictions[0]).plan
+    assert first is not None, "options_for refuses pins that leave no layout"
+    return first
 
 
 def weighed_seconds(prediction: Prediction) -> float:
