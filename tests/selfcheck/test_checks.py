@@ -47,14 +47,11 @@ def replanned(job, **changes):
 
 
 def forgets_the_optimizer(job, rank, stop):
-    def load(folder, tensors, load=resume.load):
-        record = load(folder, tensors)
-        for name, tensor in tensors.items():
-            if not name.startswith("model."):
-                tensor.zero_()
-        return record
+    def mapped(folder, shapes, mapped=resume.mapped):
+        stored = mapped(folder, shapes).items()
+        return {name: x if name.startswith("model.") else 0 * x for name, x in stored}
 
-    resume.load = load
+    resume.mapped = mapped
     train(job, rank, stop)
 
 

@@ -44,8 +44,9 @@ def save_weights(
 ) -> None:
     copies, storages = {}, set()
     for name, weight in weights.items():  # safetensors refuses two that share their memory
-        storage = weight.untyped_storage().data_ptr()
-        copies[name] = weight.to("cpu", copy=storage in storages).contiguous()
+        values = weight.cpu().contiguous()
+        storage = values.untyped_storage().data_ptr()
+        copies[name] = values.clone() if storage in storages else values
         storages.add(storage)
     path.touch()
     mode = path.stat().st_mode

@@ -160,7 +160,7 @@ class Transformer(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.rotary.device
+        return self.embedding.device
 
     @property
     def head_weight(self) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -24,6 +25,10 @@ class Part(Transformer):
     cuts: dict[str, Cut]
     _roles: dict[str, Role]
     _pieces: tuple[DeviceMesh, int] | None  # the ranks that split each layer, and this one's index
+
+    @property
+    def device(self) -> torch.device:
+        return self.rotary.device  # a later stage has no embedding
 
     def mark_cuts(self) -> None:
         """Let each piece say how it was cut. Moving a weight or sharding it loses the mark."""
