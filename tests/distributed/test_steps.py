@@ -95,6 +95,20 @@ def test_a_step_is_that_of_one_process(results):
                 assert error < 10 * tolerance, (layout, arch, name)
 
 
+def collectives(plan, rank):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        step("modern", {}, plan, rank)
+    return {event.name for event in profiler.events() if event.name.startswith("c10d::")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_nothing_takes_the_coalesced_collectives_that_corrupt_gloos_heap(compile):
+    plan = plan_of("tensor, FSDP2", {"compile": compile})
+    for names in on_ranks(4, [partial(collectives, plan)])[0]:
+        assert "c10d::allreduce_" in names and not [x for x in names if "coalesced" in x]
+
+
 @pytest.mark.slow
 @pytest.mark.long
 def test_compiled_layouts_share_one_cache_between_their_ranks():

@@ -34,10 +34,15 @@ class Cut:
 
 
 def stacked(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
-    """Return every rank's tensor, along a new first dimension."""
-    from torch.distributed.tensor import DTensor, Shard
+    """Return every rank's tensor, along a new first dimension.
 
-    return DTensor.from_local(tensor[None], mesh, [Shard(0)], run_check=False).full_tensor()
+    Never gather through DTensor, or in compiled code. Both take gloo's ALLGATHER_COALESCED, and
+    its two threads note the last collective's name in one string with no lock. A name that long
+    is on the heap, which they now and then corrupt (torch 2.14).
+    """
+    gathered = tensor.new_empty(mesh.size(), *tensor.shape)
+    dist.all_gather(list(gathered.unbind()), tensor.contiguous(), mesh.get_group())
+    return gathered
 
 
 def cut_of(tensor: Tensor) -> Cut | None:
@@ -64,8 +69,7 @@ def whole_shape(tensor: Tensor) -> torch.Size:
 
 def whole(tensor: Any) -> Tensor:
     """Gather a divided tensor, or return a plain one. Every rank with a part of it must call."""
-    piece: Tensor = tensor.full_tensor() if hasattr(tensor, "placements") else tensor
-    return cut.join(piece.detach()) if (cut := cut_of(tensor)) else piece
+    return from_rows(tensor, local(tensor), tensor.dtype)
 
 
 def local(tensor: Any) -> Tensor:
@@ -80,7 +84,7 @@ def rows_for(like: Any, values: Tensor) -> Tensor:
         values = cut.piece(values)
     if not hasattr(like, "placements"):
         return values
-    each = -(-len(values) // like.device_mesh.size())
+    each = _rows_each(like)
     start = like.device_mesh.get_local_rank() * each
     return values[start : start + each]
 
@@ -89,13 +93,17 @@ def from_rows(like: Any, rows: Tensor, dtype: torch.dtype) -> Tensor:
     """Invert `rows_for`, sending the parts in `dtype`. Every rank with one must call it."""
     if not hasattr(like, "placements") and not cut_of(like):
         return rows
-    from torch.distributed.tensor import DTensor
-
     sent = rows.detach().to(dtype)
     if hasattr(like, "placements"):
-        layout = {"shape": like.shape, "stride": like.stride()}
-        sent = DTensor.from_local(sent, like.device_mesh, like.placements, **layout)
-    return whole(with_cut(sent, cut_of(like))).to(rows.dtype)
+        if missing := _rows_each(like) - len(sent):
+            sent = torch.cat([sent, sent.new_zeros(missing, *sent.shape[1:])])
+        sent = stacked(sent, like.device_mesh).flatten(0, 1)[: len(like)]
+    return (cut.join(sent) if (cut := cut_of(like)) else sent).to(rows.dtype)
+
+
+def _rows_each(sharded: Any) -> int:
+    """Count the rows that FSDP2 gives a rank. The last ranks may have fewer."""
+    return int(-(-len(sharded) // sharded.device_mesh.size()))
 
 
 def gram(tensor: Any) -> Tensor:

@@ -93,7 +93,7 @@ def _within_layers(workload: Workload, plan: Plan, share: Share, tokens: float) 
     lookups = 4 * share.is_first * (1 + shape.architecture.bigrams)
     per_token = shape.width * (layers * blocks + lookups + item * share.is_last) + keys * values
     sums = layers * (4 + plan.recompute) + share.is_first + share.is_last
-    in_loss = share.is_last * _all_gather(12 * tokens * ranks, ranks)
+    in_loss = share.is_last * _all_reduce(12 * tokens * ranks, ranks)
     return _all_reduce(tokens * per_token, ranks, sums) + in_loss
 
 

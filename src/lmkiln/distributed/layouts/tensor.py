@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from lmkiln.distributed.dtensor import Cut, stacked
+from lmkiln.distributed.dtensor import Cut
 from lmkiln.distributed.hollow import hollow_zeros, is_hollow
 from lmkiln.kernels.attention import Attend
 from lmkiln.kernels.loss import IGNORE
@@ -147,7 +147,9 @@ def split_rows(
     top = z.amax(1, keepdim=True).clamp(min=torch.finfo(z.dtype).min)  # all may be padding
     total = z.sub_(top).exp_().sum(1, keepdim=True)
 
-    tops, totals, owns = stacked(torch.stack((top, total, own)), mesh).unbind(1)
+    by_rank = z.new_zeros(mesh.size(), 3, *top.shape)  # compiled code must sum: see `stacked`
+    by_rank[index] = torch.stack((top, total, own))
+    tops, totals, owns = summed(by_rank, mesh).unbind(1)
     log_total = (tops + totals.log()).logsumexp(0)
     scored = (targets != IGNORE).float()[:, None]
     z.mul_((top - log_total).exp() * scored).scatter_add_(1, columns * here, -scored * here)
