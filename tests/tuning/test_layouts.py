@@ -139,7 +139,7 @@ def test_traffic_is_what_a_hand_count_gives():
     assert sent() == [weights]
     assert sent(pipeline_parallel=2) == [stream, stream]
     assert sent(shard=True, reduce_once=True) == [weights]
-    assert sent(tensor_parallel=2) == [(4 * 4 + 2) * stream + 12 * 256]
+    assert sent(tensor_parallel=2) == [(4 * 4 + 2) * stream + 2 * 12 * 256]
 
 
 def test_nodes_that_cannot_hold_a_model_alone_list_only_layouts_that_divide_it():
