@@ -52,7 +52,7 @@ def test_speedrun_attends_within_a_document_and_a_window():
         return (model(tokens) != model(changed)).any(-1)[0].nonzero()[:, 0].tolist()
 
     assert reached() == list(range(2, 32))
-    model.windows = model.shape.windows(scale=0.25)
+    model.set_step(0, 1)
     assert reached() == list(range(2, 10))
     tokens[0, 6] = changed[0, 6] = 299
     assert reached() == list(range(2, 6))

@@ -11,10 +11,34 @@
 
 #include "driver_types.h"
 
-long null_launches, null_syncs;  // read through ctypes by benchmarks/launches.py
+long null_launches, null_syncs;  // read through ctypes by the benchmarks
 
-#define LAUNCHES(name) int name() { __sync_add_and_fetch(&null_launches, 1); return 0; }
-#define WAITS(name) int name() { __sync_add_and_fetch(&null_syncs, 1); return 0; }
+// One stream at a time may capture. It gets whatever is launched meanwhile, which is not counted.
+static void *capturing;
+static long capture_id, captured, in_capture[64], events_in_capture;
+static int capture_status;
+static __thread int last_error;
+
+static int spoil_capture(int error) {
+  capture_status = cudaStreamCaptureStatusInvalidated;
+  return last_error = error;
+}
+
+static int launch() {
+  if (capture_status == cudaStreamCaptureStatusInvalidated)
+    return last_error = cudaErrorStreamCaptureInvalidated;
+  __sync_add_and_fetch(capturing ? &captured : &null_launches, 1);
+  return 0;
+}
+
+static int await() {
+  if (capturing) return spoil_capture(cudaErrorStreamCaptureUnsupported);
+  __sync_add_and_fetch(&null_syncs, 1);
+  return 0;
+}
+
+#define LAUNCHES(name) int name() { return launch(); }
+#define WAITS(name) int name() { return await(); }
 #define DOES_NOTHING(name) int name() { return 0; }
 #define GIVES(name, value) int name(int *out) { *out = (value); return 0; }
 
@@ -111,8 +135,6 @@ int cudaGetDriverEntryPointByVersion(char *name, void **out, int version, long f
 
 // Errors
 
-static __thread int last_error;
-
 int cudaGetLastError() {
   int error = last_error;
   last_error = 0;
@@ -137,6 +159,7 @@ int cudaMalloc(void **out, size_t bytes) {
 }
 
 int cudaFree(char *memory) {
+  if (capturing) return spoil_capture(cudaErrorStreamCaptureUnsupported);
   if (!memory) return 0;
   size_t bytes = *(size_t *)(memory - PAGE);
   allocated -= bytes;
@@ -150,9 +173,8 @@ int cudaMemGetInfo(size_t *free, size_t *total) {
 
 // Whatever the host reads back is zero. Large copies are weights, which nothing decides by.
 int cudaMemcpyAsync(void *to, void *from, size_t bytes, enum cudaMemcpyKind kind) {
-  __sync_add_and_fetch(&null_launches, 1);
   if (kind == cudaMemcpyDeviceToHost && bytes < 1 << 22) memset(to, 0, bytes);
-  return 0;
+  return launch();
 }
 
 int cudaHostAlloc(void **out, size_t bytes) { *out = malloc(bytes); return 0; }
@@ -195,8 +217,50 @@ GIVES_HANDLE(cudaStreamCreateWithFlags)
 // Long, so that Inductor's benchmarks of each kernel's tilings need few repeats.
 int cudaEventElapsedTime(float *milliseconds) { *milliseconds = 20; return 0; }
 int cudaDeviceGetStreamPriorityRange(int *least, int *most) { *least = 0, *most = -5; return 0; }
-int cudaStreamIsCapturing(void *stream, int *status) { *status = 0; return 0; }
-int cudaStreamGetCaptureInfo(void *stream, int *status) { *status = 0; return 0; }
+
+// Graphs. A graph's handle is one more than the number of its nodes.
+
+int cudaStreamBeginCapture(void *stream) {
+  if (!stream || capturing) return last_error = cudaErrorStreamCaptureUnsupported;
+  capturing = stream, capture_status = cudaStreamCaptureStatusActive;
+  capture_id++, captured = events_in_capture = 0;
+  return 0;
+}
+
+int cudaStreamEndCapture(void *stream, long *graph) {
+  if (stream != capturing) return last_error = cudaErrorIllegalState;
+  int spoilt = capture_status == cudaStreamCaptureStatusInvalidated;
+  capturing = 0, capture_status = cudaStreamCaptureStatusNone, *graph = spoilt ? 0 : captured + 1;
+  return spoilt ? last_error = cudaErrorStreamCaptureInvalidated : 0;
+}
+
+int cudaStreamIsCapturing(void *stream, int *status) {
+  *status = stream == capturing ? capture_status : cudaStreamCaptureStatusNone;
+  return 0;
+}
+
+int cudaStreamGetCaptureInfo(void *stream, int *status, long *id) {
+  if (id) *id = capture_id;
+  return cudaStreamIsCapturing(stream, status);
+}
+
+// A capture may not depend on work outside it. Nor may another stream here depend on a capture.
+int cudaEventRecordWithFlags(long event, void *stream) {
+  if (capturing && stream == capturing) in_capture[events_in_capture++ % 64] = event;
+  return 0;
+}
+
+int cudaEventRecord(long event, void *stream) { return cudaEventRecordWithFlags(event, stream); }
+
+int cudaStreamWaitEvent(void *stream, long event) {
+  if (!capturing) return 0;
+  int inside = 0;
+  for (int n = 0; n < events_in_capture && n < 64; n++) inside |= in_capture[n] == event;
+  return inside == (stream == capturing) ? 0 : spoil_capture(cudaErrorStreamCaptureIsolation);
+}
+
+int cudaGraphGetNodes(long graph, void *nodes, size_t *count) { *count = graph - 1; return 0; }
+GIVES_HANDLE(cudaGraphInstantiateWithFlags)
 
 // cuBLAS and NCCL
 
@@ -210,5 +274,9 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void 
   *found = 1;
   return 0;
 }
+
+// NCCL can be captured, but lmkiln must keep it out of its graphs.
+int ncclAllReduce() { return capturing ? 5 : 0; }  // ncclInvalidUsage
+int ncclAllGather() { return ncclAllReduce(); }
 
 int ncclCommGetAsyncError(void *communicator, int *error) { *error = 0; return 0; }

@@ -82,7 +82,7 @@ def compiled_step(arch, precision=None):
     trainer = new_trainer(workload, plan := likeliest_plan(workload, precision))
     found = count_step(trainer) | {"peak": torch.cuda.max_memory_allocated()}
     tokens = torch.zeros(2 * plan.micro_batch, workload.shape.context, dtype=torch.long).to(GPU)
-    trainer.model.windows = workload.shape.windows(0.5)
+    trainer.model.set_step(1, 6)
     with torch.compiler.set_stance("fail_on_recompile"):
         found["step_waits"] = counted(lambda: trainer.backward(tokens[1:], tokens[1:]))[1]
     if arch == "modern" and not precision:

@@ -91,6 +91,8 @@ def test_the_heads_step_is_torchs_adam_between_two_whitenings():
         step.zero_().grad = head.grad @ root_of(covariance)
         adam.step()
         wanted += step @ root_of(covariance)
+        if ours.count_step():
+            ours.renew()
         ours.step(0.5)
     assert (head - wanted).norm() / wanted.norm() < 1e-3
 
@@ -99,7 +101,8 @@ def test_no_gradient_means_no_step():
     matrix, head = torch.ones(32, 8), torch.ones(32, 8)
     matrix.grad = head.grad = torch.zeros(32, 8)
     Muon([matrix], momentum=0.9, weight_decay=0).step(0.02)
-    WhitenedAdam(head, 0.02, (0.8, 0.99)).step(1)
+    (adam := WhitenedAdam(head, 0.02, (0.8, 0.99))).renew()
+    adam.step(1)
     assert matrix.eq(1).all() and head.eq(1).all()
 
 

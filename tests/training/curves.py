@@ -54,7 +54,7 @@ def curve(arch, optimizer, device=CPU, **plan):
     *steps, held_out = torch.from_numpy(ids).view(STEPS + 1, SEQUENCES, CONTEXT + 1)
     losses = []
     for step, tokens in enumerate(steps):
-        model.windows = model.shape.windows(settings.window_scale(step + 1))
+        model.set_step(step + 1, STEPS)
         loss, norm = trainer.backward(tokens[:, :-1].to(device), tokens[:, 1:].to(device))
         trainer.update(norm, settings.lr_factor(step))
         losses.append(loss)

@@ -155,8 +155,8 @@ def limit_to(trainer, sequences, monkeypatch):
     """Stands in for a GPU on which another program has taken the rest of the memory."""
     real = trainer.model.loss
 
-    def loss(inputs, targets, execution):
-        result = real(inputs, targets, execution)
+    def loss(inputs, *others):
+        result = real(inputs, *others)
         if len(inputs) > sequences:
             result.backward()  # leaves a part of a gradient behind
             raise torch.OutOfMemoryError("CUDA out of memory")
@@ -221,7 +221,7 @@ def test_compiling_changes_nothing_and_happens_once_as_batches_rates_and_windows
     compiled = trainer_of(model, micro_batch=3, compile=True, attention=attention)
     for factor in (1.0, 0.5):
         for trainer in (eager, compiled):
-            trainer.model.windows = model.shape.windows(factor)
+            trainer.model.set_step(round(10 * factor), 20)
         results = [trainer.backward(*data) for trainer in (eager, compiled)]
         assert results[1] == pytest.approx(results[0], rel=1e-4)
         for ours, wanted in zip(compiled.model.parameters(), eager.model.parameters(), strict=True):

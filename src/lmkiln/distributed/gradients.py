@@ -32,10 +32,13 @@ class Gradients:
 
     During a `final` backward pass, the buffer is summed over the ranks in buckets, from its end, as
     they fill. Every rank sends the same buckets in the same order, and each once a step. So
-    the parameters should come in the order in which the forward pass uses them.
+    the parameters should come in the order in which the forward pass uses them. Without `overlap`,
+    they are all sent after it.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], ranks: Axis | None = None) -> None:
+    def __init__(
+        self, parameters: Iterable[Tensor], ranks: Axis | None = None, overlap: bool = True
+    ) -> None:
         tensors, self.ranks = list(parameters), ranks or _all_ranks()
         rows = [-(-tensor.numel() // ROW) for tensor in tensors]
         self.buffer = tensors[0].new_zeros(sum(rows) + 1, ROW)
@@ -54,7 +57,7 @@ class Gradients:
                 end, members = starts[index], set()
         self._filled: set[int] = set()
         self._sent: list[Any] = []
-        if self.ranks.size > 1:
+        if self.ranks.size > 1 and overlap:
             # Hooks on these nodes run even for a gradient that its operation has added by itself.
             self._accumulators = [get_gradient_edge(tensor).node for tensor in tensors]
             for index, node in enumerate(self._accumulators):

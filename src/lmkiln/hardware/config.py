@@ -20,6 +20,7 @@ class HardwareConfig(Config):
     loss: Auto | LossKernel = "auto"
     matmul: Auto | MatmulLibrary = "auto"
     compile: Auto | bool = "auto"
+    graphs: Auto | bool = "auto"
     recompute: Auto | bool = "auto"
     shard: Auto | bool = "auto"
     tensor_parallel: Auto | Count = "auto"

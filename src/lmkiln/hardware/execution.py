@@ -24,7 +24,7 @@ def execution_of(plan: Plan, context: int, device: torch.device) -> Execution:
     def attention(mask: Mask, device: torch.device) -> Attend:
         return causal if mask.is_causal else attention_kernel(kernel, mask, device, dtype)
 
-    execution = Execution(dtype, attention)
+    execution = Execution(dtype, attention, fixed_shapes=plan.has_fixed_shapes)
     if plan.compile:
         # One block is compiled and serves every layer, so the cost does not grow with depth.
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime"

@@ -17,6 +17,7 @@ class Plan(Config):
     loss: LossKernel = "torch"
     matmul: MatmulLibrary = "default"
     compile: bool = False
+    graphs: bool = False  # the step is captured as CUDA graphs, and replayed
     recompute: bool = False
     shard: bool = False  # FSDP2, in place of a whole model on each rank
     reduce_once: bool = False  # sharded: weights and gradients are whole during a step
@@ -38,6 +39,11 @@ class Plan(Config):
     @property
     def divides_model(self) -> bool:
         return self.shard or self.splits_layers
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Whether a short micro-batch is padded, as it would be compiled or captured anew."""
+        return self.compile or self.graphs
 
     @property
     def layout(self) -> str:
@@ -68,6 +74,7 @@ class Plan(Config):
         switches = {
             "oneDNN matmuls": self.matmul == "onednn",
             "compiled": self.compile,
+            "replayed": self.graphs,
             "recomputing": self.recompute,
             f"{self.pipeline_parallel} pipeline stages": self.pipeline_parallel > 1,
             f"{self.tensor_parallel}-way tensor parallel": self.tensor_parallel > 1,

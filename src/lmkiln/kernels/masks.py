@@ -169,7 +169,8 @@ def block_tables(first: Tensor) -> dict[str, Any]:
 def _varlen(mask: Mask) -> Attend:
     from torch.nn.attention.varlen import varlen_attn
 
-    options: dict[str, Any] = {"window_size": (-1 if mask.window is None else mask.window - 1, 0)}
+    back = -1 if mask.window is None else int(mask.window) - 1
+    options: dict[str, Any] = {"window_size": (back, 0)}
     if "window_size" not in inspect.signature(varlen_attn).parameters:
         if mask.window is not None:
             raise NotImplementedError("varlen attention has sliding windows from torch 2.11")

@@ -5,7 +5,7 @@ that to the step's sum. Within `prepared`, a weight is cast once, and the backwa
 straight into its fp32 `.grad`, inside the compiled graph. Outside it, these are plain PyTorch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,18 +15,13 @@ from torch import Tensor
 
 
 @contextmanager
-def prepared(
-    weights: Sequence[Tensor], to_cast: Sequence[Tensor], dtype: torch.dtype
-) -> Iterator[None]:
+def prepared(weights: Sequence[Tensor], casts: Mapping[Tensor, Tensor]) -> Iterator[None]:
     """Attach casts and gradient sums to the weights for one step, in which none may change.
 
-    Those of `weights` that have a `.grad` get `grad_sum`, and those in `to_cast` get `cast`.
+    Those of `weights` that have a `.grad` get `grad_sum`, and those in `casts` get `cast`.
     """
-    if to_cast := [weight for weight in to_cast if weight.dtype != dtype]:
-        casts = [torch.empty_like(weight, dtype=dtype) for weight in to_cast]
-        torch._foreach_copy_(casts, [weight.detach() for weight in to_cast])
-        for weight, copy in zip(to_cast, casts, strict=True):
-            vars(weight)["cast"] = copy
+    for weight, copy in casts.items():
+        vars(weight)["cast"] = copy
     for weight in weights:
         if weight.grad is not None:
             # `.data` has a version counter of its own: each layer writes to the one buffer while

@@ -19,12 +19,16 @@ def unpack(inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return inputs.where(~starts, ~inputs), starts, places - torch.searchsorted(numbers, numbers)
 
 
-def scored_rows(targets: Tensor, padded_vocab: int, *, whole_chunks: bool) -> Tensor:
-    """Return the indices of the flat targets that are scored, so that only those reach the head.
+def count_head_rows(targets: Tensor, padded_vocab: int, *, whole_chunks: bool) -> int:
+    """Count the rows that reach the head: those that are scored. This waits for the device.
 
-    Unscored ones fill them up to `whole_chunks`, for compiled code, and to one at least.
+    Unscored ones fill them up to `whole_chunks`, so that few shapes occur, and to one at least.
     """
-    unscored = targets == IGNORE
     unit = chunk_rows(targets.device.type, padded_vocab) if whole_chunks else 1
-    count = max(1, len(targets) - int(unscored.sum()))
-    return unscored.int().argsort(stable=True)[: -(-count // unit) * unit]
+    count = max(1, int((targets != IGNORE).sum()))
+    return min(targets.numel(), -(-count // unit) * unit)
+
+
+def scored_first(targets: Tensor) -> Tensor:
+    """Return the indices of the flat targets, the scored ones first."""
+    return (targets == IGNORE).int().argsort(stable=True)

@@ -14,5 +14,8 @@ def total_loss(
     model: Model, batches: Iterable[tuple[Tensor, Tensor]], execution: Execution = PLAIN
 ) -> float:
     """Sum the loss over all targets, in nats, so that their batching does not matter."""
-    losses = [model.loss(inputs, targets, execution) for inputs, targets in batches]
+    return summed([model.loss(inputs, targets, execution) for inputs, targets in batches])
+
+
+def summed(losses: list[Tensor]) -> float:
     return torch.stack(losses).cpu().double().sum().item() if losses else 0.0

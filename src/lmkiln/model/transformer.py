@@ -29,7 +29,7 @@ from lmkiln.model.architectures import TAPS, window_scale
 from lmkiln.model.block import Block, RunBlock, norm
 from lmkiln.model.dropout import derive, dropout
 from lmkiln.model.layers import Linear
-from lmkiln.model.packing import scored_rows, unpack
+from lmkiln.model.packing import count_head_rows, scored_first, unpack
 from lmkiln.model.roles import ADAPTER, HEAD, MIXING, Role, declared_roles
 from lmkiln.model.shape import Shape
 
@@ -52,6 +52,7 @@ class Execution:
     # For a user's own model: compiles its whole forward pass; and whether its blocks recompute.
     compile_model: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
     recompute: bool = False
+    fixed_shapes: bool = False  # each new one would be compiled or captured anew
 
 
 PLAIN = Execution()
@@ -59,12 +60,15 @@ PLAIN = Execution()
 
 class Transformer(nn.Module):
     rotary: Tensor
+    window_sizes: Tensor
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
         self.architecture = architecture = shape.architecture
         self.windows = shape.windows()  # training starts with shorter ones
+        sizes = torch.tensor([window or 0 for window in self.windows])  # a graph would freeze those
+        self.register_buffer("window_sizes", sizes, persistent=False)
 
         def table(rows: int, columns: int = shape.width) -> nn.Parameter:
             return nn.Parameter(torch.zeros(rows, columns))
@@ -116,7 +120,9 @@ class Transformer(nn.Module):
 
     def set_step(self, step: int, steps: int) -> None:
         """Tell the model which step comes next, counted from 1."""
-        self.windows = self.shape.windows(window_scale(step, steps))
+        if (windows := self.shape.windows(window_scale(step, steps))) != self.windows:
+            self.windows = windows
+            self.window_sizes.copy_(torch.tensor(windows))
 
     def weights_in_order_of_use(self) -> list[nn.Parameter]:
         """List the trained weights in order of use. Their gradients are ready in reverse order."""
@@ -252,9 +258,10 @@ class Transformer(nn.Module):
 
     def _attends(self, tokens: Tensor, starts: Tensor | None, execution: Execution) -> list[Attend]:
         documents = None if starts is None else starts.cumsum(1)
+        sizes = {window: self.window_sizes[n] if window else None for n, window in enumerate(self.windows)}
         kernels = {
-            window: execution.attention(Mask(tokens.size(1), window, documents), tokens.device)
-            for window in set(self.windows)
+            window: execution.attention(Mask(tokens.size(1), size, documents), tokens.device)
+            for window, size in sizes.items()
         }
         return [kernels[window] for window in self.windows]
 
@@ -273,24 +280,30 @@ class Transformer(nn.Module):
         targets: Tensor,
         execution: Execution = PLAIN,
         dropout_keys: Tensor | None = None,
+        rows: int | None = None,
     ) -> Tensor:
-        """Return the summed loss, so that parts of a batch add up however it is split."""
-        rows = self._scored_rows(targets, execution)  # first: a GPU is not waited for in mid-pass
+        """Return the summed loss, so that parts of a batch add up however it is split.
+
+        Given the `rows` that `head_rows` counts, it never waits for the device.
+        """
+        rows = rows or self.head_rows(targets, execution)  # first, so as not to wait in mid-pass
         hidden = self.forward(inputs, execution, dropout_keys=dropout_keys)
         return self._head_loss(hidden, targets, rows, execution)
 
-    def _scored_rows(self, targets: Tensor, execution: Execution) -> Tensor | None:
+    def head_rows(self, targets: Tensor, execution: Execution) -> int | None:
+        """Count the rows that reach the head, unless all do."""
         if not self.shape.packed:
             return None
-        compiled = execution.fuse is not PLAIN.fuse
-        return scored_rows(targets.flatten(), self.shape.padded_vocab, whole_chunks=compiled)
+        vocab = self.shape.padded_vocab
+        return count_head_rows(targets, vocab, whole_chunks=execution.fixed_shapes)
 
     def _head_loss(
-        self, hidden: Tensor, targets: Tensor, rows: Tensor | None, execution: Execution
+        self, hidden: Tensor, targets: Tensor, rows: int | None, execution: Execution
     ) -> Tensor:
         hidden, targets = hidden.flatten(0, 1), targets.flatten()
         if rows is not None:
-            hidden, targets = hidden[rows], targets[rows]
+            chosen = scored_first(targets)[:rows]
+            hidden, targets = hidden.index_select(0, chosen), targets[chosen]
         return chunked_loss(
             hidden,
             self.head_weight,

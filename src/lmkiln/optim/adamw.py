@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from lmkiln.distributed.dtensor import zeros_like
+from lmkiln.distributed.dtensor import local, zeros_like
 
 
 class AdamW:
@@ -28,23 +28,23 @@ class AdamW:
         }
 
     @torch.no_grad()
-    def step(self, lr_factor: float) -> None:
+    def step(self, lr_factor: Tensor | float) -> None:
         weights = [weight for weight in self.state if weight.grad is not None]
-        grads = [weight.grad for weight in weights if weight.grad is not None]
-        self._move(weights, grads, [self.state[weight] for weight in weights], lr_factor)
+        grads = [local(weight.grad) for weight in weights]
+        self._move([*map(local, weights)], grads, [self.state[x] for x in weights], lr_factor)
 
     def _move(
         self,
         weights: list[Tensor],
         grads: list[Tensor],
         states: list[dict[str, Tensor]],
-        lr_factor: float,
+        lr_factor: Tensor | float,
     ) -> None:
         adamw(
             weights,
             grads,
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
+            [local(state["exp_avg"]) for state in states],
+            [local(state["exp_avg_sq"]) for state in states],
             [],
             [state["step"] for state in states],
             fused=True,

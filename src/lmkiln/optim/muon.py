@@ -61,25 +61,25 @@ class Muon:
                 self.state[matrix] = {"velocity": zeros_like(matrix), "power": power[:count]}
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
+    def step(self, lr: Tensor | float) -> None:
         for stacks, powers in zip(self.batches, self._powers, strict=True):
             self._step_batch(stacks, powers, lr)
 
-    def _step_batch(self, stacks: list[Stack], powers: Tensor, lr: float) -> None:
+    def _step_batch(self, stacks: list[Stack], powers: Tensor, lr: Tensor | float) -> None:
         updates = [self._nesterov(stack) for stack in stacks]  # each [matrices, rows, columns]
         self._orthogonalise(
             part
             for stack, update in zip(stacks, updates, strict=True)
             for part in update.split_with_sizes(self._parts[stack[0]], dim=1)
         )
-        _normalise_neurons(updates, powers)
+        _normalise_neurons(updates, powers, lr)
         if self.weight_decay:
             weights = [local(matrix) for stack in stacks for matrix in stack]
             torch._foreach_mul_(weights, 1 - lr * self.weight_decay)
         for stack, update in zip(stacks, updates, strict=True):
             gain = max(1, max(self._parts[stack[0]]) / update.size(2)) ** 0.5
             mine = [rows_for(*pair) for pair in zip(stack, update, strict=True)]
-            torch._foreach_add_(list(map(local, stack)), mine, alpha=-lr * gain)
+            torch._foreach_add_(list(map(local, stack)), mine, alpha=-gain)
 
     def _nesterov(self, stack: Stack) -> Tensor:
         """Add the gradients to the momentum, and return it one step ahead."""
@@ -113,8 +113,8 @@ class Muon:
         return gathered.flatten(0, 1)[: len(matrices)]
 
 
-def _normalise_neurons(updates: Sequence[Tensor], powers: Tensor) -> None:
-    """Divide each neuron's step by its recent size, and keep the norm of each matrix's.
+def _normalise_neurons(updates: Sequence[Tensor], powers: Tensor, lr: Tensor | float) -> None:
+    """Divide each neuron's step by its recent size, and multiply each matrix's norm by `lr`.
 
     `powers` has a row for each matrix, padded with zeros, so one calculation serves every shape.
     """
@@ -124,7 +124,7 @@ def _normalise_neurons(updates: Sequence[Tensor], powers: Tensor) -> None:
         own[:, : max(update.shape[1:])] = torch.linalg.vector_norm(update, dim=_across(update))
     scale = powers.lerp_(power.square_(), 1 - NEURON_BETA).clamp(min=1e-10).rsqrt()
     scaled = (power * scale.square()).sum(1, keepdim=True).clamp(min=1e-10)
-    scale *= (power.sum(1, keepdim=True) / scaled).sqrt()
+    scale *= lr * (power.sum(1, keepdim=True) / scaled).sqrt()
     for update, own in zip(updates, scale.split(counts), strict=True):
         update.mul_(own[:, : max(update.shape[1:])].unsqueeze(_across(update)))
 

@@ -32,15 +32,23 @@ class WhitenedAdam(AdamW):
             "age": torch.zeros((), device="cpu"),  # where reading it waits for nothing
         }
 
+    def count_step(self) -> bool:
+        """Count a step that is about to be taken. Returns whether `renew` must come before it."""
+        age = self.state[self.head]["age"]
+        is_due = not age.tolist()
+        age.add_(1).remainder_(REFRESH_STEPS)
+        return is_due
+
     @torch.no_grad()
-    def step(self, lr_factor: float) -> None:
+    def renew(self) -> None:
         assert self.head.grad is not None
-        state = {key: local(tensor) for key, tensor in self.state[self.head].items()}
-        if not state["age"].tolist():
-            covariance = gram(with_cut(self.head.grad, cut_of(self.head)))
-            state["covariance"].lerp_(covariance, 1 - COVARIANCE_BETA)
-            state["whitening"].copy_(inverse_fourth_root(state["covariance"], DAMPING))
-        state["age"].add_(1).remainder_(REFRESH_STEPS)
+        state, covariance = self.state[self.head], gram(with_cut(self.head.grad, cut_of(self.head)))
+        state["covariance"].lerp_(covariance, 1 - COVARIANCE_BETA)
+        state["whitening"].copy_(inverse_fourth_root(state["covariance"], DAMPING))
+
+    @torch.no_grad()
+    def step(self, lr_factor: Tensor | float) -> None:
+        state = self.state[self.head]
         with tf32_matmuls(self.tf32):
             whitened = local(self.head.grad) @ state["whitening"]
             update = torch.zeros_like(whitened)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.errors import LmkilnError
+from lmkiln.hardware.graphs import Run, call
 from lmkiln.model.build import Model
 from lmkiln.model.custom import CustomModel, seeded
 from lmkiln.plugins.plugin import Plugin, require_plugin
@@ -43,7 +44,8 @@ class CustomOptimizer:
     def _groups(self) -> list[dict[str, Any]]:
         return [group for each in self.optimizers for group in each.param_groups]
 
-    def step(self, lr_factor: float) -> None:
+    def step(self, lr_factor: float, run: Run = call) -> None:
+        """It is never replayed: a graph would freeze its rates, which are Python's numbers."""
         for group, peak in zip(self._groups(), self.peaks, strict=True):
             group["lr"] = peak * lr_factor
         gradients = [weight.grad for weight in self.weights]

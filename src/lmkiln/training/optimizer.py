@@ -9,6 +9,7 @@ from lmkiln.config import is_plugin
 from lmkiln.distributed.dtensor import whole_shape
 from lmkiln.distributed.mesh import Axis
 from lmkiln.distributed.ranks import Rank
+from lmkiln.hardware.graphs import Run, call
 from lmkiln.model.build import Model
 from lmkiln.optim.adamw import AdamW
 from lmkiln.optim.muon import Muon
@@ -70,12 +71,26 @@ class Optimizer:
                 world_size=stage.size,
                 group=stage.group,
             )
+        self._heads = [group for group in self.adamw if isinstance(group, WhitenedAdam)]
+        self._lr_factor = torch.zeros((), device=rank.device)  # a graph would freeze a number
 
-    def step(self, lr_factor: float) -> None:
+    def step(self, lr_factor: float, run: Run = call) -> None:
+        if self.muon and self.muon.world_size > 1:  # the ranks gather its results
+            run = call
+        self._lr_factor.fill_(lr_factor)
+        if sum(head.count_step() for head in self._heads):
+            run(self._renew)
+        run(self._move)
+
+    def _renew(self) -> None:
+        for head in self._heads:
+            head.renew()
+
+    def _move(self) -> None:
         for group in self.adamw:
-            group.step(lr_factor)
+            group.step(self._lr_factor)
         if self.muon:
-            self.muon.step(self.lr * lr_factor)
+            self.muon.step(self.lr * self._lr_factor)
 
     def state(self) -> dict[str, Tensor]:
         """Return the optimizer's tensors, each named after the weight that it belongs to."""

@@ -46,7 +46,8 @@ def place(
 def _along_data(model: Model, plan: Plan, rank: Rank, mesh: Mesh) -> Gradients | ShardedGradients:
     if not plan.shard:
         fill_in(model, rank.device)
-        return Gradients(model.to(rank.device).weights_in_order_of_use(), mesh.data)
+        weights = model.to(rank.device).weights_in_order_of_use()
+        return Gradients(weights, mesh.data, overlap=not plan.graphs)  # no graph has a collective
     # Under autocast, a user's model expects its weights in fp32.
     dtype = torch.float32 if model.shape.is_custom else DTYPES[plan.precision]
     shard(model, rank, dtype, plan.reduce_once, mesh)

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice, repeat
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +27,7 @@ from lmkiln.distributed.mesh import mesh_of
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
 from lmkiln.hardware.execution import execution_of
+from lmkiln.hardware.graphs import CudaRecorder, Graphs
 from lmkiln.hardware.memory import is_out_of_memory
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES
@@ -34,9 +36,10 @@ from lmkiln.kernels.onednn import onednn_matmuls
 from lmkiln.kernels.tf32 import tf32_matmuls
 from lmkiln.kernels.weights import prepared
 from lmkiln.model.build import Model
-from lmkiln.model.scoring import total_loss
+from lmkiln.model.scoring import summed
 from lmkiln.model.transformer import Transformer
 from lmkiln.plugins.plugin import Plugin
+from lmkiln.plugins.state import python_state
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.optimizer import build_optimizer
 from lmkiln.training.placement import pipeline_of, place
@@ -85,18 +88,35 @@ class Trainer:
         heartbeat: Callable[[], object] = lambda: None,
         optimizer_plugin: Plugin | None = None,
     ) -> None:
-        self.model, self.settings, self.plan, self.rank = model, settings, plan, rank
+        self.model, self.settings, self.rank = model, settings, rank
         self.heartbeat = heartbeat  # called for each micro-batch, to show that work goes on
-        self.execution = execution_of(plan, model.shape.context, rank.device)
         self.mesh = mesh_of(rank, plan.tensor_parallel, plan.pipeline_parallel)
         self.gradients = place(model, settings.optimizer, plan, rank, self.mesh)
+        self._weights, self._optimizer_plugin = list(model.parameters()), optimizer_plugin
+        self._follow(plan)
         self.pipeline = pipeline_of(model, plan, self.execution, heartbeat)
-        self._optimizer_plugin = optimizer_plugin
         self.reset_optimizer()
         fp16 = plan.precision == "fp16"
         self.loss_scale = LossScale(fp16, 2.0**16 if fp16 else 1.0)
+        # The step's count of targets and its loss scale. As numbers, a graph would freeze them.
+        self._scored, self._scale = torch.ones(2, device=rank.device)
+
+    def _follow(self, plan: Plan) -> None:
+        model, device = self.model, self.rank.device
+        self.plan, self.execution = plan, execution_of(plan, model.shape.context, device)
+        # FSDP2 casts for itself, and a plan that recomputes has no memory for a cast of each weight.
+        dtype, to_cast = self.execution.dtype, not (plan.shard or plan.recompute)
+        weights = model.matmul_weights() if to_cast and dtype != torch.float32 else []
+        self.casts = {weight: torch.empty_like(weight, dtype=dtype) for weight in weights}
+        if not plan.graphs:
+            self.graphs = Graphs(None)
+        elif model.shape.is_custom or self._optimizer_plugin:
+            self.graphs = Graphs(CudaRecorder(), partial(_users_state, model, device))
+        else:
+            self.graphs = Graphs(CudaRecorder())
 
     def reset_optimizer(self) -> None:
+        self.graphs.reset()
         dtype, tf32 = DTYPES[self.plan.precision], self.plan.precision != "fp32"
         self.optimizer = build_optimizer(
             self.model,
@@ -164,34 +184,48 @@ class Trainer:
                 total = self.pipeline.backward(inputs, targets, dropout_keys, count, factor)
                 self.gradients.loss += total / scored
                 return
+            self._scored.fill_(scored)
+            self._scale.fill_(self.loss_scale.value)
             for index, (x, y) in enumerate(self._padded(batches, count), start=1):
                 if self.plan.reduce_once:
                     reduce_in_backward(self.model, index == count)
                 keys = None if dropout_keys is None else dropout_keys[(index - 1) * size :][:size]
-                loss = self._loss(x, y, keys) / scored
-                self.gradients.loss += loss.detach()
+                keys = None if keys is None else F.pad(keys, (0, len(x) - len(keys)))
                 self.gradients.final = last and self.rank.world_size > 1 and index == count
-                (loss * self.loss_scale.value).backward()
+                self.graphs.run(self._add_gradient, x, y, self._head_rows(y), keys)
 
-    def _loss(self, inputs: Tensor, targets: Tensor, dropout_keys: Tensor | None) -> Tensor:
-        if dropout_keys is None or not isinstance(self.model, Transformer):
-            return self.model.loss(inputs, targets, self.execution)
-        padded = F.pad(dropout_keys, (0, len(inputs) - len(dropout_keys)))
-        return self.model.loss(inputs, targets, self.execution, padded)
+    def _add_gradient(self, *batch: Any) -> None:
+        loss = self._loss(*batch) / self._scored
+        self.gradients.loss += loss.detach()
+        loss.backward(self._scale)
+
+    def _loss(
+        self, inputs: Tensor, targets: Tensor, rows: int | None, dropout_keys: Tensor | None = None
+    ) -> Tensor:
+        if isinstance(self.model, Transformer):
+            return self.model.loss(inputs, targets, self.execution, dropout_keys, rows)
+        return self.model.loss(inputs, targets, self.execution)
+
+    def _head_rows(self, targets: Tensor) -> int | None:
+        if isinstance(self.model, Transformer):
+            return self.model.head_rows(targets, self.execution)
+        return None
 
     @contextmanager
     def computing(self) -> Iterator[None]:
         """Prepare the weights and matmuls for micro-batches, until the next update."""
-        with ExitStack() as stack:
-            stack.enter_context(tf32_matmuls(self.plan.precision == "tf32"))
-            stack.enter_context(onednn_matmuls(self.plan.matmul == "onednn"))
-            if self.plan.shard:
-                stack.enter_context(gathering(self.model))
-            else:  # a plan that recomputes has no memory for a cast of every weight
-                to_cast = [] if self.plan.recompute else self.model.matmul_weights()
-                weights = list(self.model.parameters())
-                stack.enter_context(prepared(weights, to_cast, self.execution.dtype))
+        if self.casts:
+            self.graphs.run(self._cast_weights)
+        with (
+            tf32_matmuls(self.plan.precision == "tf32"),
+            onednn_matmuls(self.plan.matmul == "onednn"),
+            gathering(self.model) if self.plan.shard else prepared(self._weights, self.casts),
+        ):
             yield
+
+    @torch.no_grad()
+    def _cast_weights(self) -> None:
+        torch._foreach_copy_(list(self.casts.values()), list(self.casts))
 
     def _count_micro_batches(self, sequences: int) -> int:
         """Count micro-batches: if sharded, the busiest rank's, as all-gathers need every rank."""
@@ -203,10 +237,10 @@ class Trainer:
         for batch in islice(chain(batches, repeat(None)), count):
             self.heartbeat()
             x, y = batch or self._unscored()
-            if self.plan.compile:  # a short one would be compiled anew
+            if self.plan.has_fixed_shapes and len(x) < self.plan.micro_batch:
                 padding = (0, 0, 0, self.plan.micro_batch - len(x))
                 x, y = F.pad(x, padding), F.pad(y, padding, value=IGNORE)
-            yield x, y
+            yield (x, y) if self.plan.graphs else (x.contiguous(), y.contiguous())
 
     def _unscored(self) -> Batch:
         zeros = torch.zeros(1, self.model.shape.context, dtype=torch.long, device=self.rank.device)
@@ -216,8 +250,14 @@ class Trainer:
         if 0 < self.settings.clip < norm:
             self.gradients.scale(self.settings.clip / norm)
         with onednn_matmuls(self.plan.matmul == "onednn"):
-            self.optimizer.step(lr_factor)
+            self.optimizer.step(lr_factor, self.graphs.run)
         self.loss_scale.count_good_step()
+        if self.plan.graphs and self.graphs.refusal:
+            self.on_refused_graphs(self.graphs.refusal)
+
+    def on_refused_graphs(self, reason: str) -> None:
+        warn(f"Rank {self.rank.index} goes on without CUDA graphs: {reason}.")
+        self.plan = self.plan.but(graphs=False)
 
     def validate(self, stream: HeldOut, stride: int = 1) -> float:
         """Return the mean loss over every `stride`th window of a stream. The ranks share them."""
@@ -243,10 +283,11 @@ class Trainer:
         def score() -> float:
             count = self._count_micro_batches(sequences)
             padded = self._padded(batches(self.plan.micro_batch), count)
-            with self.computing():
+            with torch.no_grad(), self.computing():
                 if self.pipeline:
                     return self.pipeline.total_loss(padded, count)
-                return total_loss(self.model, padded, self.execution)
+                run = partial(self.graphs.run, self._loss)
+                return summed([run(x, y, self._head_rows(y)) for x, y in padded])
 
         return self.rank.sum(self._within_memory(score)) / self.mesh.tensor.size
 
@@ -272,9 +313,17 @@ class Trainer:
                 "uses the device, or lower model.context, model.width or model.layers."
             )
         warn(f"Rank {self.rank.index} ran out of memory, and goes on with: {smaller}.")
-        self.plan = smaller
         if smaller.compile:  # torch allows a function only so many shapes
             torch.compiler.reset()
-        self.execution = execution_of(smaller, self.model.shape.context, self.rank.device)
+        self.graphs.reset()
+        self.casts.clear()
+        self._follow(smaller)
         if self.rank.device.type == "cuda":
             torch.cuda.empty_cache()
+
+
+def _users_state(model: Model, device: torch.device) -> object:
+    """Return what a user's code may change under a graph. An optimizer may move the weights."""
+    if isinstance(model, Transformer):
+        return [weight.data_ptr() for weight in model.parameters()]
+    return python_state(model.module, device)

@@ -90,7 +90,7 @@ def tensors_held(trainer: Trainer) -> list[Tensor]:
         trainer.pipeline.release()
     if trainer.plan.shard:
         trainer.gradients.clear()
-    return held + trainer.gradients.tensors()
+    return [*held, *trainer.casts.values(), *trainer.gradients.tensors()]
 
 
 def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float = TIMING_SECONDS) -> Trial:

@@ -50,7 +50,7 @@ class Part(Transformer):
         dropout_keys: Tensor | None,
     ) -> Tensor:
         """Take the stream on from the stage before. Returns it, or on the last stage the loss."""
-        rows = self._scored_rows(targets, execution) if self.mesh.is_last else None
+        rows = self.head_rows(targets, execution) if self.mesh.is_last else None
         tokens, starts, positions = self._locate(tokens)
         attends, shift = self._attends(tokens, starts, execution), self._shift(starts)
         rotary, fuse, dtype = self.rotary[:, positions], execution.fuse, execution.dtype
@@ -73,7 +73,7 @@ class Part(Transformer):
         return split_lookup(tokens, table, *self._pieces)
 
     def _head_loss(
-        self, hidden: Tensor, targets: Tensor, rows: Tensor | None, execution: Execution
+        self, hidden: Tensor, targets: Tensor, rows: int | None, execution: Execution
     ) -> Tensor:
         if self._pieces is not None:
             mesh, index = self._pieces
