@@ -115,11 +115,13 @@ hardware:
   device: auto            # cuda (also for ROCm) | mps | cpu
   processes: auto         # one for each GPU; on a CPU, they share the cores
   micro_batch: auto       # sequences in one forward pass
-  precision: auto         # bf16 | fp16 | tf32 | fp32 | fp8 (the head only; never taken by auto)
+  precision: auto         # bf16 | fp16 | tf32 | fp32 | fp8 (for wide models; never taken by auto)
   attention: auto         # flash | cudnn | efficient | varlen | flex | flex-small | strips | math
   loss: auto              # triton | torch
+  block: auto             # triton-mlp | triton | torch: norms, gates, rotation and activations
   matmul: auto            # onednn | default: the library for a CPU's fp32 matmuls
   compile: auto           # true | false
+  graphs: auto            # true | false: a GPU replays each step as CUDA graphs
   recompute: auto         # true | false: activations are computed twice to save memory
   shard: auto             # true | false: the processes split the model between them, by FSDP2
   tensor_parallel: auto   # a number: that many processes split each layer

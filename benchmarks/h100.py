@@ -5,13 +5,12 @@ tensor read or written once. docs/performance.md compares the model with a real 
 """
 
 import ctypes
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 from unittest.mock import patch
 
 import torch
-import torch._inductor.config
 from torch import Tensor
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,10 +20,11 @@ from triton.runtime.jit import JITFunction
 BYTES_PER_SECOND = 2.4e12
 MATMUL_FLOPS = {1: 1180e12, 2: 690e12, 4: 50e12}  # by the bytes of a factor's element
 TF32_FLOPS = 345e12
+TRITON_FLOPS = 600e12  # assumed: a matmul written in Triton is slower than cuBLAS's
 # Of the causal half of the scores. Each is fitted to that kernel's measured time in the 124M step.
 ATTENTION_FLOPS = {"flash": 180e12, "cudnn": 290e12, "flex": 410e12}
 LAUNCH_SECONDS = 1.5e-6  # the least that a kernel takes
-RESIDENT_WARPS, USABLE_CACHE = 132 * 64, 25 * 2**20  # a multiprocessor reaches half of L2 directly
+RESIDENT_WARPS, CACHE_BYTES = 132 * 64, 50 * 2**20
 MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm")
 OVERWRITING = ("copy_", "zero_", "fill_", "_foreach_copy_")  # they do not read what they write
 
@@ -45,10 +45,9 @@ class Clock(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, attention: str, context: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.attention, self.context = attention, context
-        self.seconds: Counter[tuple[str, str]] = Counter()
-        torch._inductor.config.benchmark_kernel = True  # so that each kernel states its bytes
+        self.seconds: dict[tuple[str, str], float] = defaultdict(float)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -69,7 +68,9 @@ class Clock(TorchDispatchMode):
             kinds[kind] = kinds.get(kind, 0) + 1e3 * seconds
         return kinds
 
-    def _add(self, kind: str, name: str, moved: float, computing: float = 0, count: int = 1) -> None:
+    def _add(
+        self, kind: str, name: str, moved: float, computing: float = 0, count: int = 1
+    ) -> None:
         self.seconds[kind, name] += max(moved / BYTES_PER_SECOND, computing, count * LAUNCH_SECONDS)
 
     def __torch_dispatch__(
@@ -90,9 +91,11 @@ class Clock(TorchDispatchMode):
         if name.removesuffix("_") in MATMULS:
             a, b = arguments[1:3] if "add" in name else arguments[:2]
             tf32 = a.dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32
-            seconds = 2 * a.numel() * b.size(-1) / (TF32_FLOPS if tf32 else MATMUL_FLOPS[a.itemsize])
+            seconds = (
+                2 * a.numel() * b.size(-1) / (TF32_FLOPS if tf32 else MATMUL_FLOPS[a.itemsize])
+            )
             self._add("matmul", name, n_bytes((arguments, result)), seconds)
-            if "add" in name and arguments[0].data_ptr() != result.data_ptr():
+            if count > 1:  # it copied what it adds to
                 self._add("other", f"{name}'s copy", n_bytes((arguments[0], result)))
         elif "attention" in name:
             self._attention(name, arguments[0].numel(), "backward" in name)
@@ -115,13 +118,18 @@ class Clock(TorchDispatchMode):
         self._add("elementwise", name, min(whole, stated))
 
     def _triton(self, kernel: Any, *arguments: Any, **keywords: Any) -> None:
+        if kernel.__name__ == "mlp_matmul":  # what it moves beyond a matmul overlaps nothing
+            x, weight, inputs, out, backward = arguments[:5]
+            self._add("matmul", kernel.__name__, 0, 2 * len(x) * weight.numel() / TRITON_FLOPS)
+            self._add("elementwise", kernel.__name__, n_bytes((inputs, out) if backward else out))
+            return
         if kernel.__name__ != "cross_entropy_rows":
             self._add("elementwise", kernel.__name__, n_bytes(arguments))
             return
         # It reads each row twice, and the second time from the cache only if all rows at work fit.
         logits = arguments[0]
         at_work = RESIDENT_WARPS // keywords["num_warps"] * logits[0].nbytes
-        self._add("loss", kernel.__name__, logits.nbytes * (2 if at_work <= USABLE_CACHE else 3))
+        self._add("loss", kernel.__name__, logits.nbytes * (2 if at_work <= CACHE_BYTES else 3))
 
 
 def _operator_bytes(operator: Any, arguments: Any, result: Any) -> int:

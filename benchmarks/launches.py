@@ -1,23 +1,26 @@
-"""Kernel launches, waits for the device and peak memory of the compiled 124M step.
+"""Kernels, calls from the host, waits, peak memory and modelled time of the 124M step.
 
-These are counts, not timings. They come from the null card:
+Nothing here is timed. The counts come from the null card, and the time from a model of the H100:
 
-    python -m tests.null_card 4090 python -m benchmarks.launches modern
+    python -m tests.null_card h100 python -m benchmarks.launches lfm2
 """
 
 import argparse
 import ctypes
+import gc
 import json
 import math
 from collections.abc import Callable
-from typing import get_args
+from typing import Any, get_args
 
 import torch
+import torch._inductor.config
 
+from benchmarks.h100 import Clock
 from lmkiln.console import say, size, table
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.distributed.ranks import Rank
-from lmkiln.hardware.config import HardwareConfig, Precision
+from lmkiln.hardware.config import BlockKernel, HardwareConfig, Precision
 from lmkiln.hardware.discovery import discover
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.architectures import Arch
@@ -27,33 +30,28 @@ from lmkiln.optim.whitened import REFRESH_STEPS
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.step import Trainer
 from lmkiln.tuning.estimate import predict_memory
+from lmkiln.tuning.guesses import first_guesses
 from lmkiln.tuning.options import options_for
-from lmkiln.tuning.search import first_guesses
 from lmkiln.tuning.workload import Workload, workload_of
 
-MICRO_BATCH_TOKENS = 16_384
+STEP_TOKENS = 131_072
 
 
 def workload_124m(arch: Arch) -> Workload:
     """The size of the presets: the speedruns' have the longer context."""
     context = 2048 if arch.startswith("speedrun") else 1024
     model = ModelConfig(arch=arch, layers=12, heads=6, width=768, context=context)
-    return workload_of(model, TrainConfig(tokens=10**10, batch_tokens=2**19), 50_257)
+    return workload_of(model, TrainConfig(tokens=10**10, batch_tokens=STEP_TOKENS), 50_257)
 
 
-def likeliest_plan(workload: Workload, precision: Precision | None = None) -> Plan:
-    """What the tuner would try first on this GPU."""
-    pins = HardwareConfig(
-        processes=1,
-        precision=precision or "auto",
-        compile=True,
-        micro_batch=MICRO_BATCH_TOKENS // workload.shape.context,
-    )
-    return next(first_guesses(workload, options_for(workload, pins, discover())))
+def likeliest_plan(workload: Workload, **pins: Any) -> Plan:
+    """What the tuner expects to win on this GPU."""
+    options = options_for(workload, HardwareConfig(processes=1, **pins), discover())
+    return next(first_guesses(workload, options))
 
 
 def counted(work: Callable[[], object]) -> tuple[int, int]:
-    """The launches and the waits that it makes."""
+    """The launches and the waits that it makes. A graph's replay is one launch."""
     driver = ctypes.CDLL(None)
     launches, waits = (ctypes.c_long.in_dll(driver, n) for n in ("null_launches", "null_syncs"))
     launches.value = waits.value = 0
@@ -62,11 +60,16 @@ def counted(work: Callable[[], object]) -> tuple[int, int]:
 
 
 def new_trainer(workload: Workload, plan: Plan) -> Trainer:
+    """cuDNN cannot start on the null card, so flash stands in for it."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    plan = plan.but(attention="flash") if plan.attention == "cudnn" else plan
     with (gpu := torch.device("cuda", 0)):
-        return Trainer(Transformer(workload.shape), workload.settings(), plan, Rank(gpu))
+        model = Transformer(workload.shape)
+    return Trainer(model, workload.settings(), plan, Rank(gpu))
 
 
-def count_step(trainer: Trainer) -> dict[str, int]:
+def count_kernels(trainer: Trainer) -> dict[str, int]:
     """`micro_batch` includes what a step does once, such as casting the weights.
 
     `update` is the mean of a cycle, since the head's whitening is renewed in one step of ten.
@@ -75,7 +78,6 @@ def count_step(trainer: Trainer) -> dict[str, int]:
     shape = (trainer.plan.micro_batch, trainer.model.shape.context)
     tokens = torch.zeros(shape, dtype=torch.long, device=trainer.rank.device)
     trainer.update(trainer.backward(tokens, tokens)[1], 1.0)  # compiles
-    torch.cuda.reset_peak_memory_stats()
     micro_batch, waits = counted(lambda: trainer.accumulate(tokens, tokens))
     updates = [counted(lambda: trainer.update(2.0, 1.0)) for _ in range(REFRESH_STEPS)]
     return {
@@ -85,39 +87,98 @@ def count_step(trainer: Trainer) -> dict[str, int]:
     }
 
 
-def count_validation(trainer: Trainer) -> int:
-    """Launches for one micro-batch."""
-    length = trainer.plan.micro_batch * trainer.model.shape.context + 1
+def stepper(trainer: Trainer) -> Callable[[], None]:
+    """A whole step as the loop takes it, from the batch's copy to a clipped update."""
+    context = trainer.model.shape.context
+    on_host = torch.zeros(trainer.settings.batch_tokens // context, context + 1, dtype=torch.long)
+
+    def step() -> None:
+        tokens = on_host.to(trainer.rank.device, non_blocking=True)
+        trainer.backward(tokens[:, :-1], tokens[:, 1:])
+        trainer.update(2.0, 1.0)
+
+    return step
+
+
+def count_host_calls(trainer: Trainer) -> dict[str, int]:
+    """The launches and waits of the busiest step in a cycle, and the memory that the card holds."""
+    step, length = stepper(trainer), trainer.plan.micro_batch * trainer.model.shape.context + 1
     stream = TokenStream([torch.zeros(length, dtype=torch.long).numpy()])
-    trainer.validate(stream)  # compiles
-    return counted(lambda: trainer.validate(stream))[0]
+    torch.cuda.reset_peak_memory_stats()
+    for number in range(2 * REFRESH_STEPS):
+        if number % REFRESH_STEPS == 0:
+            trainer.validate(stream)
+        step()
+    return {
+        "host_calls": max(sum(counted(step)) for _ in range(REFRESH_STEPS)),
+        "validation_calls": sum(counted(lambda: trainer.validate(stream))),
+        "peak_bytes": torch.cuda.max_memory_reserved(),
+    }
+
+
+def modelled(trainer: Trainer, attention: str) -> Clock:
+    """Model a step that neither clips nor renews the whitening, as most do not."""
+    clock, context = Clock(attention, trainer.model.shape.context), trainer.model.shape.context
+    tokens = torch.zeros(STEP_TOKENS // context, context, dtype=torch.long, device="cuda")
+    clock.time(lambda: trainer.update(trainer.backward(tokens, tokens)[1], 1.0))
+    return clock
+
+
+def measure(
+    workload: Workload, plan: Plan, model_time: bool
+) -> tuple[dict[str, Any], Clock | None]:
+    trainer = new_trainer(workload, plan.but(graphs=False))
+    found: dict[str, Any] = count_kernels(trainer)
+    clock = modelled(trainer, plan.attention) if model_time else None
+    del trainer
+    found |= count_host_calls(new_trainer(workload, plan))
+    found["predicted_bytes"] = predict_memory(workload, plan)
+    if clock:
+        kinds = {kind: round(ms, 1) for kind, ms in clock.milliseconds().items()}
+        found |= {
+            "modelled_ms": round(1e3 * sum(clock.seconds.values()), 1),
+            "modelled_kinds": kinds,
+        }
+    return found, clock
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arch", choices=get_args(Arch))
-    parser.add_argument("--precision", choices=get_args(Precision), help="default: the GPU's best")
-    parser.add_argument("--json", action="store_true", help="print {micro_batch, update, waits}")
+    parser.add_argument("--precision", choices=get_args(Precision), default="auto")
+    parser.add_argument("--block", choices=get_args(BlockKernel), default="auto")
+    parser.add_argument("--uncompiled", action="store_true")
+    parser.add_argument("--kernels", type=int, default=0, help="also list the costliest so many")
+    parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if not hasattr(ctypes.CDLL(None), "null_launches"):
-        parser.error("only the null card counts: put `python -m tests.null_card 4090` before this")
-    workload = workload_124m(options.arch)
-    trainer = new_trainer(workload, plan := likeliest_plan(workload, options.precision))
-    counts = count_step(trainer)
+        parser.error("only the null card counts: put `python -m tests.null_card h100` before this")
+    torch._inductor.config.benchmark_kernel = True  # so that each compiled kernel states its bytes
+    torch._inductor.config.triton.autotune_pointwise = False  # all tilings move the same bytes
+    workload, pins = workload_124m(options.arch), {"compile": not options.uncompiled}
+    plan = likeliest_plan(workload, precision=options.precision, block=options.block, **pins)
+    is_modelled = torch.cuda.get_device_capability() == (9, 0) and plan.precision in ("bf16", "fp8")
+    found, clock = measure(workload, plan, is_modelled)
     if options.json:
-        say(json.dumps(counts))
+        say(json.dumps(found))
         return
-    peak = torch.cuda.max_memory_allocated()
-    table(
-        [
-            ("plan", str(plan)),
-            ("launches in a micro-batch", str(counts["micro_batch"])),
-            ("launches in the update", str(counts["update"])),
-            ("launches in validating a micro-batch", str(count_validation(trainer))),
-            ("waits", str(counts["waits"])),
-            ("peak memory", f"{size(peak)}; predicted, {size(predict_memory(workload, plan))}"),
-        ]
-    )
+    rows = [
+        ("plan", str(plan)),
+        ("kernels in a micro-batch", found["micro_batch"]),
+        ("kernels in the update", found["update"]),
+        ("waits in either", found["waits"]),
+        (f"calls from the host in a step of {STEP_TOKENS:,} tokens", found["host_calls"]),
+        ("calls in validating a micro-batch", found["validation_calls"]),
+        (
+            "peak memory",
+            f"{size(found['peak_bytes'])}; predicted, {size(found['predicted_bytes'])}",
+        ),
+    ]
+    if clock:
+        rows += [("modelled ms", found["modelled_ms"]), *found["modelled_kinds"].items()]
+        costliest = sorted(clock.seconds.items(), key=lambda item: -item[1])[: options.kernels]
+        rows += [(f"{kind}: {name[-70:]}", f"{1e3 * s:.2f}") for (kind, name), s in costliest]
+    table([(name, str(value)) for name, value in rows])
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ os.environ.update(
 _scratch = tempfile.TemporaryDirectory(prefix="lmkiln-tests-")
 os.environ.update(LMKILN_CACHE=_scratch.name, DVC_SITE_CACHE_DIR=f"{_scratch.name}/dvc")
 
+VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 DEADLINE_VARIABLE = "LMKILN_TEST_DEADLINE"  # in seconds since 1970; no test starts after it
 
 
@@ -39,7 +40,8 @@ def pytest_collection():
     import torch
 
     if torch.cuda.is_available():
-        torch.cuda.init()  # the variable is read here, once
+        torch.cuda.init()
+        torch.cuda.device_count()  # torch reads the variable until it has counted once after that
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
@@ -95,11 +97,12 @@ def _seeded_on_one_thread():
 
 
 @pytest.fixture
-def device():
-    """The GPU, where there is one."""
+def device(monkeypatch):
+    """The GPU, where there is one. The test's children, such as the compiler's, see it too."""
     import torch
 
     if torch.cuda.is_initialized():
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE_GPUS or "0")
         torch.use_deterministic_algorithms(True)
         yield torch.device("cuda", 0)
         torch.use_deterministic_algorithms(False)

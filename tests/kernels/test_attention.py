@@ -7,8 +7,10 @@ import torch
 from torch.nn.attention import varlen
 from torch.nn.attention.flex_attention import create_block_mask
 
+from lmkiln.hardware.kernels import KERNELS
+from lmkiln.hardware.plan import Plan
 from lmkiln.kernels.attention import reference_attention
-from lmkiln.kernels.masks import Mask, attention_kernel, block_tables
+from lmkiln.kernels.masks import Mask, block_tables
 from tests.helpers import attention_on
 
 CPU = torch.device("cpu")
@@ -21,6 +23,10 @@ MASKS = {
     "both": Mask(LENGTH, 50, DOCUMENTS),
 }
 HAS_WINDOWS = "window_size" in inspect.signature(varlen.varlen_attn).parameters
+
+
+def attention_kernel(name, mask, device):
+    return KERNELS["attention"][name].build(Plan())(mask, device, torch.float32)
 
 
 def inputs(**options):
@@ -44,10 +50,9 @@ def test_a_mask_allows_earlier_keys_in_the_window_and_the_document():
 
 @pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
 @pytest.mark.parametrize("name", ["fused", "strips", "math"])
-@pytest.mark.parametrize("dtype", [None, torch.float32], ids=["booleans", "bias"])
-def test_sdpa_agrees_with_the_reference(name, mask, dtype, device):
+def test_sdpa_agrees_with_the_reference(name, mask, device):
     qkv, mask = inputs(requires_grad=True, device=device), moved(mask, device)
-    got = attention_kernel(attention_on(device) if name == "fused" else name, mask, device, dtype)
+    got = attention_kernel(attention_on(device) if name == "fused" else name, mask, device)
     assert_same_with_gradients(got(*qkv), reference_attention(*qkv, mask.dense(device)), qkv)
 
 

@@ -54,15 +54,18 @@ def test_it_compiles_within_each_gpus_shared_memory(arch):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from lmkiln.kernels.loss_triton import BLOCK, WARPS, cross_entropy_rows
+    from lmkiln.kernels.loss_triton import THREADS, cross_entropy_rows
 
-    constants = {"VOCAB": 50_257, "PADDED": 50_304, "SOFTCAP": 15.0, "BLOCK": BLOCK}
+    constants = {"VOCAB": 50_257, "PADDED": 50_304, "SOFTCAP": 15.0, "LANES": THREADS}
+    constants["ROUGH"] = arch not in (75, "gfx942")
     pointers = {"logits": "*fp16" if arch == 75 else "*bf16", "targets": "*i64", "losses": "*fp32"}
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(3)}  # as in a real launch
     source = ASTSource(
         cross_entropy_rows, pointers | dict.fromkeys(constants, "constexpr"), constants, aligned
     )
     target = GPUTarget("hip", arch, 64) if arch == "gfx942" else GPUTarget("cuda", arch, 32)
-    kernel = triton.compile(source, target=target, options={"num_warps": WARPS})
+    kernel = triton.compile(
+        source, target=target, options={"num_warps": THREADS // target.warp_size}
+    )
     assert kernel.asm["hsaco" if arch == "gfx942" else "cubin"]
     assert kernel.metadata.shared <= SHARED_MEMORY[arch]

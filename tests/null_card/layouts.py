@@ -58,6 +58,7 @@ def peaks(workload, cards, layouts, compile=False):
     """For each layout as the tuner would fit it: each stage's peak, and its prediction."""
     options = options_for(workload, HardwareConfig(), discover())
     kernels = {"precision": "bf16", "attention": "flash", "loss": "triton", "compile": compile}
+    kernels["block"] = "torch" if compile else options.block[0]
     predictions = predict_layouts(options.base.but(processes=cards, **kernels), workload, options)
     found = {}
     for plan in (x.plan for x in predictions if x.fits and (not layouts or x.layout in layouts)):

@@ -12,19 +12,23 @@ from pathlib import Path
 
 import torch
 import torch._inductor.config
+from safetensors.torch import save_file
 
 from benchmarks.launches import (
-    count_step,
-    count_validation,
+    count_kernels,
     counted,
     likeliest_plan,
+    measure,
     new_trainer,
+    stepper,
     workload_124m,
 )
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import Stopped
 from lmkiln.hardware.config import HardwareConfig
-from lmkiln.hardware.isolation import run_isolated
+from lmkiln.hardware.graphs import CudaRecorder, Graphs
+from lmkiln.hardware.isolation import Failure, run_isolated
+from lmkiln.hardware.kernels import KERNELS
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.model.config import ModelConfig
@@ -36,9 +40,10 @@ from lmkiln.selfcheck.synthetic import write_synthetic_data
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.loop import train
 from lmkiln.training.step import Trainer
+from lmkiln.tuning import operations, trial, verify
 from lmkiln.tuning.estimate import predict_memory
+from lmkiln.tuning.guesses import first_guesses
 from lmkiln.tuning.options import options_for
-from lmkiln.tuning.search import first_guesses
 from lmkiln.tuning.tune import tune
 from lmkiln.tuning.workload import workload_of
 from tests.helpers import ARCHS
@@ -53,41 +58,70 @@ def small(arch):
 
 
 def candidates(arch):
-    """A step with each precision, attention and loss that is offered. Gives what each raised.
+    """Replayed steps with each precision and kernel that is offered. Gives what each raised.
 
     FlexAttention is slow to compile, so each of its two tilings runs once: the likelier in
-    `speedrun`'s compiled step, with masks, and the other here, for `modern`.
+    `speedrun`'s 124M step, with masks, and the other here, for `modern`.
     """
     workload, machine = workload_of(small(arch), TRAIN, 300), probe().machine
-    plans = list(first_guesses(workload, options_for(workload, HardwareConfig(), machine)))
+    options = options_for(workload, HardwareConfig(), machine)
+    plans = [plan for plan in first_guesses(workload, options) if plan.graphs]
     flex = [plan.attention for plan in plans if plan.attention.startswith("flex")]
     left_out = set(flex[:1] if arch == "modern" else flex)
     plans = [plan for plan in plans if plan.attention not in left_out]
     plans.sort(key=lambda plan: plan.attention == "cudnn")  # it cannot start on the null card
     if machine.accelerators[0].has_fp8:
         plans.append(plans[0].but(precision="fp8"))
-    axes = ("precision", "attention", "loss")
-    chosen = {f"{getattr(p, axis)} {axis}": p for p in reversed(plans) for axis in axes}
+    chosen = {f"{getattr(p, x)} {x}": p for p in reversed(plans) for x in ("precision", *KERNELS)}
     raised = dict.fromkeys(chosen)
     for name, plan in chosen.items():
         try:
-            count_step(new_trainer(workload, plan))
-        except RuntimeError as error:
+            trainer = verify.FixedTrainer(
+                Transformer(workload.shape), workload.settings(), plan, Rank(GPU)
+            )
+            step = stepper(trainer)
+            for _ in range(3):
+                step()
+        except (RuntimeError, Failure) as error:
             raised[name] = str(error)
     return raised
 
 
-def compiled_step(arch, precision=None):
+def step_124m(arch, precision="auto"):
     workload = workload_124m(arch)
-    trainer = new_trainer(workload, plan := likeliest_plan(workload, precision))
-    found = count_step(trainer) | {"peak": torch.cuda.max_memory_allocated()}
-    tokens = torch.zeros(2 * plan.micro_batch, workload.shape.context, dtype=torch.long).to(GPU)
-    trainer.model.set_step(1, 6)
+    plan = likeliest_plan(workload, precision=precision, compile=True)
+    is_modelled = arch in ("lfm2", "speedrun2") and torch.cuda.get_device_capability() == (9, 0)
+    found, _ = measure(workload, plan, is_modelled)
+    step = stepper(trainer := new_trainer(workload, plan))
+    for _ in range(3):
+        step()
+    trainer.model.set_step(1, 6)  # shorter windows
     with torch.compiler.set_stance("fail_on_recompile"):
-        found["step_waits"] = counted(lambda: trainer.backward(tokens[1:], tokens[1:]))[1]
-    if arch == "modern" and not precision:
-        found["validation"] = count_validation(trainer)
-    return found | {"predicted": predict_memory(workload, plan), "plan": plan.model_dump()}
+        found["step_waits"] = counted(step)[1]  # a capture would wait too
+    return found | {"plan": trainer.plan.model_dump()}
+
+
+def captures():
+    """Why each function is refused a graph, if it is; and the calls that its third run makes."""
+    x, other = torch.ones(8, device=GPU), torch.cuda.Stream()
+
+    def joins_other_stream(x):
+        torch.cuda.current_stream().wait_stream(other)
+        return x + 1
+
+    functions = {
+        "kernels": lambda x: (x + 1).sum().sqrt().exp().neg(),
+        "item": lambda x: x * x.sum().item(),
+        "nonzero": lambda x: x.nonzero(),
+        "a tensor from a list": lambda x: x + torch.tensor([1.0], device=GPU),
+        "another stream": joins_other_stream,
+    }
+    found = {}
+    for name, function in functions.items():
+        graphs = Graphs(CudaRecorder())
+        calls = [counted(partial(graphs.run, function, x)) for _ in range(3)]
+        found[name] = {"refusal": graphs.refusal, "calls": calls[-1]}
+    return found
 
 
 def save_and_load(arch):
@@ -96,7 +130,9 @@ def save_and_load(arch):
         write_synthetic_data(root := Path(folder), 300, 5000, 300)
         model, here, calls = small(arch), probe(), count()
         precision = here.machine.accelerators[0].precisions[0]
-        plan = Plan(device="cuda", micro_batch=3, precision=precision, attention="efficient")
+        plan = Plan(
+            device="cuda", micro_batch=3, precision=precision, attention="efficient", graphs=True
+        )
         job = training_job(model, TRAIN.resolved(model), plan, here, root)
         with suppress(Stopped):
             train(job, Rank(GPU), lambda: next(calls) == 2)
@@ -104,7 +140,9 @@ def save_and_load(arch):
         stored = json.loads((root / paths.MODEL / "config.json").read_bytes())
         metrics = json.loads((root / paths.TRAIN / "metrics.json").read_bytes())
         device = load_model(root / paths.MODEL, stored["tokenizer"], GPU).device
-        return {"resumed_from_step": metrics["resumed_from_step"], "device": device.type}
+        used = json.loads((root / paths.TRAIN / "plans.json").read_bytes())["plans"]
+        found = {"resumed_from_step": metrics["resumed_from_step"], "device": device.type}
+        return found | {"graphs": [plan["graphs"] for plan in used]}
 
 
 def attempt(work, *arguments):
@@ -123,10 +161,11 @@ def one_gpu():
         probe().machine.accelerators[0].capability == 89,
     )
     archs = [arch for arch in ARCHS if is_4090 or arch not in ON_THE_4090_ALONE]
-    for work in (candidates, compiled_step, save_and_load):
+    for work in (candidates, step_124m, save_and_load):
         found[work.__name__] = {arch: attempt(work, arch) for arch in archs}
     if is_4090:
-        found["compiled_step"]["fp8"] = attempt(compiled_step, "modern", "fp8")
+        found["step_124m"]["fp8"] = attempt(step_124m, "modern", "fp8")
+        found["captures"] = attempt(captures)
     return found
 
 
@@ -137,13 +176,19 @@ def rank_of_two(plans, rank):
     workload, found = workload_124m("modern"), []
     for plan in plans:
         gc.collect()
+        torch.cuda.empty_cache()
         with rank.device:
             model = Transformer(workload.shape)
         trainer = Trainer(model, workload.settings(), plan, rank)
         tokens = torch.zeros(2 * plan.micro_batch, 1024, dtype=torch.long, device=rank.device)
         torch.cuda.reset_peak_memory_stats()
-        trainer.update(trainer.backward(tokens, tokens)[1], 1.0)
-        peak, predicted = torch.cuda.max_memory_allocated(), predict_memory(workload, plan)
+        for _ in range(3 if plan.graphs else 1):
+            trainer.update(trainer.backward(tokens, tokens)[1], 1.0)
+        assert trainer.plan == plan, trainer.graphs.refusal
+        peak = (
+            torch.cuda.max_memory_reserved() if plan.graphs else torch.cuda.max_memory_allocated()
+        )
+        predicted = predict_memory(workload, plan)
         found.append({"gpu": model.device.index, "peak": peak, "predicted": predicted})
         del model, trainer
     return found
@@ -151,7 +196,12 @@ def rank_of_two(plans, rank):
 
 def two_gpus():
     plan = Plan(device="cuda", processes=2, micro_batch=4, precision="bf16", attention="flash")
-    plans = [plan, plan.but(shard=True), plan.but(shard=True, reduce_once=True)]
+    plans = [
+        plan.but(graphs=True),
+        plan,
+        plan.but(shard=True),
+        plan.but(shard=True, reduce_once=True),
+    ]
     return run_isolated(partial(rank_of_two, plans), plan, 600)
 
 
@@ -162,7 +212,27 @@ def packed():
     workload = workload.model_copy(update={"shape": workload.shape.model_copy(update=chat)})
     plan = next(first_guesses(workload, options_for(workload, HardwareConfig(), probe().machine)))
     for each in (plan.but(attention="efficient", compile=False), plan.but(compile=True)):
-        found[each.attention] = count_step(new_trainer(workload, each))
+        found[each.attention] = count_kernels(new_trainer(workload, each.but(graphs=False)))
+        step = stepper(trainer := new_trainer(workload, each))
+        found[each.attention]["host_calls"] = [sum(counted(step)) for _ in range(3)][-1]
+        assert trainer.plan.graphs, trainer.graphs.refusal
+    return found
+
+
+def checks():
+    """The verdicts of the tuner's own code, with the comparison of values left out."""
+    operations.largest_error = verify.largest_error = lambda *_, **__: 0.0
+    verify._decode = lambda *_: torch.zeros(1)
+    found = {}
+    for arch in ("lfm2", "speedrun2"):
+        workload = workload_of(small(arch), TRAIN, 300)
+        plan = likeliest_plan(workload, block="triton-mlp", attention="efficient", compile=False)
+        for operation in KERNELS:
+            operations.check_and_time(operation, workload.shape, plan, Rank(GPU))
+        with tempfile.NamedTemporaryFile() as file:
+            save_file(verify.reference_results(workload), file.name)
+            measured = trial.measure(workload, plan, file.name, Rank(GPU), timing=0)
+        found[arch] = measured.verdict, measured.plan.graphs
     return found
 
 
@@ -175,8 +245,8 @@ def tuning():
 if __name__ == "__main__":
     torch._inductor.config.triton.autotune_pointwise = False  # one tiling of each kernel will do
     torch._inductor.config.compile_threads = 1
+    torch._inductor.config.benchmark_kernel = True  # for the model of the H100
     with redirect_stdout(sys.stderr):
-        result = {"one_gpu": one_gpu, "two_gpus": two_gpus, "tuning": tuning, "packed": packed}[
-            sys.argv[1]
-        ]()
+        scenarios = (one_gpu, two_gpus, tuning, checks, packed)
+        result = {each.__name__: each for each in scenarios}[sys.argv[1]]()
     print(json.dumps(result))

@@ -12,10 +12,11 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainConfig
 from lmkiln.tuning.estimate import predict_memory
+from lmkiln.tuning.guesses import first_guesses
 from lmkiln.tuning.layouts import predict_layouts, why_first
 from lmkiln.tuning.nodes import spreads_of, with_fewer_layers
 from lmkiln.tuning.options import options_for
-from lmkiln.tuning.search import Search, first_guesses
+from lmkiln.tuning.search import Search
 from lmkiln.tuning.traffic import predict_traffic
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.tune import read_tuning, tune
@@ -110,7 +111,7 @@ def test_each_layout_that_is_left_out_has_its_reason():
     ("pins", "cause"),
     [
         ({"tensor_parallel": 4}, r"tensor_parallel is 4, but model\.heads \(6\)"),
-        ({"tensor_parallel": 2, "loss": "triton"}, "needs the whole vocabulary"),
+        ({"tensor_parallel": 2, "loss": "triton"}, "needs whole layers"),
         ({"pipeline_parallel": 3, "processes": 4}, r"does not divide hardware\.processes \(4\)"),
         ({"pipeline_parallel": 4, "tensor_parallel": 2}, "this machine has 4"),
         ({"pipeline_parallel": 4, "shard": True}, "for each of the layout's 4"),

@@ -30,8 +30,20 @@ MAC = RTX.model_copy(
 
 
 def search(
-    machine=RTX, fault=lambda plan: None, workload=LONG, all_reduce=None, flops=None, **pins
+    machine=RTX,
+    fault=lambda plan: None,
+    workload=LONG,
+    all_reduce=None,
+    flops=None,
+    times=None,
+    **pins,
 ):
+    """With `times`, kernels are timed alone: each takes 1 ms, or what that gives, or is wrong."""
+
+    def try_kernels(cases):
+        found = ((case, times.get(getattr(case.plan, case.operation), 1.0)) for case in cases)
+        return [case.trial("right" if ms else "wrong", milliseconds=ms) for case, ms in found]
+
     def run(plan):
         if verdict := fault(plan):
             return Trial(plan=plan, verdict=verdict, reason="injected", seconds=10.0)
@@ -42,16 +54,17 @@ def search(
 
     pins = HardwareConfig(**pins)
     budget = None if pins.tune_seconds == "auto" else pins.tune_seconds
-    return Search(workload, options_for(workload, pins, machine, all_reduce, flops), run, budget)
+    options = options_for(workload, pins, machine, all_reduce, flops)
+    return Search(workload, options, run, budget, None if times is None else try_kernels)
 
 
 @pytest.mark.parametrize("name", GPUS)
 def test_each_gpu_gets_a_plan_that_suits_and_fits_it(name):
     plan = search(GPUS[name].machine()).choose()
-    wanted = ("fp16", "efficient") if name == "t4" else ("bf16", "flash")
-    assert (plan.precision, plan.attention) == wanted
-    assert (plan.loss, plan.compile, plan.recompute) == ("triton", True, False)
-    assert plan.micro_batch == 8  # the smallest within 3% of the best that was seen
+    wanted = ("bf16", "cudnn" if name == "h100" else "flash", "triton-mlp", 32)
+    wanted = ("fp16", "efficient", "torch", 16) if name == "t4" else wanted
+    assert (plan.precision, plan.attention, plan.block, plan.micro_batch) == wanted
+    assert (plan.loss, plan.compile, plan.graphs, plan.recompute) == ("triton", True, True, False)
     assert predict_memory(LONG, plan) < GPUS[name].memory_mib * 2**20
 
 
@@ -109,7 +122,8 @@ def test_several_gpus_shard_a_model_only_when_it_does_not_fit():
     def fault(plan):
         return predict_memory(large, plan) > 14 * 2**30 and "out of memory"
 
-    plan = search(gpus, fault, large).choose()
+    assert search(gpus, fault, large).choose().divides_model
+    plan = search(gpus, fault, large, pipeline_parallel=1, tensor_parallel=1).choose()
     assert (plan.shard, plan.processes) == (True, 4)
     assert plan.reduce_once
     assert not search(gpus, lambda p: p.reduce_once and "out of memory", large).choose().reduce_once
@@ -130,8 +144,8 @@ def test_a_kernel_that_fails_gives_way_to_smaller_tiles_with_the_reason_kept():
 
     tuner = search(GPUS["h100"].machine(), fault)
     assert tuner.choose().attention == "flex-small"
-    flex = [trial for plan, trial in tuner.trials.items() if plan.attention == "flex"]
-    assert flex and all((t.verdict, t.reason) == ("failed", "injected") for t in flex)
+    flash = [trial for plan, trial in tuner.trials.items() if plan.attention == "flash"]
+    assert flash and all((t.verdict, t.reason) == ("failed", "injected") for t in flash)
     assert options_for(LONG, HardwareConfig(), RTX).attention[-3:] == ["flex-small", "flex", "math"]
 
 
@@ -149,9 +163,53 @@ def test_a_bad_fast_path_is_dropped_unless_it_is_pinned(verdict):
 def test_a_short_run_gets_few_trials_and_no_compilation():
     tuner = search(workload=LONG.model_copy(update={"steps": 20}), flops={"bf16": 2e14})
     assert not tuner.choose().compile
-    assert sum(trial.seconds for trial in tuner.trials.values()) == 20
-    reasons = " ".join(trial.reason for trial in tuner.trials.values())
-    assert "budget is spent" in reasons and "would not repay" in reasons
+    assert len(tried(tuner)) == 1
+    assert "would not repay" in " ".join(trial.reason for trial in tuner.trials.values())
+
+
+def test_one_gpu_times_its_kernels_alone_and_then_takes_one_whole_step():
+    tuner = search(GPUS["h100"].machine(), times={"cudnn": None, "efficient": 0.5, "triton": 0.9})
+    plan = tuner.choose()
+    assert (plan.attention, plan.block, tried(tuner)) == ("efficient", "triton", [plan])
+    assert {x.kernel: x.verdict for x in tuner.kernels if x.operation == "attention"} == {
+        "cudnn": "wrong",
+        **dict.fromkeys(("flash", "efficient", "varlen"), "right"),
+    }
+
+
+def test_kernels_that_are_slow_to_build_are_timed_only_in_a_budget_of_the_users_own():
+    patient = search(times={"flex": 0.5, "torch": 0.5}, tune_seconds=600)
+    plan = patient.choose()
+    assert (plan.attention, plan.block, plan.compile) == ("flex", "torch", True)
+
+
+def test_a_very_short_run_builds_nothing_until_a_step_fails_or_proves_slow():
+    short, fast = LONG.model_copy(update={"steps": 2}), {"bf16": 7e14}
+    tuner = search(workload=short, flops=fast, times={})
+    plan = tuner.choose()
+    assert (plan.block, plan.compile, plan.graphs, tuner.kernels) == ("torch", False, True, [])
+
+    failing = search(
+        RTX, lambda p: p.attention == "flash" and "failed", short, None, fast, {"flash": None}
+    )
+    assert failing.choose().attention == "cudnn" and len(tried(failing)) == 2
+
+    slow = search(workload=LONG.model_copy(update={"steps": 20}), flops={"bf16": 1e16})
+    slow.choose()
+    assert [plan.block for plan in tried(slow)] == ["torch", "triton-mlp"]
+
+
+def test_graphs_give_way_before_kernels_and_are_never_used_with_a_divided_model():
+    tuner = search(fault=lambda plan: plan.graphs and "failed")
+    assert tried(tuner) == [] and tuner.choose() == tried(tuner)[0].but(graphs=False)
+    assert len(tried(tuner)) == 3  # uncompiled, too
+    with pytest.raises(LmkilnError, match="No plan works on cuda: injected"):
+        search(fault=lambda plan: plan.graphs and "failed", graphs=True).choose()
+    pair = GPUS["4090"].machine(2)
+    for pins in ({"shard": True}, {"pipeline_parallel": 2}, {"tensor_parallel": 2}):
+        assert not search(pair, **pins).choose().graphs
+        with pytest.raises(LmkilnError, match=r"hardware\.graphs is true"):
+            search(pair, graphs=True, **pins)
 
 
 def tried(tuner):
@@ -163,17 +221,16 @@ def test_a_long_run_spends_every_trial_compiled_in_bf16_on_all_gpus(flops):
     tuner = search(GPUS["4090"].machine(8), flops=flops)
     tuner.choose()
     assert {(p.compile, p.precision, p.processes) for p in tried(tuner)} == {(True, "bf16", 8)}
-    assert len({plan.attention for plan in tried(tuner)}) == 7
+    assert [plan.graphs for plan in tried(tuner) if not plan.divides_model] == [True, False]
 
 
 def test_fallbacks_are_tried_last_where_their_matmuls_could_win():
     tuner = search(GPUS["h100"].machine(2), flops={"bf16": 8e14, "tf32": 4e14, "fp32": 5e13})
     tuner.choose()
-    assert [(p.precision, p.processes) for p in tried(tuner)[-3:]] == [
-        ("bf16", 2),
-        ("tf32", 2),
-        ("bf16", 1),
-    ]
+    assert [(p.precision, p.processes) for p in tried(tuner)[-2:]] == [("bf16", 2), ("bf16", 1)]
+    tuner = search(GPUS["t4"].machine(), flops={"fp16": 1e14, "fp32": 2e14})  # no tensor cores
+    tuner.choose()
+    assert [plan.precision for plan in tried(tuner)] == ["fp16", "fp32"]
 
 
 def test_one_gpu_is_the_fallback_when_nothing_works_on_all():
@@ -205,6 +262,9 @@ def test_without_a_compiler_auto_runs_eagerly():
         (RTX, {"device": "mps"}, "this machine has none"),
         (RTX, {"processes": 2}, "this machine has 1"),
         (RTX, {"precision": "fp32", "attention": "flash"}, "cannot run in hardware.precision fp32"),
+        (MAC, {"graphs": True}, "needs a CUDA or ROCm GPU"),
+        (MAC, {"block": "triton"}, "needs a CUDA or ROCm GPU"),
+        (RTX, {"precision": "fp16", "block": "triton"}, "cannot run in hardware.precision fp16"),
         (MAC, {"loss": "triton"}, "needs a CUDA or ROCm GPU"),
     ],
 )

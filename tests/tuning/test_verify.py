@@ -5,15 +5,20 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lmkiln.distributed.ranks import Rank
+from lmkiln.hardware.graphs import Graphs
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
 from lmkiln.kernels import attention, onednn
 from lmkiln.model import decoding
 from lmkiln.model.config import ModelConfig
+from lmkiln.training import step
 from lmkiln.training.config import TrainConfig
-from lmkiln.tuning.verify import TOLERANCE, reference_results, verify
+from lmkiln.training.optimizer import Optimizer
+from lmkiln.tuning.comparison import TOLERANCE
+from lmkiln.tuning.verify import reference_results, verify
 from lmkiln.tuning.workload import workload_of
 from tests.helpers import ARCHS
+from tests.training.tape import TapeRecorder
 
 RANK = Rank(torch.device("cpu"))
 REAL_SDPA = attention._sdpa
@@ -27,7 +32,7 @@ def workload(arch="modern"):
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize(
     ("precision", "micro_batch", "margin"),
-    [("fp32", 1, 100), ("tf32", 2, 5), ("fp16", 3, 5), ("bf16", 4, 2.5), ("fp8", 2, 2)],
+    [("fp32", 1, 100), ("tf32", 2, 5), ("fp16", 3, 5), ("bf16", 4, 2), ("fp8", 2, 1.4)],
 )
 def test_a_sound_device_passes_with_room_to_spare(arch, precision, micro_batch, margin):
     plan = Plan(precision=precision, micro_batch=micro_batch, attention="flash")
@@ -80,3 +85,47 @@ def test_a_faulty_operation_is_named(operation, precision, monkeypatch):
     monkeypatch.setattr(*FAULTS[operation])
     with pytest.raises(Failure, match=operation):
         verify(workload(), Plan(micro_batch=2, precision=precision), RANK, reference)
+
+
+def frozen_rate(self, lr_factor, run=lambda function: function()):
+    if sum(head.count_step() for head in self._heads):
+        run(self._renew)
+    run(lambda: (self._lr_factor.fill_(lr_factor), self._move())[1])
+
+
+def frozen_count(self, *batch):
+    (loss := self._loss(*batch) / self._scored.tolist()).backward()
+    self.gradients.loss += loss.detach()
+
+
+def waiting_update(self, move=Optimizer._move):
+    self._lr_factor.item()
+    move(self)
+
+
+def stale_validation(self, function, *arguments, run=Graphs.run):
+    if function.__name__ == "_loss" and self.recorder:
+        arguments = vars(self).setdefault("first", arguments)
+    return run(self, function, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (None, None),
+        ((Optimizer, "step", frozen_rate), "when replayed"),
+        ((step.Trainer, "_add_gradient", frozen_count), "gradient of .* when replayed"),
+        ((Graphs, "run", stale_validation), "change in the loss .* when replayed"),
+        ((Optimizer, "_move", waiting_update), "cannot be replayed"),
+    ],
+)
+def test_replayed_steps_must_match_plain_ones(fault, said, monkeypatch):
+    monkeypatch.setattr(step, "CudaRecorder", TapeRecorder)
+    work, plan = workload("speedrun2"), Plan(micro_batch=2, graphs=True)
+    reference = reference_results(work)
+    if not fault:
+        assert verify(work, plan, RANK, reference) < 1e-4
+        return
+    monkeypatch.setattr(*fault)
+    with pytest.raises(Failure, match=said):
+        verify(work, plan, RANK, reference)

@@ -38,7 +38,7 @@ def shard(
     policy = MixedPrecisionPolicy(
         param_dtype=dtype,
         reduce_dtype=torch.float32 if reduce_once else dtype,
-        cast_forward_inputs=False,  # the residual stream stays fp32
+        cast_forward_inputs=False,  # the residual stream keeps its precision
     )
     for block in _blocks(model):
         fill_in(block, rank.device)

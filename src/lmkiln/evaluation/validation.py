@@ -167,7 +167,7 @@ class ValidationText:
         size = max(1, (GPU_BATCH_TOKENS if device.type == "cuda" else BATCH_TOKENS) // context)
         batches = validation_batches(self.stream, context, windows, size, device)
         for index, (inputs, targets) in enumerate(batches, start=1):
-            if execution.run_block is not PLAIN.run_block:  # a short batch would be compiled anew
+            if execution.fixed_shapes:
                 padding = (0, 0, 0, size - len(inputs))
                 inputs, targets = F.pad(inputs, padding), F.pad(targets, padding, value=IGNORE)
             yield inputs, targets

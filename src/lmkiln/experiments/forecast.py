@@ -23,9 +23,10 @@ from lmkiln.pretrained.base import check_claims
 from lmkiln.training.epochs import source_draws
 from lmkiln.training.validation import subset_stride, validation_interval
 from lmkiln.tuning.estimate import predict_memory
+from lmkiln.tuning.guesses import first_guesses
 from lmkiln.tuning.layouts import Prediction, flops_in_step, predict_layouts
 from lmkiln.tuning.options import Options, options_for
-from lmkiln.tuning.search import DoesNotFit, first_guesses, memory_advice
+from lmkiln.tuning.search import DoesNotFit, memory_advice
 from lmkiln.tuning.traffic import predict_traffic
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import Workload, workload_of

@@ -5,9 +5,10 @@ from typing import Literal
 from lmkiln.config import Auto, Config, Count, NonNegative, Positive
 
 DeviceType = Literal["cuda", "mps", "cpu"]  # to torch, a ROCm GPU is "cuda" too
-Precision = Literal["fp8", "bf16", "fp16", "tf32", "fp32"]  # fp8 is the head's; the rest is bf16
+Precision = Literal["fp8", "bf16", "fp16", "tf32", "fp32"]  # with fp8, all but matmuls is bf16
 Attention = Literal["flash", "cudnn", "efficient", "varlen", "flex", "flex-small", "strips", "math"]
 LossKernel = Literal["triton", "torch"]
+BlockKernel = Literal["triton-mlp", "triton", "torch"]  # for what surrounds attention
 MatmulLibrary = Literal["default", "onednn"]  # for a CPU's fp32 matmuls
 
 
@@ -18,6 +19,7 @@ class HardwareConfig(Config):
     precision: Auto | Precision = "auto"
     attention: Auto | Attention = "auto"
     loss: Auto | LossKernel = "auto"
+    block: Auto | BlockKernel = "auto"
     matmul: Auto | MatmulLibrary = "auto"
     compile: Auto | bool = "auto"
     graphs: Auto | bool = "auto"

@@ -7,45 +7,41 @@ from functools import cache, partial
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from lmkiln.hardware.kernels import kernel_of
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES
 from lmkiln.kernels.attention import Attend
-from lmkiln.kernels.loss_fp8 import Fp8Head, quantise
-from lmkiln.kernels.loss_polynomial import COMPILER_OPTIONS, polynomial_rows
-from lmkiln.kernels.masks import Mask, attention_kernel
+from lmkiln.kernels.fp8 import Fp8Head, quantise
+from lmkiln.kernels.masks import Mask
 from lmkiln.model.transformer import Execution
 
 
 def execution_of(plan: Plan, context: int, device: torch.device) -> Execution:
-    dtype = DTYPES[plan.precision]
-    kernel = "math" if plan.attention == "own" else plan.attention
-    causal = attention_kernel(kernel, Mask(context), device)
+    dtype, kernel = DTYPES[plan.precision], kernel_of("attention", plan).build(plan)
+    causal = kernel(Mask(context), device, dtype)
 
     def attention(mask: Mask, device: torch.device) -> Attend:
-        return causal if mask.is_causal else attention_kernel(kernel, mask, device, dtype)
+        found: Attend = causal if mask.is_causal else kernel(mask, device, dtype)
+        return found
 
-    execution = Execution(dtype, attention, fixed_shapes=plan.has_fixed_shapes)
+    execution = Execution(
+        dtype,
+        attention,
+        loss_rows=kernel_of("loss", plan).build(plan),
+        block=kernel_of("block", plan).build(plan),
+        fixed_shapes=plan.has_fixed_shapes,
+    )
     if plan.compile:
-        # One block is compiled and serves every layer, so the cost does not grow with depth.
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime"
         compiled = cache(partial(torch.compile, fullgraph=True, dynamic=False))
-        execution = replace(execution, run_block=compiled(execution.run_block), fuse=compiled)
-        # A user's model may have graph breaks.
-        execution = replace(execution, compile_model=cache(partial(torch.compile, dynamic=False)))
-        if device.type == "cpu":
-            rows = torch.compile(
-                polynomial_rows, dynamic=False, fullgraph=True, options=COMPILER_OPTIONS
-            )
-        else:
-            rows = compiled(execution.loss_rows)
-        execution = replace(execution, loss_rows=rows)
+        whole_model = cache(partial(torch.compile, dynamic=False))  # a user's may have graph breaks
+        execution = replace(execution, fuse=compiled, compile_model=whole_model)
+        if kernel_of("block", plan).compiles(plan):
+            # One block is compiled and serves every layer, so the cost does not grow with depth.
+            execution = replace(execution, run_block=compiled(execution.run_block))
     if plan.precision == "fp8":
         head = partial(Fp8Head, quantise=execution.fuse(quantise))
         execution = replace(execution, head_matmuls=head)
-    if plan.loss == "triton":
-        from lmkiln.kernels.loss_triton import triton_rows
-
-        execution = replace(execution, loss_rows=triton_rows)
     if plan.recompute:
         run_block = partial(
             checkpoint, execution.run_block, use_reentrant=False, preserve_rng_state=False

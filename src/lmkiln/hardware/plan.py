@@ -3,7 +3,14 @@
 from typing import Literal, Self
 
 from lmkiln.config import Config
-from lmkiln.hardware.config import Attention, DeviceType, LossKernel, MatmulLibrary, Precision
+from lmkiln.hardware.config import (
+    Attention,
+    BlockKernel,
+    DeviceType,
+    LossKernel,
+    MatmulLibrary,
+    Precision,
+)
 
 PREFERENCE = 1.1  # by which another layout must be predicted to beat plain data parallelism
 
@@ -15,6 +22,7 @@ class Plan(Config):
     precision: Precision = "fp32"
     attention: Attention | Literal["own"] = "math"  # a user's model brings its own
     loss: LossKernel = "torch"
+    block: BlockKernel = "torch"
     matmul: MatmulLibrary = "default"
     compile: bool = False
     graphs: bool = False  # the step is captured as CUDA graphs, and replayed
@@ -68,10 +76,13 @@ class Plan(Config):
             return self.but(micro_batch=-(-self.micro_batch // 2))
         if self.reduce_once:
             return self.but(reduce_once=False)
-        return None if self.recompute else self.but(recompute=True)
+        if not self.recompute:
+            return self.but(recompute=True)
+        return self.but(graphs=False) if self.graphs else None
 
     def __str__(self) -> str:
         switches = {
+            f"{self.block} blocks": self.block != "torch",
             "oneDNN matmuls": self.matmul == "onednn",
             "compiled": self.compile,
             "replayed": self.graphs,

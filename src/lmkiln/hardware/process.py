@@ -23,7 +23,7 @@ DTYPES = {
     "tf32": torch.float32,
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
-    "fp8": torch.bfloat16,  # but for the head
+    "fp8": torch.bfloat16,  # but for the wide matmuls
 }
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

@@ -143,15 +143,17 @@ class _ChunkedLoss(torch.autograd.Function):
             losses.append(loss)
             grad_hidden.append(matmuls.backward(grad_logits, h, grad_head))
             del grad_logits  # or it would live on beside the next chunk's logits
-        ctx.save_for_backward(torch.cat(grad_hidden), grad_head)
+        ctx.save_for_backward(grad_head, *grad_hidden)
         ctx.total = total
         return torch.cat(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_head = ctx.saved_tensors
+        grad_head, *chunks = ctx.saved_tensors
         if ctx.total is not None:
             ctx.total.data.addcmul_(grad_head, grad)  # a tied embedding's graph has saved it too
             grad_head = None
-        scaled = (grad_hidden.float() * grad).to(grad_hidden.dtype)
+        scaled = chunks[0].new_empty(sum(map(len, chunks)), chunks[0].size(1))
+        for chunk, place in zip(chunks, scaled.split(len(chunks[0])), strict=True):
+            torch.mul(chunk, grad[None], out=place)  # with a dimension, the factor stays in fp32
         return scaled, None if grad_head is None else grad_head * grad, *[None] * 4

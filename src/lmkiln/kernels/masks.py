@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lmkiln.kernels.attention import (
-    SDPA_BACKENDS,
     Attend,
     inference_attention,
     reference_attention,
@@ -88,23 +87,17 @@ def inference_kernel(mask: Mask, device: torch.device) -> Attend:
     return partial(inference_attention, allowed=mask.dense(device))
 
 
-def attention_kernel(
-    name: str, mask: Mask, device: torch.device, dtype: torch.dtype | None = None
-) -> Attend:
-    """Return the named kernel for exactly `mask`, or raise if it cannot compute that.
+# The kernels of `hardware.attention`. Each computes exactly its mask, or raises.
 
-    Given the queries' `dtype`, SDPA's layers share one bias. Each would make and keep its own.
-    """
-    if name in SDPA_BACKENDS:
-        allowed = mask.dense(device)
-        if allowed is not None and dtype is not None:
-            allowed = torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)
-        return sdpa(name, allowed)
-    if name == "strips":
-        return partial(strip_attention, allowed=mask.dense(device))
-    if name == "varlen":
-        return _varlen(mask)
-    return _flex(mask, device, {"flex": None, "flex-small": SMALL_TILES}[name])
+
+def sdpa_kernel(mask: Mask, device: torch.device, dtype: torch.dtype, backend: str) -> Attend:
+    if (allowed := mask.dense(device)) is not None:  # or each layer would make and keep a bias
+        allowed = torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)
+    return sdpa(backend, allowed)
+
+
+def strips_kernel(mask: Mask, device: torch.device, dtype: torch.dtype) -> Attend:
+    return partial(strip_attention, allowed=mask.dense(device))
 
 
 @cache
@@ -112,7 +105,9 @@ def _compiled(function: Callable[..., Any]) -> Any:
     return torch.compile(function, dynamic=False)
 
 
-def _flex(mask: Mask, device: torch.device, tiles: dict[str, int] | None) -> Attend:
+def flex_kernel(
+    mask: Mask, device: torch.device, dtype: torch.dtype, tiles: dict[str, int] | None
+) -> Attend:
     from torch.nn.attention.flex_attention import BlockMask, flex_attention  # imports the compiler
 
     # The window is in this tensor's values, so nothing is compiled again as it grows.
@@ -166,7 +161,7 @@ def block_tables(first: Tensor) -> dict[str, Any]:
     return {name: table.int().contiguous() for name, table in tables.items()}
 
 
-def _varlen(mask: Mask) -> Attend:
+def varlen_kernel(mask: Mask, device: torch.device, dtype: torch.dtype) -> Attend:
     from torch.nn.attention.varlen import varlen_attn
 
     back = -1 if mask.window is None else int(mask.window) - 1

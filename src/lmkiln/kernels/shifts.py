@@ -5,6 +5,7 @@ that has none. Training, decoding and the scoring of branches differ only in the
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +14,15 @@ from torch import Tensor
 Shift = Callable[[Tensor], Tensor]
 
 
-def previous(x: Tensor, follows: Tensor | None = None) -> Tensor:
-    """Shift by one position. `follows` [batch, time] is false where a document starts."""
-    shifted = F.pad(x[:, :-1], (0, 0) * (x.ndim - 2) + (1, 0))
-    return shifted if follows is None else shifted * _spread(follows, x)
+@dataclass(frozen=True)
+class Previous:
+    """The shift of training. `follows` [batch, time] is false where a document starts."""
+
+    follows: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        shifted = F.pad(x[:, :-1], (0, 0) * (x.ndim - 2) + (1, 0))
+        return shifted if self.follows is None else shifted * _spread(self.follows, x)
 
 
 def gathered(x: Tensor, parents: Tensor) -> Tensor:

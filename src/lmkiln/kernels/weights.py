@@ -56,6 +56,14 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return F.linear(x, cast(weight, x.dtype))
 
 
+def add_linear(stream: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Compute `stream + linear(x, weight)`. In a step, the matmul adds into the stream itself."""
+    if (total := grad_sum(weight)) is None:
+        return stream + linear(x, weight)
+    y: Tensor = _AddLinear.apply(stream, x, weight, cast(weight, x.dtype), total)
+    return y
+
+
 def lookup(tokens: Tensor, table: Tensor) -> Tensor:
     """Look up the tokens' rows, in fp32."""
     if (total := grad_sum(table)) is not None:
@@ -109,6 +117,22 @@ class _Linear(torch.autograd.Function):
         x, values = ctx.saved_tensors
         torch.ops.lmkiln.add_product(ctx.total, grad.flatten(0, -2).T, x.flatten(0, -2))
         return grad @ values, None, None, None
+
+
+class _AddLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, stream: Tensor, x: Tensor, weight: Tensor, values: Tensor, total: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(x, values)
+        ctx.total = total
+        ctx.mark_dirty(stream)
+        stream.view(-1, len(values)).addmm_(x.flatten(0, -2), values.T)
+        return stream
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *_Linear.backward(ctx, grad)
 
 
 class _Vector(torch.autograd.Function):

@@ -4,31 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmkiln.kernels.attention import Attend
-from lmkiln.kernels.shifts import Shift, convolve, previous
-from lmkiln.kernels.weights import vector
+from lmkiln.kernels.block import BlockKernels, HeadWeights, Scaled
+from lmkiln.kernels.shifts import Shift
+from lmkiln.kernels.weights import grad_sum
 from lmkiln.model.architectures import TAPS
 from lmkiln.model.dropout import dropout
-from lmkiln.model.layers import Linear as Linear
-from lmkiln.model.layers import Norm
+from lmkiln.model.layers import Linear, Norm
 from lmkiln.model.roles import MATRIX, MIXING, Role
 from lmkiln.model.shape import Shape
-
-FP16_FACTOR = 8.0  # the most that is squared in fp16, which leaves room for the sum that follows
-
-
-def norm(shape: Shape) -> nn.Module:
-    return Norm(shape)
-
-
-def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
-    """Turn channel i of each head with channel i + head_size / 2, by its position's angle."""
-    cos, sin = rotary.to(x.dtype)  # each [batch or none, time, 1, head_size / 2]
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat((first * cos - second * sin, first * sin + second * cos), dim=-1)
 
 
 class Block(nn.Module):
@@ -47,7 +33,7 @@ class Block(nn.Module):
         def mixing(start: float, *size: int) -> nn.Parameter:
             return nn.Parameter(torch.full(size, start))
 
-        self.attention_norm = norm(shape)
+        self.attention_norm = Norm(shape)
         if self.convolves:
             self.conv_in = projection("conv_in", (shape.width,) * 3)
             self.taps = mixing(0.0, TAPS, shape.width)
@@ -57,9 +43,10 @@ class Block(nn.Module):
             self.out = projection("out")
             if architecture.qk_norm:
                 self.query_norm, self.key_norm = (Norm(shape, shape.head_size) for _ in "qk")
-        self.mlp_norm = norm(shape)
+        self.mlp_norm = Norm(shape)
         self.up = projection("up")
         self.down = projection("down")
+        self.value_mix = self.attention_taps = self.mlp_taps = self.key_mix = self.query_gain = None
         if architecture.value_embeddings:
             self.value_mix = mixing(0.5, 2)
         if architecture.token_shift:
@@ -78,89 +65,62 @@ class Block(nn.Module):
     def compute(
         self,
         x: Tensor,
-        rotary: Tensor,
+        rotary: Tensor | None,
         values: Tensor | None,
         attend: Attend,
+        kernels: BlockKernels,
         dtype: torch.dtype,
-        shift: Shift = previous,
+        shift: Shift,
         dropout_keys: Tensor | None = None,  # [batch, 2], for the two branches
     ) -> Tensor:
-        def drop(y: Tensor, branch: int) -> Tensor:
-            return y if dropout_keys is None else dropout(y, self.dropout, dropout_keys[:, branch])
-
-        shifts = self.architecture.token_shift
-        y = self.attention_norm(x).to(dtype)
-        if shifts:
-            y = y + convolve(y, vector(self.attention_taps, dtype), shift)
+        first, second = (None, None) if dropout_keys is None else dropout_keys.unbind(1)
+        y, x = kernels.read_stream(
+            x, self.attention_norm.weights, self.attention_taps, shift, dtype
+        )
         if self.convolves:
-            x = x + drop(self._convolution(y, shift), 0)
+            parts = self._read(self.conv_in, y, kernels)
+            convolved = kernels.gated_convolution(parts, self.taps, shift)
+            x = self._add(x, self.conv_out, convolved, kernels, first)
         else:
-            x = x + drop(self._attention(y, rotary, values, attend, shift), 0)
-        y = self.mlp_norm(x).to(dtype)
-        if shifts:
-            y = y + convolve(y, vector(self.mlp_taps, dtype), shift)
-        return x + drop(self._mlp(y), 1)
+            qkv = self._read(self.qkv, y, kernels)
+            heads = kernels.split_heads(qkv, self._head_weights, rotary, self._own(values), shift)
+            attended = attend(*(each.transpose(1, 2) for each in heads)).transpose(1, 2).flatten(2)
+            x = self._add(x, self.out, (attended, None), kernels, first)
+        y, x = kernels.read_stream(x, self.mlp_norm.weights, self.mlp_taps, shift, dtype)
+        activation, is_trained = self.architecture.activation, grad_sum(self.up.weight) is not None
+        if kernels.add_mlp and is_trained and second is None:
+            return kernels.add_mlp(x, y, self.up.weight, self.down.weight, activation)
+        neurons = kernels.activate(self._read(self.up, y, kernels), activation)
+        return self._add(x, self.down, neurons, kernels, second)
 
-    def _attention(
-        self, x: Tensor, rotary: Tensor, values: Tensor | None, attend: Attend, shift: Shift
+    @property
+    def _head_weights(self) -> HeadWeights:
+        has_norms = self.architecture.qk_norm
+        norms = (self.query_norm.weights, self.key_norm.weights) if has_norms else None
+        return HeadWeights(self.heads, norms, self.query_gain, self.key_mix, self.value_mix)
+
+    def _add(
+        self, x: Tensor, writer: Linear, branch: Scaled, kernels: BlockKernels, keys: Tensor | None
     ) -> Tensor:
-        qkv = self.qkv(x).unflatten(-1, (sum(self.heads), -1))
-        q, k, v = qkv.split(self.heads, dim=2)  # each [batch, time, heads, head_size]
-        if self.architecture.key_shift:  # so one layer can find what followed a token before
-            k = k.lerp(shift(k), vector(self.key_mix, k.dtype))
-        if self.architecture.qk_norm:
-            q, k = self.query_norm(q), self.key_norm(k)
-        if self.architecture.key_shift:
-            q = q * vector(self.query_gain, q.dtype)
-        if self.architecture.rotation:
-            q, k = _rotate(q, rotary), _rotate(k, rotary)
-        if values is not None:
-            own, embedded = vector(self.value_mix).unbind()
-            v = (own * v + embedded * values.view_as(v)).to(v.dtype)
-        y = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-        out: Tensor = self.out(y.transpose(1, 2).flatten(2))
+        """Project a branch's activations, and add them to the residual stream."""
+        if kernels.add_linear and writer.is_bare and keys is None:
+            return kernels.add_linear(x, branch[0], writer.weight)
+        y = self._write(writer, branch, kernels)
+        return x + (y if keys is None else dropout(y, self.dropout, keys))
+
+    # Tensor parallelism replaces these three, to communicate.
+
+    def _read(self, reader: Linear, y: Tensor, kernels: BlockKernels) -> Tensor:
+        out: Tensor = reader(y, kernels.linear)
         return out
 
-    def _convolution(self, x: Tensor, shift: Shift) -> Tensor:
-        """LFM2's short convolution, between two gates."""
-        parts, half = self.conv_in(x), x.dtype == torch.float16
-        before, after, value = (parts.float() if half else parts).chunk(3, dim=-1)
-        y = after * convolve(before * value, vector(self.taps, value.dtype), shift)
-        if not half:
-            out: Tensor = self.conv_out(y)
-            return out
-        scale = _fp16_scale(y, FP16_FACTOR**2)
-        scaled: Tensor = self.conv_out((y / scale).half())
-        return scaled * scale
+    def _write(self, writer: Linear, branch: Scaled, kernels: BlockKernels) -> Tensor:
+        activations, scale = branch
+        out: Tensor = writer(activations, kernels.linear)
+        return out if scale is None else out * scale
 
-    def _mlp(self, x: Tensor) -> Tensor:
-        x, scale = self.up(x), None
-        if x.dtype == torch.float16 and self.architecture.activation != "gelu":
-            scale = _fp16_scale(x, FP16_FACTOR)
-
-        def factor(activation: Tensor) -> Tensor:
-            return activation if scale is None else activation / scale
-
-        match self.architecture.activation:
-            case "gelu":
-                x = F.gelu(x, approximate="tanh")
-            case "relu2":
-                x = F.relu(factor(x)).square()
-            case "swiglu":
-                gate, value = x.chunk(2, dim=-1)
-                x = factor(F.silu(gate)) * factor(value)
-        out: Tensor = self.down(x)
-        return out if scale is None else out * scale.float().square()
-
-
-def _fp16_scale(x: Tensor, limit: float) -> Tensor:
-    """Return what each token's activations must be divided by to stay within the limit.
-
-    In fp16 a product of activations soon overflows, which no loss scale can cure. So a token with
-    large ones is scaled down for the projection, and up again in fp32.
-    """
-    largest: Tensor = torch.linalg.vector_norm(x.detach(), torch.inf, dim=-1, keepdim=True)
-    return (largest / limit).clamp(min=1)
+    def _own(self, values: Tensor | None) -> Tensor | None:
+        return values
 
 
 RunBlock = Callable[..., Tensor]  # takes the arguments of `Block.compute`

@@ -1,9 +1,11 @@
 """The projections and norms that blocks are made of."""
 
+from collections.abc import Callable
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lmkiln.kernels.block import NormWeights, normalise
 from lmkiln.kernels.weights import linear, vector
 from lmkiln.model.roles import ADAPTER, MATRIX, SCALAR, Role
 from lmkiln.model.shape import Shape
@@ -27,8 +29,13 @@ class Linear(nn.Module):
             self.lora_out = nn.Parameter(torch.zeros(outputs, rank))
             self.weight_roles |= {"lora_in": ADAPTER, "lora_out": ADAPTER}
 
-    def forward(self, x: Tensor) -> Tensor:
-        y = linear(x, self.weight)
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is its matmul and no more."""
+        return self.bias is None and not self.rank
+
+    def forward(self, x: Tensor, matmul: Callable[[Tensor, Tensor], Tensor] = linear) -> Tensor:
+        y = matmul(x, self.weight)
         if self.bias is not None:
             y = y + vector(self.bias, x.dtype)
         return y + self.adaptation(x) if self.rank else y
@@ -42,7 +49,7 @@ class Linear(nn.Module):
 
 
 class Norm(nn.Module):
-    """LayerNorm or RMSNorm, in its input's precision whatever sharding makes of its weights."""
+    """LayerNorm or RMSNorm."""
 
     def __init__(self, shape: Shape, size: int | None = None) -> None:
         super().__init__()
@@ -52,8 +59,9 @@ class Norm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(size)) if kind == "layer" else None
         self.weight_roles = {name: SCALAR for name, _ in self.named_parameters()}
 
+    @property
+    def weights(self) -> NormWeights:
+        return NormWeights(self.eps, self.weight, self.bias)
+
     def forward(self, x: Tensor) -> Tensor:
-        gain = None if self.weight is None else vector(self.weight, x.dtype)
-        if self.bias is None:
-            return F.rms_norm(x, x.shape[-1:], gain, self.eps)
-        return F.layer_norm(x, x.shape[-1:], gain, vector(self.bias, x.dtype), self.eps)
+        return normalise(x, self.weights)

@@ -1,11 +1,10 @@
 """The one transformer: tables, blocks and a head.
 
-Weights and the residual stream are always fp32. `Execution.dtype` is the precision of the matmuls.
+Weights are always fp32. `Execution.dtype` is the precision of the matmuls.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmkiln.kernels.attention import Attend
+from lmkiln.kernels.block import PLAIN_BLOCK, BlockKernels
 from lmkiln.kernels.loss import (
     Head,
     PlainHead,
@@ -23,12 +23,12 @@ from lmkiln.kernels.loss import (
     torch_rows,
 )
 from lmkiln.kernels.masks import Attention, Mask, inference_kernel
-from lmkiln.kernels.shifts import Shift, previous
+from lmkiln.kernels.shifts import Previous, Shift
 from lmkiln.kernels.weights import lookup
 from lmkiln.model.architectures import TAPS, window_scale
-from lmkiln.model.block import Block, RunBlock, norm
+from lmkiln.model.block import Block, RunBlock
 from lmkiln.model.dropout import derive, dropout
-from lmkiln.model.layers import Linear
+from lmkiln.model.layers import Linear, Norm
 from lmkiln.model.packing import count_head_rows, scored_first, unpack
 from lmkiln.model.roles import ADAPTER, HEAD, MIXING, Role, declared_roles
 from lmkiln.model.shape import Shape
@@ -45,6 +45,7 @@ class Execution:
     dtype: torch.dtype = torch.float32
     attention: Attention = inference_kernel
     loss_rows: RowKernel = torch_rows
+    block: BlockKernels = PLAIN_BLOCK
     run_block: RunBlock = Block.compute
     # Compiles the small functions around the blocks, or leaves them as they are.
     fuse: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
@@ -53,6 +54,11 @@ class Execution:
     compile_model: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
     recompute: bool = False
     fixed_shapes: bool = False  # each new one would be compiled or captured anew
+
+
+def stream_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the residual stream's precision beside such matmuls. It would overflow fp16."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 PLAIN = Execution()
@@ -89,7 +95,7 @@ class Transformer(nn.Module):
         if architecture.bigrams:
             self.bigram_mix = nn.Parameter(torch.ones(shape.layers))
         self.blocks = nn.ModuleList(Block(shape, layer) for layer in range(shape.layers))
-        self.final_norm = norm(shape)
+        self.final_norm = Norm(shape)
         self.head = None if architecture.tied_head else table(shape.padded_vocab)
         embedding = Role(kind="embedding", normalised=architecture.embedding_norm)
         own = {"head": HEAD, "bigrams": BIGRAMS}
@@ -189,32 +195,32 @@ class Transformer(nn.Module):
         """
         tokens, starts, positions = self._locate(tokens, positions)
         attends = attends or self._attends(tokens, starts, execution)
-        rotary, fuse, dtype = self.rotary[:, positions], execution.fuse, execution.dtype
-        shift = shift or self._shift(starts)
-        x, embedded, values, pairs = fuse(Transformer._embed)(self, tokens, positions, dtype, shift)
-        if self.architecture.skips:
-            embedding_mix, unet_mix = self.embedding_mix.unbind(), self.unet_mix.unbind()
-        bigram_mix = self.bigram_mix.unbind() if self.architecture.bigrams else ()
-        first_keys, block_keys = self._dropout_keys(dropout_keys)
+        fuse, dtype, shift = execution.fuse, execution.dtype, shift or self._shift(starts)
+        x, values, addends = fuse(Transformer._embed)(self, tokens, positions, dtype, shift)
+        rotary, (first_keys, keys) = (
+            self._rotary(positions, dtype),
+            self._dropout_keys(dropout_keys),
+        )
         if first_keys is not None:
             x = fuse(dropout)(x, self.shape.dropout, first_keys)
-        earlier = [embedded]  # then the outputs of the first half's layers
+        unet_mix = self.unet_mix.unbind() if self.architecture.skips else ()
+        earlier: list[Tensor] = []  # the outputs of the first half's layers
         for n, block in enumerate(self.blocks):
-            skips = [(bigram_mix[n], pairs)] if bigram_mix else []
-            if self.architecture.skips and n:
-                skips.append((embedding_mix[n], embedded))
-                if (mirror := len(self.blocks) - n) < n:
-                    skips.append((unet_mix[n], earlier[mirror]))
-            if skips:
-                x = fuse(_add_skips)(x, skips)
+            addend = addends.pop(0)  # so that it is freed once it is added
+            if unet_mix and (mirror := len(self.blocks) - n) < n:
+                x = fuse(_add_skips)(x, addend, unet_mix[n], earlier[mirror - 1])
+            elif addend is not None:
+                x = x + addend
             value = values[n % len(values)] if values else None
-            x = block(
-                execution.run_block, x, rotary, value, attends[n], dtype, shift, block_keys[n]
-            )
-            if self.architecture.skips and 2 * n < len(self.blocks):
+            how = attends[n], execution.block, dtype, shift, keys[n]
+            x = block(execution.run_block, x, rotary, value, *how)
+            if unet_mix and 2 * n < len(self.blocks):
                 earlier.append(x)
         hidden: Tensor = fuse(Transformer._finish)(self, x, dtype)
         return hidden
+
+    def _rotary(self, positions: Tensor | slice, dtype: torch.dtype) -> Tensor | None:
+        return self.rotary[:, positions].to(dtype) if self.architecture.rotation else None
 
     def _locate(
         self, tokens: Tensor, positions: Tensor | slice | None = None
@@ -237,17 +243,27 @@ class Transformer(nn.Module):
 
     def _embed(
         self, tokens: Tensor, positions: Tensor | slice, dtype: torch.dtype, shift: Shift
-    ) -> tuple[Tensor, Tensor | None, list[Tensor], Tensor | None]:
-        """Return the embedded tokens, a copy for the skips, and the values' and pairs' rows."""
+    ) -> tuple[Tensor, list[Tensor], list[Tensor | None]]:
+        """Return the embedded tokens, the values' rows, and what the tables add before each layer.
+
+        Those addends are made together, so that one pass sums the tables' gradients.
+        """
         x = self.embedding_norm(self._look_up(tokens, self.embedding))
         if self.positions is not None:
             x = x + self.positions[positions]
+        x = x.to(stream_dtype(dtype))
         values = [_unit(self._look_up(tokens, table)).to(dtype) for table in self.value_embeddings]
-        pairs = None
+        addends: list[Tensor | None] = [None] * len(self.blocks)
+        if self.architecture.skips:  # adding zero gives the first block a copy, to overwrite
+            addends = [x.new_zeros(()), *(gain * x for gain in self.embedding_mix.unbind()[1:])]
         if self.bigrams is not None:
             rows = _hash_pairs(shift(tokens), tokens) % self.shape.bigram_rows
-            pairs = self._look_up(rows, self.bigrams).to(dtype)
-        return x, x.to(dtype) if self.architecture.skips else None, values, pairs
+            pairs = self._look_up(rows, self.bigrams).to(x.dtype)
+            addends = [
+                gain * pairs if addend is None else addend.addcmul(gain, pairs)
+                for addend, gain in zip(addends, self.bigram_mix.unbind(), strict=True)
+            ]
+        return x, values, addends
 
     def _look_up(self, tokens: Tensor, table: Tensor) -> Tensor:
         return lookup(tokens, table)
@@ -258,7 +274,10 @@ class Transformer(nn.Module):
 
     def _attends(self, tokens: Tensor, starts: Tensor | None, execution: Execution) -> list[Attend]:
         documents = None if starts is None else starts.cumsum(1)
-        sizes = {window: self.window_sizes[n] if window else None for n, window in enumerate(self.windows)}
+        sizes = {
+            window: self.window_sizes[n] if window else None
+            for n, window in enumerate(self.windows)
+        }
         kernels = {
             window: execution.attention(Mask(tokens.size(1), size, documents), tokens.device)
             for window, size in sizes.items()
@@ -266,9 +285,7 @@ class Transformer(nn.Module):
         return [kernels[window] for window in self.windows]
 
     def _shift(self, starts: Tensor | None) -> Shift:
-        if starts is None or not self.architecture.shifts:
-            return previous
-        return partial(previous, follows=~starts)
+        return Previous(~starts if starts is not None and self.architecture.shifts else None)
 
     def logits(self, hidden: Tensor) -> Tensor:
         softcap = self.architecture.softcap
@@ -327,10 +344,8 @@ class Transformer(nn.Module):
         )
 
 
-def _add_skips(x: Tensor, skips: list[tuple[Tensor, Tensor]]) -> Tensor:
-    for gain, earlier in skips:
-        x = x.addcmul(gain, earlier)
-    return x
+def _add_skips(x: Tensor, addend: Tensor, gain: Tensor, earlier: Tensor) -> Tensor:
+    return (x + addend).addcmul(gain, earlier)
 
 
 def _hash_pairs(first: Tensor, second: Tensor) -> Tensor:

@@ -95,8 +95,9 @@ class Muon:
         for stack in stacks:
             wide = stack.mT if stack.size(1) > stack.size(2) else stack
             by_shape[wide.shape[1:]].append(wide)
-        for alike in by_shape.values():
-            results = self._share_between_ranks(torch.cat(alike).to(self.dtype))
+        for shape, alike in by_shape.items():
+            joined = alike[0].new_empty(sum(map(len, alike)), *shape, dtype=self.dtype)
+            results = self._share_between_ranks(torch.cat(alike, out=joined))
             for stack, result in zip(alike, results.split(list(map(len, alike))), strict=True):
                 stack.copy_(result)
 

@@ -1,5 +1,6 @@
 """The parts of the check, and their order."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,15 +9,17 @@ from typing import Any
 
 from lmkiln.console import size as show_bytes
 from lmkiln.evaluation.planning import evaluation_plan
+from lmkiln.hardware.kernels import KERNELS, kernel_of
 from lmkiln.hardware.plan import Plan
 from lmkiln.pipeline.workspace import paths
 from lmkiln.selfcheck.baseline import measure_baseline
 from lmkiln.selfcheck.inference import check_evaluation, check_generation
-from lmkiln.selfcheck.kernels import check_cases, kernel_cases
 from lmkiln.selfcheck.parts import NotRun, isolated, require
 from lmkiln.selfcheck.profiling import profile_step, top_kernels
 from lmkiln.selfcheck.runs import Run, Runner, require_agreement, require_learning
 from lmkiln.tuning.estimate import predict_memory
+from lmkiln.tuning.guesses import first_guesses
+from lmkiln.tuning.kernels import Case, try_kernels
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.tune import tune
 
@@ -39,6 +42,7 @@ class Checks:
             "tuning": self.tuning,
             "training": self.training,
             "stop and resume": self.resume,
+            "graphs": self.graphs,
             "speedrun": self.speedrun,
             "evaluation": self.evaluation,
             "generation": self.generation,
@@ -54,9 +58,15 @@ class Checks:
         }
 
     def kernels(self) -> None:
-        options = self.runner.options(), self._speedrunner().options()
-        cases = kernel_cases(self.workload.shape, *options, fp8=self._has_fp8())
-        check_cases(cases, self.results["kernels"])
+        cases, absent = kernel_cases(self.runner, self._speedrunner())
+        trials = [case.trial("not offered") for case in absent]
+        try:
+            try_kernels(cases, trials)
+        finally:  # also when the check is cut short
+            trials += [case.trial("unfinished") for case in cases[len(trials) - len(absent) :]]
+            self.results["kernels"] = [trial.model_dump() for trial in trials]
+        faults = [x for x in trials if x.verdict not in ("right", "not offered")]
+        require(not faults, "; ".join(f"{x.kernel} {x.operation}: {x.reason}" for x in faults))
 
     def tuning(self) -> None:
         self.plan, self.trials = _tuned(self.runner)
@@ -84,6 +94,14 @@ class Checks:
         found = run["resumed_from_step"]
         require(found == step, f"it stopped after step {step}, and went on from step {found}")
 
+    def graphs(self) -> None:
+        """Train with plain steps, which must follow the reference run's replayed ones."""
+        if not self.plan.graphs:
+            raise NotRun("it needs a CUDA or ROCm GPU")
+        replayed = self._reference()
+        require(replayed["plan"]["graphs"], "the reference run gave up its graphs")
+        self._compare("plain steps", self.runner.direct(self.plan.but(graphs=False)), replayed)
+
     def speedrun(self) -> None:
         """Train `speedrun2`, with its masks, skips and tables, verified against the CPU."""
         runner = self._speedrunner()
@@ -110,7 +128,7 @@ class Checks:
     def memory_bound(self, share: float) -> None:
         """Train under a bound `share` of the way from the leanest plan up to the measured peak.
 
-        It runs uncompiled: that checks the eager path, and spares compiling a new shape.
+        It runs in plain PyTorch: that checks the eager path, and spares compiling a new shape.
         """
         reference = self._reference()
         peaks = [trial.memory_bytes or 0 for trial in self.trials if trial.plan == self.plan]
@@ -118,10 +136,10 @@ class Checks:
             raise NotRun("it needs the peak memory that tuning measures")
         if self.plan.with_less_memory() is None:
             raise NotRun("only the leanest plan fits this device")
-        leanest = self.plan.but(micro_batch=1, recompute=True, compile=False)
+        leanest = self.plan.but(micro_batch=1, recompute=True, compile=False, block="torch")
         floor = min(peaks[0], predict_memory(self.workload, leanest))
         gigabytes = (floor + share * (peaks[0] - floor)) / 2**30
-        plan = self.runner.plan(**_kernels(self.plan), compile=False, memory_gb=gigabytes)
+        plan = self.runner.plan(**_kernels(leanest), compile=False, memory_gb=gigabytes)
         run = self.runner.bounded(plan)
         self._compare(f"within {gigabytes:.3g} GB", run, reference)
         used, bound = run["peak_tensor_bytes"], gigabytes * 2**30
@@ -155,13 +173,13 @@ class Checks:
         }
 
     def fp8(self) -> None:
-        """Train with the FP8 head, and record its loss and speed beside bf16's."""
+        """Train in FP8, and record its loss and speed beside bf16's."""
         if not self._has_fp8():
             raise NotRun("it needs an NVIDIA GPU of compute capability 8.9 or later")
         bf16 = self._reference()
         if self.plan.precision != "bf16":
             bf16 = self.runs["bf16"] = self.runner.direct(self.plan.but(precision="bf16"))
-        run = self.runs["fp8"] = self.runner.direct(self.plan.but(precision="fp8"))
+        run = self.runs["fp8"] = self.runner.direct(self.plan.but(precision="fp8", block="torch"))
         self.results["comparison"] |= {
             "fp8_val_loss_over_bf16": run["val_loss"] - bf16["val_loss"],
             "fp8_times_bf16_speed": run["tokens_per_second"] / bf16["tokens_per_second"],
@@ -203,23 +221,46 @@ class Checks:
         same = _kernels(plan) | {"compile": plan.compile, "micro_batch": plan.micro_batch}
         same |= {"shard": False, "tensor_parallel": 1, "pipeline_parallel": 1} | layout
         if same["tensor_parallel"] != 1:
-            same["loss"] = "torch"
-        return self.runner.plan(**same, processes=2)
+            same |= {"loss": "torch", "block": "torch"}
+        graphs = plan.graphs and not plan.but(**same).divides_model
+        return self.runner.plan(**same, processes=2, graphs=graphs)
+
+
+def kernel_cases(causal: Runner, masked: Runner) -> tuple[list[Case], list[Case]]:
+    """List the kernels that are offered for each model, and those that are not.
+
+    That is decided before anything runs, so that no failure can be taken for it. The kernels that
+    are slow to compile are checked with the masks alone.
+    """
+    cases, absent = [], []
+    for runner in (causal, masked):
+        guess, options = _likeliest(runner).but(compile=False), runner.options()
+        for operation, table in KERNELS.items():
+            for name in table:
+                plan = guess.but(**{operation: name})
+                case = Case(operation, runner.size.workload.shape, plan)
+                if name not in getattr(options, operation) or not options.allows(plan):
+                    absent.append(case)
+                elif runner is masked or not kernel_of(operation, plan).compiles(plan):
+                    cases.append(case)
+    return cases, absent
 
 
 def _kernels(plan: Plan) -> dict[str, object]:
-    return {"precision": plan.precision, "attention": plan.attention, "loss": plan.loss}
+    return {key: getattr(plan, key) for key in ("precision", *KERNELS)}
 
 
 def _likeliest(runner: Runner) -> Plan:
-    """Return the tuner's first guess, compiled if it may be: any real run is long enough."""
-    return runner.plan(compile=True in runner.options().compile)
+    """Return the tuner's first guess for a run that is long enough to repay any compiling."""
+    return next(first_guesses(runner.size.workload, runner.options(), math.inf)).but(
+        compile=True in runner.options().compile
+    )
 
 
 def _tuned(runner: Runner) -> tuple[Plan, list[Trial]]:
     """Verify and weigh the likeliest plan. It is pinned, so that no fallback hides its failure."""
     guess = _likeliest(runner)
-    pinned = _kernels(guess) | {"matmul": guess.matmul, "compile": guess.compile}
+    pinned = _kernels(guess) | {key: getattr(guess, key) for key in ("matmul", "compile", "graphs")}
     pins = runner.size.pins.model_copy(update=pinned | {"tune_seconds": 0.0})
     tuning = tune(runner.size.workload, pins, runner.probe)
     return tuning.require_plan(), tuning.trials

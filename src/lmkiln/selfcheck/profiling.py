@@ -1,6 +1,8 @@
 """Where a training step's time goes: kernels on a GPU, operators elsewhere."""
 
 import os
+import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +18,14 @@ from lmkiln.tuning.workload import Workload
 
 TOP = 15
 WARM_UP_STEPS = 2
+# What the names of each kind of kernel have in them. The first kind to match is taken.
+KINDS = {
+    "attention": "flash|fmha|sdpa|triton_tem.*flex_attention",
+    "matmul": "gemm|nvjet|xmma|cutlass|mlp_matmul|^aten::(add|b|badd)?b?mm",
+    "loss": "cross_entropy_rows",
+    "elementwise": "^(triton_|norm_|convolution$|activation$|turn_heads|mix_values)",
+    "other": "",
+}
 
 
 def profile_step(workload: Workload, plan: Plan, rank: Rank) -> list[tuple[str, int, float]]:
@@ -29,14 +39,26 @@ def profile_step(workload: Workload, plan: Plan, rank: Rank) -> list[tuple[str, 
 
     def step() -> None:
         trainer.update(trainer.backward(inputs, targets)[1], lr_factor=0.1)
-        synchronize(rank.device)
 
     for _ in range(WARM_UP_STEPS):
         step()
+    return kernel_times(step, rank.device)
+
+
+def kind_of(kernel: str) -> str:
+    """Return a kernel's kind. The compiler names one for its neighbours too, such as attention."""
+    if re.match("triton_(poi|per|red)", kernel):
+        return "elementwise"
+    return next(kind for kind, pattern in KINDS.items() if re.search(pattern, kernel))
+
+
+def kernel_times(work: Callable[[], object], device: torch.device) -> list[tuple[str, int, float]]:
+    synchronize(device)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    on_gpu = plan.device == "cuda"
+    on_gpu = device.type == "cuda"
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as record:
-        step()
+        work()
+        synchronize(device)
     events = record.key_averages()
     if on_gpu:
         kernels = (event for event in events if event.device_type.name == "CUDA")

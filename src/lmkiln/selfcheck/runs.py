@@ -24,8 +24,8 @@ from lmkiln.training.config import TrainConfig
 from lmkiln.training.job import Job
 from lmkiln.training.launch import launch
 from lmkiln.training.loop import train
+from lmkiln.tuning.guesses import first_guesses
 from lmkiln.tuning.options import Options, options_for
-from lmkiln.tuning.search import first_guesses
 from lmkiln.tuning.workload import Workload, workload_of
 
 # Between two runs' losses at a step, and between their first gradient norms as a share.

@@ -104,7 +104,7 @@ class Trainer:
     def _follow(self, plan: Plan) -> None:
         model, device = self.model, self.rank.device
         self.plan, self.execution = plan, execution_of(plan, model.shape.context, device)
-        # FSDP2 casts for itself, and a plan that recomputes has no memory for a cast of each weight.
+        # FSDP2 casts for itself, and a plan that recomputes has no memory for the casts.
         dtype, to_cast = self.execution.dtype, not (plan.shard or plan.recompute)
         weights = model.matmul_weights() if to_cast and dtype != torch.float32 else []
         self.casts = {weight: torch.empty_like(weight, dtype=dtype) for weight in weights}

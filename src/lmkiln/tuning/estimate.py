@@ -12,8 +12,10 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES
 from lmkiln.kernels.loss import chunk_rows
 from lmkiln.optim.muon import batch_elements
-from lmkiln.tuning.shares import Share, rounds_in_step, shares_of
+from lmkiln.tuning.shares import Share, rounds_in_step, shares_of, stream_bytes
 from lmkiln.tuning.workload import Workload
+
+POOL_SLACK = 1.03  # the blocks of a graph's pool are not all full at its peak
 
 
 def predict_memory(workload: Workload, plan: Plan) -> int:
@@ -23,14 +25,17 @@ def predict_memory(workload: Workload, plan: Plan) -> int:
 
 def stage_memory(workload: Workload, plan: Plan) -> list[int]:
     """Predict the peak bytes of a process in each stage."""
-    return [
-        _resident(workload, plan, share)
-        + max(
-            _whole_weights(plan, share) + _backward(workload, plan, share),
-            _update(workload, plan, share),
-        )
-        for share in shares_of(workload.shape, plan)
-    ]
+    peaks = []
+    for share in shares_of(workload.shape, plan):
+        passes = _gathered(plan, share) + _backward(workload, plan, share)
+        update = _update(workload, plan, share)
+        at_work = max(passes, update)
+        if (
+            plan.graphs
+        ):  # their pool is kept whole, and an update that is not replayed lies beside it
+            at_work = int(POOL_SLACK * at_work) + update * (plan.processes > 1)
+        peaks.append(_resident(workload, plan, share) + at_work)
+    return peaks
 
 
 def _resident(workload: Workload, plan: Plan, share: Share) -> int:
@@ -40,12 +45,14 @@ def _resident(workload: Workload, plan: Plan, share: Share) -> int:
     weights = 4 * (share.matrices + share.tables + 3 * share.trained - by_muon)
     # A pipeline has a buffer for all that each neighbour sends in a round.
     buffers = rounds_in_step(workload, plan)[1] * ((not share.is_first) + (not share.is_last))
-    stream = 4 * plan.micro_batch * shape.context * shape.width
-    return weights // (plan.data_parallel if plan.shard else 1) + buffers * stream
+    stream = stream_bytes(plan) * plan.micro_batch * shape.context * shape.width
+    item, has_casts = DTYPES[plan.precision].itemsize, not (plan.shard or plan.recompute)
+    casts = item * (share.head + share.matrices) * (has_casts and item < 4)
+    return weights // (plan.data_parallel if plan.shard else 1) + casts + buffers * stream
 
 
-def _whole_weights(plan: Plan, share: Share) -> int:
-    """Return the bytes of the weights' casts, or of the gathered weights and their gradients."""
+def _gathered(plan: Plan, share: Share) -> int:
+    """Return the bytes of the weights that are gathered or cast as the passes need them."""
     item = DTYPES[plan.precision].itemsize
     if plan.shard:
         if plan.reduce_once:  # and the tables' gradients, before they are added to the fp32 sum
@@ -54,9 +61,7 @@ def _whole_weights(plan: Plan, share: Share) -> int:
             )  # its shards come later
             return item * (share.matrices + 2 * share.tables) + sums
         return 2 * item * (share.tables + 2 * share.block)
-    if item == 4:
-        return 0
-    return item * (max(share.head, share.block) if plan.recompute else share.head + share.matrices)
+    return item * max(share.head, share.block) * (plan.recompute and item < 4)
 
 
 def _backward(workload: Workload, plan: Plan, share: Share) -> int:
@@ -64,13 +69,13 @@ def _backward(workload: Workload, plan: Plan, share: Share) -> int:
     item, vocab = DTYPES[plan.precision].itemsize, shape.padded_vocab // plan.tensor_parallel
     half = item == 2
     block = tokens * _saved_per_token(workload, plan, item)
-    stream = 4 * tokens * shape.width
+    stream = stream_bytes(plan) * tokens * shape.width
     convolution = tokens * _saved_per_token(workload, plan, item, convolves=True)
     blocks = sum(convolution if shape.is_convolution(layer) else block for layer in share.layers)
     saved = share.in_flight * (len(share.layers) * stream if plan.recompute else blocks)
-    saved += (2 + share.in_flight) * stream
-    saved += stream * (2 * shape.value_tables + shape.layers // 2 * shape.architecture.skips)
-    saved += stream * shape.architecture.bigrams
+    saved += (1 + share.in_flight) * stream + (rows := 4 * tokens * shape.width)  # a table's
+    saved += (rows + stream) * shape.value_tables + stream * shape.architecture.bigrams
+    saved += stream * (shape.layers // 2) * shape.architecture.skips
     if shape.has_boundaries and not plan.attention.startswith("flex"):
         saved += 2 * tokens * shape.context * item  # a dense mask for each of the two windows
     in_block = block * plan.recompute + 2 * tokens * shape.mlp_width // plan.tensor_parallel * item
@@ -99,28 +104,33 @@ def _saved_per_token(workload: Workload, plan: Plan, item: int, convolves: bool 
         whole // plan.tensor_parallel
         for whole in (shape.width, shape.heads, shape.qkv_rows[1], shape.mlp_width)
     )
-    norms = 2 * shape.width * (4 + item)  # each one's input and output
+    mlp = (3 if architecture.activation == "swiglu" else 2) * neurons  # its inputs and its result
+    scores = 2 * 4 * heads * shape.context * (plan.attention == "math" and not convolves)
+    if plan.block != "torch":  # these keep only a norm's output, unless it is shifted
+        mixing = 4 * width if convolves else 3 * width + (3 + architecture.value_embeddings) * keys
+        return item * ((4 if architecture.token_shift else 2) * width + mixing + mlp) + scores
+    norms = 2 * shape.width * (stream_bytes(plan) + item)  # each one's input and output
     if architecture.norm == "rms" and plan.device != "cuda":
         norms += 2 * shape.width * 4  # unfused, it also keeps its output before the gain
-    attention = (2 * width + 2 * keys) * item  # the projections, and the result
+    attention = (2 * width + 2 * keys) * item + scores  # the projections, and the result
     if architecture.rotation:
         attention += (width + keys) * item
     if architecture.qk_norm:
         attention += (width + keys) * (item if plan.device == "cuda" else 4)
     if architecture.value_embeddings:
         attention += keys * item
-    if plan.attention == "math":
-        attention += 2 * 4 * heads * shape.context
     if plan.attention == "strips":
         attention += item * (heads * shape.context * 3 // 4 + width)
     if architecture.token_shift:  # compiled, the convolutions' shifted inputs are computed again
         attention += ((2 if plan.compile else 7) * shape.width + 2 * keys) * item
     if convolves:
         attention = (5 if plan.compile else 8) * width * item
-    if architecture.activation != "swiglu":
-        return norms + attention + 2 * neurons * item
+    if plan.precision == "fp8":  # a matmul keeps its input in one byte
+        norms, mlp, attention = norms - 2 * shape.width, mlp - neurons // 2, attention + width
+    if architecture.activation != "swiglu" and plan.precision != "fp8":
+        return norms + attention + mlp * item
     if plan.compile:  # it computes the gate's SiLU again, and does not keep the unrotated q and k
-        return norms + attention - (width + keys) * item + 3 * neurons * item
+        return norms + attention - (width + keys) * item + mlp * item
     return norms + attention + (5 if plan.precision == "fp16" else 4) * neurons * item
 
 

@@ -9,15 +9,16 @@ from itertools import product
 from lmkiln.config import Config
 from lmkiln.console import size
 from lmkiln.distributed.layouts.limits import why_not_pipeline, why_not_tensor
+from lmkiln.hardware.kernels import unsuited
 from lmkiln.hardware.plan import PREFERENCE, Plan
 from lmkiln.tuning.estimate import predict_memory
-from lmkiln.tuning.options import NO_SPLIT_TRITON, Options
+from lmkiln.tuning.options import Options, why_not_laid_out
 from lmkiln.tuning.shares import rounds_in_step, shares_of
 from lmkiln.tuning.traffic import predict_traffic
 from lmkiln.tuning.workload import Workload
 
 # Past this many tokens a micro-batch seldom gains, so the search starts there.
-START_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 16_384}
+START_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32_768}
 IDLE_TOKENS = {"cpu": 32, "mps": 256, "cuda": 256}  # whose time each micro-batch is assumed to lose
 USUAL_SHARE = 0.4  # of the measured matmul ceiling: what an uncompiled step reaches
 ASSUMED_FLOPS = 1e14  # of a GPU that has not been measured
@@ -59,7 +60,7 @@ def predict_layouts(plan: Plan, workload: Workload, options: Options) -> list[Pr
     """
     limit, found = options.memory_for(plan.processes), dict[str, Prediction]()
     for laid_out in _layouts(plan, workload, options):
-        if reason := _why_not(laid_out, workload, options):
+        if reason := _why_not(laid_out, workload):
             found.setdefault(reason, Prediction(layout=laid_out.layout, left_out=reason))
         else:
             found[laid_out.layout] = _best_fit(laid_out, workload, options, limit)
@@ -115,21 +116,25 @@ def _layouts(plan: Plan, workload: Workload, options: Options) -> Iterator[Plan]
     for tensor, pipeline, shard, once in product(ways, stages, options.shard, (True, False)):
         data, rest = divmod(plan.processes, tensor * pipeline)
         if not rest and data <= workload.sequences and (data > 1 if shard else not once):
-            yield plan.but(
-                tensor_parallel=tensor,
-                pipeline_parallel=pipeline,
-                shard=shard,
-                reduce_once=once,
-                loss="torch" if tensor > 1 else plan.loss,
-            )
+            axes = {"tensor_parallel": tensor, "pipeline_parallel": pipeline, "shard": shard}
+            yield _adapted(plan.but(**axes, reduce_once=once), options)
 
 
-def _why_not(plan: Plan, workload: Workload, options: Options) -> str | None:
+def _adapted(plan: Plan, options: Options) -> Plan:
+    """Give up the graphs and the kernels that the layout rules out, unless they are pinned."""
+    if plan.divides_model and False in options.graphs:
+        plan = plan.but(graphs=False)
+    for operation in unsuited(plan) if plan.tensor_parallel > 1 else ():
+        plan = plan.but(**{operation: getattr(options, operation)[-1]})
+    return plan
+
+
+def _why_not(plan: Plan, workload: Workload) -> str | None:
     shape, optimizer = workload.shape, workload.optimizer
     return (
         why_not_tensor(shape, optimizer, plan.tensor_parallel)
         or why_not_pipeline(shape, optimizer, plan.pipeline_parallel)
-        or (NO_SPLIT_TRITON if plan.tensor_parallel > 1 and "torch" not in options.loss else None)
+        or why_not_laid_out(plan)
     )
 
 

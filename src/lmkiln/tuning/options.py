@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from lmkiln.config import Auto
 from lmkiln.distributed.layouts.limits import refusal
 from lmkiln.errors import LmkilnError
 from lmkiln.hardware.config import (
     Attention,
+    BlockKernel,
     DeviceType,
     HardwareConfig,
     LossKernel,
@@ -17,22 +18,17 @@ from lmkiln.hardware.config import (
     Precision,
 )
 from lmkiln.hardware.host import COMPILER_REMEDY
+from lmkiln.hardware.kernels import KERNELS, NO_HOOK, Site, kernel_of, offered, unsuited
 from lmkiln.hardware.links import Link
 from lmkiln.hardware.machine import AllReduce, Device, Machine
 from lmkiln.hardware.plan import Plan
 from lmkiln.kernels import onednn
-from lmkiln.kernels.loss_fp8 import ALIGNMENT
+from lmkiln.kernels.fp8 import ALIGNMENT
 from lmkiln.tuning.workload import Workload
 
 T = TypeVar("T")
 
-HALF_ONLY = ("flash", "cudnn", "varlen")  # on a GPU, these take no fp32
-FULL_WIDTH = ("fp32", "tf32")
-CONSUMER_SHARED_MEMORY = 101_376
-NO_HOOK = "It needs the model's hidden_states hook."
-NO_SPLIT_TRITON = "hardware.loss is triton, which needs the whole vocabulary"
 ASSUMED_LINK = Link(bytes_per_second=8e9, latency_seconds=2e-5)  # PCIe, where none was measured
-STRIPS_CONTEXT = 512  # past it, their memory makes them a poor first guess
 
 
 @dataclass(frozen=True)
@@ -44,7 +40,9 @@ class Options:
     precision: Sequence[Precision]
     attention: Sequence[Attention | Literal["own"]]
     loss: Sequence[LossKernel]
+    block: Sequence[BlockKernel]
     compile: Sequence[bool]
+    graphs: Sequence[bool]
     recompute: Sequence[bool]
     shard: Sequence[bool]
     micro_batch: int | None  # if it is pinned
@@ -59,11 +57,8 @@ class Options:
         return usable_memory(self.base.but(processes=processes), self.memory_bytes)
 
     def allows(self, plan: Plan) -> bool:
-        needs_half = plan.device == "cuda" and plan.attention in HALF_ONLY
-        if needs_half and plan.precision in FULL_WIDTH:
-            return False
-        splits_loss = plan.tensor_parallel > 1 and plan.loss == "triton"
-        return not splits_loss and not (plan.shard and plan.processes == 1)
+        is_alone = plan.shard and plan.processes == 1
+        return not (unsuited(plan) or why_not_laid_out(plan) or is_alone)
 
 
 def usable_memory(plan: Plan, free_bytes: int) -> int:
@@ -91,7 +86,8 @@ def options_for(
         raise LmkilnError(f"hardware.device is {kind}, and this machine has none. {found}")
     weakest = min(devices, key=lambda device: (device.native_bf16, device.capability or 0))
     no_compiler = _why_not_compile(machine, kind)
-    no_triton = no_compiler or (None if kind == "cuda" else "It needs a CUDA or ROCm GPU.")
+    site = Site(weakest, workload.shape, no_compiler)
+    no_graphs = None if kind == "cuda" else "It needs a CUDA or ROCm GPU."
 
     def choose(key: str, pin: Auto | T, offered: Sequence[T], why_not: str | None) -> Sequence[T]:
         if isinstance(pin, str) and pin == "auto":
@@ -103,22 +99,15 @@ def options_for(
             )
         return [pin]
 
-    attention = _attention(weakest, can_compile=not no_compiler)
-    if kind == "cpu" and workload.shape.context <= STRIPS_CONTEXT:
-        attention.sort(key=lambda name: name != "strips")
-    if workload.shape.has_boundaries and kind == "cuda":
-        # Flash takes no mask, and varlen would wait for the device to count the documents.
-        attention = [name for name in attention if name not in ("flash", "varlen")]
-        attention.sort(key=lambda name: not name.startswith("flex"))
-    kernels: Sequence[Attention | Literal["own"]] = attention
-    if counts := workload.shape.counts:
-        kernels = ["own"]
-        if pins.attention != "auto":
-            raise LmkilnError(
-                f"{workload.shape.arch} computes its own attention. Set hardware.attention to auto."
-            )
-        no_triton = no_triton or (None if counts.chunked_loss else NO_HOOK)
-    losses: list[LossKernel] = ["torch"] if no_triton else ["triton", "torch"]
+    def kernels(operation: str) -> Sequence[Any]:
+        pin, names = getattr(pins, operation), offered(operation, site)
+        why_not = pin != "auto" and KERNELS[operation][pin].why_not(site)
+        return choose(operation, pin, names, f"{why_not} It has {', '.join(names)}.")
+
+    if workload.shape.is_custom and pins.attention != "auto":
+        raise LmkilnError(
+            f"{workload.shape.arch} computes its own attention. Set hardware.attention to auto."
+        )
     if pins.precision != "auto" and (why := _why_not_precision(pins.precision, weakest, workload)):
         choose("precision", pins.precision, [], why)
     libraries: Sequence[MatmulLibrary] = matmul_libraries if kind == "cpu" else ["default"]
@@ -132,10 +121,10 @@ def options_for(
         ),
         processes=_processes(workload, pins, machine, kind, all_reduce),
         precision=choose("precision", pins.precision, weakest.precisions, None),
-        attention=choose(
-            "attention", pins.attention, kernels, f"It has {', '.join(attention)} for this model."
-        ),
-        loss=choose("loss", pins.loss, losses, no_triton),
+        attention=["own"] if workload.shape.is_custom else kernels("attention"),
+        loss=kernels("loss"),
+        block=kernels("block"),
+        graphs=choose("graphs", pins.graphs, [False] if no_graphs else [True, False], no_graphs),
         compile=choose(
             "compile", pins.compile, [False] if no_compiler else [False, True], no_compiler
         ),
@@ -149,11 +138,13 @@ def options_for(
         pipeline_parallel=None if pins.pipeline_parallel == "auto" else pins.pipeline_parallel,
         link=link or ASSUMED_LINK,
     )
-    if kind == "cuda" and pins.precision in FULL_WIDTH and pins.attention in HALF_ONLY:
-        raise LmkilnError(
-            f"hardware.attention {pins.attention} cannot run in hardware.precision "
-            f"{pins.precision} on a GPU. Set one of them to auto."
-        )
+    for operation, table in KERNELS.items():
+        pin, plan = getattr(pins, operation), options.base.but(precision=pins.precision)
+        if "auto" not in (pin, pins.precision) and not table[pin].suits(plan):
+            raise LmkilnError(
+                f"hardware.{operation} {pin} cannot run in hardware.precision {pins.precision} "
+                "on a GPU. Set one of them to auto."
+            )
     return options
 
 
@@ -162,10 +153,21 @@ def require_layout(workload: Workload, pins: HardwareConfig) -> None:
     tensor, pipeline = pins.pinned_layout
     if problem := refusal(workload.shape, workload.optimizer, tensor, pipeline):
         raise LmkilnError(problem)
-    if tensor > 1 and pins.loss == "triton":
-        raise LmkilnError(
-            f"hardware.tensor_parallel is {tensor}, but {NO_SPLIT_TRITON}. Set one of them to auto."
-        )
+    pinned = {key: getattr(pins, key) for key in (*KERNELS, "graphs")}
+    plan = Plan(tensor_parallel=tensor, pipeline_parallel=pipeline, shard=pins.shard is True)
+    plan = plan.but(**{key: pin for key, pin in pinned.items() if pin != "auto"})
+    if problem := why_not_laid_out(plan):
+        raise LmkilnError(f"With {plan.layout}, {problem}. Set one of those keys to auto.")
+
+
+def why_not_laid_out(plan: Plan) -> str | None:
+    """Say which of a plan's other parts rules its layout out, if any does."""
+    if plan.graphs and plan.divides_model:
+        return "hardware.graphs is true, which needs the whole model on each GPU"
+    for operation in KERNELS if plan.tensor_parallel > 1 else ():
+        if not kernel_of(operation, plan).splits:
+            return f"hardware.{operation} is {getattr(plan, operation)}, which needs whole layers"
+    return None
 
 
 def _why_not_precision(precision: Precision, device: Device, workload: Workload) -> str | None:
@@ -190,21 +192,6 @@ def _why_not_compile(machine: Machine, kind: DeviceType) -> str | None:
     if kind == "cuda" and machine.triton is None:
         return "Triton is not installed."
     return None
-
-
-def _attention(device: Device, *, can_compile: bool) -> list[Attention]:
-    if device.type == "cpu":
-        return ["flash", "strips", "math"]
-    if device.type == "mps":
-        return ["math"]
-    flex: list[Attention] = ["flex", "flex-small"] if can_compile else []
-    if (device.shared_memory_bytes or 0) <= CONSUMER_SHARED_MEMORY:
-        flex.reverse()
-    if device.capability is None:  # ROCm
-        return ["flash", "efficient", *flex, "math"]
-    if device.capability < 80:  # no flash kernels, and Triton uses no tensor cores
-        return ["efficient", "math"]
-    return ["flash", "cudnn", "efficient", "varlen", *flex, "math"]
 
 
 def _processes(

@@ -1,19 +1,19 @@
 """From trials to a plan: find one that works, then improve it one part at a time.
 
-Nothing here touches a device or a clock. It is given the function that runs a trial.
+Nothing here touches a device or a clock. It is given the functions that run trials.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import product
+from typing import Any
 
 from lmkiln.console import duration, size
 from lmkiln.errors import LmkilnError
-from lmkiln.hardware.config import Precision
+from lmkiln.hardware.kernels import KERNELS, kernel_of, unsuited
 from lmkiln.hardware.plan import Plan
+from lmkiln.tuning.guesses import ceiling, compiling, expected_seconds, first_guesses
+from lmkiln.tuning.kernels import Case, KernelTrial
 from lmkiln.tuning.layouts import (
-    ASSUMED_FLOPS,
-    USUAL_SHARE,
     fitted,
     micro_batches_for,
     predict_layouts,
@@ -25,53 +25,13 @@ from lmkiln.tuning.workload import Workload
 
 NOISE = 1.03  # a change must win by this much
 BUDGET_SHARE, BUDGET_SECONDS = 0.1, 600.0  # of the run, and at most
-# What compiling is expected to cost when cold, in seconds, and the share of the run it saves.
-COMPILING = {"cpu": (45.0, 0.2), "mps": (60.0, 0.15), "cuda": (60.0, 0.35)}
 BEST_SHARE = 0.8  # of the measured matmul ceiling: what no step exceeds
 LAYOUTS, LAYOUT_DOUBT = 3, 1.5  # the most that are tried, and how far off a prediction may be
-# How unlikely a plan becomes with each step down a list of options, as `first_guesses` counts.
-FALLBACK_COST = {"precision": 3, "attention": 1, "loss": 1, "matmul": 1, "compile": 1}
+KERNEL_SECONDS = 20.0  # that timing the rival kernels is expected to take
 
 
 class DoesNotFit(LmkilnError):
     """No plan fits the memory. It stops training, but no other stage."""
-
-
-def repays_compiling(device: str, seconds: float) -> bool:
-    """Return whether compiling repays its cost in a run of that many seconds uncompiled."""
-    cost, saving = COMPILING[device]
-    return saving * seconds >= cost
-
-
-def ceiling(workload: Workload, options: Options, precision: Precision, gpus: int) -> float:
-    """Return the tokens a second that those GPUs' matmuls allow; 0 if they were not measured."""
-    flops = options.matmul_flops.get("bf16" if precision == "fp8" else precision, 0)
-    return gpus * flops / workload.shape.flops_per_token
-
-
-def first_guesses(workload: Workload, options: Options) -> Iterator[Plan]:
-    """Yield every combination of kernels, the likeliest winner first, and as it would run.
-
-    So on a GPU the first is compiled, if the run is long enough. A CPU has precisions and process
-    counts to compare before that, which is quicker uncompiled.
-    """
-    base = options.base.but(processes=options.processes[0])
-    speed = ceiling(workload, options, options.precision[0], base.processes)
-    speed = speed or base.processes * ASSUMED_FLOPS / workload.shape.flops_per_token
-    seconds = workload.tokens / (USUAL_SHARE * speed)
-    axes = {name: list(getattr(options, name)) for name in FALLBACK_COST}
-    if base.device != "cpu" and repays_compiling(base.device, seconds):
-        axes["compile"].sort(reverse=True)
-    else:
-        del axes["compile"][1:]
-
-    def cost(values: dict[str, object]) -> int:
-        return sum(FALLBACK_COST[name] * axes[name].index(values[name]) for name in axes)
-
-    combinations = (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
-    for values in sorted(combinations, key=cost):
-        if options.allows(plan := base.but(**values)):
-            yield fitted(plan, workload, options)
 
 
 def memory_advice(plan: Plan, options: Options, reason: str) -> str:
@@ -96,27 +56,67 @@ class Search:
         options: Options,
         run_trial: Callable[[Plan], Trial],
         budget: float | None = None,
+        try_kernels: Callable[[list[Case]], list[KernelTrial]] | None = None,
     ) -> None:
-        self.workload, self.options, self.run_trial = workload, options, run_trial
+        self.workload, self.options = workload, options
+        self.run_trial, self.try_kernels = run_trial, try_kernels
         self.budget = budget  # seconds; by default, a share of the run
         self.trials: dict[Plan, Trial] = {}
+        self.kernels: list[KernelTrial] = []
 
     def choose(self) -> Plan:
-        """Run the search. `trials` is its record, also when it raises."""
+        """Run the search. `trials` and `kernels` are its record, also when it raises."""
+        if self._allowed(expected_seconds(self.workload, self.options)) >= KERNEL_SECONDS:
+            self._rank_kernels()
         best = self._first_that_works()
-        if best.device == "cpu":
-            best = self._vary(self._vary(best, "precision"), "processes")
-            if best.precision == "fp32":  # or else few of its matmuls would change
-                best = self._vary(best, "matmul")
-        best = self._try_compiling(best)  # before the kernels, which rank differently compiled
-        best = self._vary_layout(best)
-        best = self._vary(self._vary_micro_batch(self._vary(best, "attention")), "loss")
-        if best.device != "cpu":
-            best = self._vary(self._vary(best, "precision"), "processes")
+        best = self._improve_on_cuda(best) if best.device == "cuda" else self._improve(best)
         for plan, trial in self.trials.items():
             if trial.verdict == "ok":
                 self.trials[plan] = trial.but(verdict="chosen" if plan == best else "slower")
         return best
+
+    def _improve(self, best: Plan) -> Plan:
+        """Vary every part in turn, as suits a device on which a trial is cheap."""
+        best = self._vary(self._vary(best, "precision"), "processes")
+        if best.precision == "fp32":  # or else few of its matmuls would change
+            best = self._vary(best, "matmul")
+        best = self._try_investing(best)  # before the kernels, which rank differently compiled
+        return self._vary_micro_batch(self._vary(self._vary_layout(best), "attention"))
+
+    def _improve_on_cuda(self, best: Plan) -> Plan:
+        """Try few whole steps: each takes many seconds, and the kernels are ranked already."""
+        best = self._vary_layout(self._try_investing(best))
+        if best.processes > 1:  # plain steps send their gradients during the backward pass
+            best = self._vary(best, "graphs")
+        return self._vary(self._vary(best, "precision"), "processes")
+
+    def _rank_kernels(self) -> bool:
+        """Time a GPU's rival kernels alone, once. Returns whether it has done so now."""
+        try_kernels, self.try_kernels = self.try_kernels, None
+        if try_kernels is None or self.options.base.device != "cuda":
+            return False
+        guess = next(first_guesses(self.workload, self.options))
+        self.kernels = try_kernels([case for name in KERNELS for case in self._rivals(name, guess)])
+        for operation in KERNELS:
+            own = {x.kernel: x for x in self.kernels if x.operation == operation}
+            timed = {name: x.milliseconds for name, x in own.items() if x.milliseconds}
+            untried = [name for name in getattr(self.options, operation) if name not in own]
+            ranked: Any = [*sorted(timed, key=timed.__getitem__), *untried]
+            if ranked:  # or else whole steps will say why nothing works
+                self.options = replace(self.options, **{operation: ranked})
+        return True
+
+    def _rivals(self, operation: str, guess: Plan) -> list[Case]:
+        """List the kernels worth timing: the likeliest, and those that are quick to build."""
+        names, shape = getattr(self.options, operation), self.workload.shape
+        is_patient = (self.budget or 0) >= BUDGET_SECONDS  # as only a user's own budget is
+        plans = [guess.but(**{operation: name}) for name in names if name != "math"]
+        plans = [
+            plan
+            for plan in filter(self.options.allows, plans)
+            if plan == guess or is_patient or not kernel_of(operation, plan).compiles(plan)
+        ]
+        return [Case(operation, shape, plan) for plan in plans if len(names) > 1]
 
     def _first_that_works(self) -> Plan:
         """Find a plan that runs. Fewer processes are the last resort, unless memory is short."""
@@ -128,6 +128,8 @@ class Search:
                     return trial.plan
                 if trial.verdict == "out of memory":
                     raise DoesNotFit(memory_advice(trial.plan, self.options, trial.reason))
+                if self._rank_kernels():  # which finds a faulty kernel sooner than more steps do
+                    return self._first_that_works()
         reasons = dict.fromkeys(trial.reason for trial in self.trials.values())
         raise LmkilnError(
             f"No plan works on {self.options.base.device}: {'; '.join(reasons)}. "
@@ -153,6 +155,10 @@ class Search:
                 plan = plan.but(reduce_once=False)
             elif not plan.recompute and True in self.options.recompute:
                 plan = plan.but(recompute=True)
+            elif plan.graphs:
+                if False not in self.options.graphs:
+                    break
+                plan = plan.but(graphs=False)
             elif not plan.shard and True in self.options.shard and plan.data_parallel > 1:
                 plan = plan.but(shard=True)
             else:
@@ -164,9 +170,9 @@ class Search:
             plan = best.but(**{axis: value})
             if axis in ("precision", "processes") and plan != best:
                 plan = fitted(plan, self.workload, self.options)
-            if not self.options.allows(plan) and axis == "precision":
-                kernels = (plan.but(attention=name) for name in self.options.attention)
-                plan = next(filter(self.options.allows, kernels), plan)
+            for operation in unsuited(plan) if axis == "precision" else ():
+                others = (plan.but(**{operation: x}) for x in getattr(self.options, operation))
+                plan = next((x for x in others if operation not in unsuited(x)), plan)
             if not self.options.allows(plan) or plan == best:
                 continue
             if self._cannot_win(plan, best, axis):
@@ -204,6 +210,9 @@ class Search:
         order = list(getattr(self.options, axis))
         if order.index(getattr(plan, axis)) < order.index(getattr(best, axis)):
             return False
+        flops = self.options.matmul_flops
+        if axis == "precision" and flops.get(plan.precision, 0) < flops.get(best.precision, 0):
+            return True
         most = BEST_SHARE * ceiling(self.workload, self.options, plan.precision, plan.processes)
         return most <= self._speed(best)
 
@@ -225,15 +234,18 @@ class Search:
             best, fastest = plan, max(fastest, self._speed(plan))
         return best
 
-    def _try_compiling(self, best: Plan) -> Plan:
-        """Try the plan compiled, if that would repay its cost and fits any budget of the user's."""
-        if best.compile or True not in self.options.compile:
-            return best
-        plan, run = best.but(compile=True), self.workload.tokens / self._speed(best)
-        if plan not in self.trials and not repays_compiling(best.device, run):
-            reason = f"a run of {duration(run)} would not repay compiling"
-            self.trials[plan] = Trial(plan=plan, verdict="skipped", reason=reason)
-            return best
+    def _try_investing(self, best: Plan) -> Plan:
+        """Try Triton's blocks or compiling, if the run at its measured speed would repay that."""
+        run, plan = self.workload.tokens / self._speed(best), best
+        guess = next(first_guesses(self.workload, self.options, run))
+        if best.block == "torch" and self.options.allows(best.but(block=guess.block)):
+            plan = best.but(block=guess.block)
+        if not plan.compile and True in self.options.compile:
+            if compiling(self.workload, plan).is_repaid(run):
+                plan = plan.but(compile=True)
+            elif plan == best and (compiled := best.but(compile=True)) not in self.trials:
+                reason = f"a run of {duration(run)} would not repay compiling"
+                self.trials[compiled] = Trial(plan=compiled, verdict="skipped", reason=reason)
         speed = self._try(plan).tokens_per_second or 0 if self.budget is None else self._speed(plan)
         return plan if speed > NOISE * self._speed(best) else best
 
@@ -252,6 +264,11 @@ class Search:
 
     def _has_time(self) -> bool:
         fastest = max(trial.tokens_per_second or 0 for trial in self.trials.values())
-        budget = min(BUDGET_SECONDS, BUDGET_SHARE * self.workload.tokens / fastest)
         spent = sum(trial.seconds for trial in self.trials.values())
-        return spent < (budget if self.budget is None else self.budget)
+        return spent + KERNEL_SECONDS * bool(self.kernels) < self._allowed(
+            self.workload.tokens / fastest
+        )
+
+    def _allowed(self, run: float) -> float:
+        """Return the seconds that tuning may take, for a run of that many."""
+        return min(BUDGET_SECONDS, BUDGET_SHARE * run) if self.budget is None else self.budget

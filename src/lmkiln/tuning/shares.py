@@ -6,7 +6,9 @@ from functools import cache
 from lmkiln.distributed.layouts.limits import head_flops, layer_flops, stage_layers
 from lmkiln.distributed.layouts.rounds import rounds_of
 from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.process import DTYPES
 from lmkiln.model.shape import Shape
+from lmkiln.model.transformer import stream_dtype
 from lmkiln.tuning.workload import Workload
 
 
@@ -68,6 +70,11 @@ def _shares(shape_json: str, stages: int, ways: int) -> list[Share]:
             )
         )
     return shares
+
+
+def stream_bytes(plan: Plan) -> int:
+    """Return the bytes of one value of the residual stream."""
+    return stream_dtype(DTYPES[plan.precision]).itemsize
 
 
 def rounds_in_step(workload: Workload, plan: Plan) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from lmkiln.hardware.links import Link, ring_share
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES
 from lmkiln.optim.whitened import REFRESH_STEPS
-from lmkiln.tuning.shares import Share, rounds_in_step, shares_of
+from lmkiln.tuning.shares import Share, rounds_in_step, shares_of, stream_bytes
 from lmkiln.tuning.workload import Workload
 
 
@@ -53,7 +53,7 @@ def predict_traffic(workload: Workload, plan: Plan) -> list[Traffic]:
         else:
             tensor += _of_muon(workload, plan, share)
         neighbours = (not share.is_first) + (not share.is_last)
-        pipeline = count * neighbours * Sent(4 * tokens * workload.shape.width, 1)
+        pipeline = count * neighbours * Sent(stream_bytes(plan) * tokens * workload.shape.width, 1)
         if neighbours == 1 and workload.shape.architecture.tied_head:
             pipeline += _all_reduce(_tied_bytes(workload, plan), 2)
         found.append(Traffic(data, tensor, pipeline))

@@ -30,6 +30,7 @@ from lmkiln.tuning.verify import FixedTrainer, verify
 from lmkiln.tuning.workload import Workload
 
 TIMING_SECONDS = 0.4
+OWN_OPTIMIZER = "your optimizer's step is not replayed, as a graph would freeze its rates"
 
 Verdict = Literal["chosen", "slower", "skipped", "ok"] | FailureKind
 
@@ -115,10 +116,11 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float = TIMIN
     def seconds(work: Callable[[], object], share: float = 1.0) -> float:
         return seconds_each(work, rank, budget=share * timing)
 
-    step_and_validate()  # compiles, and warms the allocator
+    for _ in range(3 if plan.graphs else 1):  # to compile, warm the allocator, and capture
+        step_and_validate()
     step_seconds = seconds(step)
     if timed < sequences:
-        is_padded = plan.compile or trainer.pipeline
+        is_padded = plan.has_fixed_shapes or trainer.pipeline
         computed = rounds * length * plan.micro_batch if is_padded else sequences
         more = seconds(lambda: trainer.accumulate(inputs, targets, keys))
         if plan.reduce_once and not trainer.pipeline:
@@ -127,13 +129,16 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float = TIMIN
             more = max(more / 4, 2 * (more - seconds(lambda: trainer.accumulate(*first))))
         step_seconds += more * (computed / timed - 1)
     val_seconds = seconds(lambda: trainer.validate(val_stream), 0.1)
-    process_memory = process_peak_bytes(rank.device)
+    memory = process_memory = process_peak_bytes(rank.device)
+    if not plan.graphs:  # whose pool counts whole, as a replay allocates nothing
+        memory = peak_bytes(rank.device, step_and_validate, tensors_held(trainer))
     return Trial(
         plan=plan,
         verdict="ok",
+        reason=OWN_OPTIMIZER if plan.graphs and workload.optimizer_plugin else "",
         tokens_per_second=round(workload.batch_tokens / step_seconds, 1),
         val_tokens_per_second=round(val_length / val_seconds, 1),
-        memory_bytes=peak_bytes(rank.device, step_and_validate, tensors_held(trainer)),
+        memory_bytes=memory,
         process_memory_bytes=process_memory,
     )
 

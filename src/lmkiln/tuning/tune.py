@@ -18,6 +18,7 @@ from lmkiln.hardware.memory import is_out_of_memory
 from lmkiln.hardware.plan import Plan
 from lmkiln.training.job import Spread
 from lmkiln.tuning.estimate import predict_memory
+from lmkiln.tuning.kernels import KernelTrial, try_kernels
 from lmkiln.tuning.layouts import Prediction, layout_rows, predict_layouts
 from lmkiln.tuning.nodes import spreads_of, stages_across, with_fewer_layers, within_node
 from lmkiln.tuning.options import Options, options_for, require_layout
@@ -30,6 +31,7 @@ from lmkiln.tuning.verify import checked_stages, reference_bytes, reference_resu
 from lmkiln.tuning.workload import Workload
 
 VERSION = 1
+FP8_WIDTH = 2048  # the narrowest at which fp8 has been seen to gain
 
 
 class Tuning(Config):
@@ -38,6 +40,7 @@ class Tuning(Config):
     plan: Plan | None
     problem: str | None  # why there is no plan
     trials: list[Trial]
+    kernels: list[KernelTrial] = []  # on a GPU, each timed alone
     layouts: list[Prediction] = []  # of several processes, with the reason for each left out
     spreads: list[Spread] = []  # over several nodes
 
@@ -71,6 +74,11 @@ def tune(
 ) -> Tuning:
     """Choose a plan. A model too large for this machine is recorded, not raised."""
     check_plugins(workload, show=True)
+    if pins.precision == "fp8" and workload.shape.width < FP8_WIDTH:
+        warn(
+            f"At a model.width of {workload.shape.width}, fp8 is likely to be slower than bf16. On "
+            "an H100 it lost at a width of 768, and gained about a tenth at 2,048."
+        )
     require_layout(workload, pins)
     if nodes > 1 and not workload.plugins:  # a user's code runs only in a layout that was tried
         tuning = _tune_as_node(workload, pins, probe, work, nodes)
@@ -126,12 +134,14 @@ def _tune_alone(workload: Workload, pins: HardwareConfig, probe: Probe, work: Me
             return run_trial(workload, plan, reference, _deadline(workload, plan, probe), work)
 
         budget = None if pins.tune_seconds == "auto" else pins.tune_seconds
-        search, plan, problem = Search(workload, options, run, budget), None, None
+        search = Search(workload, options, run, budget, lambda cases: try_kernels(cases, []))
+        plan = problem = None
         try:
             plan = search.choose()
         except DoesNotFit as error:
             problem = str(error)
         finally:
+            _show_kernels(search.kernels)
             _show(list(search.trials.values()))
     tried = (each for each, trial in search.trials.items() if trial.verdict != "skipped")
     several = [each for each in (plan, *tried) if each and each.processes > 1]
@@ -145,6 +155,7 @@ def _tune_alone(workload: Workload, pins: HardwareConfig, probe: Probe, work: Me
         plan=plan,
         problem=problem,
         trials=list(search.trials.values()),
+        kernels=search.kernels,
         layouts=layouts,
     )
 
@@ -167,7 +178,7 @@ def _write_reference(workload: Workload, path: Path, stages: int = 1) -> None:
 def _passed_over(chosen: Plan, trials: dict[Plan, Trial]) -> Trial | None:
     """Return the first trial, if it went wrong and the plan has fallen back from its main parts."""
     first = next(iter(trials.values()))
-    parts = ("precision", "processes", "compile", "layout")
+    parts = ("precision", "processes", "compile", "graphs", "layout")
     fell_back = any(getattr(first.plan, part) != getattr(chosen, part) for part in parts)
     return first if fell_back and first.verdict in ("failed", "hung", "wrong") else None
 
@@ -206,7 +217,7 @@ def _deadline(workload: Workload, plan: Plan, probe: Probe) -> float:
     tokens = 8 * timed * plan.micro_batch * workload.shape.context  # it repeats them
     flops = tokens * workload.shape.flops_per_token / plan.pipeline_parallel
     flops += 5 * 30 * workload.shape.block_parameters * workload.shape.width  # Newton-Schulz
-    compiling = plan.compile or plan.attention.startswith("flex")
+    compiling = plan.compile or plan.attention.startswith("flex") or plan.block != "torch"
     ceiling = probe.matmul_ceiling(plan.device, "fp32", 1) / (
         plan.processes if plan.device == "cpu" else 1
     )
@@ -215,12 +226,28 @@ def _deadline(workload: Workload, plan: Plan, probe: Probe) -> float:
     return (900 if compiling else 120) + drawing + 10 * (flops / ceiling + sending)
 
 
+def _show_kernels(trials: list[KernelTrial]) -> None:
+    rows = [
+        [
+            x.operation,
+            x.kernel,
+            f"{x.milliseconds:.3g} ms" if x.milliseconds else x.verdict,
+            x.reason,
+        ]
+        for x in trials
+    ]
+    if rows:
+        table(rows, detail)
+
+
 def _show(trials: list[Trial]) -> None:
-    header = "processes micro-batch precision attention loss extras tokens/s memory error verdict"
+    header = (
+        "processes micro-batch precision attention loss block extras tokens/s memory error verdict"
+    )
     rows = [header.split()]
     for trial in trials:
         plan = trial.plan
-        switches = ("compile", "recompute", "shard", "reduce_once")
+        switches = ("compile", "graphs", "recompute", "shard", "reduce_once")
         extras = [name for name in switches if getattr(plan, name)]
         extras += ["onednn"] * (plan.matmul == "onednn")
         extras += [f"tensor{plan.tensor_parallel}"] * (plan.tensor_parallel > 1)
@@ -228,7 +255,7 @@ def _show(trials: list[Trial]) -> None:
         rows.append(
             [
                 *map(str, (plan.processes, plan.micro_batch, plan.precision)),
-                *(plan.attention, plan.loss, "+".join(extras) or "-"),
+                *(plan.attention, plan.loss, plan.block, "+".join(extras) or "-"),
                 count(trial.tokens_per_second) if trial.tokens_per_second else "-",
                 size(trial.memory_bytes) if trial.memory_bytes else "-",
                 "-" if trial.error is None else f"{trial.error:.0e}",

@@ -1,12 +1,14 @@
 """Compare a plan's arithmetic with plain fp32 PyTorch on the CPU, before it is trusted.
 
-The subject is the real model with fewer layers, at the real micro-batch, so the kernels checked
-are the ones that will train. Its weights are random, because zero projections would hide errors.
-A user's own model is checked whole. A long pipeline is checked as several of its shortest factor.
+The subject runs at the real micro-batch, so the kernels checked are the ones that will train.
+A long pipeline is checked as several of its shortest factor.
 """
 
+import gc
 import zlib
 from collections.abc import Mapping
+from copy import deepcopy
+from functools import partial
 from itertools import islice
 
 import torch
@@ -14,34 +16,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lmkiln.distributed.dtensor import cut_of, local, rows_for, whole, whole_shape, with_cut
-from lmkiln.distributed.layouts.limits import fewest_layers
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
 from lmkiln.kernels.loss import IGNORE
-from lmkiln.kernels.masks import reference_kernel
 from lmkiln.kernels.onednn import onednn_matmuls
-from lmkiln.model.build import Model, build_model
-from lmkiln.model.contract import disturb, is_random
-from lmkiln.model.custom import CustomModel
+from lmkiln.model.build import Model
 from lmkiln.model.decoding import Decoder, Sampling, generate
 from lmkiln.model.transformer import Execution
+from lmkiln.optim.whitened import REFRESH_STEPS
 from lmkiln.training.custom_optimizer import CustomOptimizer
 from lmkiln.training.optimizer import Optimizer, build_optimizer
 from lmkiln.training.step import Trainer
+from lmkiln.tuning.comparison import Results, largest_error
+from lmkiln.tuning.operations import PLAIN_PYTORCH
+from lmkiln.tuning.subject import inputs_of, subject_layers, subject_of
 from lmkiln.tuning.workload import Workload
 
-# Of each tensor's relative error. Rounding stays under half of it, and a gradient 10% off is above.
-TOLERANCE = {"fp32": 2e-3, "tf32": 3e-2, "fp16": 3e-2, "bf16": 6e-2, "fp8": 8.5e-2}
-# The mixing scalars' gradients are long sums that nearly cancel, so rounding weighs more in them.
-SCALARS, SCALAR_ALLOWANCE = "gradient of the mixing scalars", 2.5
-PLAIN_PYTORCH = Execution(attention=reference_kernel)
 # Of the largest gradient. Some are zero but for rounding, as that of a bias on attention's keys.
 NEGLIGIBLE = 0.02
-FEW = 8  # values in a weight, up to which it counts among those scalars
 DECODED = 4  # tokens
-
-Results = dict[str, Tensor]  # by the name of the operation
 
 
 def checked_stages(plan: Plan) -> int:
@@ -52,10 +46,10 @@ def checked_stages(plan: Plan) -> int:
 
 def reference_results(workload: Workload, stages: int = 1) -> Results:
     """Compute the results that every plan with that many `checked_stages` must reproduce."""
-    model, tokens = _subject(workload, stages)
+    model, tokens = subject_of(workload.shape, stages)
     results: Results = {}
     for key, row in enumerate(tokens):
-        hidden = _forward(model, _inputs(model, row[None]), PLAIN_PYTORCH, torch.tensor([key]))[0]
+        hidden = _forward(model, inputs_of(model, row[None]), PLAIN_PYTORCH, torch.tensor([key]))[0]
         nats = F.cross_entropy(model.logits(hidden), row[1:], reduction="sum")
         loss = nats / tokens[:, 1:].numel()
         loss.backward()
@@ -73,7 +67,9 @@ def reference_results(workload: Workload, stages: int = 1) -> Results:
 def reference_bytes(workload: Workload) -> int:
     """Predict the host memory that `reference_results` takes for attention scores and logits."""
     shape = workload.shape
-    scores = (_layers(workload) + 2) * shape.heads * shape.context**2  # those kept, and two at work
+    scores = (
+        (subject_layers(shape) + 2) * shape.heads * shape.context**2
+    )  # those kept, and two at work
     scores *= not shape.is_custom  # its attention is its own
     return 4 * (scores + 3 * shape.context * shape.vocab_size)
 
@@ -83,24 +79,56 @@ def verify(workload: Workload, plan: Plan, rank: Rank, reference: Mapping[str, T
 
     Past the tolerance, a `Failure` names the operation.
     """
-    errors, results = {}, _results(workload, plan, rank)
-    reference = _with_scalars({name: reference[name] for name in results})
-    gradients = (tensor for name, tensor in reference.items() if name.startswith("gradient"))
-    floor = NEGLIGIBLE * max(float(x.norm()) for x in gradients) * workload.shape.is_custom
-    for name, result in _with_scalars(results).items():
-        size = max(float(reference[name].norm()), floor * name.startswith("gradient"), 1e-30)
-        error = float((result.float() - reference[name]).norm()) / size
-        errors[name] = error / (SCALAR_ALLOWANCE if name == SCALARS else 1)
-        # They come in the order of computation, so the first to fail is the cause.
-        if not errors[name] <= TOLERANCE[plan.precision]:
-            raise Failure("wrong", f"the {name} is {error:.1%} off the CPU's")
-    return max(errors.values())
+    if plan.precision == "fp8":  # whose rounding would hide any other fault
+        verify(workload, plan.but(precision="bf16", graphs=False), rank, reference)
+    negligible = NEGLIGIBLE * workload.shape.is_custom
+    compare = partial(largest_error, precision=plan.precision, negligible=negligible)
+    error = compare(_results(workload, plan.but(graphs=False), rank), reference)
+    if plan.graphs:
+        subject = subject_of(workload.shape)[0]
+        plain = _steps(workload, plan.but(graphs=False), rank, deepcopy(subject))
+        compare(
+            _steps(workload, plan, rank, subject), plain, whose="the plain step's, when replayed"
+        )
+    return error
+
+
+def _steps(workload: Workload, plan: Plan, rank: Rank, model: Model) -> Results:
+    """Take steps in which all that may change does, until every graph has been replayed.
+
+    The updates get gradients that are drawn, since they would magnify the rounding of real ones.
+    """
+    gc.collect()  # the trainer before
+    settings, shape, device = workload.settings(), model.shape, rank.device
+    trainer = FixedTrainer(model, settings, plan, rank, optimizer_plugin=workload.optimizer_plugin)
+    before = {
+        name: weight.detach().cpu().clone() for name, weight in model.trained_weights().items()
+    }
+    generator, losses = torch.Generator(device).manual_seed(3), []
+    steps = 4 + (0 if workload.optimizer_plugin else 2 * REFRESH_STEPS)  # a third whitening
+    for step in range(steps):
+        if step < 2 or step >= steps - 2:
+            model.set_step(step + 1, 4 * steps)
+            size = (plan.micro_batch, shape.context + 1)
+            tokens = torch.randint(shape.vocab_size, size, generator=generator, device=device)
+            batch, keys = (inputs_of(model, tokens), tokens[:, 1:]), tokens[:, 0]
+            count, times = rank.world_size * tokens.numel(), 1 + step % 3
+            loss, _ = trainer.backward(*batch, keys if shape.dropout else None, times * count)
+            losses += [times * loss, trainer.score(*batch, count)]
+        if step == steps - 1:
+            changes = torch.tensor(losses, dtype=torch.float64).diff().float()  # all are near
+            results = {**_gradients(model), "change in the loss": changes}
+        for weight in model.trained_weights().values():
+            _gradient(weight).normal_(generator=generator)
+        trainer.update(2.0 + step % 2, lr_factor=0.02 * (1 + step % 3))
+    weights = model.trained_weights().items()
+    return results | {f"update of {name}": w.detach().cpu() - before[name] for name, w in weights}
 
 
 def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
     """Compute the results, of which a stage has those of its own weights."""
     plan = plan.but(pipeline_parallel=checked_stages(plan))
-    model, tokens = _subject(workload, plan.pipeline_parallel)
+    model, tokens = subject_of(workload.shape, plan.pipeline_parallel)
     decoded = _decode(model.to(rank.device), _prompt(tokens))  # while the model is whole
     shares = rank.world_size // (plan.tensor_parallel * plan.pipeline_parallel)
     scored = tokens[:, 1:].numel() * shares  # each adds the same gradient
@@ -110,7 +138,7 @@ def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
     size, generator = (max(2, plan.micro_batch), tokens.size(1)), torch.Generator().manual_seed(2)
     batch = torch.randint(model.shape.vocab_size, size, generator=generator)
     batch[[0, -1]] = tokens
-    inputs, targets = _inputs(model, batch).to(rank.device), batch[:, 1:].clone().to(rank.device)
+    inputs, targets = inputs_of(model, batch).to(rank.device), batch[:, 1:].clone().to(rank.device)
     targets[1:-1] = IGNORE
     keys = torch.arange(len(batch), device=rank.device).clamp(max=1)  # of dropout's masks
 
@@ -129,14 +157,6 @@ def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
         return results | _updates(model, trainer.optimizer)
 
 
-def _inputs(model: Model, tokens: Tensor) -> Tensor:
-    """Return the rows without their last targets. A packed row gets a second conversation."""
-    inputs = tokens[:, :-1].clone()
-    if model.shape.packed:
-        inputs[:, inputs.size(1) // 2].bitwise_not_()
-    return inputs
-
-
 def _forward(model: Model, inputs: Tensor, execution: Execution, dropout_keys: Tensor) -> Tensor:
     keywords = {"dropout_keys": dropout_keys} if model.shape.dropout else {}
     hidden: Tensor = model(inputs, execution, **keywords)
@@ -149,31 +169,8 @@ class FixedTrainer(Trainer):
     def on_out_of_memory(self) -> None:
         raise Failure("out of memory", "the allocator refused")
 
-
-def _layers(workload: Workload) -> int:
-    """Return the fewest layers that use every skip, and every kind of block."""
-    architecture = workload.shape.architecture
-    return 3 if architecture.skips else 1 + architecture.convolutions
-
-
-def _subject(workload: Workload, stages: int = 1) -> tuple[Model, Tensor]:
-    shape = workload.shape
-    if not shape.is_custom:
-        layers = max(_layers(workload), fewest_layers(shape, stages))
-        shape = shape.model_copy(update={"layers": layers, "convolution_layers": None})
-    generator, model = torch.Generator().manual_seed(0), build_model(shape)
-    if isinstance(model, CustomModel):
-        disturb(model)
-        model.train(not is_random(model))  # no two devices draw the same dropout masks
-    else:
-        for weight in model.parameters():
-            scale = weight.size(-1) ** -0.5 if weight.ndim == 2 else 0.1
-            weight.data.add_(torch.randn(weight.shape, generator=generator), alpha=scale)
-    size = (2, model.shape.context + 1)
-    tokens = torch.randint(model.shape.vocab_size, size, generator=generator)
-    if model.shape.end_of_text is not None:
-        tokens[:, model.shape.context // 3] = model.shape.end_of_text
-    return model, tokens
+    def on_refused_graphs(self, reason: str) -> None:
+        raise Failure("failed", f"the step cannot be replayed: {reason}")
 
 
 def _gradients(model: Model) -> Results:
@@ -181,18 +178,6 @@ def _gradients(model: Model) -> Results:
         f"gradient of {name}": whole(_gradient(weight)).to("cpu", copy=True)
         for name, weight in reversed(model.trained_weights().items())
     }
-
-
-def _with_scalars(results: Results) -> Results:
-    """Make one vector of the scalars' gradients, since one alone may be near zero."""
-    few = [name for name, x in results.items() if name.startswith("gradient") and x.numel() <= FEW]
-    joined: Results = {}
-    for name, result in results.items():
-        if name == "decoding" and few:
-            joined[SCALARS] = torch.cat([results[scalar].flatten() for scalar in few])
-        if name not in few:
-            joined[name] = result
-    return joined
 
 
 def _gradient(weight: Tensor) -> Tensor:

@@ -53,16 +53,18 @@ class Part(Transformer):
         rows = self.head_rows(targets, execution) if self.mesh.is_last else None
         tokens, starts, positions = self._locate(tokens)
         attends, shift = self._attends(tokens, starts, execution), self._shift(starts)
-        rotary, fuse, dtype = self.rotary[:, positions], execution.fuse, execution.dtype
-        first_keys, block_keys = self._dropout_keys(dropout_keys)
+        fuse, dtype = execution.fuse, execution.dtype
+        rotary, (first_keys, keys) = (
+            self._rotary(positions, dtype),
+            self._dropout_keys(dropout_keys),
+        )
         if self.mesh.is_first:
             stream = fuse(Part._embed)(self, tokens, positions, dtype, shift)[0]
             if first_keys is not None:
                 stream = fuse(dropout)(stream, self.shape.dropout, first_keys)
         for n in self.layers:
-            stream = self.blocks[n](
-                execution.run_block, stream, rotary, None, attends[n], dtype, shift, block_keys[n]
-            )
+            how = attends[n], execution.block, dtype, shift, keys[n]
+            stream = self.blocks[n](execution.run_block, stream, rotary, None, *how)
         if not self.mesh.is_last:
             return stream
         return self._head_loss(fuse(Part._finish)(self, stream, dtype), targets, rows, execution)

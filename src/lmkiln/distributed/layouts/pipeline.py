@@ -1,6 +1,6 @@
 """Pipeline parallelism, on `torch.distributed.pipelining`: 1F1B to train, and GPipe to validate.
 
-Only the residual stream and its gradient pass between stages, in fp32 like the stream itself.
+Only the residual stream and its gradient pass between stages.
 Every stage reads the tokens for itself.
 """
 
@@ -18,7 +18,7 @@ from lmkiln.distributed.fsdp import reduce_in_backward
 from lmkiln.distributed.layouts.part import Part
 from lmkiln.distributed.layouts.rounds import rounds_of
 from lmkiln.kernels.loss import IGNORE
-from lmkiln.model.transformer import Execution
+from lmkiln.model.transformer import Execution, stream_dtype
 
 MicroBatch = tuple[Tensor, Tensor, Tensor | None]  # inputs, targets and dropout keys
 VALIDATION_ROUND_PER_STAGE = 4
@@ -105,7 +105,8 @@ class Pipeline:
         mesh, shape = self.part.mesh, self.part.shape
         example = partial(torch.empty, device="meta")
         tokens = example(self.micro_batch, shape.context, dtype=torch.long)
-        stream = example(self.micro_batch, shape.context, shape.width, requires_grad=True)
+        dtype = stream_dtype(self.stage.execution.dtype)
+        stream = example(*tokens.shape, shape.width, dtype=dtype, requires_grad=True)
         return PipelineStage(
             self.stage,
             mesh.pipeline.index,

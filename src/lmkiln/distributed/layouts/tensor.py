@@ -6,7 +6,7 @@ have the whole residual stream. A branch reads it through `replicated` and write
 every kernel runs as it does on one device.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import cast
 
 import torch
@@ -16,9 +16,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from lmkiln.distributed.dtensor import Cut
 from lmkiln.distributed.hollow import hollow_zeros, is_hollow
-from lmkiln.kernels.attention import Attend
+from lmkiln.kernels.block import BlockKernels, Scaled
 from lmkiln.kernels.loss import IGNORE
-from lmkiln.kernels.shifts import Shift
 from lmkiln.kernels.weights import linear, lookup, vector
 from lmkiln.model.block import Block
 from lmkiln.model.layers import Linear
@@ -56,30 +55,24 @@ class SplitBlock(Block):
     mesh: DeviceMesh
     index: int  # of this rank in it
 
-    def _attention(
-        self, x: Tensor, rotary: Tensor, values: Tensor | None, attend: Attend, shift: Shift
-    ) -> Tensor:
-        if values is not None:
-            values = replicated(values, self.mesh).chunk(self.mesh.size(), -1)[self.index]
-        y = super()._attention(replicated(x, self.mesh), rotary, values, attend, shift)
-        return self._written(y, self.out)
+    def _read(self, reader: Linear, y: Tensor, kernels: BlockKernels) -> Tensor:
+        return super()._read(reader, replicated(y, self.mesh), kernels)
 
-    def _convolution(self, x: Tensor, shift: Shift) -> Tensor:
-        return self._written(super()._convolution(replicated(x, self.mesh), shift), self.conv_out)
-
-    def _mlp(self, x: Tensor) -> Tensor:
-        return self._written(super()._mlp(replicated(x, self.mesh)), self.down)
-
-    def _written(self, part: Tensor, writer: Linear) -> Tensor:
-        y = summed(part, self.mesh)
+    def _write(self, writer: Linear, branch: Scaled, kernels: BlockKernels) -> Tensor:
+        y = summed(super()._write(writer, branch, kernels), self.mesh)
         return y if writer.bias is None else y + vector(writer.bias, y.dtype)
+
+    def _own(self, values: Tensor | None) -> Tensor | None:
+        if values is None:
+            return None
+        return replicated(values, self.mesh).chunk(self.mesh.size(), -1)[self.index]
 
 
 class _Writer(Linear):
     """A projection whose bias is left for the block to add, once, to the ranks' sum."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        y = linear(x, self.weight)
+    def forward(self, x: Tensor, matmul: Callable[[Tensor, Tensor], Tensor] = linear) -> Tensor:
+        y = matmul(x, self.weight)
         return y + self.adaptation(x) if self.rank else y
 
 
