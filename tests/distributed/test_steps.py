@@ -1,5 +1,8 @@
 """One step of each layout against one process: the loss, every gradient, the update, validation."""
 
+import os
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -93,6 +96,28 @@ def test_a_step_is_that_of_one_process(results):
             if not name.startswith("model.") or "precision" not in extras:
                 error = abs(found[name] - values).mean() / max(abs(values).mean(), 1e-7)
                 assert error < 10 * tolerance, (layout, arch, name)
+
+
+def fused_errors():
+    """For Triton's interpreter. Its blocks add into the stream, which these layouts hold too."""
+    cases = [("lfm2", "pipeline"), ("speedrun2", None), ("llama", "pipeline")]
+    plans = [Plan(**LAYOUTS.get(x, {"processes": 2, "shard": True})) for _, x in cases]
+    plans = [plan.but(micro_batch=4, block="triton-mlp") for plan in plans]
+    plans[-1] = plans[-1].but(recompute=True)
+    works = [partial(step, arch, {}, plan) for (arch, _), plan in zip(cases, plans, strict=True)]
+    for (arch, _), ((numbers, _), _) in zip(cases, on_ranks(2, works), strict=True):
+        wanted, _ = step(arch, {}, Plan(micro_batch=7), Rank(torch.device("cpu")))
+        print(max(abs(a / b - 1) for a, b in zip(numbers, wanted, strict=True)))
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_tritons_blocks_give_the_same_step_in_a_pipeline_and_sharded():
+    pytest.importorskip("triton")
+    command = [sys.executable, "-c", f"from {__name__} import fused_errors; fused_errors()"]
+    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"})
+    errors = list(map(float, output.split()))
+    assert len(errors) == 3 and max(errors) < 1e-4
 
 
 def collectives(plan, rank):

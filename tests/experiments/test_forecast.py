@@ -78,14 +78,19 @@ def test_several_gpus_pay_for_their_traffic_and_for_an_uneven_split():
     assert scaling("a100", 3, gpt2(batch_tokens=4 * 1024))[1] == pytest.approx(2)  # 2, 1 and 1
 
 
-def test_fp8_gains_at_most_half_of_the_heads_time():
+def test_the_h100s_range_starts_at_the_measured_speed():
+    assert speeds("h100", 1, gpt2(arch="lfm2", heads=6)) == pytest.approx([454e3, 502e3], rel=5e-3)
+
+
+def test_fp8_may_lose_or_gain():
     (slow, fast), bf16 = speeds("h100", precision="fp8"), speeds("h100")
-    assert slow == bf16[0] and 1.1 < fast / bf16[1] < 1.16
+    assert slow < bf16[0] < bf16[1] < fast < 1.15 * bf16[1]
     assert "estimated" in notes("h100", gpt2(), precision="fp8")
 
 
 def test_notes_say_what_is_derived_and_what_is_unlike_the_published_runs():
-    assert notes("h100", gpt2()) == "Speeds are from published 124M runs on the H100 SXM."
+    assert notes("h100", gpt2()) == "Speeds are from lmkiln's own 124M steps on the H100 SXM."
+    assert notes("4090", gpt2()) == "Speeds are from published 124M runs on the RTX 4090."
     assert "scaled from runs on the RTX 4090" in notes("4070tisuper", gpt2())
     assert "in fp32" in notes("h100", gpt2(), precision="fp32")
     assert "much slower" in notes("h100", gpt2(layers=4, width=192))

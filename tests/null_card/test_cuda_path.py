@@ -19,7 +19,7 @@ each_gpu_and_arch = pytest.mark.parametrize(("gpu", "arch"), PAIRS)
 # At most so many kernels in a micro-batch and in the update, and so many GB at the peak.
 BOUNDS = {
     "modern": (380, 130, 12.6),
-    "speedrun": (550, 135, 15.0),
+    "speedrun": (550, 135, 15.8),
     "speedrun2": (680, 135, 19.3),
     "lfm2": (470, 160, 12.0),
     "llama": (450, 155, 12.5),

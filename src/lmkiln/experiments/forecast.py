@@ -33,6 +33,7 @@ from lmkiln.tuning.workload import Workload, workload_of
 
 COMPRESSED = 0.6  # of the text's size, in the hub's snappy parquet
 TF32_SPEED = (0.5, 0.62)  # of bf16's: the ratio of their peaks, and that of runs on an A100
+FP8_SPEED = (0.9, 1.1)  # of bf16's: on an H100, at widths of 768 and of 2,048
 EAGER_SPEED = 0.82  # of a compiled run's, on an A100
 NEAR = 3  # a model is like the published ones within this factor of their FLOPs a token
 SMALL_STEP = 2**16  # tokens a step on each GPU; the published runs have at least as many
@@ -149,26 +150,19 @@ def _at_speed(trial: Trial, speed: float) -> Trial:
 
 def _tokens_per_second(workload: Workload, plan: Plan, gpu: Gpu) -> Range:
     """Predict the speed of all the GPUs. The fast end hides traffic behind the backward pass."""
-    shape, flops = workload.shape, flops_in_step(workload, plan)
-    slow, fast = scaled(_gpu_flops(shape, plan, gpu), 1 if plan.compile else EAGER_SPEED)
+    flops = flops_in_step(workload, plan)
+    is_fused = plan.compile or plan.block != "torch"
+    slow, fast = scaled(_gpu_flops(plan, gpu), 1 if is_fused else EAGER_SPEED)
     traffic = max(stage.total.seconds(gpu.link) for stage in predict_traffic(workload, plan))
     return workload.batch_tokens / (flops / slow + traffic), workload.batch_tokens * fast / flops
 
 
-def _gpu_flops(shape: Shape, plan: Plan, gpu: Gpu) -> Range:
+def _gpu_flops(plan: Plan, gpu: Gpu) -> Range:
     if plan.precision == "fp32":
         return gpu.fp32_flops
     slow, fast = gpu.half_flops
-    gains = {
-        "tf32": TF32_SPEED,
-        "fp8": (1.0, 1 / (1 - _head_share(shape) / 2)),  # at best the head takes half as long
-    }.get(plan.precision, (1.0, 1.0))
+    gains = {"tf32": TF32_SPEED, "fp8": FP8_SPEED}.get(plan.precision, (1.0, 1.0))
     return slow * gains[0], fast * gains[1]
-
-
-def _head_share(shape: Shape) -> float:
-    passes = 2 if shape.lora_rank else 3
-    return 2 * passes * shape.vocab_size * shape.width / shape.flops_per_token
 
 
 def prediction_notes(workload: Workload, plan: Plan, gpu: Gpu) -> list[str]:
@@ -181,6 +175,8 @@ def prediction_notes(workload: Workload, plan: Plan, gpu: Gpu) -> list[str]:
             f"No published 124M run in half precision is known for the {gpu.name}. "
             f"Speeds are scaled from runs on {relative}."
         ]
+    elif gpu.is_measured:
+        notes = [f"Speeds are from lmkiln's own 124M steps on the {gpu.name}."]
     else:
         notes = [f"Speeds are from published 124M runs on the {gpu.name}."]
     if plan.precision in ("tf32", "fp8"):

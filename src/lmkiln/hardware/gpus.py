@@ -1,6 +1,6 @@
 """Well-known GPUs, for predictions about a machine not at hand.
 
-Sizes and peaks are from data sheets. Speeds are from published runs: docs/checking.md lists them.
+Sizes and peaks are from data sheets. Speeds are measured or published: see docs/checking.md.
 """
 
 import re
@@ -31,6 +31,7 @@ class Gpu:
     link_gb: float = 16  # a second, each way, to another GPU
     gpt2_tokens_per_second: Range | None = None  # of one GPU, compiled, in half precision
     scaled_from: str | None = None  # the GPU that those runs were on, if not this one
+    is_measured: bool = False  # whether those runs are lmkiln's own
 
     @property
     def half_flops(self) -> Range:
@@ -82,7 +83,8 @@ GPUS = {
     "4090": Gpu("RTX 4090", 24_564, 89, 101_376, 165, 83, 32, (94e3, 133e3)),
     "a6000": Gpu("RTX A6000", 49_140, 86, 101_376, 155, 39, 32, (71e3, 108e3), "A100"),
     "a100": Gpu("A100 40GB", 40_960, 80, 166_912, 312, 19.5, 300, (142e3, 218e3)),
-    "h100": Gpu("H100 SXM", 81_559, 90, 232_448, 989, 67, 450, (405e3, 468e3)),
+    # lfm2's 454K and 502K tokens/s, at GPT-2's FLOPs a token.
+    "h100": Gpu("H100 SXM", 81_559, 90, 232_448, 989, 67, 450, (424e3, 469e3), is_measured=True),
 }
 
 

@@ -85,7 +85,8 @@ class Transformer(nn.Module):
             table(shape.padded_vocab, shape.kv_heads * shape.head_size)
             for _ in range(shape.value_tables)
         )
-        self.bigrams = table(shape.bigram_rows) if architecture.bigrams else None
+        self.bigram_rows = shape.bigram_rows
+        self.bigrams = table(self.bigram_rows) if architecture.bigrams else None
         self.embedding_norm: nn.Module = nn.Identity()
         if architecture.embedding_norm:
             self.embedding_norm = nn.RMSNorm(shape.width, architecture.norm_eps, False)
@@ -257,7 +258,7 @@ class Transformer(nn.Module):
         if self.architecture.skips:  # adding zero gives the first block a copy, to overwrite
             addends = [x.new_zeros(()), *(gain * x for gain in self.embedding_mix.unbind()[1:])]
         if self.bigrams is not None:
-            rows = _hash_pairs(shift(tokens), tokens) % self.shape.bigram_rows
+            rows = _hash_pairs(shift(tokens), tokens) % self.bigram_rows
             pairs = self._look_up(rows, self.bigrams).to(x.dtype)
             addends = [
                 gain * pairs if addend is None else addend.addcmul(gain, pairs)
