@@ -82,7 +82,9 @@ def gpu_cases() -> list[Case]:
     ways: dict[str, dict[str, Any]] = {
         "plain": {"block": "torch", "compile": False, "graphs": False},
         "replayed": {"block": "torch", "compile": False},
-        "as tuned": {"compile": False},
+        "compiled": {"block": "torch", "compile": True, "graphs": False},
+        "compiled, replayed": {"block": "torch", "compile": True},
+        "Triton's blocks, replayed": {"compile": False},
         BASELINE: {"compile": True},
     }
     return [
@@ -197,7 +199,8 @@ def main() -> int:
     ]
     if not cases:
         parser.error(f"no case has {options.only} in its name")
-    to_compile = [x for x in cases if (plan := x.plan()).compile or plan.block != "torch"]
+    plans = {(x.model, x.way == BASELINE, x.plan().but(graphs=False)): x for x in cases}
+    to_compile = [x for (*_, plan), x in plans.items() if plan.compile or plan.block != "torch"]
     spawning = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(max(1, machine.cores // 3), spawning, max_tasks_per_child=1) as pool:
         for case in to_compile:  # one that fails here fails below too, where that is reported

@@ -16,7 +16,6 @@ from lmkiln.experiments.data_size import available_bytes
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import GPT2_FLOPS, Gpu, Range, scaled
 from lmkiln.hardware.plan import Plan
-from lmkiln.model.shape import Shape
 from lmkiln.pipeline.recipe.params import Params, claims_of
 from lmkiln.pipeline.recipe.recipes import workspace_plugins
 from lmkiln.pretrained.base import check_claims
