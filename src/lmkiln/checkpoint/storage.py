@@ -1,12 +1,10 @@
-"""A checkpoint's content: tensors by `torch.distributed.checkpoint`, and the rest as JSON.
+"""A checkpoint's content: tensors as safetensors, and the rest as JSON.
 
-The tensors go through its safetensors back end. Its default one keeps metadata as a pickle, and
-a checkpoint fetched from shared storage must never be able to run code.
+There is no pickle: a checkpoint fetched from shared storage must never be able to run code.
 """
 
 import json
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from safetensors.torch import save as serialize
 from torch import Tensor
 
 from lmkiln.checkpoint.folder import prune, seal, staging
@@ -22,10 +21,6 @@ from lmkiln.errors import LmkilnError
 
 RECORD = "record.json"
 FILE_BYTES = 2**24
-
-warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.10 warns of itself
-# It says so whenever one process writes, which here is the intent.
-warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
 
 
 @dataclass(frozen=True)
@@ -38,31 +33,23 @@ class Snapshot:
 
 
 def save(snapshot: Snapshot, run: Path, keep: int) -> None:
-    # Imported on first use, which is off the training thread: it takes over a second.
-    from torch.distributed.checkpoint import state_dict_saver
-    from torch.distributed.checkpoint.api import CheckpointException
-    from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter
-
     with staging(run) as folder:
-        writer = HuggingFaceStorageWriter(str(folder), _file_numbers(snapshot.tensors))
-        writer.per_thread_copy_ahead = 0  # or this thread would open a context on GPU 0, and wait
-        try:
-            state_dict_saver.save(snapshot.tensors, storage_writer=writer, no_dist=True)
-        except CheckpointException as error:  # not an Exception; the cause is inside
-            raise error.failures[0][0] from None
+        for number, group in enumerate(_groups(snapshot.tensors), start=1):
+            (folder / f"model-{number:05}.safetensors").write_bytes(serialize(group))
         (folder / RECORD).write_text(json.dumps(snapshot.record), encoding="utf-8")
         seal(folder, snapshot.step)
     prune(run, keep)
 
 
-def _file_numbers(tensors: dict[str, Tensor]) -> dict[str, int]:
-    """Assign tensors to small files: the writer builds each in memory, holding the GIL."""
-    numbers, number, filled = {}, 1, 0
+def _groups(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Divide tensors between small files: each is built in memory, holding the GIL."""
+    group, filled = dict[str, Tensor](), 0
     for name, tensor in tensors.items():
         if filled and filled + tensor.nbytes > FILE_BYTES:
-            number, filled = number + 1, 0
-        numbers[name], filled = number, filled + tensor.nbytes
-    return numbers
+            yield group
+            group, filled = {}, 0
+        group[name], filled = tensor.contiguous(), filled + tensor.nbytes
+    yield group
 
 
 def load(folder: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
