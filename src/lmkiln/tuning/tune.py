@@ -1,6 +1,5 @@
 """Tuning as the stages use it, and plan.json, its record."""
 
-import hashlib
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +9,7 @@ from safetensors.torch import save_file
 from lmkiln.config import Config
 from lmkiln.console import count, detail, say, size, table, warn
 from lmkiln.errors import LmkilnError
-from lmkiln.files import digest, read_versioned, write_versioned
+from lmkiln.files import read_versioned, write_versioned
 from lmkiln.hardware import host
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.machine import Probe
@@ -27,7 +26,7 @@ from lmkiln.tuning.shares import rounds_in_step
 from lmkiln.tuning.traffic import predict_traffic
 from lmkiln.tuning.trial import Measure, Trial, measure, run_trial
 from lmkiln.tuning.verify import checked_stages, reference_bytes, reference_results
-from lmkiln.tuning.workload import Workload
+from lmkiln.tuning.workload import Workload, request_hash
 
 VERSION = 1
 
@@ -52,7 +51,7 @@ class Tuning(Config):
 
     def serving(self, workload: Workload, pins: HardwareConfig) -> "Tuning":
         """Return it as the tuning of a workload that differs only in its number of steps."""
-        return self.model_copy(update={"request": _request(workload, pins)})
+        return self.model_copy(update={"request": request_hash(workload, pins)})
 
     def write(self, path: Path) -> None:
         """Write the tuning, with the plan's fields at the top level, where people look for them."""
@@ -78,7 +77,7 @@ def tune(
         tuning = _tune_alone(workload, pins, probe, work)
     if tuning.problem:
         warn(tuning.problem)
-    return tuning.model_copy(update={"request": _request(workload, pins, nodes)})
+    return tuning.model_copy(update={"request": request_hash(workload, pins, nodes)})
 
 
 def _tune_as_node(
@@ -141,7 +140,7 @@ def _tune_alone(workload: Workload, pins: HardwareConfig, probe: Probe, work: Me
         warn(f"The likeliest plan is not used ({failed.verdict}: {failed.reason}).")
     return Tuning(
         fingerprint=probe.machine.fingerprint,
-        request=_request(workload, pins),
+        request=request_hash(workload, pins),
         plan=plan,
         problem=problem,
         trials=list(search.trials.values()),
@@ -178,7 +177,7 @@ def stored_tuning(
     """Return the tuning in `path`, if it was made here for this work."""
     with suppress(LmkilnError):
         stored = read_tuning(path)
-        made_for = (probe.machine.fingerprint, _request(workload, pins, nodes))
+        made_for = (probe.machine.fingerprint, request_hash(workload, pins, nodes))
         if stored.plan and (stored.fingerprint, stored.request) == made_for:
             detail(f"Using the trials in {path}.")
             return stored
@@ -192,12 +191,6 @@ def current_tuning(
         return stored
     say(f"{path} holds no plan for this machine and these settings. Tuning again.")
     return tune(workload, pins, probe, nodes=nodes)
-
-
-def _request(workload: Workload, pins: HardwareConfig, nodes: int = 1) -> str:
-    text = workload.model_dump_json() + pins.model_dump_json() + f"{nodes} nodes" * (nodes > 1)
-    text += "".join(digest([plugin.digest, plugin.custom]) for plugin in workload.plugins)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _deadline(workload: Workload, plan: Plan, probe: Probe) -> float:

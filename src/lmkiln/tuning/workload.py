@@ -1,13 +1,14 @@
 """The part of a recipe that decides its speed and memory."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import Field
 
 from lmkiln.config import Config, PluginName
-from lmkiln.files import read_versioned, write_versioned
-from lmkiln.model.build import build_model
+from lmkiln.files import digest, read_versioned, write_versioned
+from lmkiln.hardware.config import HardwareConfig
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import Shape
 from lmkiln.plugins.plugin import Plugin
@@ -54,6 +55,12 @@ def read_workload(path: Path) -> Workload:
     return Workload(**read_versioned(path, VERSION))
 
 
+def request_hash(workload: Workload, pins: HardwareConfig, nodes: int = 1) -> str:
+    text = workload.model_dump_json() + pins.model_dump_json() + f"{nodes} nodes" * (nodes > 1)
+    text += "".join(digest([plugin.digest, plugin.custom]) for plugin in workload.plugins)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 def workload_of(
     model: ModelConfig,
     train: TrainConfig,
@@ -62,8 +69,12 @@ def workload_of(
     plugins: Mapping[str, Plugin] | None = None,
 ) -> Workload:
     shape = model.shape(vocab_size, base=base, plugins=plugins)
+    if shape.is_custom:
+        from lmkiln.model.build import build_model  # imports torch
+
+        shape = build_model(shape).shape  # building it counts it
     return Workload(
-        shape=build_model(shape).shape if shape.is_custom else shape,  # building it counts it
+        shape=shape,
         optimizer=train.optimizer,
         batch_tokens=train.batch_tokens,
         steps=train.tokens // train.batch_tokens,
