@@ -7,12 +7,13 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import psutil
 
@@ -21,10 +22,12 @@ from lmkiln.hardware.memory import is_out_of_memory
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import joined
 from lmkiln.plugins.plugin import describe_error
-from lmkiln.processes import setting_variable
+from lmkiln.processes import die_with_parent, setting_variable
+from lmkiln.signals import stop_signals
 
 T = TypeVar("T")
 FailureKind = Literal["out of memory", "failed", "hung", "wrong"]
+FORKS = sys.platform == "linux"
 
 
 class Failure(Exception):
@@ -35,40 +38,81 @@ class Failure(Exception):
         self.kind, self.reason = kind, reason
 
 
+_copies: list[tuple[BaseProcess, Connection]] = []  # of this process, by `forking_from_here`
+
+
 def run_isolated(work: Callable[[Rank], T], plan: Plan, deadline: float) -> list[T]:
     """Run the work in a process for each rank, and return their results or raise `Failure`.
 
-    `work` must pickle. No process survives.
+    `work` must pickle. No process survives. On Linux the processes are forked from one that has
+    imported torch and done nothing with it: neither CUDA nor OpenMP's threads survive a fork.
     """
-    server = multiprocessing.get_context("forkserver")
-    server.set_forkserver_preload(["__main__", __name__, "torch._dynamo"])
-    context = server if _forks(plan) else multiprocessing.get_context("spawn")
-
-    # Trials are killed, so the tracker cleans up after them. It would warn each time that it does.
-    with setting_variable("PYTHONWARNINGS", "ignore:resource_tracker"):
-        resource_tracker.ensure_running()
-    children: dict[Connection, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
+        request = work, plan, deadline, Path(folder)
+        if _copies and _copies[-1][0].is_alive():
+            copy, line = _copies[-1]
+            line.send(request)
+            answer: list[list[T]] = _collect({line: copy}, None, Path(folder, "output"))
+            return answer[0]
+        # Trials are killed, so the tracker cleans up after them. It would warn each time.
+        with setting_variable("PYTHONWARNINGS", "ignore:resource_tracker"):
+            resource_tracker.ensure_running()
+        multiprocessing.set_forkserver_preload(["__main__", __name__])
+        return _run_ranks("forkserver" if FORKS else "spawn", *request)
+
+
+@contextmanager
+def forking_from_here() -> Iterator[None]:
+    """Fork the block's isolated work from a copy of this process, which spares importing torch.
+
+    This process must not yet have computed anything with torch, or asked it about GPUs.
+    """
+    if not FORKS:
+        yield
+        return
+    line, far_end = multiprocessing.Pipe()
+    copy = multiprocessing.get_context("fork").Process(target=_serve, args=(far_end, os.getpid()))
+    copy.start()
+    far_end.close()
+    _copies.append((copy, line))
+    try:
+        yield
+    finally:
+        _copies.pop()
+        copy.kill()  # any ranks end with it
+        copy.join()
+        line.close()
+
+
+def _serve(line: Connection, parent: int) -> None:
+    die_with_parent(signal.SIGKILL, parent)
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_DFL)
+    while True:
         try:
-            for index in range(plan.processes):
-                reader, writer = context.Pipe(duplex=False)
-                child = context.Process(
-                    target=_child, args=(work, plan, index, Path(folder), writer)
-                )
-                child.start()
-                writer.close()
-                children[reader] = child
-            return _collect(children, deadline, Path(folder, "output"))
-        finally:
-            for reader, process in children.items():
-                process.kill()
-                process.join()
-                reader.close()
+            line.send(_run_ranks("fork", *line.recv()))
+        except Failure as failure:
+            line.send(failure)
 
 
-def _forks(plan: Plan) -> bool:
-    """Return whether to fork from a server that has imported torch. No GPU driver survives it."""
-    return plan.device == "cpu" and sys.platform == "linux"
+def _run_ranks(
+    method: str, work: Callable[[Rank], T], plan: Plan, deadline: float, folder: Path
+) -> list[T]:
+    context: Any = multiprocessing.get_context(method)
+    children: dict[Connection, BaseProcess] = {}
+    try:
+        for index in range(plan.processes):
+            reader, writer = context.Pipe(duplex=False)
+            child = context.Process(target=_child, args=(work, plan, index, folder, writer))
+            child.start()
+            writer.close()
+            children[reader] = child
+        return _collect(children, deadline, folder / "output")
+    finally:
+        for reader, process in children.items():
+            process.kill()
+            process.join()
+            reader.close()
 
 
 def bytes_spared(plan: Plan) -> int:
@@ -76,7 +120,7 @@ def bytes_spared(plan: Plan) -> int:
 
     A forked process is not charged for the pages of libraries that only the import touched.
     """
-    if not _forks(plan):
+    if plan.device != "cpu" or not FORKS:
         return 0
     mine, server = (
         {area.path: area.rss for area in psutil.Process(pid).memory_maps() if area.path[0] == "/"}
@@ -85,11 +129,13 @@ def bytes_spared(plan: Plan) -> int:
     return sum(max(0, n_bytes - mine.get(path, 0)) for path, n_bytes in server.items())
 
 
-def _collect(children: dict[Connection, BaseProcess], deadline: float, output: Path) -> list[T]:
+def _collect(
+    children: dict[Connection, BaseProcess], deadline: float | None, output: Path
+) -> list[T]:
     results: dict[Connection, T] = {}
-    end = time.monotonic() + deadline
+    start = time.monotonic()
     while waiting := [reader for reader in children if reader not in results]:
-        ready = wait(waiting, max(0, end - time.monotonic()))
+        ready = wait(waiting, deadline and max(0, start + deadline - time.monotonic()))
         if not ready:
             raise Failure("hung", f"no answer within {deadline:.0f} s")
         for reader in (reader for reader in waiting if reader in ready):
