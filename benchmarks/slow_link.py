@@ -16,8 +16,8 @@ from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.discovery import discover
 from lmkiln.hardware.isolation import run_isolated
+from lmkiln.hardware.measuring import measure
 from lmkiln.hardware.plan import Plan
-from lmkiln.hardware.probe import measure
 from lmkiln.hardware.timing import seconds_each
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainConfig

@@ -22,9 +22,9 @@ from lmkiln.data.shards.format import open_stream
 from lmkiln.data.shards.order import DataOrder
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.hardware.discovery import discover
+from lmkiln.hardware.measuring import measure
 from lmkiln.hardware.memory import process_peak_bytes
 from lmkiln.hardware.plan import Plan
-from lmkiln.hardware.probe import measure
 from lmkiln.pipeline.recipe.params_file import set_params
 from lmkiln.pipeline.workspace import paths
 from lmkiln.selfcheck.baseline import Baseline

@@ -44,6 +44,7 @@ MODULES = {
     "evaluation.report": "report.writing",
     "evaluation.report_page": "report.page",
     "hardware.cards": "hardware.gpus",
+    "hardware.probe": "hardware.measuring",
     "hardware.ranks": "hardware.process distributed.ranks",
     "model.config": "model.shape model.architectures",
     "model.hf_config": "pretrained.hf_config",

@@ -8,6 +8,7 @@ from lmkiln.hardware import probe
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.discovery import discover
 from lmkiln.hardware.machine import Device, Probe, Speed
+from lmkiln.hardware.measuring import measure
 from lmkiln.model.config import ModelConfig
 from lmkiln.selfcheck.report import FULL, SMALL, check_machine
 from lmkiln.training.config import TrainConfig
@@ -22,8 +23,9 @@ def doctor(refresh: bool, full: bool = False, out: Path | None = None) -> int:
     if out and not full:
         raise LmkilnError("--out goes with --full.")
     machine = discover()
-    result = probe.measure(machine)
+    result = measure(machine)
     if refresh:
+        probe.forget_probe()
         result.write(probe.cache_path(machine))
     table(_facts(result))
     probe.show_warnings(result)

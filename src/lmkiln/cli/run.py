@@ -13,6 +13,7 @@ from lmkiln.console import printable, say, table
 from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.experiment import Experiment
+from lmkiln.hardware.probe import forget_probe
 from lmkiln.pipeline.executor import Executor
 from lmkiln.pipeline.recipe.params_file import load_params, set_params
 from lmkiln.pipeline.screens import choose_display
@@ -54,10 +55,7 @@ def rerun(stage: str, verbose: bool = False) -> None:
     with exclusive(root):
         experiment = Experiment(root, stage, display=choose_display(root, verbose=verbose))
         if stage == maker_of(experiment.graph, paths.PROBE):  # or else it keeps its measurements
-            from lmkiln.hardware.discovery import discover
-            from lmkiln.hardware.probe import cache_path
-
-            cache_path(discover()).unlink(missing_ok=True)
+            forget_probe()
         if nodes_from_environment().index:
             Executor(root).assist(again=True)
         else:

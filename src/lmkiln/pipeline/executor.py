@@ -12,6 +12,7 @@ from typing import Any
 from lmkiln.console import EVENTS_VARIABLE, detail, say, warn
 from lmkiln.errors import LmkilnError, StageFailed, Transient
 from lmkiln.files import md5
+from lmkiln.hardware import probe
 from lmkiln.pipeline.display import Display
 from lmkiln.pipeline.recipe import inputs
 from lmkiln.pipeline.recipe.params import Params
@@ -21,7 +22,7 @@ from lmkiln.pipeline.storage import objects, results, runs
 from lmkiln.pipeline.storage.publishing import publish_stage
 from lmkiln.pipeline.storage.remote import TRIES, Remote, open_remote, retry, without_secrets
 from lmkiln.pipeline.storage.shared_recipes import fetch_recipes
-from lmkiln.pipeline.workspace import dvc, dvc_internals, idle, lockfile, machine, paths
+from lmkiln.pipeline.workspace import dvc, dvc_internals, idle, lockfile, paths
 from lmkiln.pipeline.workspace.dvc import has_remote
 from lmkiln.pipeline.workspace.graph import (
     Graph,
@@ -89,7 +90,8 @@ class Executor:
             self._repro(stage)
         elif stage != self._first:
             self._list(stage, "not needed")
-        self._list(stage, "not used" if idle.is_idle(self.root, stage) else "cached")
+        if not idle.is_idle(self.root, stage):
+            self._list(stage, "cached")
 
     def _list(self, stage: str, how: str) -> None:
         if self._display:
@@ -192,17 +194,15 @@ class Executor:
             with display.running(stage):
                 repro(variables=variables, tick=display.tick)
             self._status = None
-            if stage == maker_of(self.graph, paths.PROBE):
-                machine.note_probe(self.root)
         self._present.update(self.graph[stage].outs)
 
     def _is_unchanged(self, stage: str) -> bool:
         """Return whether DVC would skip the stage, which spares starting DVC."""
         if stage not in lockfile.read_lock(self.root):
             return False
-        if stage == maker_of(self.graph, paths.PROBE):  # it always runs, and waits for torch
+        if stage == maker_of(self.graph, paths.PROBE):  # DVC would always run it
             is_trained = bool(self.known_results(self.training))  # so none of its warnings matter
-            return is_trained and machine.is_as_probed(self.root)
+            return is_trained and probe.is_current(self.root / paths.PROBE)
         return not self.graph[stage].always_runs and stage not in self._changes
 
     @property
