@@ -34,17 +34,23 @@ _PR_SET_PDEATHSIG = 1
 def die_with_parent(how: signal.Signals, parent: int = FIRST_PARENT) -> None:
     """Arrange for this process to get the signal `how` when its parent ends, or if it has."""
     if sys.platform != "linux":
-        threading.Thread(target=_watch_parent, args=(parent, how), daemon=True).start()
+        watch_parent(how, parent)
         return
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(how))
     if os.getppid() != parent:
         os.kill(os.getpid(), how)
 
 
-def _watch_parent(parent: int, how: signal.Signals) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.kill(os.getpid(), how)
+def watch_parent(how: signal.Signals, parent: int = FIRST_PARENT, grace: float = 0) -> None:
+    """Start a thread that sends this process the signal `grace` seconds after its parent ends."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        time.sleep(grace)
+        os.kill(os.getpid(), how)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 @contextmanager
@@ -61,8 +67,12 @@ def setting_variable(name: str, value: str) -> Iterator[None]:
 
 
 def end_quickly() -> None:
-    """Speed up exit, at which Python would search all of torch for garbage."""
-    gc.freeze()
+    """Speed up the exit that follows. Python still runs its exit handlers and closes its files."""
+    gc.freeze()  # or it would search all of torch for garbage
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        # C runs the last handler first: flush, and leave before torch's destructors.
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def start_child(

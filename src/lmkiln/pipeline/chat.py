@@ -50,7 +50,8 @@ def tune_chat(recipe: Recipe, setup: Recipe, conversations: Path) -> None:
         )
         tuning = _tuning(workload, setup.section("hardware"), here)
         model = ModelConfig(**model_keys(shape), init=name, lora_rank=shape.lora_rank)
-        job = training_job(model, settings, tuning.require_plan(), here, trials=tuning.trials)
+        trials = [trial.model_dump() for trial in tuning.trials]
+        job = training_job(model, settings, tuning.require_plan(), here, trials=trials)
         folders = {
             **dict.fromkeys(("base", "tokenizer"), inputs),
             "train_shards": inputs / "train",

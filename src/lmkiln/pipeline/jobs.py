@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from lmkiln import __version__
 from lmkiln.data.shards.mixture import Weights
@@ -12,7 +13,6 @@ from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline.workspace import paths
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.job import Job, Spread
-from lmkiln.tuning.trial import Trial
 
 
 def training_job(
@@ -21,7 +21,7 @@ def training_job(
     plan: Plan,
     probe: Probe,
     root: Path = Path(),
-    trials: Sequence[Trial] = (),
+    trials: Sequence[dict[str, Any]] = (),
     mix: Weights | None = None,
     spreads: Sequence[Spread] = (),
 ) -> Job:
@@ -38,7 +38,7 @@ def training_job(
         spreads=list(spreads),
         machine=probe.machine.devices(plan.device)[0].name,
         matmul_ceiling=probe.matmul_ceiling(plan.device, plan.precision, plan.processes),
-        record={"trials": [trial.model_dump() for trial in trials], "versions": versions},
+        record={"trials": list(trials), "versions": versions},
         run_folder=str(root / paths.CHECKPOINTS / "unnamed"),
         base=str(root / paths.BASE),
         tokenizer=str(root / paths.TOKENIZER),

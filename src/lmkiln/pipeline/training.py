@@ -1,4 +1,7 @@
-"""The train stage: the job, the run's lock, its checkpoints, and their mirror."""
+"""The train stage: the job, the run's lock, its checkpoints, and their mirror.
+
+Only the ranks need torch, so what imports it is imported where it is used.
+"""
 
 import os
 import shutil
@@ -21,8 +24,7 @@ from lmkiln.pipeline.jobs import training_job
 from lmkiln.pipeline.loggers import logged
 from lmkiln.pipeline.recipe.reading import Recipe
 from lmkiln.pipeline.storage import mirror, runs
-from lmkiln.pipeline.storage.ancestors import start_from_ancestor
-from lmkiln.pipeline.tuning import fitted_workload
+from lmkiln.pipeline.tuning import current_plan, fitted_workload
 from lmkiln.pipeline.workspace import paths
 from lmkiln.pipeline.workspace.dvc import has_remote
 from lmkiln.processes import run_child, start_child
@@ -32,22 +34,21 @@ from lmkiln.training.data import fitted_settings
 from lmkiln.training.epochs import length_notes
 from lmkiln.training.job import Job
 from lmkiln.training.launch import launch, library_copy
-from lmkiln.training.results import write_untrained
-from lmkiln.tuning.tune import current_tuning
 
 
 def train(recipe: Recipe, setup: Recipe) -> None:
     """Train a recipe on this machine's plan. The plan is read without being a dependency."""
     if not recipe.settings["train"]["tokens"]:
+        from lmkiln.training.results import write_untrained
+
         model = recipe.section("model")
         write_untrained(paths.BASE, model, paths.MODEL, paths.TRAIN, paths.VAL_SHARDS)
         return
     here, pins = probe(), setup.section("hardware")
     nodes = nodes_from_environment().count
-    tuning = current_tuning(paths.PLAN, fitted_workload(recipe), pins, here, nodes)
+    plan, trials, spreads = current_plan(fitted_workload(recipe), pins, here, nodes)
     model, settings = recipe.section("model"), recipe.section("train", TrainSettings)
     mix = {name: (early, late) for name, (early, late) in recipe.settings.get("mix", {}).items()}
-    plan, trials, spreads = tuning.require_plan(), tuning.trials, tuning.spreads
     job = training_job(model, settings, plan, here, trials=trials, mix=mix, spreads=spreads)
     train_resumably(job, recipe, setup)
 
@@ -91,6 +92,8 @@ def train_resumably(job: Job, recipe: Recipe, setup: Recipe) -> None:
         ):
             is_rerun = os.environ.get(runs.RERUN_VARIABLE, "0") != "0"
             if settings.lineage and not (is_rerun or folder.newest_sound(run)):
+                from lmkiln.pipeline.storage.ancestors import start_from_ancestor
+
                 start_from_ancestor(job, recipe)
             # A stopping run gives way at once. The next waits at the writer lock for its save.
             _launch(job, recipe, on_stop=lock.close)

@@ -1,14 +1,23 @@
 """The tune stage: the plan for this machine and a recipe's workload."""
 
+from contextlib import suppress
+from typing import Any
+
+from lmkiln.console import detail
 from lmkiln.data.shards.format import stored_lengths
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.nodes import nodes_from_environment
+from lmkiln.errors import LmkilnError
+from lmkiln.files import read_versioned
+from lmkiln.hardware.config import HardwareConfig
+from lmkiln.hardware.machine import Probe
+from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.model.shape import base_shape
 from lmkiln.pipeline.recipe.reading import Recipe
 from lmkiln.pipeline.workspace import paths
-from lmkiln.tuning.tune import Tuning, stored_tuning, tune
-from lmkiln.tuning.workload import Workload, workload_of
+from lmkiln.training.job import Spread
+from lmkiln.tuning.workload import Workload, request_hash, workload_of
 
 
 def recipe_workload(recipe: Recipe) -> Workload:
@@ -31,16 +40,41 @@ def fitted_workload(recipe: Recipe) -> Workload:
 
 
 def choose_plan(recipe: Recipe) -> None:
-    """Write the plan and the workload. Trials that `lmkiln plan` has made are not repeated."""
-    if not recipe.settings["train"]["tokens"]:
-        fingerprint, problem = probe().machine.fingerprint, "train.tokens is 0."
-        Tuning(fingerprint=fingerprint, request="", plan=None, problem=problem, trials=[]).write(
-            paths.PLAN
-        )
-        recipe_workload(recipe).write(paths.WORKLOAD)
-        return
-    work = (fitted_workload(recipe), recipe.section("hardware"), probe())
-    nodes = nodes_from_environment().count
-    (stored_tuning(paths.PLANNED, *work, nodes) or tune(*work, nodes=nodes)).write(paths.PLAN)
+    """Write the plan and the workload. Trials that `lmkiln plan` has made are not repeated.
+
+    It must be the first work that its process does with torch.
+    """
+    from lmkiln.hardware.isolation import forking_from_here
+    from lmkiln.tuning.tune import Tuning, stored_tuning, tune
+
+    with forking_from_here():
+        if recipe.settings["train"]["tokens"]:
+            work = (fitted_workload(recipe), recipe.section("hardware"), probe())
+            nodes = nodes_from_environment().count
+            tuning = stored_tuning(paths.PLANNED, *work, nodes) or tune(*work, nodes=nodes)
+        else:
+            machine, problem = probe().machine.fingerprint, "train.tokens is 0."
+            tuning = Tuning(fingerprint=machine, request="", plan=None, problem=problem, trials=[])
+    tuning.write(paths.PLAN)
     paths.PLANNED.unlink(missing_ok=True)
     recipe_workload(recipe).write(paths.WORKLOAD)
+
+
+def current_plan(
+    workload: Workload, pins: HardwareConfig, here: Probe, nodes: int
+) -> tuple[Plan, list[dict[str, Any]], list[Spread]]:
+    """Return the plan, its trials and its layouts over several nodes.
+
+    The tuner, which imports torch, is called only if plan.json has no plan for this work here.
+    """
+    with suppress(LmkilnError):
+        stored = read_versioned(paths.PLAN, 1)
+        made_for = here.machine.fingerprint, request_hash(workload, pins, nodes)
+        if stored["device"] and (stored["fingerprint"], stored["request"]) == made_for:
+            detail(f"Using the trials in {paths.PLAN}.")
+            plan = Plan(**{key: stored[key] for key in Plan.model_fields if key in stored})
+            return plan, stored["trials"], [Spread(**x) for x in stored.get("spreads", [])]
+    from lmkiln.tuning.tune import current_tuning
+
+    tuning = current_tuning(paths.PLAN, workload, pins, here, nodes)
+    return tuning.require_plan(), [x.model_dump() for x in tuning.trials], tuning.spreads

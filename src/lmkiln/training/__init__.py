@@ -1,1 +1,1 @@
-"""The training step, the loop around it, and its launch under torchrun."""
+"""The training step, the loop around it, and its launch."""

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lmkiln.data.parts import naming_source
-from lmkiln.data.shards.batches import HeldOut
 from lmkiln.data.shards.format import (
     TokenStream,
     open_stream,
@@ -46,7 +45,7 @@ def data_order(job: Job, settings: TrainSettings, tokenizer_hash: str) -> Mixtur
 
 def order_and_held_out(
     job: Job, settings: TrainSettings, tokenizer_hash: str
-) -> tuple[MixtureOrder | RowOrder, Sequence[HeldOut]]:
+) -> tuple[MixtureOrder | RowOrder, Sequence[TokenStream | PackedRows]]:
     """Return what the loop trains and validates on: text, or the rows of conversations."""
     if not job.chat:
         return data_order(job, settings, tokenizer_hash), validation_streams(job, tokenizer_hash)

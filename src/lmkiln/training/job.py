@@ -55,3 +55,7 @@ class Job(Config):
     val_shards: str
     model_out: str
     train_out: str
+
+    @property
+    def is_one_rank(self) -> bool:
+        return self.nodes.count == self.plan.processes == 1

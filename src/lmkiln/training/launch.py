@@ -1,4 +1,7 @@
-"""Run the ranks under torchrun: stop them on a signal, and restart them if they die or hang."""
+"""Run the ranks: stop them on a signal, and restart them if they die or hang.
+
+Several ranks run under torchrun. A single one is started directly, which spares importing torch.
+"""
 
 import math
 import os
@@ -78,7 +81,7 @@ def _wait_for_nodes(job: Job, attempt: int, signals: list[int]) -> int | None:
 def _attempt(
     job: Job, attempt: int, control: Control, signals: list[int], library: Path | None
 ) -> str | None:
-    """Run torchrun once. Returns how it failed, if a restart may help."""
+    """Start the ranks once. Returns how it failed, if a restart may help."""
     control.job.write_text(job.model_dump_json(), encoding="utf-8")
     environment = {
         "OMP_NUM_THREADS": str(max(1, cores() // job.plan.processes)),
@@ -87,7 +90,9 @@ def _attempt(
         "PET_SIGNALS_TO_HANDLE": "SIGTERM",
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(job.checkpoint.hang_seconds)),
     }
-    if job.nodes.count == 1:
+    if job.is_one_rank:
+        environment["LOCAL_RANK"] = "0"
+    elif job.nodes.count == 1:
         environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     if library:
         folders = (str(library), os.environ.get("PYTHONPATH"))
@@ -95,7 +100,7 @@ def _attempt(
     # Held back, because torchrun buries a rank's one-line refusal under its own traceback.
     errors = control.folder / "stderr"
     with errors.open("wb") as stderr:
-        torchrun = start_child(
+        child = start_child(
             _command(job, attempt, control),
             environment,
             ignoring=(signal.SIGINT, signal.SIGHUP, signal.SIGUSR1),
@@ -103,33 +108,32 @@ def _attempt(
             start_new_session=True,
         )
     try:
-        hung = _watch(torchrun, control, signals, job.checkpoint.hang_seconds)
+        hung = _watch(child, control, signals, job.checkpoint.hang_seconds)
     finally:
-        kill_tree(torchrun)
+        kill_tree(child)
 
     if control.refusal.exists():
         raise LmkilnError(control.refusal.read_text(encoding="utf-8"))
     if control.stopped.exists():
         raise Stopped(control.stopped.read_text(encoding="utf-8"))
-    if signals and torchrun.returncode:
+    if signals and child.returncode:
         raise Stopped("Stopped. The same command resumes from the last checkpoint.")
     said = errors.read_text(errors="replace")
     with suppress(OSError):  # the terminal may have gone
         sys.stderr.write(said.replace(str(library), str(PACKAGE.parent)) if library else said)
     if hung:
         return f"made no progress for checkpoint.hang_seconds ({job.checkpoint.hang_seconds:g})"
-    return (
-        f"failed: torchrun ended with code {torchrun.returncode}" if torchrun.returncode else None
-    )
+    name = "its process" if job.is_one_rank else "torchrun"
+    return f"failed: {name} ended with code {child.returncode}" if child.returncode else None
 
 
 def _watch(
-    torchrun: subprocess.Popen[bytes], control: Control, signals: list[int], patience: float
+    child: subprocess.Popen[bytes], control: Control, signals: list[int], patience: float
 ) -> bool:
-    """Wait for torchrun to end, or until it should be killed. Returns whether it hung."""
+    """Wait for the child to end, or until it should be killed. Returns whether it hung."""
     control.heartbeat.touch()
     beat, heard = 0, time.monotonic()
-    while torchrun.poll() is None:
+    while child.poll() is None:
         if signals:
             control.stop.touch()
             if not control.stepping.exists():
@@ -143,6 +147,9 @@ def _watch(
 
 
 def _command(job: Job, attempt: int, control: Control) -> list[str]:
+    rank = ["-m", worker.__name__, os.fspath(control.folder)]
+    if job.is_one_rank:
+        return [sys.executable, "-u", *rank]
     if job.nodes.count == 1:
         # A file store: torchrun's TCP store listens on every interface, even with --standalone.
         rendezvous = [
@@ -159,5 +166,5 @@ def _command(job: Job, attempt: int, control: Control) -> list[str]:
     return [
         *(sys.executable, "-m", "torch.distributed.run", *rendezvous),
         *(f"--nproc-per-node={job.plan.processes}", f"--log-dir={control.folder / 'logs'}"),
-        *("-m", worker.__name__, os.fspath(control.folder)),
+        *rank,
     ]

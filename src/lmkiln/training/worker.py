@@ -1,26 +1,37 @@
-"""What torchrun starts for each rank: `python -m lmkiln.training.worker FOLDER`."""
+"""The process of each rank: `python -m lmkiln.training.worker FOLDER`."""
 
+import gc
 import os
 import signal
 import sys
 from pathlib import Path
 
-import torch
-
 from lmkiln.errors import EXIT_REFUSED, LmkilnError, Stopped
 from lmkiln.files import write_text
-from lmkiln.hardware.memory import is_out_of_memory, limit_allocator
-from lmkiln.hardware.process import joined
 from lmkiln.plugins.plugin import describe_error
-from lmkiln.processes import die_with_parent, end_quickly
+from lmkiln.processes import die_with_parent, end_quickly, watch_parent
 from lmkiln.signals import stop_signals
 from lmkiln.training.control import Control
 from lmkiln.training.job import Job
-from lmkiln.training.loop import train
 
 
 def main(control: Control) -> None:
-    die_with_parent(signal.SIGKILL)
+    gc.disable()  # collecting among the imports takes a third of their time
+    import torch
+
+    from lmkiln.hardware.memory import is_out_of_memory, limit_allocator
+    from lmkiln.hardware.process import joined
+    from lmkiln.training.loop import train
+
+    gc.freeze()
+    gc.enable()
+
+    job = Job.model_validate_json(control.job.read_bytes())
+    if job.is_one_rank:  # as under torchrun: if the launcher dies, it gets SIGTERM and time to save
+        die_with_parent(signal.SIGTERM)
+        watch_parent(signal.SIGKILL, grace=job.checkpoint.hang_seconds)
+    else:
+        die_with_parent(signal.SIGKILL)
     for number in stop_signals():
         signal.signal(number, lambda *_: control.stop.touch())
 
@@ -28,7 +39,6 @@ def main(control: Control) -> None:
         control.stepping.touch()  # first, so that the launcher never kills a rank that has begun
         return control.stop.exists()
 
-    job = Job.model_validate_json(control.job.read_bytes())
     meeting = control.folder / "meeting" if job.nodes.count == 1 else None
     try:
         with joined(job.plan, int(os.environ["LOCAL_RANK"]), meeting) as rank:
