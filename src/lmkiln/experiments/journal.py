@@ -4,29 +4,30 @@ An experiment is a commit of params.yaml and dvc.lock. Metrics and models stay i
 """
 
 import json
-import shutil
-import tempfile
+import os
+import stat
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dulwich import porcelain
 from dulwich.errors import NotGitRepository
-from dulwich.objects import Commit
+from dulwich.index import commit_tree
+from dulwich.object_store import iter_tree_contents
+from dulwich.objects import Blob, Commit
 from dulwich.refs import Ref
 from dulwich.repo import Repo, get_user_identity
 
 from lmkiln.console import warn
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.evaluation.config import HELD_OUT
-from lmkiln.files import replacing, write_bytes
+from lmkiln.files import replacing
 from lmkiln.pipeline.recipe.params import validate
 from lmkiln.pipeline.recipe.params_file import recipe_values
 from lmkiln.pipeline.storage.remote import without_secrets
 from lmkiln.pipeline.workspace import dvc, lockfile, paths
 from lmkiln.pipeline.workspace.dvc_internals import copy_output
-from lmkiln.pipeline.workspace.graph import maker_of, read_graph
 from lmkiln.pipeline.workspace.paths import home
 
 NOTE = "Note: "  # begins the message of an experiment that has one
@@ -78,52 +79,43 @@ def _refs_named(repository: Repo, name: str) -> list[Ref]:
 def _save(
     repository: Repo, root: Path, params: bytes, lock: dict[str, Any], name: str, note: str | None
 ) -> Ref:
-    """Save a DVC experiment from a temporary checkout.
+    """Commit the run on top of HEAD, under the ref that DVC gives an experiment.
 
-    In the workspace, `dvc exp save` would file edits made meanwhile as this run's, and fail on
-    outputs that were never fetched.
+    `dvc exp save` would file edits made meanwhile as this run's, and fail on outputs that were
+    never fetched.
     """
-    with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
-        copy = Path(folder)
-        Repo.init(copy).close()
-        shutil.rmtree(copy / ".git/objects")
-        (copy / ".git/objects").symlink_to(Path(repository.object_store.path).resolve())
-        with Repo(copy) as checkout:
-            checkout.refs[Ref(b"HEAD")] = repository.head()
-            porcelain.reset(checkout, "hard", repository.head())
-            for item in (paths.RECIPES, Path("stages")):
-                skipped = shutil.ignore_patterns("__pycache__")
-                shutil.copytree(root / item, copy / item, ignore=skipped, dirs_exist_ok=True)
-            (copy / ".dvc").mkdir(exist_ok=True)
-            shutil.copyfile(root / paths.GRAPH, copy / paths.GRAPH)
-            (copy / paths.PARAMS).write_bytes(params)
-            lockfile.write_lock(copy, lock)
-            code = root / paths.MODEL / "code"  # as it was trained, for `dvc exp apply`
-            own = [path.relative_to(code) for path in code.rglob("*.py")]
-            for path in own:
-                write_bytes(copy / path, (code / path).read_bytes())
-            shutil.rmtree(copy / paths.SUMMARY, ignore_errors=True)  # that of the last commit
-            summary = [x for x in lockfile.output_hashes(lock) if Path(x).parent == paths.SUMMARY]
-            for output in summary:
-                write_bytes(copy / output, (root / output).read_bytes())
-            untracked = [f"--include-untracked={path}" for path in (paths.LOCK, *own, *summary)]
-            message = f"{NOTE}{note}" if note else f"Train {name}"
-            arguments = ("--name", name, "--message", message, *untracked)
-            first = maker_of(read_graph(root), paths.RECIPES)
-            dvc.ask(copy, "exp", "save", first, *arguments, variables=_identity(repository))
-            (ref,) = _refs_named(checkout, name)
-            repository.refs[ref] = checkout.refs[ref]
-    return ref
-
-
-def _identity(repository: Repo) -> dict[str, str]:
-    """Return git's author variables: DVC refuses to commit where git has no user set."""
-    name, _, email = get_user_identity(repository.get_config_stack()).decode().partition(" <")
-    return {
-        f"GIT_{role}_{key}": value
-        for role in ("AUTHOR", "COMMITTER")
-        for key, value in (("NAME", name), ("EMAIL", email.rstrip(">")))
+    store, head = repository.object_store, repository[repository.head()]
+    assert isinstance(head, Commit)
+    entries = {
+        Path(os.fsdecode(path)): (sha, mode)
+        for path, mode, sha in iter_tree_contents(store, head.tree)
+        if not path.startswith(f"{paths.SUMMARY}/".encode())  # that of the last commit
     }
+    stages = [x for x in entries if x.parts[0] == "stages" and stat.S_ISREG(entries[x][1])]
+    summary = [x for x in map(Path, lockfile.output_hashes(lock)) if x.parent == paths.SUMMARY]
+    code = root / paths.MODEL / "code"  # as it was trained, for `dvc exp apply`
+    files = {
+        **{x: (root / x).read_bytes() for x in stages if (root / x).exists()},
+        **{x: (root / x).read_bytes() for x in (paths.GRAPH, *summary)},
+        **{x.relative_to(code): x.read_bytes() for x in code.rglob("*.py")},
+        paths.PARAMS: params,
+        paths.LOCK: lockfile.lock_text(root, lock).encode(),
+    }
+    for path, content in files.items():
+        store.add_object(blob := Blob.from_string(content))
+        entries[path] = blob.id, stat.S_IFREG | 0o644
+
+    commit = Commit()
+    commit.tree = commit_tree(store, [(os.fsencode(x), *entry) for x, entry in entries.items()])
+    commit.parents = [head.id]
+    commit.author = commit.committer = get_user_identity(repository.get_config_stack())
+    commit.author_time = commit.commit_time = int(time.time())
+    commit.author_timezone = commit.commit_timezone = time.localtime().tm_gmtoff
+    commit.message = (f"{NOTE}{note}\n" if note else f"Train {name}\n").encode(errors="replace")
+    store.add_object(commit)
+    ref = Ref(b"refs/exps/%s/%s/%s" % (head.id[:2], head.id[2:], name.encode()))
+    repository.refs[ref] = commit.id
+    return ref
 
 
 def list_runs(root: Path) -> list[Run]:

@@ -45,12 +45,16 @@ def install(root: Path, stage: str, entry: Entry) -> None:
 
 
 def write_lock(root: Path, stages: dict[str, Entry]) -> None:
+    write_text(root / paths.LOCK, lock_text(root, stages))
+
+
+def lock_text(root: Path, stages: dict[str, Entry]) -> str:
     yaml, text, stages = YAML(), io.StringIO(), dict(stages)
     for reader, maker in _lacking_idle_deps(root, stages):
         deps = [*stages[reader].get("deps", []), idle.output_item(maker)]
         stages[reader] = stages[reader] | {"deps": deps}
     yaml.dump({"schema": "2.0", "stages": stages}, text)
-    write_text(root / paths.LOCK, text.getvalue())
+    return text.getvalue()
 
 
 def _lacking_idle_deps(root: Path, stages: dict[str, Entry]) -> list[tuple[str, str]]:
