@@ -2,4 +2,4 @@
 
 import gc
 
-gc.set_threshold(100_000)  # a stage is mostly imports, and collecting among them takes seconds
+gc.set_threshold(1_000_000)  # a stage is mostly imports, and collecting among them takes seconds

@@ -1,5 +1,6 @@
 """Run work in processes of its own, so that a crash, a hang or a full GPU costs only that work."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -163,6 +164,8 @@ def _child(
     work: Callable[[Rank], object], plan: Plan, index: int, folder: Path, answer: Connection
 ) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    gc.freeze()  # as in a rank that trains: garbage is collected often, but not among the imports
+    gc.set_threshold(700)
     with (folder / "output").open("ab") as output:  # libraries print at length as they fail
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)

@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lmkiln.data.tokenizer import INFO_FILE
 from lmkiln.data.tokenizer.sources import folder_tokenizer
 from lmkiln.data.tokenizer.special import TEMPLATE_FILE
-from lmkiln.data.tokenizer.tokenizers import INFO_FILE, Tokenizer, load_tokenizer
+from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.model.shape import Shape, read_shape
 from lmkiln.pretrained.hf_config import shape_of

@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -227,4 +228,9 @@ def text_writer(path: Path) -> pq.ParquetWriter:
 
 
 def write_group(writer: pq.ParquetWriter, documents: Sequence[str | None]) -> None:
-    writer.write_table(pa.table({"text": documents}, SCHEMA), row_group_size=len(documents))
+    # Built from buffers: given Python's objects, pyarrow imports pandas to see if they are its.
+    texts = [(document or "").encode() for document in documents]
+    present = np.packbits([document is not None for document in documents], bitorder="little")
+    buffers = present, np.cumsum([0, *map(len, texts)], dtype=np.int64), b"".join(texts)
+    column = pa.Array.from_buffers(pa.large_string(), len(texts), [*map(pa.py_buffer, buffers)])
+    writer.write_table(pa.Table.from_arrays([column], schema=SCHEMA), row_group_size=len(texts))

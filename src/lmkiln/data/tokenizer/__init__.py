@@ -1,1 +1,3 @@
 """Train, load and run tokenizers."""
+
+INFO_FILE = "tokenizer_info.json"

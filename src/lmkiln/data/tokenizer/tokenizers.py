@@ -15,6 +15,7 @@ import numpy as np
 import tiktoken
 from numpy.typing import NDArray
 
+from lmkiln.data.tokenizer import INFO_FILE
 from lmkiln.data.tokenizer.special import END_OF_TEXT, SpecialTokens
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_text, write_versioned
@@ -22,7 +23,6 @@ from lmkiln.files import read_versioned, write_text, write_versioned
 VERSION = 1
 SENTENCEPIECE_VERSION = 2  # the same, with a third kind of file
 SPECIAL_VERSION = 3  # with reserved tokens, or with what a model uses its special ones for
-INFO_FILE = "tokenizer_info.json"
 # Trained tokenizers split text in one of two published ways, which inference runtimes know.
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 # DeepSeek-V3's keeps combining marks with their letters, where GPT-2's cuts Hindi at every vowel.

@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from lmkiln.console import say
-from lmkiln.data.chat.reading import chat_files
 from lmkiln.data.config import NAMED_SOURCES, DataConfig, files_under
 from lmkiln.data.corpus.layout import SHARD_FORMAT, format_of
 from lmkiln.data.corpus.local import find_files, used_files
@@ -63,6 +62,8 @@ def _local_sources(params: Params, root: Path) -> dict[str, tuple[str, dict[str,
 
         sources["model"] = (params.model.init, model_files(folder) or None)
     if params.chat.is_local:
+        from lmkiln.data.chat.reading import chat_files  # likewise
+
         sources["chat"] = (params.chat.source, chat_files(params.chat.source, base, Tally()))
     for name, file in params.eval.sources.items():
         if file:

@@ -198,7 +198,8 @@ def recipe_texts(params: Params, root: Path) -> dict[str, str]:
 
 def recipes_are_written(params: Params, root: Path) -> bool:
     """Return whether `write_recipes`, in a stage that is not edited, would write nothing new."""
-    if absent_sources(params, root) or any(edited_modules("recipe", root)):
+    is_new = not (root / paths.RECIPES).exists()
+    if is_new or absent_sources(params, root) or any(edited_modules("recipe", root)):
         return False
     return all(
         path.exists() and path.read_bytes() == text.encode()

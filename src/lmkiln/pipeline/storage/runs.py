@@ -15,7 +15,7 @@ import psutil
 
 from lmkiln.checkpoint.folder import checkpoints, prune, step_of
 from lmkiln.checkpoint.progress import Progress, read_progress
-from lmkiln.data.tokenizer.tokenizers import INFO_FILE
+from lmkiln.data.tokenizer import INFO_FILE
 from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, hold_lock, read_versioned, sha256, write_versioned
 from lmkiln.pipeline.storage.objects import in_cache
