@@ -9,10 +9,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from lmkiln.hardware import nvidia
 from lmkiln.hardware.isolation import Failure, bytes_spared, run_isolated
+from lmkiln.hardware.measuring import check_all_reduce, timed_all_reduce
 from lmkiln.hardware.memory import process_peak_bytes
 from lmkiln.hardware.plan import Plan
-from lmkiln.hardware.probe import check_all_reduce, probe, timed_all_reduce
+from lmkiln.hardware.probe import known_probe, probe
+from lmkiln.processes import is_alive
+from tests.helpers import wait_until
 
 PAIR = Plan(processes=2)
 
@@ -77,13 +81,67 @@ def test_the_ceiling_is_measured_once_for_a_machine(here):
     assert probe() == here
 
 
+def test_a_change_that_may_alter_the_machine_has_it_described_again(here, monkeypatch):
+    assert probe() == known_probe() == here
+    with monkeypatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "7")
+        assert known_probe() is None
+    with monkeypatch.context() as patch:
+        patch.setattr(nvidia, "gpus", lambda: [nvidia.Gpu("another", "580", 90)])
+        assert known_probe() is None
+    monkeypatch.setattr(psutil, "boot_time", lambda: 0)
+    assert known_probe() is None
+    assert probe() == known_probe() == here  # it is the same machine, so nothing is measured
+
+
+# The matmul starts OpenMP's threads, after which a plain fork would hang in its own.
+FORKING = """
+import os, pathlib, sys, time, torch
+from lmkiln.hardware.isolation import Failure, forking_from_here, run_isolated
+from lmkiln.hardware.plan import Plan
+
+def multiply(rank):
+    return (torch.ones(512, 512) @ torch.ones(512, 512))[0, 0].item(), MARK
+def crash(rank):
+    os.abort()
+def hang(rank):
+    pathlib.Path(sys.argv[1]).touch()
+    time.sleep(600)
+
+MARK = "inherited"
+with forking_from_here():
+    multiply(None)
+    for work, deadline in (crash, 60), (hang, 1):
+        try:
+            run_isolated(work, Plan(processes=2), deadline)
+        except Failure as failure:
+            print(failure.kind)
+    pathlib.Path(sys.argv[1]).unlink(missing_ok=True)
+    print(run_isolated(multiply, Plan(), 60), flush=True)
+    run_isolated(hang, Plan(processes=2), 600)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_work_forked_from_a_copy_fails_alone_and_ends_with_its_process(number, tmp_path):
+    command = [sys.executable, "-c", FORKING, tmp_path / "hanging"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        said = [process.stdout.readline().strip() for _ in range(3)]
+        wait_until(lambda: process.poll() or (tmp_path / "hanging").exists(), "the last work")
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(number)
+    assert said == ["failed", "hung", "[(512.0, 'inherited')]"] and len(family) == 3
+    wait_until(lambda: not any(map(is_alive, family)), "every process to end")
+
+
 def weigh(rank):
     return process_peak_bytes(rank.device) + bytes_spared(Plan())
 
 
 def test_isolated_work_weighs_what_a_fresh_process_does():
     code = (
-        "import torch, torch._dynamo, pytest, lmkiln.hardware.memory as memory;"
+        "import torch, pytest, lmkiln.hardware.memory as memory;"
         "print(memory.process_peak_bytes(torch.device('cpu')))"
     )
     fresh = int(subprocess.check_output([sys.executable, "-c", code]))

@@ -61,12 +61,15 @@ def training(workspace, *arguments, past=0, command=("lmkiln",)):
     wait_until(lambda: not any(map(is_alive, everyone)), "every process to end")
 
 
+def listens(process):
+    return any(socket.status == psutil.CONN_LISTEN for socket in process.net_connections())
+
+
 @pytest.mark.slow
 def test_a_signal_or_a_killed_dvc_loses_no_step(prepared, undisturbed, tmp_path):
     workspace = copy_of(prepared, tmp_path / "w")
     with training(workspace) as (process, members):
-        for member in (*members[TORCHRUN], *members[WORKER]):
-            assert not [s for s in member.net_connections() if s.status == psutil.CONN_LISTEN]
+        assert TORCHRUN not in members and not listens(members[WORKER][0])
         members[WORKER][0].suspend()
         assert "already running" in workspace.lmkiln("run", code=2)
         process.terminate()
@@ -180,6 +183,7 @@ def test_a_dead_or_hung_rank_restarts_a_bounded_number_of_times(prepared, undist
     assert "checkpoint.restarts (1) is used up" in process.output
 
     with training(workspace, past=live_steps(workspace.root)) as (process, members):
+        assert not listens(members[TORCHRUN][0])
         members[TORCHRUN][0].kill()
     assert process.returncode == 0, process.output
     losses = ([row["loss"] for row in read_log(w.root)[:100]] for w in (workspace, undisturbed))

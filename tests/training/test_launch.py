@@ -1,10 +1,18 @@
-"""A plan never changes the mathematics: shown through real torchrun."""
+"""A plan never changes the mathematics: shown through real launches."""
 
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
 import pytest
 
+from lmkiln.checkpoint.config import CheckpointConfig
 from lmkiln.errors import LmkilnError
+from lmkiln.files import hold_lock
+from lmkiln.processes import is_alive
 from lmkiln.training.launch import launch
-from tests.helpers import read_log
+from tests.helpers import read_log, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -46,3 +54,31 @@ def test_a_ranks_refusal_arrives_without_a_traceback(new_job, capfd):
     with pytest.raises(LmkilnError, match=r"train_000000\.bin is missing, or too short"):
         launch(job)
     assert capfd.readouterr().err == ""
+
+
+LAUNCHER = """
+import sys
+from lmkiln.training.job import Job
+from lmkiln.training.launch import launch
+launch(Job.model_validate_json(sys.argv[1]))
+"""
+
+
+@pytest.mark.slow
+def test_a_single_rank_that_hangs_does_not_outlive_a_killed_launcher(new_job):
+    _, job = new_job()
+    job = job.model_copy(update={"checkpoint": CheckpointConfig(hang_seconds=15)})
+    lock = Path(job.run_folder, "writer.lock")  # the rank waits for it, whatever signal comes
+    with (
+        hold_lock(lock),
+        subprocess.Popen([sys.executable, "-c", LAUNCHER, job.model_dump_json()]) as launcher,
+    ):
+        ranks = psutil.Process(launcher.pid).children
+        wait_until(lambda: any(has_open(rank, lock) for rank in ranks()), "the rank")
+        (rank,) = ranks()
+        launcher.kill()
+        wait_until(lambda: not is_alive(rank), "the rank to end")
+
+
+def has_open(process, path):
+    return any(Path(file.path) == path.resolve() for file in process.open_files())
