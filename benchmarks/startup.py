@@ -57,7 +57,7 @@ def main() -> None:
         subprocess.run([sys.executable, "-m", "compileall", "-q", checkout / "src"], check=True)
 
     columns = [(state, name) for state in ("cold", "warm") for name in checkouts]
-    found = defaultdict(lambda: defaultdict(list))  # by stage, and then by column
+    found: dict[str, dict[tuple[str, str], list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(options.repeats):
         with tempfile.TemporaryDirectory() as folder:
             for state, name in columns:

@@ -54,6 +54,7 @@ def test_a_run_leaves_every_output_and_tells_of_them(first):
     summary = output[output.rindex("Validation loss") :]
     assert f"{scores['val_bpb']:.4f} bits per byte" in summary
     assert prompts[0].split()[0] in summary and "artifacts/model" in summary
+    assert not re.search(r"^(conversations|chat) ", output, re.MULTILINE)  # they are not used
     assert "\x1b" not in output and "Warning" not in output and "WARNING" not in output
 
 
@@ -62,6 +63,14 @@ def test_a_cached_run_starts_no_stage(first):
     again = workspace.lmkiln("run")
     assert "done in" not in again and again.count(" cached\n") == len(EVERY_STAGE) + 2
     assert again.split("\n\n")[1:] == output.split("\n\n")[1:]
+
+
+def test_only_the_processes_that_compute_import_torch(workspace):
+    workspace.variables["PYTHONPROFILEIMPORTTIME"] = "1"
+    workspace.set("train.seed=1", "hardware.micro_batch=2", "data.tokens=50K")
+    imported = re.findall(r"\| +([\w.]+)$", workspace.lmkiln("run", "--verbose"), re.MULTILINE)
+    assert imported.count("torch") == len(["tune", "the rank", "evaluate", "sample", "export"])
+    assert not {"torch._dynamo", "torch.distributed.tensor", "pandas"} & set(imported)
 
 
 def test_dvc_shows_the_metrics_the_curve_and_the_graph(workspace):
@@ -156,6 +165,13 @@ def test_the_journal_has_the_run_and_gives_its_model_back(workspace):
     assert (run["note"], run["metrics"]["val_bpb"]) == ("the first", scores["val_bpb"])
     workspace.lmkiln("runs", "--get", run["name"], "--out", "back")
     assert (workspace.root / "back/model.safetensors").read_bytes() == original
+
+    recipe = (workspace.root / "params.yaml").read_bytes()
+    workspace.set("train.seed=1")
+    workspace.dvc("exp", "apply", run["name"])
+    assert (workspace.root / "params.yaml").read_bytes() == recipe
+    assert workspace.weights() == original
+    workspace.call("git", "fsck", "--strict")
 
 
 @pytest.mark.slow

@@ -163,6 +163,8 @@ def test_every_other_way_of_stopping_saves_and_leaves_nothing(prepared, undistur
             (members[name][0] if name else process).send_signal(number)
         assert not step or f"Resuming from step {step}." in process.output
         step = live_steps(workspace.root)
+    (orphan,) = members["lmkiln.pipeline.workspace.dvc_internals"]
+    wait_until(lambda: not orphan.is_running(), "init to reap it")  # a zombie holds DVC's lock
     workspace.dvc("repro", "train")
     assert workspace.read("train/metrics.json")["resumed_from_step"] == step
     assert workspace.weights() == undisturbed.weights()
