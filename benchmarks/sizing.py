@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.race import CPU, race_job, race_parser, race_workspace, run_stage, stepper
+from benchmarks.race import CPU, race_job, race_parser, race_workspace, stepper
 from lmkiln.console import say, table
 from lmkiln.experiments.sizes import Size, ladder
 from lmkiln.hardware.host import cores
@@ -54,10 +54,8 @@ def compare(root: Path, minutes: float, others: int) -> None:
     subprocess.run(
         [sys.executable, "-m", "lmkiln", "size", f"--time={minutes}m"], cwd=root, check=True
     )
-    for stage in ("tokenize", "tune"):
-        run_stage(root, stage)
     started = time.monotonic()
-    subprocess.run([sys.executable, "-m", "stages.train"], cwd=root, check=True)
+    subprocess.run([sys.executable, "-m", "lmkiln", "run"], cwd=root, check=True)
     seconds, params = time.monotonic() - started, load_params(root)
     metrics = json.loads((root / paths.TRAIN / "metrics.json").read_bytes())
 
@@ -70,9 +68,7 @@ def compare(root: Path, minutes: float, others: int) -> None:
     with ProcessPoolExecutor(cores(), get_context("spawn")) as pool:
         losses = list(pool.map(final_loss, jobs))
 
-    say(
-        f"\n{minutes:g} min: the stage took {seconds:.0f} s, of which steps {metrics['seconds']} s."
-    )
+    say(f"\n{minutes:g} min: the run took {seconds:.0f} s, of which steps {metrics['seconds']} s.")
     rows = [(chosen, tokens, metrics["val_loss"])]
     rows += zip(sizes, (job.train.tokens for job in jobs), losses, strict=True)
     table([(f"{x.layers} x {x.width}", f"{n:,} tokens", f"{loss:.3f}") for x, n, loss in rows])

@@ -113,9 +113,11 @@ def test_the_command_shows_time_cost_and_speed_as_ranges(tmp_path, monkeypatch, 
     assert main(["plan", "--for", "rtx4090", "--price", "0.5"]) == 0
     output = capsys.readouterr().out
     assert "A prediction for 1 x RTX 4090" in output and "published 124M runs" in output
-    assert re.search(r"time +21\.\d h to (29|30)\.\d h, at 94K to 133K tokens/s", output)
+    assert re.search(r"training +21\.\d h to (29|30)\.\d h, at 94K to 133K tokens/s", output)
+    assert re.search(r"time +23\.\d h to 32\.\d h, for the whole of `lmkiln run`", output)
+    assert re.search(r"preparing data +2\.\d h", output) and "eval.tasks are not" in output
     assert re.search(r"epochs +1\.00", output)
-    assert re.search(r"cost +10\.\d\d to 1[45]\.\d\d at 0.5 an hour", output)
+    assert re.search(r"cost +11\.\d\d to 16\.\d\d at 0.5 an hour", output)
     assert main(["plan", "--for", "t4"]) == 0
     assert "scaled from runs on the A100" in capsys.readouterr().out
     assert main(["set", "model.layers=200"]) == 0

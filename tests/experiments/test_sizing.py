@@ -2,13 +2,16 @@
 
 import math
 import re
+from dataclasses import replace
 
 import pytest
 
 from lmkiln.cli.main import main
+from lmkiln.errors import LmkilnError
 from lmkiln.experiments.forecast import training_seconds
+from lmkiln.experiments.run_time import Pace, RunTime, run_time
 from lmkiln.experiments.sizes import batch_for, usual_tokens
-from lmkiln.experiments.sizing import LAUNCH_SECONDS, Sizer
+from lmkiln.experiments.sizing import Sizer
 from lmkiln.hardware.plan import Plan
 from lmkiln.pipeline.recipe.params import Params
 from lmkiln.pipeline.recipe.params_file import load_params, with_values
@@ -16,22 +19,23 @@ from lmkiln.pipeline.setup import create_workspace
 from lmkiln.tuning.search import DoesNotFit
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import workload_of
-from tests.helpers import Workspace
+from tests.helpers import Workspace, write_lines
 
 PARAMS = Params(model={"arch": "lfm2"}, train={"max_epochs": 4})
+RUN = RunTime(PARAMS, Pace(importing=1, device=0), val_tokens=100_000)
 
 
-def sizer(flops, data=1e12, widest=10**6, gain=0):
+def sizer(flops, data=1e12, widest=10**6, gain=0, run=RUN, compiled=False):
     def time(workload):
         if workload.shape.width > widest:
             raise DoesNotFit("too large")
         speed = flops * (workload.shape.width / 64) ** gain / workload.shape.flops_per_token
-        plan = Plan(micro_batch=8, attention="flash")
+        plan = Plan(micro_batch=8, attention="flash", compile=compiled)
         return Trial(
             plan=plan, verdict="chosen", tokens_per_second=speed, val_tokens_per_second=3 * speed
         )
 
-    return Sizer(PARAMS, workload_of(PARAMS.model, PARAMS.train, 4096), {"": data}, time)
+    return Sizer(PARAMS, workload_of(PARAMS.model, PARAMS.train, 4096), {"": data}, time, run)
 
 
 @pytest.mark.parametrize(
@@ -40,10 +44,58 @@ def sizer(flops, data=1e12, widest=10**6, gain=0):
 def test_the_run_fills_the_time_whatever_the_first_guess(flops, seconds):
     first, *others = (sizer(flops).for_time(seconds, guess * flops) for guess in (1, 0.1, 10))
     assert all(other.workload.shape == first.workload.shape for other in others)
-    taken = LAUNCH_SECONDS + training_seconds(first.workload, 100_000, first.trial)
+    taken = RUN.seconds(first.workload, first.trial)
     assert 0.98 * seconds < taken <= seconds and not first.limits
     train = with_values(PARAMS, first.values).train
     assert train.tokens == first.workload.tokens and "auto" not in (train.lr, train.adam_lr)
+
+
+@pytest.mark.parametrize(
+    ("changes", "compiled", "cost"),
+    [
+        ({"pace": Pace(importing=2, device=0)}, False, 10),
+        ({"pace": Pace(importing=1, device=3)}, False, 9),
+        ({"data_seconds": 20}, False, 20),
+        ({"task_tokens": 5e5}, False, 5),
+        ({"is_tuned": False}, False, 20),
+        ({"params": with_values(PARAMS, {"sample.max_tokens": 5000})}, False, 10),
+        ({}, True, 12),
+    ],
+)
+def test_whatever_else_the_run_has_to_do_is_taken_from_training(changes, compiled, cost):
+    def training(run, compiled):
+        choice = sizer(4e10, run=run, compiled=compiled).for_time(240, 4e10)
+        assert 238 < run.seconds(choice.workload, choice.trial) <= 240
+        return training_seconds(choice.workload, 100_000, choice.trial)
+
+    assert training(replace(RUN, **changes), compiled) < training(RUN, False) - 0.95 * cost
+
+
+def test_a_budget_below_the_fixed_costs_is_refused_with_them():
+    untimed = sizer(4e10, widest=0, run=replace(RUN, data_seconds=90))  # a timing would raise
+    with pytest.raises(LmkilnError, match=r"over 100 s: start.* data 90 s.*lmkiln run describe"):
+        untimed.for_time(60, 4e10)
+    with pytest.raises(LmkilnError, match=r"20 s is too short.* compiling 12 s.*more time\.$"):
+        sizer(4e10, compiled=True).for_time(20, 4e10)
+
+
+def test_only_the_data_stages_that_are_stale_are_counted(tmp_path):
+    workspace = Workspace.create(tmp_path / "w", "data.tokens=2M")
+
+    def counted(*values):
+        workspace.set(*values)
+        params = load_params(workspace.root)
+        workload = workload_of(params.model, params.train, 300)
+        return run_time(params, workspace.root, {"": 2e6}, workload, None)
+
+    new = counted()
+    workspace.lmkiln("run", "describe")
+    workspace.lmkiln("run", "tasks")
+    assert counted("train.seed=1").data_seconds == 0
+    assert 0 < counted("tokenizer.vocab_size=400").data_seconds < new.data_seconds
+    assert new.task_tokens == 0 and counted("eval.tasks=[hellaswag]").task_tokens is None
+    write_lines(workspace.root / "own.jsonl", [{"text": "x" * 400}] * 5)
+    assert counted("eval.tasks=[own=own.jsonl]", "eval.limit=3").task_tokens == 300
 
 
 def test_a_fit_by_flops_gives_way_to_a_wider_model_that_uses_the_machine_better():
@@ -108,7 +160,7 @@ def test_the_command_shows_its_choice_and_writes_it_unless_told_not_to(
 @pytest.mark.long
 def test_the_run_takes_the_plan_that_sizing_measured(tmp_path):
     workspace = Workspace.create(tmp_path / "w", "data.tokens=20K")
-    assert "Measured on this machine" in workspace.lmkiln("size", "--time", "20s")
+    assert "Measured on this machine" in workspace.lmkiln("size", "--time", "2m")
     assert "Using the trials in .lmkiln/planned.json" in workspace.lmkiln(
         "run", "train", "--verbose"
     )

@@ -92,8 +92,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = machine_command("size", "choose the model and the run's length for a budget")
     budget = sub.add_mutually_exclusive_group(required=True)
-    budget.add_argument("--time", metavar="DURATION", help="of training, as 10m, 2h or 1h30m")
-    budget.add_argument("--cost", metavar="AMOUNT", type=float, help="of training; needs --price")
+    budget.add_argument("--time", metavar="DURATION", help="of the whole run, as 10m or 1h30m")
+    budget.add_argument("--cost", metavar="AMOUNT", type=float, help="of the run; needs --price")
     budget.add_argument("--layers", metavar="N", type=int, help="a depth, in place of a budget")
     sub.add_argument("--dry-run", action="store_true", help="leave params.yaml as it is")
 

@@ -9,6 +9,7 @@ from lmkiln.console import count, duration, say, size, table, warn
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments import forecast
 from lmkiln.experiments.data_size import source_tokens
+from lmkiln.experiments.run_time import RunTime, run_time
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import Gpu, find_gpu
 from lmkiln.hardware.probe import probe
@@ -36,7 +37,9 @@ def plan(gpu: str | None, gpus: int, price: float | None) -> None:
     fitted = params.train.resolved(params.model).fitted(lengths.values(), params.model.context)
     workload = workload.model_copy(update={"steps": len(fitted.segments[-1])})
     basis = known or _measured_trial(workload, params.hardware, root)
-    show_forecast(params, root, workload, lengths, basis, gpus, price)
+    device = basis.plan.device if isinstance(basis, Trial) else None
+    run = run_time(params, root, lengths, workload, device)
+    show_forecast(params, root, workload, lengths, run, basis, gpus, price)
 
 
 def machine_of(gpu: str | None, gpus: int, price: float | None) -> Gpu | None:
@@ -53,6 +56,7 @@ def show_forecast(
     root: Path,
     workload: Workload,
     lengths: Mapping[str, float],
+    run: RunTime,
     basis: Trial | Gpu,
     gpus: int,
     price: float | None,
@@ -67,8 +71,9 @@ def show_forecast(
         notes = forecast.prediction_notes(workload, slow.plan, basis)
         say(f"A prediction for {gpus} x {basis.name}. Nothing here was measured:")
 
-    val_tokens, val_every = forecast.validation_tokens(params, lengths), params.train.val_every
-    seconds = [forecast.training_seconds(workload, val_tokens, t, val_every) for t in (fast, slow)]
+    ends = [run.parts(workload, trial) for trial in (fast, slow)]
+    seconds = [sum(parts.values()) for parts in ends]
+    spans = {name: _span(duration(parts[name]) for parts in ends) for name in ends[0]}
     speeds = (t.tokens_per_second or 0 for t in (slow, fast))
     speed = _span(count(n) if isinstance(basis, Gpu) else f"{n:,.0f}" for n in speeds)
     memory = f"{size(slow.memory_bytes or 0)} of tensors"
@@ -84,7 +89,9 @@ def show_forecast(
             ("run", f"{count(workload.tokens)} tokens in {workload.steps:,} steps{after}"),
             *_epochs(params, lengths),
             ("plan", str(slow.plan)),
-            ("time", f"{_span(map(duration, seconds))}, at {speed} tokens/s"),
+            ("time", f"{_span(map(duration, seconds))}, for the whole of `lmkiln run`"),
+            ("  training", f"{spans.pop('training')}, at {speed} tokens/s"),
+            *((f"  {name}", span) for name, span in spans.items() if span != duration(0)),
             ("cost", cost),
             ("memory", f"{memory}, for each process"),
             ("download", size(needs.download_bytes)),
@@ -93,6 +100,8 @@ def show_forecast(
     )
     if isinstance(basis, Gpu) and slow.plan.processes > 1:
         _show_layouts(forecast.predicted_layouts(workload, params.hardware, basis, gpus), basis)
+    if run.task_tokens is None:
+        notes.append("eval.tasks are not included until `lmkiln run tasks` has fetched them.")
     for note in notes + ["Tuning the chat is not included."] * params.chat.is_on:
         say(note)
     settings = params.train.resolved(params.model)

@@ -9,6 +9,7 @@ from lmkiln.console import say, table
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments import forecast
 from lmkiln.experiments.data_size import source_tokens
+from lmkiln.experiments.run_time import run_time
 from lmkiln.experiments.scaling_law import stored_fit
 from lmkiln.experiments.sizes import MOST_LAYERS, usual_tokens
 from lmkiln.experiments.sizing import Sizer
@@ -61,7 +62,8 @@ def size(
     else:
         flops = USUAL_SHARE * probe().matmul_ceiling(device, options.precision[0], devices)
     rule, loss = stored_fit(params, root) or (usual_tokens, None)
-    sizer = Sizer(params, present, lengths, timed, devices * START_TOKENS[device], rule, loss)
+    run = run_time(params, root, lengths, present, None if known else device)
+    sizer = Sizer(params, present, lengths, timed, run, devices * START_TOKENS[device], rule, loss)
     choice = sizer.for_depth(layers) if layers else sizer.for_time(seconds, flops)
 
     sized, before = with_values(params, choice.values), params.model_dump()
@@ -73,7 +75,7 @@ def size(
     ]
     say()
     table(changes)
-    show_forecast(sized, root, choice.workload, lengths, known or choice.trial, gpus, price)
+    show_forecast(sized, root, choice.workload, lengths, run, known or choice.trial, gpus, price)
     for limit in choice.limits:
         say(limit)
     if dry_run:

@@ -43,16 +43,23 @@ def source_tokens(params: Params, vocab_size: int, root: Path) -> dict[str, floa
     return prepared_tokens(params, root) or _estimated_tokens(params, vocab_size, root)
 
 
-def prepared_tokens(params: Params, root: Path) -> dict[str, float]:
-    """Return each source's training tokens as counted, if the shards are this recipe's."""
+def stale_stages(params: Params, root: Path) -> list[str]:
+    """List the stages before `tune` whose entry in dvc.lock is not this recipe's."""
     lock, recipes = lockfile.read_lock(root), recipe_texts(params, root)
-    made = lockfile.output_hashes(lock)
-    for stage in ("base", "download", "clean", "tokenizer", "tokenize", "describe"):
-        inputs = lockfile.hashes(lock.get(stage, {}), "deps").items()
+    made, stale = lockfile.output_hashes(lock), []
+    for stage in ("base", "tasks", "download", "clean", "tokenizer", "tokenize", "describe"):
+        inputs = lockfile.hashes(entry := lock.get(stage, {}), "deps").items()
         is_fresh = lockfile.recipe_hash(lock, stage) == dvc_hash(recipes.get(stage, ""))
         if not is_fresh or any(made.get(path, md5) != md5 for path, md5 in inputs):
-            return {}
-    if not (path := root / paths.DESCRIPTION).exists():
+            stale.append(stage)
+            made |= dict.fromkeys(lockfile.hashes(entry, "outs"), "")  # so its readers are too
+    return stale
+
+
+def prepared_tokens(params: Params, root: Path) -> dict[str, float]:
+    """Return each source's training tokens as counted, if the shards are this recipe's."""
+    path = root / paths.DESCRIPTION
+    if set(stale_stages(params, root)) - {"tasks"} or not path.exists():
         return {}
     sources = json.loads(path.read_bytes()).get("sources", {})
     return {
@@ -83,14 +90,20 @@ def _files(data: SourceConfig, root: Path) -> Files:
     return files
 
 
+def is_shards(source: SourceConfig, root: Path) -> bool:
+    """Return whether a source is known to be tokens already."""
+    if source.is_local:
+        return format_of(next(iter(_files(source, root)), "")) == SHARD_FORMAT
+    return source.source == "fineweb-gpt2"
+
+
 def _estimated_tokens(params: Params, vocab_size: int, root: Path) -> dict[str, float]:
     """Tokenize a sample of each source that is here, and scale that up to the source's text."""
     sizes, samples, tokens = {}, {}, {}
     for name, source in params.data.sources.items():
         with naming_source(name):
-            files = _files(source, root) if source.is_local else {}
-            if files and format_of(next(iter(files))) == SHARD_FORMAT:
-                tokens[name] = float(stored_tokens(files, source))
+            if source.is_local and is_shards(source, root):
+                tokens[name] = float(stored_tokens(_files(source, root), source))
             else:
                 sizes[name], samples[name] = _sample(source, params.data, root)
     tokenizer = _tokenizer(params, [x for sample in samples.values() for x in sample], root)

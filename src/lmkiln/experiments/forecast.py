@@ -12,7 +12,7 @@ from lmkiln.data.download import DISK_PER_BYTE
 from lmkiln.data.parts import naming_source
 from lmkiln.data.tokenizer.sources import existing_tokenizer
 from lmkiln.errors import LmkilnError
-from lmkiln.experiments.data_size import available_bytes
+from lmkiln.experiments.data_size import available_bytes, is_shards
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import GPT2_FLOPS, Gpu, Range, scaled
 from lmkiln.hardware.plan import Plan
@@ -41,6 +41,7 @@ SMALL_STEP = 2**16  # tokens a step on each GPU; the published runs have at leas
 class Storage:
     download_bytes: float
     disk_bytes: float
+    text_bytes: float  # to be read and tokenized
     epochs: float  # over all the sources together
     tokens: dict[str, float] = field(default_factory=dict)  # to train on, in each source
 
@@ -74,6 +75,7 @@ def storage(data: DataConfig, workload: Workload, root: Path) -> Storage:
     return Storage(
         download_bytes=COMPRESSED * fetched,
         disk_bytes=DISK_PER_BYTE * sum(texts.values()) + weights,
+        text_bytes=sum(texts[n] for n, x in data.sources.items() if not is_shards(x, root)),
         epochs=workload.tokens / sum(tokens.values()),
         tokens=tokens,
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 from lmkiln.console import duration
 from lmkiln.errors import LmkilnError
-from lmkiln.experiments.forecast import training_seconds, validation_tokens
+from lmkiln.experiments.run_time import RunTime
 from lmkiln.experiments.sizes import (
     HEAD_SIZE,
     Loss,
@@ -30,7 +30,6 @@ from lmkiln.tuning.search import DoesNotFit
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import Workload, workload_of
 
-LAUNCH_SECONDS = 8  # to start the processes, and to store the model
 MOST_TIMINGS = 3
 SPARE_SIZE = 4  # with time to spare, a model may be one that would suit that many times the data
 
@@ -43,12 +42,24 @@ class Choice:
     limits: list[str]  # what has held it back, in words
 
 
+def _too_short(seconds: float, parts: dict[str, float]) -> LmkilnError:
+    listed = ", ".join(f"{name} {duration(n)}" for name, n in parts.items() if n >= 0.5)
+    remedy = "Give it more time"
+    if parts["preparing data"] > seconds / 2:
+        remedy += ", lower data.tokens, or prepare the data first with `lmkiln run describe`"
+    return LmkilnError(
+        f"{duration(seconds)} is too short. The budget is for the whole of `lmkiln run`, which "
+        f"needs over {duration(sum(parts.values()))}: {listed}. {remedy}."
+    )
+
+
 @dataclass
 class Sizer:
     params: Params
     present: Workload  # of the recipe as it stands
     lengths: Mapping[str, float]  # each source's tokens
     time: Callable[[Workload], Trial]  # raises DoesNotFit
+    run: RunTime
     least_batch: int = 1
     rule: Rule = usual_tokens
     loss: Loss | None = None  # of a fit by FLOPs, which `rule` then is too
@@ -72,7 +83,12 @@ class Sizer:
         return self._choice(size, workload, self.time(workload), self._wanted(size))
 
     def for_time(self, seconds: float, flops: float) -> Choice:
-        """Time the likeliest size, and choose again at that speed. `flops` is a first guess."""
+        """Time the likeliest size, and choose again at that speed. `flops` is a first guess.
+
+        The seconds are those of the whole run, of which training gets what the rest leaves.
+        """
+        if (left := seconds - sum(self.run.fixed_parts.values())) <= 0:
+            raise _too_short(seconds, self.run.fixed_parts)
         sizes = (
             [Size(self.present.shape.width, self.present.shape.layers)]
             if self._is_fixed
@@ -86,7 +102,7 @@ class Sizer:
                 return self._tokens_within(seconds, *self._timed[size])
             cost = self._shape(size).flops_per_token
             if not self._timed:
-                return seconds * flops / cost
+                return left * flops / cost
             nearest = min(self._timed, key=lambda other: abs(math.log(other.width / size.width)))
             return reach(nearest) * self._shape(nearest).flops_per_token / cost
 
@@ -105,7 +121,8 @@ class Sizer:
         size = self._larger_if_better(size, sizes, reach)
         workload, trial = self._timed[size]
         if (steps := int(min(reach(size), self.most_tokens) // workload.batch_tokens)) < 1:
-            raise LmkilnError(f"{duration(seconds)} is too short to start a run and validate it.")
+            shortest = workload.model_copy(update={"steps": 1})
+            raise _too_short(seconds, self.run.parts(shortest, trial))
         choice = self._choice(
             size, workload.model_copy(update={"steps": steps}), trial, reach(size)
         )
@@ -149,14 +166,8 @@ class Sizer:
         return abs(math.log(reach / wanted))
 
     def _tokens_within(self, seconds: float, workload: Workload, trial: Trial) -> float:
-        val_tokens, every = (
-            validation_tokens(self.params, self.lengths),
-            self.params.train.val_every,
-        )
-
         def total(steps: int) -> float:
-            run = workload.model_copy(update={"steps": steps})
-            return LAUNCH_SECONDS + training_seconds(run, val_tokens, trial, every)
+            return self.run.seconds(workload.model_copy(update={"steps": steps}), trial)
 
         steps = bisect_right(range(1, 2**40), seconds, key=total)
         return max(1, steps * workload.batch_tokens)
