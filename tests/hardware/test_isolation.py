@@ -99,6 +99,7 @@ FORKING = """
 import os, pathlib, sys, time, torch
 from lmkiln.hardware.isolation import Failure, forking_from_here, run_isolated
 from lmkiln.hardware.plan import Plan
+from lmkiln.signals import unwind_on_signals
 
 def multiply(rank):
     return (torch.ones(512, 512) @ torch.ones(512, 512))[0, 0].item(), MARK
@@ -109,6 +110,7 @@ def hang(rank):
     time.sleep(600)
 
 MARK = "inherited"
+unwind_on_signals()
 with forking_from_here():
     multiply(None)
     for work, deadline in (crash, 60), (hang, 1):
@@ -123,7 +125,7 @@ with forking_from_here():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_work_forked_from_a_copy_fails_alone_and_ends_with_its_process(number, tmp_path):
     command = [sys.executable, "-c", FORKING, tmp_path / "hanging"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
