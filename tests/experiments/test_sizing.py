@@ -73,7 +73,7 @@ def test_whatever_else_the_run_has_to_do_is_taken_from_training(changes, compile
 
 def test_a_budget_below_the_fixed_costs_is_refused_with_them():
     untimed = sizer(4e10, widest=0, run=replace(RUN, data_seconds=90))  # a timing would raise
-    with pytest.raises(LmkilnError, match=r"over 100 s: start.* data 90 s.*lmkiln run describe"):
+    with pytest.raises(LmkilnError, match=r"over 102 s: start.* data 90 s.*lmkiln run describe"):
         untimed.for_time(60, 4e10)
     with pytest.raises(LmkilnError, match=r"20 s is too short.* compiling 12 s.*more time\.$"):
         sizer(4e10, compiled=True).for_time(20, 4e10)

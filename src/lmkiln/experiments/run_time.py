@@ -26,7 +26,7 @@ from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import Workload
 
 # In imports.
-STARTS = 10.5  # the command, DVC, and the stages that every new model needs
+STARTS = 11.5  # the command, DVC, and the stages that every new model needs
 DATA_START = 0.4  # each stage before those
 TORCHRUN = 1.3  # for several ranks
 PROBING, ONE_TRIAL = 4.0, 4.0  # on a machine that has not run lmkiln
