@@ -8,7 +8,6 @@ import pytest
 
 from lmkiln.cli.main import main
 from lmkiln.errors import LmkilnError
-from lmkiln.experiments.forecast import training_seconds
 from lmkiln.experiments.run_time import Pace, RunTime, run_time
 from lmkiln.experiments.sizes import batch_for, usual_tokens
 from lmkiln.experiments.sizing import Sizer
@@ -66,7 +65,7 @@ def test_whatever_else_the_run_has_to_do_is_taken_from_training(changes, compile
     def training(run, compiled):
         choice = sizer(4e10, run=run, compiled=compiled).for_time(240, 4e10)
         assert 238 < run.seconds(choice.workload, choice.trial) <= 240
-        return training_seconds(choice.workload, 100_000, choice.trial)
+        return run.parts(choice.workload, choice.trial)["training"]
 
     assert training(replace(RUN, **changes), compiled) < training(RUN, False) - 0.95 * cost
 

@@ -36,6 +36,7 @@ WEIGHT_ON_CPU = 2e-10  # likewise
 WEIGHT = 1.6e-7  # to checkpoint, store, hash, load and export it
 TEXT_BYTES = {"download": 25e6, "clean": 35e6, "tokenizer": 14e6, "tokenize": 60e6}  # in one import
 
+SLOWER_THAN_TRIAL = 1.05  # a trial gives the median step, and reads and logs nothing
 DOWNLOAD_SPEED = 50e6  # bytes a second, assumed
 DEVICE_USERS = 3  # train, evaluate and sample
 
@@ -92,7 +93,9 @@ class RunTime:
         params, plan, shape, unit = self.params, trial.plan, workload.shape, self.pace.importing
         training = training_seconds(workload, self.val_tokens, trial, params.train.val_every)
         tuning, compiling = 0.0, COMPILING_AGAIN * unit * plan.compile
-        if not self.is_tuned:
+        if self.is_tuned:
+            training *= SLOWER_THAN_TRIAL
+        else:
             budget = params.hardware.tune_seconds
             budget = min(BUDGET_SECONDS, BUDGET_SHARE * training) if budget == "auto" else budget
             tuning = PROBING * unit + max(ONE_TRIAL * unit, budget)
