@@ -120,7 +120,9 @@ class _Forwarding(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         is_submodule = PathFinder.find_spec(name, vars(self).get("__path__", []))
-        if not is_submodule and (name == "__all__" or not name.startswith("__")):
+        # Pickle names the first module that has `torch`, and compiled code is cached by that name.
+        is_withheld = name == "torch" or (name.startswith("__") and name != "__all__")
+        if not is_submodule and not is_withheld:
             found = map(import_module, homes(self.__name__))
             if name == "__all__":
                 return [each for home in (self, *found) for each in vars(home) if each[0] != "_"]
