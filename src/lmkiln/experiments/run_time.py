@@ -1,7 +1,7 @@
 """The time of a whole `lmkiln run`: its steps, and everything else that it still has to do.
 
 Most of the rest is Python's work on one core. So it is counted in *imports*, the time that this
-machine takes to import torch. The counts were measured on two cores.
+machine takes to import torch. The counts were measured on two cores, and rounded up.
 """
 
 import statistics
