@@ -111,7 +111,7 @@ def hang(rank):
 
 MARK = "inherited"
 unwind_on_signals()
-with forking_from_here():
+with forking_from_here(True):
     multiply(None)
     for work, deadline in (crash, 60), (hang, 1):
         try:

@@ -13,8 +13,9 @@ import pytest
 from lmkiln.pipeline.recipe.imports import LIBRARY
 from tests.helpers import Workspace, corpus_documents, read_log, stages_run
 
-EVERY_STAGE = {"base", "tasks", "clean", "describe", "export", "report", "summary"}
+EVERY_STAGE = {"clean", "describe", "export", "report", "summary"}
 EVERY_STAGE |= {"download", "tokenizer", "tokenize", "tune", "train", "evaluate", "sample"}
+UNUSED = {"base", "tasks", "conversations", "chat"}
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,7 @@ def first(tmp_path_factory):
     new = "data.sampling=spread", "data.dedup=exact", "tokenizer.train_pattern=deepseek_v3"
     workspace = Workspace.create(tmp_path_factory.mktemp("first") / "my répertoire", *new)
     workspace.set("sample.prompts=auto")
-    assert workspace.lmkiln("status").count("has not run") == len(EVERY_STAGE) + 2  # the chat's
+    assert workspace.lmkiln("status").count("has not run") == len(EVERY_STAGE | UNUSED)
     return workspace, workspace.lmkiln("run")
 
 
@@ -42,6 +43,7 @@ def edit_code(workspace, name, line="EDITED = True"):
 def test_a_run_leaves_every_output_and_tells_of_them(first):
     workspace, output = first
     assert stages_run(output) == EVERY_STAGE
+    assert not UNUSED & {line.partition(" ")[0] for line in output.splitlines()}
     log, scores = read_log(workspace.root), workspace.read("eval/metrics.json")
     assert len(log) == 20 and log[-1]["loss"] < log[0]["loss"] - 1
     assert scores["val_loss"] == pytest.approx(workspace.read("train/metrics.json")["val_loss"])

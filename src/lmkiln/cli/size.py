@@ -17,13 +17,14 @@ from lmkiln.hardware.probe import probe
 from lmkiln.pipeline.recipe.params_file import load_params, set_params, with_values
 from lmkiln.pipeline.setup import find_workspace
 from lmkiln.pipeline.workspace import paths
-from lmkiln.tuning.layouts import START_TOKENS, USUAL_SHARE
+from lmkiln.tuning.layouts import USUAL_SHARE
 from lmkiln.tuning.options import options_for
 from lmkiln.tuning.trial import Trial, measure
 from lmkiln.tuning.tune import Tuning, tune
 from lmkiln.tuning.workload import Workload
 
 TIMING_SECONDS = 4.0  # a forecast needs a steadier speed than a choice between plans does
+LEAST_BATCH = {"cpu": 2048, "mps": 8192, "cuda": 16_384}  # tokens that keep one device busy
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 PART = r"(\d+(?:\.\d+)?) ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?) ?"
 
@@ -63,7 +64,7 @@ def size(
         flops = USUAL_SHARE * probe().matmul_ceiling(device, options.precision[0], devices)
     rule, loss = stored_fit(params, root) or (usual_tokens, None)
     run = run_time(params, root, lengths, present, None if known else device)
-    sizer = Sizer(params, present, lengths, timed, run, devices * START_TOKENS[device], rule, loss)
+    sizer = Sizer(params, present, lengths, timed, run, devices * LEAST_BATCH[device], rule, loss)
     choice = sizer.for_depth(layers) if layers else sizer.for_time(seconds, flops)
 
     sized, before = with_values(params, choice.values), params.model_dump()

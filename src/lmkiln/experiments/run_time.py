@@ -21,7 +21,8 @@ from lmkiln.experiments.data_size import stale_stages
 from lmkiln.experiments.forecast import storage, training_seconds, validation_tokens
 from lmkiln.pipeline.recipe.params import Params
 from lmkiln.pipeline.workspace import paths
-from lmkiln.tuning.search import BUDGET_SECONDS, BUDGET_SHARE, COMPILING
+from lmkiln.tuning.guesses import TRITON_BLOCKS, compiling
+from lmkiln.tuning.search import BUDGET_SECONDS, BUDGET_SHARE
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import Workload
 
@@ -92,14 +93,16 @@ class RunTime:
         assert trial.val_tokens_per_second
         params, plan, shape, unit = self.params, trial.plan, workload.shape, self.pace.importing
         training = training_seconds(workload, self.val_tokens, trial, params.train.val_every)
-        tuning, compiling = 0.0, COMPILING_AGAIN * unit * plan.compile
+        investment = compiling(workload, plan)
+        tuning, building = 0.0, min(investment.seconds, COMPILING_AGAIN * unit) * plan.compile
         if self.is_tuned:
             training *= SLOWER_THAN_TRIAL
         else:
             budget = params.hardware.tune_seconds
             budget = min(BUDGET_SECONDS, BUDGET_SHARE * training) if budget == "auto" else budget
             tuning = PROBING * unit + max(ONE_TRIAL * unit, budget)
-            compiling += COMPILING[plan.device][0] * plan.compile
+            building += investment.seconds * plan.compile
+            building += TRITON_BLOCKS.seconds * (plan.block != "torch")
         # Evaluation is not tuned: on a CPU it is in fp32, and it is seldom compiled.
         evaluating = (self.val_tokens + (self.task_tokens or 0)) / trial.val_tokens_per_second
         evaluating *= 1.5 if plan.compile or plan.device == "cpu" else 1
@@ -110,7 +113,7 @@ class RunTime:
         parts["starting processes"] += TORCHRUN * unit * (plan.processes > 1)
         return parts | {
             "tuning": tuning,
-            "compiling": compiling,
+            "compiling": building,
             "evaluating": evaluating,
             "samples and files": finishing * unit,
         }

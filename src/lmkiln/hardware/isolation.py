@@ -63,12 +63,12 @@ def run_isolated(work: Callable[[Rank], T], plan: Plan, deadline: float) -> list
 
 
 @contextmanager
-def forking_from_here() -> Iterator[None]:
+def forking_from_here(is_unused: bool) -> Iterator[None]:
     """Fork the block's isolated work from a copy of this process, which spares importing torch.
 
-    This process must not yet have computed anything with torch, or asked it about GPUs.
+    That needs a torch that `is_unused`: it has computed nothing, and not been asked about GPUs.
     """
-    if not FORKS:
+    if not (FORKS and is_unused):
         yield
         return
     line, far_end = multiprocessing.Pipe()

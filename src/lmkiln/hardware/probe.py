@@ -88,11 +88,12 @@ def is_current(path: Path) -> bool:
 
 
 def write_probe(path: Path) -> None:
-    """Probe this machine, store the result and show it. It is the first work of its process."""
+    """Probe this machine, store the result and show it."""
     if not (result := known_probe()):
+        is_unused = "torch" not in sys.modules  # a stage that its user has edited may have used it
         from lmkiln.hardware.isolation import forking_from_here
 
-        with forking_from_here():
+        with forking_from_here(is_unused):
             result = probe()
     result.write(path)
     show(result)

@@ -50,6 +50,7 @@ class Display:
         self.log = paths.home(root) / paths.RUN_LOG
         self.stage = ""  # that is running
         self.progress: Progress | None = None
+        self.unused: set[str] = set()  # stages that have nothing to do, and get a line only to fail
         self._began, self._computed, self._listed = 0.0, False, set[str]()
         self._shown_at = self._shown_share = 0.0
         with suppress(OSError):
@@ -71,6 +72,7 @@ class Display:
         finally:
             self.stage, self.progress = "", None
             self._listed.discard(stage)
+            self.unused -= {stage} if ending != "done" else set()
             took = f"{ending} {'in' if ending == 'done' else 'after'} {duration(self.seconds)}"
             self.settled(stage, took if self._computed or ending != "done" else "cached")
 
@@ -80,7 +82,7 @@ class Display:
 
     def settled(self, stage: str, how: str) -> None:
         """Give a stage its line, unless it has one."""
-        if stage not in self._listed:
+        if stage not in self._listed | self.unused:
             self._listed.add(stage)
             self.line(f"{stage:{NAME_WIDTH}}  {how}")
 

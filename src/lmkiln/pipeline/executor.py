@@ -68,6 +68,9 @@ class Executor:
         self._unpushed: list[str] = []
         if inputs.absent_sources(params := load_params(root), root):
             self._try("look for results", lambda remote: fetch_recipes(params, root, remote))
+        if display:
+            used = {"base": params.model.init != "scratch", "tasks": params.eval.tasks}
+            display.unused = {stage for stage, is_used in used.items() if not is_used}
         if display and self._recipes_stand(params):
             self._present.update(self.graph[self._first].outs)
         else:

@@ -1,5 +1,6 @@
 """The tune stage: the plan for this machine and a recipe's workload."""
 
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -40,14 +41,12 @@ def fitted_workload(recipe: Recipe) -> Workload:
 
 
 def choose_plan(recipe: Recipe) -> None:
-    """Write the plan and the workload. Trials that `lmkiln plan` has made are not repeated.
-
-    It must be the first work that its process does with torch.
-    """
+    """Write the plan and the workload. Trials that `lmkiln plan` has made are not repeated."""
+    is_unused = "torch" not in sys.modules  # a stage that its user has edited may have used it
     from lmkiln.hardware.isolation import forking_from_here
     from lmkiln.tuning.tune import Tuning, stored_tuning, tune
 
-    with forking_from_here():
+    with forking_from_here(is_unused):
         if recipe.settings["train"]["tokens"]:
             work = (fitted_workload(recipe), recipe.section("hardware"), probe())
             nodes = nodes_from_environment().count

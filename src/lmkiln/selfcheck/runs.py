@@ -71,7 +71,7 @@ class Runner:
         return next(first_guesses(self.size.workload, self.options(**pins)))
 
     def launched(self, plan: Plan, model_out: Path | None = None) -> Run:
-        """Train under torchrun, as the train stage does, but with no second attempt."""
+        """Launch training as the train stage does, but with no second attempt."""
         job = self._job(plan)
         if model_out:
             job = job.model_copy(update={"model_out": str(model_out)})
@@ -79,7 +79,7 @@ class Runner:
         return _read_run(job)
 
     def direct(self, plan: Plan) -> Run:
-        """Train without torchrun, which takes seconds to start."""
+        """Train in forked processes, which spares the seconds of a launch."""
         job = self._job(plan)
         isolated(partial(_train, self.train, job), plan)
         return _read_run(job)

@@ -197,7 +197,7 @@ class Trainer:
     def _add_gradient(self, *batch: Any) -> None:
         loss = self._loss(*batch) / self._scored
         self.gradients.loss += loss.detach()
-        loss.backward(self._scale)
+        (loss * self._scale).backward()
 
     def _loss(
         self, inputs: Tensor, targets: Tensor, rows: int | None, dropout_keys: Tensor | None = None

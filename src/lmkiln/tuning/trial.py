@@ -29,7 +29,7 @@ from lmkiln.tuning.shares import rounds_in_step
 from lmkiln.tuning.verify import FixedTrainer, verify
 from lmkiln.tuning.workload import Workload
 
-TIMING_SECONDS = 0.4
+TIMING_SECONDS, TIMING_SHARE = 0.4, 0.1  # at most; and at most that share of the run
 OWN_OPTIMIZER = "your optimizer's step is not replayed, as a graph would freeze its rates"
 
 Verdict = Literal["chosen", "slower", "skipped", "ok"] | FailureKind
@@ -118,7 +118,10 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float = TIMIN
 
     for _ in range(3 if plan.graphs else 1):  # to compile, warm the allocator, and capture
         step_and_validate()
-    step_seconds = seconds(step)
+    step_seconds = seconds(step, 0)
+    each = rank.sum(step_seconds) / rank.world_size  # the ranks must agree on how long to go on
+    if (timing := min(timing, TIMING_SHARE * workload.steps * each * sequences / timed)) > 2 * each:
+        step_seconds = seconds(step)
     if timed < sequences:
         is_padded = plan.has_fixed_shapes or trainer.pipeline
         computed = rounds * length * plan.micro_batch if is_padded else sequences

@@ -25,7 +25,7 @@ def test_files_make_the_stage_stale_and_results_outlive_the_folder(tmp_path):
     (folder / "b.txt").rename(folder / "d.txt")
     (folder / ".DS_Store").write_text("never read")
     assert "a.txt edited; b.txt removed; d.txt added\n" in first.lmkiln("status")
-    assert stages_run(first.lmkiln("run", "tokenizer")) == {"base", "download", "tokenizer"}
+    assert stages_run(first.lmkiln("run", "tokenizer")) == {"download", "tokenizer"}
 
     for workspace in (second, third):
         shutil.copy(first.root / ".dvc/config", workspace.root / ".dvc")

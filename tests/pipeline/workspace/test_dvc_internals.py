@@ -156,15 +156,3 @@ def test_a_stop_while_dvc_writes_its_lock_loses_nothing(tmp_path):
         == 9
     )
     assert lock.read_bytes() == before
-
-
-def test_one_process_sees_edits_and_writes_the_lock_as_plain_dvc_does(root):
-    session, lock = dvc.Session(root), root / "dvc.lock"
-    session.repro("--single-item", "make")
-    (root / "dvc.yaml").write_text(GRAPH.replace("echo text", "echo other"))
-    session.repro("--single-item", "make")
-    session.close()
-    assert (root / "made/file").read_text() == "other\n"
-    written = lock.read_text()
-    dvc.ask(root, "commit", "--force", "make")
-    assert lock.read_text() == written

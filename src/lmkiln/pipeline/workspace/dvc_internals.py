@@ -13,9 +13,7 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from copy import deepcopy
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -194,20 +192,6 @@ def _write_lock_atomically() -> None:
     _common._dump_data = dump
 
 
-def _parse_each_text_once() -> None:
-    """Spare DVC parsing dvc.yaml and params.yaml again for every stage, and dvc.lock twice."""
-    from dvc.utils import strictyaml
-    from dvc.utils.serialize import _yaml
-
-    parsed = lru_cache(maxsize=8)(_yaml.parse_yaml)
-
-    def parse(text: str, path: str, typ: str = "safe") -> Any:
-        is_lock = Path(path).name == paths.LOCK.name  # which has no layout to keep
-        return deepcopy(parsed(text, Path(path).absolute(), "safe" if is_lock else typ))
-
-    _yaml.parse_yaml = strictyaml.parse_yaml = parse
-
-
 def _is_shown(record: logging.LogRecord) -> bool:
     """Filter DVC's messages. Under a display, the routine ones become details."""
     message = record.getMessage().strip()
@@ -234,7 +218,6 @@ def main() -> int:
         handler.addFilter(_is_shown)
     ui.enable = lambda: None  # it starts disabled, and only advises `dvc push`
     _write_lock_atomically()
-    _parse_each_text_once()
     if sys.argv[1] != SERVE:
         return int(dvc(sys.argv[1:]))
     with suppress(KeyboardInterrupt), socket.socket(fileno=int(sys.argv[2])) as line:
