@@ -115,7 +115,7 @@ def test_only_validation_is_compiled_for_one_shape_and_if_that_works(
         return block.compute(x, *arguments)
 
     def execution_of(plan, context, device):
-        return replace(PLAIN, run_block=compiled) if plan.compile else PLAIN
+        return replace(PLAIN, run_block=compiled, fixed_shapes=True) if plan.compile else PLAIN
 
     monkeypatch.setattr(checking, "execution_of", execution_of)
     monkeypatch.setattr(validation, "BATCH_TOKENS", 7 * 32)
