@@ -38,7 +38,7 @@ def test_the_gpu_check_passes_at_small_size_without_dvc(tmp_path):
     assert report["finished"] and report["failures"] == []
     assert {part["verdict"] for part in report["parts"].values()} == {"passed"}
     verdicts = [row["verdict"] for row in report["kernels"] if row["verdict"] != "not offered"]
-    assert verdicts == ["right"] * 8
+    assert verdicts == ["right"] * 10
     runs = report["runs"]
     bounded = [run for name, run in runs.items() if name.startswith("within")]
     assert len({run["plan"]["micro_batch"] for run in (runs["unrestricted"], *bounded)}) == 3

@@ -49,8 +49,10 @@ def test_the_tutorial_ends_in_a_chat_in_ollama(tmp_path):
     write_lines(tmp_path / "talks.jsonl", ({"messages": turns} for turns in conversations(100)))
     script = "".join(blocks(ROOT / "docs/tutorial.md", "sh"))
     assert "--time 10m" in script
-    # One trial, and a context that keeps a reply short.
-    quicker = "set hardware.tune_seconds=0 model.context=64; lmkiln size --time 12s"
+    # One trial, and a context that keeps a reply short. So little text keeps the run short.
+    quicker = (
+        "set hardware.tune_seconds=0 model.context=64 train.max_epochs=1; lmkiln size --time 10m"
+    )
     env, server = ollama_server(tmp_path)
     with server as api:
         done = subprocess.run(
@@ -76,11 +78,12 @@ def test_the_notebook_trains_and_goes_on_from_a_wiped_disk(tmp_path):
 
     small = {"chat.source": "demo", "chat.limit": 100, "hardware.tune_seconds": 0}
     small |= {"tokenizer.vocab_size": 400, "data.val_tokens": "2K", "model.context": 64}
+    small["train.max_epochs"] = 1  # of a short text, which keeps the run short
 
     def run_on(disk):
         book = nbformat.read(ROOT / "notebooks/train_and_chat.ipynb", 4)
         tagged = {tag: cell for cell in book.cells for tag in cell.metadata.get("tags", [])}
-        tagged["parameters"].source += f"\nTIME, TEXT, SETTINGS = '12s', 'texts', {small}"
+        tagged["parameters"].source += f"\nTEXT, SETTINGS = 'texts', {small}"
         variables = os.environ | environment() | {"TMPDIR": disk}
         variables |= {"IPYTHONDIR": str(tmp_path / "ipython")}
         client = NotebookClient(book, timeout=900, resources={"metadata": {"path": tmp_path}})

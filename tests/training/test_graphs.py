@@ -20,6 +20,8 @@ from lmkiln.training import step as step_module
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.optimizer import Optimizer
 from lmkiln.training.step import Trainer
+from lmkiln.tuning.verify import reference_results, verify
+from lmkiln.tuning.workload import Workload
 from tests.helpers import ARCHS, attention_on, random_model
 from tests.training.tape import TapeRecorder
 
@@ -188,6 +190,13 @@ def test_a_users_code_is_replayed_only_where_nothing_would_be_frozen(
     assert replayed.plan.graphs == (refusal is None)
     said = capsys.readouterr().out
     assert said.count("without CUDA graphs") == bool(refusal) and (refusal or "") in said
+
+
+def test_a_users_model_with_dropout_passes_the_check_of_replayed_steps(device):
+    model, _ = users_code("pass", "x = nn.functional.dropout(x, 0.5, self.training)", "muon")
+    workload = Workload(shape=model.shape, optimizer="muon", batch_tokens=64, steps=9)
+    plan = Plan(device=device.type, micro_batch=2, attention="own", graphs=True)
+    assert verify(workload, plan, Rank(device), reference_results(workload)) < 1e-3
 
 
 def test_a_model_that_draws_on_the_host_is_not_replayed(device):

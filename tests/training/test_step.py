@@ -230,8 +230,8 @@ def test_compiling_changes_nothing_and_happens_once_as_batches_rates_and_windows
             trainer.update(results[0][1], factor)
         assert compiled.validate(stream) == pytest.approx(eager.validate(stream), rel=1e-4)
         graphs.append(counters["stats"]["unique_graphs"])
-    # In training and in validation: the embedding, three kinds of skip, every block, the last norm.
-    assert graphs == [13, 13]  # and the loss's rows, for both
+    # In training and in validation: the embedding, the skips, every block, the last norm.
+    assert graphs == [9, 9]  # and the loss's rows, for both
 
 
 def captured(trainer):

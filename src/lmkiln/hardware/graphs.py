@@ -4,6 +4,7 @@ A graph repeats the kernels that a function launched, on the same addresses, and
 Python. So whatever changes between two calls must be a tensor's value, or one of the arguments.
 """
 
+import gc
 import random
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -43,6 +44,7 @@ class CudaRecorder:
     def capture(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """Record the work without running it. Returns its replay, and where that leaves results."""
         graph = torch.cuda.CUDAGraph()
+        gc.collect()  # freeing an older graph during the capture would spoil it
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         with torch.cuda.stream(self.stream):

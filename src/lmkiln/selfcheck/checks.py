@@ -42,7 +42,7 @@ class Checks:
             "tuning": self.tuning,
             "training": self.training,
             "stop and resume": self.resume,
-            "graphs": self.graphs,
+            **({"graphs": self.graphs} if self.plan.device == "cuda" else {}),
             "speedrun": self.speedrun,
             "evaluation": self.evaluation,
             "generation": self.generation,
@@ -96,8 +96,6 @@ class Checks:
 
     def graphs(self) -> None:
         """Train with plain steps, which must follow the reference run's replayed ones."""
-        if not self.plan.graphs:
-            raise NotRun("it needs a CUDA or ROCm GPU")
         replayed = self._reference()
         require(replayed["plan"]["graphs"], "the reference run gave up its graphs")
         self._compare("plain steps", self.runner.direct(self.plan.but(graphs=False)), replayed)

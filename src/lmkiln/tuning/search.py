@@ -265,9 +265,8 @@ class Search:
     def _has_time(self) -> bool:
         fastest = max(trial.tokens_per_second or 0 for trial in self.trials.values())
         spent = sum(trial.seconds for trial in self.trials.values())
-        return spent + KERNEL_SECONDS * bool(self.kernels) < self._allowed(
-            self.workload.tokens / fastest
-        )
+        spent += KERNEL_SECONDS * bool(self.kernels)
+        return spent < self._allowed(self.workload.tokens / fastest)
 
     def _allowed(self, run: float) -> float:
         """Return the seconds that tuning may take, for a run of that many."""

@@ -7,7 +7,6 @@ A long pipeline is checked as several of its shortest factor.
 import gc
 import zlib
 from collections.abc import Mapping
-from copy import deepcopy
 from functools import partial
 from itertools import islice
 
@@ -85,20 +84,18 @@ def verify(workload: Workload, plan: Plan, rank: Rank, reference: Mapping[str, T
     compare = partial(largest_error, precision=plan.precision, negligible=negligible)
     error = compare(_results(workload, plan.but(graphs=False), rank), reference)
     if plan.graphs:
-        subject = subject_of(workload.shape)[0]
-        plain = _steps(workload, plan.but(graphs=False), rank, deepcopy(subject))
-        compare(
-            _steps(workload, plan, rank, subject), plain, whose="the plain step's, when replayed"
-        )
+        plain, replayed = (_steps(workload, plan.but(graphs=on), rank) for on in (False, True))
+        compare(replayed, plain, whose="the plain step's, when replayed")
     return error
 
 
-def _steps(workload: Workload, plan: Plan, rank: Rank, model: Model) -> Results:
+def _steps(workload: Workload, plan: Plan, rank: Rank) -> Results:
     """Take steps in which all that may change does, until every graph has been replayed.
 
     The updates get gradients that are drawn, since they would magnify the rounding of real ones.
     """
     gc.collect()  # the trainer before
+    model, _ = subject_of(workload.shape)
     settings, shape, device = workload.settings(), model.shape, rank.device
     trainer = FixedTrainer(model, settings, plan, rank, optimizer_plugin=workload.optimizer_plugin)
     before = {
