@@ -19,13 +19,14 @@ def seconds_each(work: Callable[[], object], rank: Rank, *, budget: float) -> fl
 
     All ranks repeat it equally often, so it may communicate.
     """
-    times: list[float] = []
-    while len(times) < 2 or rank.sum(sum(times)) < budget * rank.world_size:
+    times, spent = list[float](), 0.0
+    while len(times) < 2 or rank.sum(spent) < budget * rank.world_size:
         synchronize(rank.device)
         start = time.perf_counter()
         work()
         synchronize(rank.device)
         times.append(time.perf_counter() - start)
+        spent += times[-1]
     return statistics.median_low(times)
 
 
