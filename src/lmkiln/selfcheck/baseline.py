@@ -21,7 +21,7 @@ from lmkiln.tuning.workload import Workload
 class Baseline:
     """On one device, at the plan's precision and micro-batch, and compiled if the plan is.
 
-    It has no FP8 head, so for an fp8 plan it runs in bf16.
+    It has no FP8, so for an fp8 plan it runs in bf16.
     """
 
     def __init__(self, shape: Shape, plan: Plan, device: torch.device) -> None:
