@@ -45,7 +45,7 @@ def environment(folder, gpu, count=1):
         "LD_LIBRARY_PATH": str(folder),
         "TRITON_LIBCUDA_PATH": str(folder),
         "DISABLE_PTXAS_OPT": "1",  # the kernels never run, and optimising them takes most time
-        "LMKILN_CACHE": str(folder / "lmkiln"),
+        "LMKILN_CACHE": str(folder / f"lmkiln-{count}-{gpu}"),  # nvidia-smi cannot tell them apart
         "TRITON_CACHE_DIR": str(folder / "triton"),
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
     }
