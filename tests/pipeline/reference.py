@@ -23,7 +23,7 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.jobs import training_job
-from lmkiln.pipeline.recipe.code import revision_of
+from lmkiln.pipeline.recipe.corrections import revision_of
 from lmkiln.pipeline.recipe.params_file import load_params
 from lmkiln.pipeline.workspace import paths
 from lmkiln.training.loop import train
@@ -89,6 +89,8 @@ def stage_results(root):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         results = stage_results(Path(folder, "w"))
-    entries = {stage: {"revision": revision_of(stage), "result": r} for stage, r in results.items()}
+    entries = {
+        stage: {"revision": revision_of(stage, {}), "result": r} for stage, r in results.items()
+    }
     rows = (f'  "{stage}": {json.dumps(entry)}' for stage, entry in entries.items())
     print("{\n" + ",\n".join(rows) + "\n}")

@@ -11,8 +11,9 @@ import pytest
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_versioned
 from lmkiln.model.config import ModelConfig
-from lmkiln.pipeline.recipe import code, imports, shipped
+from lmkiln.pipeline.recipe import imports, shipped
 from lmkiln.pipeline.recipe.code import changed_modules, code_hashes
+from lmkiln.pipeline.recipe.corrections import CORRECTIONS, Correction
 from lmkiln.pipeline.recipe.imports import LIBRARY
 from lmkiln.pipeline.recipe.params_file import load_params
 from lmkiln.pipeline.recipe.recipes import canonical, dvc_hash, recipe_texts, write_recipes
@@ -143,7 +144,7 @@ def test_a_correction_makes_one_stage_stale_and_says_why(root, monkeypatch, caps
     before = recipe_texts(params, root)
     recipe = {"path": "artifacts/recipe/sample.json", "md5": dvc_hash(before["sample"])}
     lockfile.install(root, "sample", {"cmd": "exec python -m stages.sample", "deps": [recipe]})
-    monkeypatch.setitem(code.CORRECTIONS, "sample", ("top_p kept one token too few",))
+    monkeypatch.setitem(CORRECTIONS, "sample", (Correction("top_p kept one token too few"),))
     after = recipe_texts(params, root)
     assert [stage for stage in before if before[stage] != after[stage]] == ["sample"]
     write_recipes(params, root)

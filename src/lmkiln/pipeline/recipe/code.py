@@ -8,26 +8,12 @@ from lmkiln.pipeline.recipe.shipped import Hashes, edited_modules
 from lmkiln.pipeline.recipe.stamp import early_edits
 from lmkiln.pipeline.workspace import paths
 
-# For each stage, what was wrong with each earlier revision, as users will be told. An entry makes
-# every stored result of that stage stale, so add one only to correct a wrong result. New
-# mathematics gets a new key or name instead.
-CORRECTIONS: dict[str, tuple[str, ...]] = {
-    "evaluate": ("val_bpb counted the loss of end-of-text tokens, which have no bytes",),
-    "report": ("its commands trained the demo where a file of yours was missing",),
-}
 
-
-def revision_of(stage: str) -> int:
-    return 1 + len(CORRECTIONS.get(stage, ()))
-
-
-def code_hashes(
-    stage: str, root: Path, revision: int | None = None, plugins: Iterable[str] = ()
-) -> Hashes:
-    """Return the `code` of a stage's recipe, at the present revision unless another is given."""
+def code_hashes(stage: str, root: Path, revision: int = 1, plugins: Iterable[str] = ()) -> Hashes:
+    """Return the `code` of a stage's recipe."""
     own, library = edited_modules(stage, root, plugins)
     edit = early_edits(paths.home(root)).get(stage)
-    if (revision := revision or revision_of(stage)) > 1:
+    if revision > 1:
         code = {"revision": str(revision)} | own
     elif edit and edit["modules"] == own:
         code = edit["spelling"]

@@ -11,6 +11,7 @@ from lmkiln.errors import (
 )
 from lmkiln.files import read_versioned
 from lmkiln.pipeline.recipe.code import changed_modules, code_hashes
+from lmkiln.pipeline.recipe.corrections import revision_of
 from lmkiln.pipeline.recipe.params import Params
 from lmkiln.pipeline.recipe.plugins import plugin_names, read_plugins
 from lmkiln.pipeline.workspace import paths
@@ -25,10 +26,12 @@ class Recipe:
     def __init__(self, stage: str) -> None:
         content = read_versioned(recipe_path(stage), VERSION)
         self.stage, self.settings, self.code = stage, content["settings"], content["code"]
+        self.revision = revision_of(stage, self.settings)
         self.require_same_code()
 
     def require_same_code(self) -> None:
-        if (now := code_hashes(self.stage, Path(), None, plugin_names(self.settings))) != self.code:
+        now = code_hashes(self.stage, Path(), self.revision, plugin_names(self.settings))
+        if now != self.code:
             changed = changed_modules(self.stage, Path(), self.code, now) or ["lmkiln"]
             raise LmkilnError(
                 f"{', '.join(changed)} changed after the recipe for {self.stage} was written, so "

@@ -21,7 +21,8 @@ from lmkiln.data.config import (
     file_label,
 )
 from lmkiln.files import to_json, write_text
-from lmkiln.pipeline.recipe.code import CORRECTIONS, code_hashes
+from lmkiln.pipeline.recipe.code import code_hashes
+from lmkiln.pipeline.recipe.corrections import corrections_of, revision_of
 from lmkiln.pipeline.recipe.first_release import first_keys
 from lmkiln.pipeline.recipe.inputs import Hashes, absent_sources, data_section, input_hashes
 from lmkiln.pipeline.recipe.needs import needs_of
@@ -163,7 +164,9 @@ def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[s
 def recipe_text(
     stage: str, settings: dict[str, Any], root: Path, revision: int | None = None
 ) -> str:
-    code = code_hashes(stage, root, revision, plugin_names(settings))
+    code = code_hashes(
+        stage, root, revision or revision_of(stage, settings), plugin_names(settings)
+    )
     return to_json({"version": VERSION, "settings": settings, "code": code})
 
 
@@ -220,10 +223,12 @@ def dvc_hash(text: str) -> str:
 
 def corrections_since(stage: str, text: str, root: Path) -> tuple[str, ...]:
     """Return what lmkiln has corrected in a stage since dvc.lock's result for the same recipe."""
-    for index in range(len(corrections := CORRECTIONS.get(stage, ()))):
-        earlier = recipe_text(stage, json.loads(text)["settings"], root, revision=index + 1)
+    settings = json.loads(text)["settings"]
+    faults = corrections_of(stage, settings)
+    for revision in [1, *faults][:-1]:
+        earlier = recipe_text(stage, settings, root, revision)
         if dvc_hash(earlier) == lockfile.recipe_hash(lockfile.read_lock(root), stage):
-            return corrections[index:]
+            return tuple(fault for number, fault in faults.items() if number > revision)
     return ()
 
 

@@ -54,7 +54,8 @@ class EarlierParts:
         """The stage's own code. That of a plugin is among the inputs of the part that runs it."""
         stage = self.recipe.stage
         is_edited = bool(edited_modules(stage, self.root)[0])
-        return code_hashes(stage, self.root), self.recipe.custom if is_edited else {}
+        code = code_hashes(stage, self.root, self.recipe.revision)
+        return code, self.recipe.custom if is_edited else {}
 
     @cached_property
     def _parts(self) -> dict[str, list[dict[str, str]]]:
