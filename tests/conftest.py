@@ -25,6 +25,10 @@ os.environ.update(
     GIT_COMMITTER_EMAIL="test@example.com",
 )
 _scratch = tempfile.TemporaryDirectory(prefix="lmkiln-tests-")
+# Every test's folder has an accent in its path, as /home/josé does.
+_accented = Path(tempfile.gettempdir(), f"lmkiln-é{os.getuid()}")
+_accented.mkdir(exist_ok=True)
+os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", str(_accented))
 os.environ.update(LMKILN_CACHE=_scratch.name, DVC_SITE_CACHE_DIR=f"{_scratch.name}/dvc")
 
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -45,6 +45,16 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def require_replaceable(path: Path, mark: str) -> None:
+    """Refuse to write over a file, unless it is this command's own, with `mark` near its start."""
+    if path.is_dir():
+        raise LmkilnError(f"{path} is a folder. Name a file with --out.")
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if mark.encode() not in file.read(4096):
+                raise LmkilnError(f"{path} exists, and this command did not write it. Move it.")
+
+
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 

@@ -94,10 +94,6 @@ NAMES: dict[str, dict[str, str]] = {
     "hardware.nvidia": {"Card": "Gpu", "cards": "gpus"},
     "hardware.plan": {"Plan.leaner": "Plan.with_less_memory"},
     "pipeline.executor": {"Runner": "Executor"},
-    "pipeline.storage.shared_recipes": {
-        "fetch_hashes": "fetch_recipes",
-        "publish_hashes": "publish_recipes",
-    },
     "training.config": {"TrainSettings.reach": "TrainSettings.window_scale"},
 }
 # By present module: a function, and the old and new names of its arguments.

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from lmkiln.hardware.probe import write_probe as write_probe
     from lmkiln.model.shape import trained_tokens as trained_tokens
     from lmkiln.pipeline.chat import tune_chat as tune_chat
+    from lmkiln.pipeline.recipe.opened import watch_stage as watch_stage
     from lmkiln.pipeline.recipe.reading import Recipe as Recipe
     from lmkiln.pipeline.setup import start_run as start_run
     from lmkiln.pipeline.stage import run_stage as run_stage

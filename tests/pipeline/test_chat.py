@@ -1,6 +1,7 @@
 """The chat stage in the graph."""
 
 import json
+import os
 import signal
 
 import pytest
@@ -55,7 +56,13 @@ def test_from_raw_text_to_a_published_chat_model(tmp_path):
         workspace.lmkiln("publish", "artifacts/chat/model", "org/mine")
     card = hub.models["org/mine"]["README.md"].decode()
     assert f"| talk | loss | {scores['chat']['talk']['loss']:.4f} |" in card
-    assert "conversations: talk.jsonl" in card and "chat.epochs=2" in card
+    assert "conversations: inputs/chat.jsonl" in card and "chat.epochs=2" in card
+    shared = [
+        *(workspace.root / "artifacts/export").rglob("*.*"),
+        workspace.root / "artifacts/report.html",
+    ]
+    for content in (*hub.models["org/mine"].values(), *(path.read_bytes() for path in shared)):
+        assert b"talk.jsonl" not in content and os.fsencode(tmp_path) not in content
     assert "chat" not in origin_of(workspace.root / "artifacts/model")[0]
 
     workspace.set("chat.lora_rank=2")

@@ -16,7 +16,7 @@ from lmkiln.pipeline.recipe.params import LoggingConfig
 from lmkiln.pipeline.recipe.params_file import load_params
 from lmkiln.pipeline.recipe.recipes import stage_settings
 from lmkiln.pipeline.workspace import dvc, template
-from lmkiln.report.writing import reproducing_command
+from lmkiln.report.reproducing import reproducing_command
 from tests.helpers import Workspace
 
 

@@ -9,7 +9,6 @@ import subprocess
 
 import pytest
 
-from lmkiln.files import sha256
 from lmkiln.pipeline.workspace.dvc import environment
 from tests.helpers import Workspace, write_texts
 
@@ -67,7 +66,7 @@ def test_a_comparison_shows_what_differs_and_samples_side_by_side(workspace, pag
     assert fits_a_phone(page)
 
 
-def test_the_reports_commands_name_the_files_to_bring_and_give_the_same_weights(
+def test_the_reports_commands_ask_for_files_by_hash_and_give_the_same_weights(
     workspace, page, tmp_path
 ):
     page.goto((workspace.root / "artifacts/report.html").as_uri())
@@ -75,10 +74,10 @@ def test_the_reports_commands_name_the_files_to_bring_and_give_the_same_weights(
     options = {"cwd": tmp_path, "env": os.environ | environment(), "capture_output": True}
     refused = subprocess.run(command, text=True, **options)
     assert refused.returncode == 2 and not list(tmp_path.iterdir())
-    assert f"{sha256(workspace.root / 'mytext/0.txt')}  again/mytext/0.txt" in refused.stderr
-    shutil.copytree(workspace.root / "mytext", tmp_path / "again/mytext")
-    (extra := tmp_path / "again/mytext/more.txt").write_text("One more.")
-    assert b"again/mytext (what is there differs)" in subprocess.run(command, **options).stderr
+    assert "  again/inputs/data" in refused.stderr and "mytext" not in page.content()
+    shutil.copytree(workspace.root / "mytext", tmp_path / "again/inputs/data")
+    (extra := tmp_path / "again/inputs/data/more.txt").write_text("One more.")
+    assert b"again/inputs/data (what is there differs)" in subprocess.run(command, **options).stderr
     extra.unlink()
     subprocess.run(command, check=True, **options)
     assert Workspace(tmp_path / "again").weights() == workspace.weights()

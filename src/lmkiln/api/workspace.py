@@ -11,6 +11,7 @@ from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments import journal
 from lmkiln.experiments.experiment import Experiment
+from lmkiln.experiments.records import Run
 from lmkiln.pipeline.executor import Executor
 from lmkiln.pipeline.recipe.editing import change_params
 from lmkiln.pipeline.recipe.params_file import dotted, parse_assignments
@@ -94,7 +95,7 @@ class Workspace:
             raise LmkilnError(f"{self.path} has no finished model. Run it first.")
         return {key: value for own in found for key, value in own.items() if key != "version"}
 
-    def runs(self) -> list[journal.Run]:
+    def runs(self) -> list[Run]:
         """List every finished run, the oldest first, with its `name`, `params` and `metrics`."""
         return journal.list_runs(find_workspace(self._root))
 

@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 
@@ -11,11 +12,13 @@ from lmkiln.api.workspace import Workspace
 from lmkiln.console import duration, printable, say, table, warn
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments import comparison, journal
+from lmkiln.experiments.records import Run
 from lmkiln.experiments.sweep import Outcome, Point, describe, grid, run_here, run_points
-from lmkiln.files import to_json
+from lmkiln.files import require_replaceable, to_json
 from lmkiln.pipeline.setup import find_workspace, ready_workspace
 from lmkiln.pipeline.workspace import paths
 from lmkiln.scheduling.server import connect
+from lmkiln.training.verdict import is_sound, told
 
 
 def schedule(cron: str | None, timezone: str, port: int, pool: str | None) -> None:
@@ -65,8 +68,7 @@ def runs(as_json: bool, get: str | None, out: Path | None) -> None:
     if out and not get:
         raise LmkilnError("--out goes with --get.")
     if get:
-        journal.fetch_model(root, get, out := out or Path("models", get))
-        say(f"The model of {get} is in {out}.")
+        journal.fetch_model(root, get, out or Path("models", get))
         return
     with redirect_stdout(sys.stderr):
         found = Workspace(root).runs()
@@ -83,14 +85,13 @@ def compare(names: list[str], out: Path | None) -> None:
     found = journal.named_runs(root, names) if names else journal.list_runs(root)
     if not found:
         raise LmkilnError("No run has finished here yet. `lmkiln run` makes one.")
-    if out and out.is_dir():
-        raise LmkilnError(f"--out is the folder {out}. Name a file, such as {paths.COMPARISON}.")
+    require_replaceable(out := out or root / paths.COMPARISON, "<title>lmkiln")
     _compare(found)
-    comparison.compare(root, found, out := out or root / paths.COMPARISON)
+    comparison.compare(found, out)
     say(f"\nTheir curves and samples, side by side: {os.path.relpath(out)}")
 
 
-def _compare(found: list[journal.Run]) -> None:
+def _compare(found: list[Run]) -> None:
     """Print a row for each run, with the keys in which they differ, and name the best."""
     values = comparison.differences(found)
     losses = {"loss": "val_loss", "bpb": "val_bpb"}
@@ -106,10 +107,12 @@ def _compare(found: list[journal.Run]) -> None:
             f"{metrics['tokens_per_second']:,}",
             duration(metrics["seconds"]),
             metrics["hardware"],
-            run.finished[:16].replace("T", " "),
+            f"{datetime.fromisoformat(run.finished).astimezone():%Y-%m-%d %H:%M}",
             run.note,
         ]
         rows.append([" ".join(printable(cell).split()) for cell in cells])
     table(rows)
+    if faulty := [run for run in found if not all(map(is_sound, run.verdicts.values()))]:
+        say("\n" + "\n".join(printable(f"{run.name}: {told(run.verdicts)}") for run in faulty))
     if said := comparison.conclusion(found):
         say(f"\n{said}")

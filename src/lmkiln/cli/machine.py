@@ -4,6 +4,7 @@ from pathlib import Path
 
 from lmkiln.console import flops, say, size, table
 from lmkiln.errors import LmkilnError
+from lmkiln.files import require_replaceable
 from lmkiln.hardware import probe
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.discovery import discover
@@ -22,6 +23,9 @@ def doctor(refresh: bool, full: bool = False, out: Path | None = None) -> int:
     """Check this machine. Exits with 1 if a GPU cannot be used or training is wrong."""
     if out and not full:
         raise LmkilnError("--out goes with --full.")
+    out = out or Path("gpu-check.json")
+    if full:
+        require_replaceable(out, '"failures": ')
     machine = discover()
     result = measure(machine)
     if refresh:
@@ -33,7 +37,7 @@ def doctor(refresh: bool, full: bool = False, out: Path | None = None) -> int:
         if not machine.accelerators:
             say("\nThere is no GPU to use, so the check takes its small form, on the CPU.")
         form = FULL if machine.accelerators else SMALL
-        return check_machine(form, result, FULL_SECONDS, out or Path("gpu-check.json"))
+        return check_machine(form, result, FULL_SECONDS, out)
 
     say("\nChecking a small model's training against the CPU reference.")
     try:

@@ -52,6 +52,12 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = staged("extend", "run:extend", "take the finished run on to a larger total")
     sub.add_argument("tokens", metavar="TOKENS", help="the new total, as 2M")
+    sub.add_argument(
+        "--from",
+        dest="start",
+        metavar="RUN",
+        help="any of `lmkiln runs`; params.yaml is left alone",
+    )
     sub.add_argument("--note", metavar="TEXT", help="to show beside it in `lmkiln runs`")
 
     sub = staged("rerun", "run:rerun", "run one stage again on this machine")
@@ -69,10 +75,15 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("stage", metavar="STAGE")
     sub.add_argument("--use", metavar="N", type=int, help="make that result the current one")
 
-    sub = command("clean", "storage:clean", "remove the checkpoints of unfinished runs")
-    sub.add_argument("names", metavar="RUN", nargs="*", help="as `lmkiln status` lists them")
-    sub.add_argument("--all", dest="everything", action="store_true", help="of every run")
+    sub = command("clean", "storage:clean", "remove unfinished runs, or free all but the best")
+    sub.add_argument(
+        "names", metavar="RUN", nargs="*", help="unfinished, as `lmkiln status` lists them"
+    )
+    sub.add_argument("--all", dest="everything", action="store_true", help="every unfinished run")
+    sub.add_argument("--keep", metavar="N", type=int, help="free all finished runs but the best N")
     sub.add_argument("--shared", action="store_true", help="also from shared storage")
+    sub.add_argument("--dry-run", action="store_true", help="with --keep: only show what would go")
+    sub.add_argument("--yes", action="store_true", help="with --keep: do not ask at a terminal")
 
     sub = command("doctor", "machine:doctor", "check and measure this machine")
     sub.add_argument("--refresh", action="store_true", help="keep these measurements for runs")

@@ -12,7 +12,9 @@ from lmkiln.config import parse_count
 from lmkiln.console import printable, say, table
 from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
+from lmkiln.experiments import journal
 from lmkiln.experiments.experiment import Experiment
+from lmkiln.experiments.records import read_runs
 from lmkiln.hardware.probe import forget_probe
 from lmkiln.pipeline.executor import Executor
 from lmkiln.pipeline.recipe.params_file import load_params, set_params
@@ -22,6 +24,7 @@ from lmkiln.pipeline.workspace import paths
 from lmkiln.pipeline.workspace.graph import maker_of, named_stages
 from lmkiln.pipeline.workspace.locks import exclusive
 from lmkiln.report.summary import headline
+from lmkiln.training.verdict import told
 
 _QUOTING = textwrap.TextWrapper(96, "    ", "    ", max_lines=3, placeholder=" ...")
 
@@ -34,14 +37,21 @@ def run(stage: str | None, adopt: bool, note: str | None, verbose: bool = False)
         _summarise(workspace, name)
 
 
-def extend(tokens: str, note: str | None, verbose: bool = False) -> None:
-    from lmkiln.experiments.extension import extension_values  # imports torch
+def extend(tokens: str, start: str | None, note: str | None, verbose: bool = False) -> None:
+    from lmkiln.experiments.extension import extend_run, extension_values  # imports torch
 
     root = ready_workspace()
     try:
         total = parse_count(tokens)
     except ValueError as error:
         raise LmkilnError(f"TOKENS is {tokens!r}, and {error}.") from None
+    if start:
+        (earlier,) = journal.named_runs(root, [start])
+        name = extend_run(root, earlier, total, note, verbose=verbose)
+        for longer in (run for run in read_runs(root) if run.name == name):
+            say(f"\n{name}: {_figures(longer.metrics)}\nVerdict: {told(longer.verdicts)}")
+            say(f"\nNext: lmkiln runs --get {name}")
+        return
     train = load_params(root).train
     if not (train.lineage and train.tokens == total):  # or else this resumes an extension
         with exclusive(root):

@@ -17,6 +17,7 @@ from lmkiln.experiments.scaling_law import fit, store_fit
 from lmkiln.experiments.scaling_page import summarise, write_page
 from lmkiln.experiments.sizes import Size
 from lmkiln.experiments.sweep import Point, describe
+from lmkiln.files import require_replaceable
 from lmkiln.model.shape import Shape
 from lmkiln.pipeline.recipe.params_file import load_params, parse_assignments
 from lmkiln.pipeline.setup import ready_workspace
@@ -34,9 +35,8 @@ def scale(
     root, changes = ready_workspace(), parse_assignments(against)
     if taken := sorted(changes.keys() & DECIDED):
         raise LmkilnError(f"--against cannot set {', '.join(taken)}: the ladder decides that.")
-    if (out := out or root / paths.SCALING.with_suffix(".html")).is_dir():
-        raise LmkilnError(f"--out is the folder {out}. Name a file.")
-    journal.list_runs(root)  # the losses are read from it, so there must be one
+    require_replaceable(out := out or root / paths.SCALING.with_suffix(".html"), "<title>lmkiln")
+    require_replaceable(root / paths.SCALING, '"subject": ')
     ladders = {str(paths.PARAMS): _ladder(root, {})}
     ladders |= {" ".join(against): _ladder(root, changes)} if changes else {}
     own = ladders[str(paths.PARAMS)]

@@ -1,13 +1,20 @@
 """`lmkiln remote`, `results` and `clean`."""
 
-from lmkiln.console import say, size, table, warn
+import sys
+from pathlib import Path
+
+from rich.prompt import Confirm
+
+from lmkiln.console import printable, say, size, table, warn
 from lmkiln.errors import LmkilnError, suggest
+from lmkiln.experiments.freeing import free, plan_freeing
 from lmkiln.pipeline.executor import Executor
 from lmkiln.pipeline.setup import find_workspace, ready_workspace
 from lmkiln.pipeline.storage import mirror, runs
 from lmkiln.pipeline.storage.bulletins import read_bulletins
+from lmkiln.pipeline.storage.objects import Store
 from lmkiln.pipeline.storage.remote import Remote, Unreachable, open_remote, set_remote
-from lmkiln.pipeline.workspace import dvc
+from lmkiln.pipeline.workspace import dvc, paths
 from lmkiln.pipeline.workspace.dvc import has_remote
 from lmkiln.pipeline.workspace.graph import machine_stages, named_stages, read_graph
 from lmkiln.pipeline.workspace.locks import exclusive
@@ -45,17 +52,52 @@ def results(stage: str, use: int | None) -> None:
     table(rows if known else [(f"{stage} has no result for this recipe.",)])
 
 
-def clean(names: list[str], everything: bool, shared: bool) -> None:
+def clean(
+    names: list[str], everything: bool, shared: bool, keep: int | None, dry_run: bool, yes: bool
+) -> None:
     root = find_workspace()
     if shared and not has_remote(root):
         raise LmkilnError("--shared needs a remote. Set one with `lmkiln remote URL`.")
+    if keep is None and (dry_run or yes):
+        raise LmkilnError("--dry-run and --yes go with --keep.")
+    if keep is None:
+        _remove_unfinished(root, names, everything, shared)
+    elif keep < 0 or names or everything:
+        raise LmkilnError("--keep takes a number from 0 up, and neither RUN nor --all.")
+    else:
+        with exclusive(root), exclusive(root / paths.SCRATCH):
+            _free(Store(root), keep, shared=shared, dry_run=dry_run, asks=not yes)
+
+
+def _free(store: Store, keep: int, *, shared: bool, dry_run: bool, asks: bool) -> None:
+    plan = plan_freeing(store, keep, shared=shared)
+    fates = {"stays": plan.best, "stays, as the workspace's own": plan.in_use, "goes": plan.freed}
+    if rows := [
+        (run.name, fate, printable(run.note)) for fate, own in fates.items() for run in own
+    ]:
+        table(rows)
+    gained = f"{size(sum(plan.here.values()))} here"
+    gained += f" and {size(sum(plan.shared.values()))} in shared storage" * shared
+    if not (plan.here or plan.shared):
+        say("There is nothing to free.")
+        return
+    say(f"\nThat frees {gained}. Each run keeps its record, with its recipe and scores.")
+    if dry_run or (asks and sys.stdin.isatty() and not Confirm.ask("Go on?", default=False)):
+        say("Nothing was removed.")
+        return
+    free(store, plan)
+    say(f"Freed {gained}.")
+
+
+def _remove_unfinished(root: Path, names: list[str], everything: bool, shared: bool) -> None:
     storage = open_remote(root) if shared else None
     here = {run.folder.name: run.folder for run in runs.unfinished_runs(root)}
     there = {*mirror.stored_checkpoints(storage), *read_bulletins(storage)} if storage else ()
     known = sorted({*here, *there})
     if everything == bool(names):
         raise LmkilnError(
-            f"Name the runs to remove, or give --all. There are: {', '.join(known) or 'none'}."
+            "Name the runs to remove, or give --all or --keep N. The unfinished runs are: "
+            f"{', '.join(known) or 'none'}."
         )
     for name in names:
         if name not in known:

@@ -1,24 +1,31 @@
 """Set runs of the journal side by side."""
 
-import json
-import tempfile
+import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lmkiln.checkpoint.progress import LOG, read_log
-from lmkiln.console import warn
 from lmkiln.data.config import WEIGHT_KEYS
-from lmkiln.errors import LmkilnError
-from lmkiln.experiments.journal import Run, fetch_output
+from lmkiln.experiments.records import Run
 from lmkiln.files import digest
-from lmkiln.pipeline.workspace import paths
-from lmkiln.report.comparison import Compared, write_comparison
+from lmkiln.training.verdict import is_sound
+
+# A run is ranked by the first of these that it has.
+SCORES = {
+    "chat_loss": "lowest loss on held-out replies",
+    "val_bpb": "fewest bits per byte",
+    "val_loss": "lowest validation loss",
+}
+DIGITS = 4  # as scores are shown; runs that agree in them tie
 
 
 def differences(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """Return each run's values for the keys in which they differ."""
-    values = [_by_source(run.params) | {"code": run.metrics.get("code", "-")} for run in runs]
+    values = [
+        _by_source(run.params) | {"code": run.metrics.get("code", "-"), "project": run.project[:6]}
+        for run in runs
+    ]
     keys = dict.fromkeys(key for own in values for key in own)
     differing = [key for key in keys if any(own.get(key) != values[0].get(key) for own in values)]
     return [{key: own.get(key, "-") for key in differing} for own in values]
@@ -32,33 +39,55 @@ def _by_source(params: dict[str, Any]) -> dict[str, Any]:
     return params | {"data.mix": digest(rest)[:6] if mix else "-"} | own
 
 
+def rankings(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """Order the runs from the best, by the score of their last stage. Of equals, the newest leads.
+
+    A tuned model and one that is not have no score in common, so each score has its own ranking.
+    """
+    groups: dict[str, list[Run]] = {}
+    for run in reversed(runs):
+        groups.setdefault(next((key for key in SCORES if key in run.metrics), ""), []).append(run)
+    return {key: sorted(own, key=partial(_score, key)) for key, own in groups.items()}
+
+
+def _score(key: str, run: Run) -> float:
+    return round(float(run.metrics.get(key, math.inf)), DIGITS)
+
+
 def conclusion(runs: Sequence[Run]) -> str:
-    """Name the best run, if there are several with scores."""
-    if len(scored := [run for run in runs if "val_bpb" in run.metrics]) < 2:
-        return ""
-    best = min(scored, key=lambda run: run.metrics["val_bpb"])
-    said = f"The fewest bits per byte: {best.name}."
-    if len({run.metrics["val_bytes"] for run in scored}) > 1:
+    """Name the best run, or those that tie, wherever several have the same kind of score."""
+    ranked = {key: own for key, own in rankings(runs).items() if key}
+    said = [_winner(key, ranked[key]) for key in SCORES if len(ranked.get(key, ())) > 1]
+    if "chat_loss" in ranked and len(ranked) > 1:
+        said.append("Runs that were tuned on conversations are ranked apart from the others.")
+    return " ".join(said)
+
+
+def _winner(key: str, ranked: list[Run]) -> str:
+    def differ(*keys: str) -> bool:
+        return any(len({run.metrics.get(key) for run in ranked}) > 1 for key in keys)
+
+    best = [run for run in reversed(ranked) if _score(key, run) == _score(key, ranked[0])]
+    names = ", ".join(run.name for run in best)
+    said = f"A tie for the {SCORES[key]}: {names}." if best[1:] else f"The {SCORES[key]}: {names}."
+    if not all(is_sound(verdict) for run in best for verdict in run.verdicts.values()):
+        said += " Yet its verdict tells of a fault."
+    if key == "chat_loss":
+        return said + " The runs were not all scored on the same tokens." * differ(
+            "chat_val_tokens"
+        )
+    if differ("val_bytes"):
         return f"{said} The runs were not all validated on the same text."
-    if len({run.metrics["val_tokens"] for run in scored}) > 1:
-        return f"{said} Their tokenizers differ, so their losses cannot be compared."
-    return said
+    return said + " Their tokenizers differ, so their losses cannot be compared." * differ(
+        "val_tokens"
+    )
 
 
-def compare(root: Path, runs: Sequence[Run], out: Path) -> None:
-    compared = []
-    for run, differs in zip(runs, differences(runs), strict=True):
-        with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
-            log, samples = Path(folder, "log"), Path(folder, "samples")
-            try:
-                fetch_output(root, run, paths.TRAIN / LOG, log)
-                if "val_bpb" in run.metrics:  # or else it stopped at an earlier stage
-                    fetch_output(root, run, paths.SAMPLES, samples)
-            except LmkilnError as error:
-                warn(f"{error} The page goes without it.")
-            texts = json.loads(samples.read_bytes()) if samples.exists() else []
-            batch = run.params["train.batch_tokens"]
-            compared.append(
-                Compared(run.name, run.note, differs, run.metrics, batch, read_log(log), texts)
-            )
+def compare(runs: Sequence[Run], out: Path) -> None:
+    from lmkiln.report.comparison import Compared, write_comparison  # slow to import
+
+    compared = [
+        Compared(run.name, run.note, differs, run.metrics, run.verdicts, run.curves, run.samples)
+        for run, differs in zip(runs, differences(runs), strict=True)
+    ]
     write_comparison(compared, conclusion(runs), out)

@@ -27,8 +27,9 @@ from lmkiln.data.shards.ready import stored_tokens
 from lmkiln.data.tokenizer.sources import existing_tokenizer, train_tokenizer
 from lmkiln.data.tokenizer.tokenizers import PATTERNS, Tokenizer
 from lmkiln.errors import LmkilnError
+from lmkiln.pipeline.recipe.hashing import dvc_hash
 from lmkiln.pipeline.recipe.params import Params
-from lmkiln.pipeline.recipe.recipes import dvc_hash, recipe_texts
+from lmkiln.pipeline.recipe.recipes import recipe_texts
 from lmkiln.pipeline.workspace import lockfile, paths
 from lmkiln.pretrained.loading import model_tokenizer
 

@@ -95,22 +95,29 @@ class Experiment:
 
     def finish(self, note: str | None) -> str | None:
         """Push and journal the run. Returns its name, if it got as far as a model."""
-        if self._executor:
-            with self._shown:
-                self._executor.finish()
+        with self._shown:
+            (executor := self._started()).finish()
         runs.remove_finished(self.root)
-        return journal.record(self.root, self.params_text, self.stages, note)
+        return journal.record(executor.store, self.params_text, self.stages, note)
 
 
 @contextmanager
 def workspace_for(
-    root: Path, preset: str | None, overrides: Mapping[str, Any], *, computes: bool = True
+    root: Path,
+    preset: str | None,
+    overrides: Mapping[str, Any],
+    *,
+    computes: bool = True,
+    params_text: str | None = None,
 ) -> Iterator[Path]:
-    """Wait for this machine, then yield the workspace, or with any changes its scratch copy."""
+    """Wait for this machine, then yield the workspace, or with any changes its scratch copy.
+
+    The changes are made to `params_text`, if that is given, in place of params.yaml.
+    """
     with ExitStack() as held:
         if computes:
             held.enter_context(machine_turn())
         dvc.allow_missing_git(root)
         changed = bool(preset or overrides)
         held.enter_context(exclusive(root / paths.SCRATCH if changed else root, wait=True))
-        yield prepare_scratch(root, preset, overrides) if changed else root
+        yield prepare_scratch(root, preset, overrides, params_text) if changed else root

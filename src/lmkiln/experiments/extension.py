@@ -7,17 +7,38 @@ from typing import Any
 from lmkiln.console import count, say, warn
 from lmkiln.data.shards.format import stored_lengths
 from lmkiln.errors import LmkilnError
+from lmkiln.experiments.experiment import Experiment, workspace_for
+from lmkiln.experiments.records import Run
 from lmkiln.pipeline.executor import Executor
 from lmkiln.pipeline.recipe.params import Params
-from lmkiln.pipeline.recipe.params_file import load_params
+from lmkiln.pipeline.recipe.params_file import MACHINE_SECTIONS, load_params, set_params
+from lmkiln.pipeline.screens import choose_display
 from lmkiln.pipeline.workspace import lockfile, paths
 from lmkiln.pipeline.workspace.graph import maker_of
 from lmkiln.training.extension import OPTIMIZER_FILE
 from lmkiln.training.length import LENGTH_KEYS, EarlierRun
 
+_UNLIKE = (
+    "{} was made from other data or code than this workspace has now, so it cannot be extended. "
+    "Bring those back; or get its model with `lmkiln runs --get`, and name that in model.init."
+)
 
-def extension_values(root: Path, tokens: int) -> dict[str, Any]:
-    """Return the keys of params.yaml that take the present recipe's finished run to `tokens`."""
+
+def extend_run(root: Path, run: Run, tokens: int, note: str | None, *, verbose: bool) -> str | None:
+    """Take any run on to `tokens`, in the workspace's scratch copy. Returns the new run's name."""
+    machine = load_params(root).model_dump(include=set(MACHINE_SECTIONS))
+    with workspace_for(root, None, machine, params_text=run.params_text) as scratch:
+        set_params(scratch, extension_values(scratch, tokens, run))
+        return Experiment(scratch, None, display=choose_display(scratch, verbose=verbose)).complete(
+            note
+        )
+
+
+def extension_values(root: Path, tokens: int, run: Run | None = None) -> dict[str, Any]:
+    """Return the keys of params.yaml that take the present recipe's finished run to `tokens`.
+
+    `run` is the run that this should be, where params.yaml has come from a record.
+    """
     params, executor = load_params(root), Executor(root, may_run=False)
     if params.keeps_init:
         raise LmkilnError("train.tokens is 0, so there is no run to extend. Raise it, and run.")
@@ -25,8 +46,13 @@ def extension_values(root: Path, tokens: int) -> dict[str, Any]:
         executor.settle(executor.training)
     except LmkilnError:
         raise LmkilnError(
-            "The recipe in params.yaml has no finished run to extend. `lmkiln run` makes one."
+            _UNLIKE.format(run.name)
+            if run
+            else "The recipe in params.yaml has no finished run to extend. `lmkiln run` makes one."
         ) from None
+    known = (lockfile.hashes(entry, "outs") for entry in executor.known_results(executor.training))
+    if run and not any(outs.items() <= run.outputs.items() for outs in known):
+        raise LmkilnError(_UNLIKE.format(run.name))
     executor.may_run = True  # data that is lost can be prepared again
     for stage in (maker_of(executor.graph, paths.TRAIN_SHARDS), executor.training):
         executor.advance(stage, wanted=True)
@@ -42,16 +68,16 @@ def extension_values(root: Path, tokens: int) -> dict[str, Any]:
             f"The run has had {done.tokens:,} tokens. TOKENS is the new total, and should be at "
             f"least a step more: for instance {count(2 * done.tokens)}."
         )
-    run = settings.model_dump(include=LENGTH_KEYS) | _optimizer_state(params, root)
+    earlier = settings.model_dump(include=LENGTH_KEYS) | _optimizer_state(params, root)
     values: dict[str, Any] = {"train.tokens": tokens, "train.epochs": "none"}
     if not params.data.mix and lengths[""] == params.data.tokens and tokens > lengths[""]:
         shards = lockfile.output_hashes(lockfile.read_lock(root))[str(paths.TRAIN_SHARDS)]
-        run |= {"data_tokens": lengths[""], "shards": shards}
+        earlier |= {"data_tokens": lengths[""], "shards": shards}
         values["data.tokens"] = lengths[""] = max(lengths[""], tokens + 1)
         say(f"data.tokens becomes {count(tokens)}, so that there is unseen text to go on with.")
     if tokens > (held := sum(lengths.values())):
         warn(f"The data has {count(held)} tokens, so the run will pass over some of them again.")
-    lineage = [*params.train.lineage, EarlierRun(**run)]
+    lineage = [*params.train.lineage, EarlierRun(**earlier)]
     longer = {"tokens": tokens, "epochs": "none", "lineage": lineage}
     settings.model_copy(update=longer).fitted(lengths.values(), params.model.context)  # or raises
     return values | {"train.lineage": [x.model_dump(exclude_defaults=True) for x in lineage]}

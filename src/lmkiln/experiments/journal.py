@@ -1,184 +1,170 @@
-"""The journal of runs, kept as DVC experiments: `dvc exp show` and `dvc exp push` work on it.
+"""The journal: enter a finished run, list the runs, and bring one's model back."""
 
-An experiment is a commit of params.yaml and dvc.lock. Metrics and models stay in DVC's cache.
-"""
-
-import json
-import os
-import stat
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-from dulwich.errors import NotGitRepository
-from dulwich.index import commit_tree
-from dulwich.object_store import iter_tree_contents
-from dulwich.objects import Blob, Commit
-from dulwich.refs import Ref
-from dulwich.repo import Repo, get_user_identity
-
-from lmkiln.console import warn
+from lmkiln.console import say, warn
 from lmkiln.errors import LmkilnError, suggest
-from lmkiln.evaluation.config import HELD_OUT
+from lmkiln.experiments import dvc_experiments, records
+from lmkiln.experiments.recording import Lock, make_record, outputs_of
+from lmkiln.experiments.records import Run
 from lmkiln.files import replacing
-from lmkiln.pipeline.recipe.params import validate
-from lmkiln.pipeline.recipe.params_file import recipe_values
-from lmkiln.pipeline.storage.remote import without_secrets
-from lmkiln.pipeline.workspace import dvc, lockfile, paths
-from lmkiln.pipeline.workspace.dvc_internals import copy_output
-from lmkiln.pipeline.workspace.paths import home
+from lmkiln.pipeline.storage import objects
+from lmkiln.pipeline.storage.objects import Store
+from lmkiln.pipeline.storage.remote import Unreachable
+from lmkiln.pipeline.workspace import lockfile, paths
+from lmkiln.pipeline.workspace.project import project_of
 
-NOTE = "Note: "  # begins the message of an experiment that has one
-NO_REPOSITORY = "the workspace is not the top of a git repository with a commit"
-
-
-@dataclass(frozen=True)
-class Run:
-    name: str
-    commit: str
-    finished: str
-    note: str
-    params: dict[str, Any]  # the recipe, by dotted key
-    metrics: dict[str, Any]
+# The output that each later section of params.yaml decides. A run may stop short of any.
+LATER = {"eval": paths.EVAL_METRICS, "sample": paths.SAMPLES, "export": paths.EXPORT}
 
 
-def record(root: Path, params_text: bytes, stages: Sequence[str], note: str | None) -> str | None:
-    """Add those stages' result to the journal, once. A failure to do so never fails the run."""
-    lock = {name: entry for name, entry in lockfile.read_lock(root).items() if name in stages}
-    if not (name := lockfile.run_name(lock)):
+def record(store: Store, params_text: bytes, stages: Sequence[str], note: str | None) -> str | None:
+    """Enter those stages' result, once, and return its name. A failure never fails the run."""
+    lock = {name: x for name, x in lockfile.read_lock(store.root).items() if name in stages}
+    if not (name := lockfile.run_name(store.root, lock)):
         return None
     try:
-        with _repository(home(root)) as repository:
-            known = _refs_named(repository, name)
-            if note or not known:
-                saved = _save(repository, root, params_text, lock, name, note)
-                for ref in set(known) - {saved}:
-                    del repository.refs[ref]
+        with suppress(Unreachable):  # publishing tells of it
+            if remote := store.remote:
+                records.fetch(store.root, remote, project_of(store.root))
+        _adopt_experiments(store)
+        name = _enter(store, name, params_text, lock, note or "")
     except (LmkilnError, OSError) as error:
         warn(f"This run is not in `lmkiln runs`: {error}.")
         return None
+    try:
+        _publish(store, uploads=True)
+    except Unreachable as error:
+        warn(f"The record of {name} is not yet in shared storage ({error}). `lmkiln run` sends it.")
     return name
 
 
-def _repository(root: Path) -> Repo:
-    try:
-        repository = Repo(root)
-        repository.head()
-    except (NotGitRepository, KeyError):
-        raise LmkilnError(NO_REPOSITORY) from None
-    return repository
+def _own_runs(root: Path) -> list[Run]:
+    project = project_of(root)
+    return [run for run in records.read_runs(root) if run.project == project]
 
 
-def _refs_named(repository: Repo, name: str) -> list[Ref]:
-    start, end = b"refs/exps/", f"/{name}".encode()
-    return [ref for ref in repository.refs.allkeys() if ref.startswith(start) and ref.endswith(end)]
+def _enter(store: Store, name: str, params_text: bytes, lock: Lock, note: str) -> str:
+    runs = _own_runs(store.root)
+    known = next((run for run in runs if name in (run.name, *run.aliases)), None)
+    is_whole = known and known.curves and outputs_of(lock).items() <= known.outputs.items()
+    if known and is_whole and note in ("", known.note):
+        return known.name
+    now = datetime.now().astimezone().isoformat()
+    run = replace(make_record(store, name, params_text, lock, now), note=note)
+    if known := known or next((other for other in runs if _covers(other, run)), None):
+        is_all = run.outputs.keys() >= known.outputs.keys()
+        if (run := records.merged(known, run)) == known:
+            return known.name
+    else:
+        is_all = True
+        for part in (other for other in runs if _covers(run, other)):
+            aliases = [*run.aliases, *part.aliases, part.name]
+            run = replace(run, note=run.note or part.note, aliases=aliases)
+    if is_all:
+        commit = dvc_experiments.save_experiment(store.root, run.name, params_text, lock, run.note)
+        run = replace(run, commit=commit)
+    records.save(store, run)
+    return run.name
 
 
-def _save(
-    repository: Repo, root: Path, params: bytes, lock: dict[str, Any], name: str, note: str | None
-) -> Ref:
-    """Commit the run on top of HEAD, under the ref that DVC gives an experiment.
+def _covers(run: Run, part: Run) -> bool:
+    """Return whether `part` is the same run, or the same run stopped at an earlier stage."""
+    made = {path: md5 for path, md5 in part.outputs.items() if Path(path) != paths.REPORT}
+    reached = tuple(f"{section}." for section, output in LATER.items() if str(output) in made)
+    return (
+        run.model == part.model
+        and made.items() <= run.outputs.items()
+        and all(run.params.get(k) == x for k, x in part.params.items() if k.startswith(reached))
+    )
 
-    `dvc exp save` would file edits made meanwhile as this run's, and fail on outputs that were
-    never fetched.
-    """
-    store, head = repository.object_store, repository[repository.head()]
-    assert isinstance(head, Commit)
-    entries = {
-        Path(os.fsdecode(path)): (sha, mode)
-        for path, mode, sha in iter_tree_contents(store, head.tree)
-        if not path.startswith(f"{paths.SUMMARY}/".encode())  # that of the last commit
-    }
-    stages = [x for x in entries if x.parts[0] == "stages" and stat.S_ISREG(entries[x][1])]
-    summary = [x for x in map(Path, lockfile.output_hashes(lock)) if x.parent == paths.SUMMARY]
-    code = root / paths.MODEL / "code"  # as it was trained, for `dvc exp apply`
-    files = {
-        **{x: (root / x).read_bytes() for x in stages if (root / x).exists()},
-        **{x: (root / x).read_bytes() for x in (paths.GRAPH, *summary)},
-        **{x.relative_to(code): x.read_bytes() for x in code.rglob("*.py")},
-        paths.PARAMS: params,
-        paths.LOCK: lockfile.lock_text(root, lock).encode(),
-    }
-    for path, content in files.items():
-        store.add_object(blob := Blob.from_string(content))
-        entries[path] = blob.id, stat.S_IFREG | 0o644
 
-    commit = Commit()
-    commit.tree = commit_tree(store, [(os.fsencode(x), *entry) for x, entry in entries.items()])
-    commit.parents = [head.id]
-    commit.author = commit.committer = get_user_identity(repository.get_config_stack())
-    commit.author_time = commit.commit_time = int(time.time())
-    commit.author_timezone = commit.commit_timezone = time.localtime().tm_gmtoff
-    commit.message = (f"{NOTE}{note}\n" if note else f"Train {name}\n").encode(errors="replace")
-    store.add_object(commit)
-    ref = Ref(b"refs/exps/%s/%s/%s" % (head.id[:2], head.id[2:], name.encode()))
-    repository.refs[ref] = commit.id
-    return ref
+def _adopt_experiments(store: Store) -> list[str]:
+    """Give a record to each DVC experiment that has none. Returns why any could not have one."""
+    runs = records.read_folder(paths.home(store.root) / paths.RECORDS)
+    names, commits, problems = {run.name for run in runs}, {run.commit for run in runs}, []
+    for saved in dvc_experiments.read_experiments(store.root):
+        if saved.commit in commits or (saved.name in names and saved.name.startswith("run-")):
+            continue
+        name = f"{saved.name}-{saved.commit[:6]}" if saved.name in names else saved.name
+        try:
+            run = make_record(store, name, saved.params_text, saved.lock, saved.finished)
+        except LmkilnError as error:
+            problems.append(f"{name} is left out: {error}.")
+            continue
+        records.save(store, replace(run, note=saved.note, commit=saved.commit))
+        names.add(name)
+    return problems
+
+
+def _publish(store: Store, *, uploads: bool) -> None:
+    """Send the project's new records. Each follows its model, which `uploads` allows to be sent."""
+    if not (remote := store.remote):
+        return
+    project = project_of(store.root)
+    there = records.fetch(store.root, remote, project)
+    for path, run in records.unpublished(store.root, project, there).items():
+        if any(name.startswith(f"{project}/{path.stem.rpartition('.')[0]}.") for name in there):
+            records.publish(remote, path)  # a note must not bring back what was freed
+            continue
+        trained = [name for output, name in run.outputs.items() if is_trained(output)]
+        if uploads:
+            for name in trained:
+                objects.complete(remote, store.cache, [name])
+        if uploads or not objects.missing(remote, store.cache, [run.model[0]]):
+            records.publish(remote, path)
+
+
+def is_trained(output: str) -> bool:
+    """Return whether an output is a model, or is made from one."""
+    folders = (paths.MODEL, paths.TRAIN, paths.CHAT, paths.REPORT, *LATER.values())
+    return any(map(Path(output).is_relative_to, folders))
 
 
 def list_runs(root: Path) -> list[Run]:
-    """List the journal's runs, the oldest first. Those of `dvc exp run` are among them."""
+    """List the runs of the workspace and of its remote, the oldest first."""
+    store = Store(root)
     try:
-        repository = _repository(root)
-    except LmkilnError:
-        raise LmkilnError(f"There is no journal: {NO_REPOSITORY}.") from None
-    with repository:
-        shown = json.loads(dvc.ask(root, "exp", "show", "--all-commits", "--json", "--force"))
-        found = [run for baseline in shown for run in _runs_of(baseline, repository)]
-    return sorted(found, key=lambda run: run.finished)
-
-
-def _runs_of(baseline: dict[str, Any], repository: Repo) -> Iterator[Run]:
-    for experiment in baseline.get("experiments") or []:
-        state = experiment["revs"][0]
-        data = state.get("data") or {}
-        files = {name: file.get("data") or {} for name, file in data.get("metrics", {}).items()}
-        if not (training := files.get(f"{paths.TRAIN}/metrics.json")):
-            warn(f"{state['name']} is left out: its metrics are not to be had here.")
-            continue
-        params = validate(data["params"][str(paths.PARAMS)]["data"], state["name"])
-        commit = repository[state["rev"].encode()]
-        assert isinstance(commit, Commit)
-        message = commit.message.decode().strip()
-        metrics = training | files.get(str(paths.EVAL_METRICS), {})
-        if params.chat.is_on and HELD_OUT in metrics.get("chat", {}):
-            metrics["chat_loss"] = metrics["chat"][HELD_OUT]["loss"]
-        yield Run(
-            name=state["name"],
-            commit=state["rev"],
-            finished=data["timestamp"],
-            note=message.removeprefix(NOTE) if message.startswith(NOTE) else "",
-            params=recipe_values(params),
-            metrics={key: value for key, value in metrics.items() if key != "version"},
-        )
+        if remote := store.remote:
+            records.fetch(root, remote)
+    except Unreachable as error:
+        warn(f"Cannot list the runs in shared storage ({error}).")
+        store.remote = None
+    for problem in _adopt_experiments(store):
+        warn(problem)
+    with suppress(Unreachable):  # it may be read-only
+        _publish(store, uploads=False)
+    runs, project = records.read_runs(root), project_of(root)
+    # Two projects that have made the very same run have a record each.
+    chosen = {run.name: run for run in sorted(runs, key=lambda run: run.project == project)}
+    return [run for run in runs if chosen[run.name] is run]
 
 
 def named_runs(root: Path, names: Sequence[str]) -> list[Run]:
-    known = {run.name: run for run in list_runs(root)}
+    runs = list_runs(root)
+    known = {alias: run for run in runs for alias in run.aliases} | {x.name: x for x in runs}
     for name in names:
         if name not in known:
             raise LmkilnError(f"There is no run {name}.{suggest(name, known)} See `lmkiln runs`.")
-    return [known[name] for name in dict.fromkeys(names)]
+    return list({known[name].name: known[name] for name in names}.values())
 
 
 def fetch_model(root: Path, name: str, out: Path) -> None:
-    """Copy a run's model, or its chat model if it has one, from the cache or shared storage."""
+    """Copy a run's last model from DVC's cache or shared storage, and say which it is."""
     (run,) = named_runs(root, [name])
     if out.exists():
         raise LmkilnError(f"{out} exists. Name a new folder with --out.")
+    output, within = run.model
     with replacing(out.absolute()) as new:
-        fetch_output(
-            root, run, paths.CHAT_MODEL if "chat_loss" in run.metrics else paths.MODEL, new
-        )
-
-
-def fetch_output(root: Path, run: Run, output: Path, target: Path) -> None:
-    try:
-        copy_output(root, run.commit, output, target)
-    except Exception as error:  # each kind of storage has exceptions of its own
-        reason = without_secrets(f"{type(error).__name__}: {error}")
-        raise LmkilnError(
-            f"The {output.name} of {run.name} is not to be had here ({reason})."
-        ) from None
+        if not Store(root).copy(output, new, within):
+            raise LmkilnError(
+                f"The model of {name} is in neither DVC's cache nor shared storage. `lmkiln clean "
+                "--keep` and `dvc gc` remove models. `lmkiln runs --json` still has its recipe."
+            )
+    say(f"The {'chat ' * run.is_tuned}model of {name} is in {out}.")
+    if not run.is_tuned and run.params.get("chat.source", "none") != "none":
+        warn("That run stopped before the chat stage, so its model is not tuned.")

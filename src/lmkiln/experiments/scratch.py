@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.errors import LmkilnError
+from lmkiln.files import write_text
 from lmkiln.pipeline.recipe.editing import change_params
 from lmkiln.pipeline.recipe.params_file import dotted, load_params, preset_values
 from lmkiln.pipeline.storage import results
@@ -22,13 +23,17 @@ from lmkiln.pipeline.workspace.template import template_folder
 COPIED = (paths.PARAMS, paths.GRAPH, Path(".dvcignore"))
 
 
-def prepare_scratch(root: Path, preset: str | None, overrides: Mapping[str, Any]) -> Path:
+def prepare_scratch(
+    root: Path, preset: str | None, overrides: Mapping[str, Any], params_text: str | None = None
+) -> Path:
     overrides = dotted(overrides)
     scratch = root / paths.SCRATCH
     (scratch / ".dvc").mkdir(parents=True, exist_ok=True)
     for name in COPIED:
         if (root / name).exists():
             shutil.copyfile(root / name, scratch / name)
+    if params_text is not None:
+        write_text(scratch / paths.PARAMS, params_text)
     lockfile.remove_if_empty(scratch)
     graph = read_graph(root)
     _link_the_rest(root, scratch, graph)

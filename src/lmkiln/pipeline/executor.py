@@ -17,12 +17,12 @@ from lmkiln.pipeline.display import Display
 from lmkiln.pipeline.recipe import inputs
 from lmkiln.pipeline.recipe.params import Params
 from lmkiln.pipeline.recipe.params_file import load_params
-from lmkiln.pipeline.recipe.recipes import recipes_are_written
+from lmkiln.pipeline.recipe.recipes import recipes_are_written, runs_users_code
 from lmkiln.pipeline.storage import objects, results, runs
 from lmkiln.pipeline.storage.publishing import publish_stage
 from lmkiln.pipeline.storage.remote import TRIES, Remote, open_remote, retry, without_secrets
-from lmkiln.pipeline.storage.shared_recipes import fetch_recipes
-from lmkiln.pipeline.workspace import dvc, dvc_internals, idle, lockfile, paths
+from lmkiln.pipeline.storage.shared_recipes import fetch_opened, fetch_recipes
+from lmkiln.pipeline.workspace import dvc, dvc_internals, idle, lockfile, paths, strays
 from lmkiln.pipeline.workspace.dvc import has_remote
 from lmkiln.pipeline.workspace.graph import (
     Graph,
@@ -36,7 +36,7 @@ from lmkiln.pipeline.workspace.graph import (
 )
 from lmkiln.processes import Relay, run_child
 
-METRICS = (paths.TRAIN / "metrics.json", paths.EVAL_METRICS)  # the journal needs them
+METRICS = (paths.TRAIN / "metrics.json", paths.EVAL_METRICS)  # a run's record needs them
 
 
 class Executor:
@@ -68,13 +68,26 @@ class Executor:
         self._unpushed: list[str] = []
         if inputs.absent_sources(params := load_params(root), root):
             self._try("look for results", lambda remote: fetch_recipes(params, root, remote))
+        if self.shared and runs_users_code(params, root):
+            self._try("look for results", partial(fetch_opened, root))
         if display:
             used = {"base": params.model.init != "scratch", "tasks": params.eval.tasks}
             display.unused = {stage for stage, is_used in used.items() if not is_used}
+        if paths.home(root) == root.resolve():
+            self._protect_outputs()
         if display and self._recipes_stand(params):
             self._present.update(self.graph[self._first].outs)
         else:
             self._repro(self._first)
+
+    def _protect_outputs(self) -> None:
+        lock = lockfile.read_lock(self.root)
+        for name, stage in self.graph.items():
+            is_scratch = stage.always_runs or str(paths.PLAN) in stage.outs  # train rewrites that
+            if is_scratch or not any((self.root / out).exists() for out in stage.outs):
+                continue
+            if name not in lock or any("changed outs" in x for x in self._changes.get(name, [])):
+                strays.protect(self.root, self._cache, name, stage.cleared)
 
     def _recipes_stand(self, params: Params) -> bool:
         """Return whether the first stage would change nothing, which spares starting it."""
@@ -152,7 +165,7 @@ class Executor:
         recipes = {str(p.relative_to(self.root)): p for p in (self.root / paths.RECIPES).iterdir()}
         declared = {out for other in self.graph.values() for out in other.outs} | recipes.keys()
         keyed = spec.restorable and spec.deps and set(spec.deps) <= declared
-        if spec.always_runs or spec.reads_params or not keyed:
+        if spec.always_runs or spec.params_files or not keyed:
             return []  # it reads files of the user's, for instance, so only DVC can judge it
         made = lockfile.output_hashes(lock) | {n: md5(path) for n, path in recipes.items()}
         if idle.is_idle(self.root, stage):
@@ -189,7 +202,10 @@ class Executor:
                 self._repro(earlier)
 
     def _repro(self, stage: str, *flags: str, variables: dict[str, str] | None = None) -> None:
-        repro = partial(self._session.repro, "--single-item", *flags, stage)
+        def repro(variables: dict[str, str] | None, tick: Callable[[], object]) -> None:
+            with strays.writing_outputs(self.root, stage):
+                self._session.repro("--single-item", *flags, stage, variables=variables, tick=tick)
+
         if not (display := self._display):
             repro(variables=variables, tick=self._tick)
         elif flags or not self._is_unchanged(stage):
@@ -279,10 +295,10 @@ class Executor:
 
     def _is_lost(self, stage: str, entry: lockfile.Entry, outputs: list[str]) -> bool:
         """Return whether the remote answers, and both it and the cache lack some output."""
-        missing: list[str] = []
+        tops, missing = objects.named(entry, outputs), list[str]()
         self._try(
             f"look for the files of {stage}",
-            lambda remote: missing.extend(objects.missing(remote, self._cache, entry, outputs)),
+            lambda remote: missing.extend(objects.missing(remote, self._cache, tops)),
         )
         return bool(missing) and not objects.in_cache(self._cache, missing)
 
@@ -306,6 +322,13 @@ class Executor:
             stage = self._unpushed[0]
             publish_stage(self.root, remote, self._cache, self.graph, stage)
             self._unpushed.pop(0)
+
+    @property
+    def store(self) -> objects.Store:
+        """The workspace's objects, without the remote if that has just failed."""
+        store = objects.Store(self.root)
+        store.cache, store.remote = self._cache, None if self._offline else self._remote
+        return store
 
     def finish(self) -> None:
         self._session.close()

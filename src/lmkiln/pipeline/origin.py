@@ -1,9 +1,10 @@
 """The recipe and the scores of a model that lies in the workspace that made it."""
 
 import json
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from lmkiln.pipeline.recipe.needs import INPUTS
 from lmkiln.pipeline.recipe.plugins import read_plugins
 from lmkiln.pipeline.workspace import lockfile, paths
 from lmkiln.report.reproducing import with_code
@@ -28,6 +29,8 @@ def origin_of(model: Path) -> Origin | None:
     ):
         return None
     recipe: dict[str, Any] = json.loads(stored.read_bytes())["settings"]
+    if not all(INPUTS in PurePosixPath(name).parents for name in recipe.get("files", {})):
+        return None  # an earlier release wrote it, with the user's own paths
     recipe = with_code(recipe, read_plugins(recipe, root).values())
     scores = json.loads((root / paths.EVAL_METRICS).read_bytes())
     if "chat" not in recipe:

@@ -25,6 +25,7 @@ from lmkiln.pipeline.workspace.graph import (
     require_stage,
 )
 from lmkiln.pipeline.workspace.lockfile import remove_if_empty, upgrade_lock
+from lmkiln.pipeline.workspace.project import project_of
 from lmkiln.pipeline.workspace.template import (
     FOLLOWED,
     ITEMS,
@@ -85,9 +86,15 @@ def create_workspace(root: Path, preset: str, data: str | None = None) -> None:
         raise LmkilnError(f"{root} is a file. Name a new folder.")
     if paths.is_workspace(root):
         raise LmkilnError(f"{root} is a workspace already. Work in it, or name a new folder.")
-    names = {item.split("/")[0] for item in ITEMS} | {".git", ".gitignore"}
-    if taken := sorted(name for name in names if (root / name).exists()):
-        raise LmkilnError(f"{root} already has {', '.join(taken)}. Name a new folder.")
+    names = {item.split("/")[0] for item in ITEMS} | {".git", ".gitignore", STAMP}
+    names |= {str(paths.LOCK), str(paths.PROJECT)}
+    taken = [name for name in names if os.path.lexists(root / name)]
+    taken += [str(x) for x in (paths.ARTIFACTS, paths.SUMMARY, paths.STATE) if _is_used(root / x)]
+    if taken:
+        raise LmkilnError(
+            f"{root} already has {', '.join(sorted(taken))}, which a workspace needs for itself. "
+            "Name a new folder."
+        )
 
     if data is not None:
         values |= {"data.source": _source_from(root, data), "sample.prompts": "auto"}
@@ -96,7 +103,8 @@ def create_workspace(root: Path, preset: str, data: str | None = None) -> None:
             set_params(Path(trial), values, origin="--data")
 
     write_text(root / ".gitignore", GITIGNORE)
-    files = [".gitignore", STAMP, *copy_template(root)]
+    project_of(root)
+    files = [".gitignore", STAMP, str(paths.PROJECT), *copy_template(root)]
     if not (root / "README.md").exists():
         write_text(root / "README.md", README)
         files.append("README.md")
@@ -104,6 +112,11 @@ def create_workspace(root: Path, preset: str, data: str | None = None) -> None:
     with porcelain.init(root) as repository:
         porcelain.add(repository, [str(root.resolve() / file) for file in files])
         porcelain.commit(repository, f"Start a workspace from the {preset} preset".encode())
+
+
+def _is_used(path: Path) -> bool:
+    """Return whether something is there, other than an empty folder or a link to one."""
+    return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)
 
 
 def _source_from(root: Path, data: str) -> str:

@@ -1,13 +1,14 @@
-"""What every module in stages/ shares: reading its recipe, and ending without a traceback."""
+"""What every module in stages/ shares: keeping its inputs true, and ending without a traceback."""
 
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from lmkiln.console import say, warn
+from lmkiln.console import say
 from lmkiln.errors import (
     EXIT_REFUSED,
     EXIT_STOPPED,
@@ -17,9 +18,14 @@ from lmkiln.errors import (
     Stopped,
     Transient,
 )
-from lmkiln.pipeline.recipe.imports import unfollowed_imports
+from lmkiln.files import read_versioned
+from lmkiln.pipeline.recipe import opened
+from lmkiln.pipeline.recipe.hashing import changed_error
+from lmkiln.pipeline.recipe.reading import VERSION
 from lmkiln.pipeline.workspace.paths import recipe_path
+from lmkiln.pipeline.workspace.strays import writing_outputs
 from lmkiln.plugins.plugin import explaining_errors
+from lmkiln.plugins.watch import Stamp, stamp
 from lmkiln.processes import NO_TELEMETRY, die_with_parent, end_quickly, unwind_on_signals
 
 
@@ -28,9 +34,10 @@ def run_stage(main: Callable[[], None]) -> None:
     die_with_parent(signal.SIGTERM)
     unwind_on_signals()
     try:
-        with explaining_errors():
+        stage = Path(sys.argv[0]).stem
+        item = os.environ.get("DVC_STAGE", stage).rpartition(":")[2]  # with any item of a `foreach`
+        with explaining_errors(), writing_outputs(Path(), item), _unchanged_inputs(stage):
             main()
-        _warn_of_unfollowed_imports(Path(sys.argv[0]).stem)
     except (LmkilnError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         _exit(EXIT_TRANSIENT if isinstance(error, Transient) else EXIT_REFUSED, str(error))
@@ -41,13 +48,33 @@ def run_stage(main: Callable[[], None]) -> None:
         end_quickly()
 
 
-def _warn_of_unfollowed_imports(stage: str) -> None:
-    with suppress(LmkilnError):  # a file that is being edited just now must not fail the stage
-        if recipe_path(stage).exists() and (files := unfollowed_imports(stage, Path())):
-            warn(
-                f"An edit to {', '.join(files)} will not make {stage} stale, since lmkiln cannot "
-                "follow how it is imported. Use a plain import, from the top of the workspace."
-            )
+@contextmanager
+def _unchanged_inputs(stage: str) -> Iterator[None]:
+    """Fail unless the user's files stay as the stage found them.
+
+    DVC would file what was made from a file's new content under its old hash, or the reverse.
+    """
+    if stage == "recipe" or not recipe_path(stage).exists():
+        yield
+        return
+    opened.watch_stage()
+    settings = read_versioned(recipe_path(stage), VERSION)["settings"]
+    before = _stamps(stage, settings)
+    yield
+    now = _stamps(stage, settings)
+    for name in before.keys() | now.keys():
+        if before.get(name) != now.get(name):
+            raise changed_error(name)
+    opened.enter_in_recipe(stage)
+
+
+def _stamps(stage: str, settings: Mapping[str, Any]) -> dict[str, Stamp]:
+    stamps = {name: stamp(path) for name, path in opened.added_files(stage).items()}
+    if not settings.get("files"):
+        return stamps
+    from lmkiln.pipeline.recipe.inputs import files_read  # only the stages that read data import it
+
+    return stamps | files_read(stage, settings, Path())
 
 
 def _exit(code: int, cause: str) -> None:

@@ -10,8 +10,9 @@ from typing import Any
 
 from lmkiln.files import to_json
 from lmkiln.pipeline.recipe.code import changed_modules
+from lmkiln.pipeline.recipe.hashing import dvc_hash
 from lmkiln.pipeline.recipe.params import Params
-from lmkiln.pipeline.recipe.recipes import corrections_since, dvc_hash, recipe_texts
+from lmkiln.pipeline.recipe.recipes import corrections_since, recipe_texts
 from lmkiln.pipeline.workspace import dvc, paths
 from lmkiln.pipeline.workspace.dvc import has_remote
 from lmkiln.pipeline.workspace.graph import (
@@ -73,7 +74,9 @@ def _recipe_changes(root: Path, stage: str, lock: dict[str, Entry], text: str) -
         yield "its recipe differs from one that was run elsewhere"
         return
     old, new = json.loads(past.read_bytes()), json.loads(text)
-    then, now = old["settings"].pop("files", {}), new["settings"].pop("files", {})
+    then, now = (x["settings"].pop("files", {}) | x.get("opened", {}) for x in (old, new))
+    if "opened" not in new:  # under another recipe, it is yet to be seen what is opened
+        now |= old.get("opened", {})
     touched = sorted({name for name, _ in then.items() ^ now.items()})
     for name in touched[:5]:
         yield f"{name} {'added' if name not in then else 'edited' if name in now else 'removed'}"

@@ -22,10 +22,11 @@ from lmkiln.files import hold_lock, md5, write_versioned
 from lmkiln.hardware.probe import probe
 from lmkiln.pipeline.jobs import training_job
 from lmkiln.pipeline.loggers import logged
+from lmkiln.pipeline.recipe import opened
 from lmkiln.pipeline.recipe.reading import Recipe
 from lmkiln.pipeline.storage import mirror, runs
 from lmkiln.pipeline.tuning import current_plan, fitted_workload
-from lmkiln.pipeline.workspace import paths
+from lmkiln.pipeline.workspace import lockfile, paths
 from lmkiln.pipeline.workspace.dvc import has_remote
 from lmkiln.processes import run_child, start_child
 from lmkiln.signals import stop_signals
@@ -60,10 +61,13 @@ def train_resumably(job: Job, recipe: Recipe, setup: Recipe) -> None:
     require_tokenizer(setup.settings["export"]["formats"], load_tokenizer(Path(job.tokenizer)))
     # Other nodes have no pretrained model, so a chat is tuned on the first alone.
     root, nodes = paths.home(Path()), Nodes() if job.chat else nodes_from_environment()
-    name = (runs.chat_run_name if job.chat else runs.run_name)(recipe.settings, recipe.code, Path())
+    if plugins := recipe.plugins():  # what they opened in an earlier stage, the ranks will too
+        opened.inherit("train" if job.chat else "tune")
+    code = recipe.code | opened.dependencies(recipe.stage, recipe.opened)
+    name = (runs.chat_run_name if job.chat else runs.run_name)(recipe.settings, code, Path())
     run = root / paths.CHECKPOINTS / name
     place = {"run_folder": str(run), "checkpoint": checkpoint, "nodes": nodes}
-    job = job.model_copy(update=place | {"plugins": recipe.plugins()})
+    job = job.model_copy(update=place | {"plugins": plugins})
     if nodes.index:  # node 0 keeps the checkpoints and the outputs
         _launch(job, recipe)
         return
@@ -82,7 +86,7 @@ def train_resumably(job: Job, recipe: Recipe, setup: Recipe) -> None:
             f"{model.width}, {settings.optimizer} at "
             f"{settings.lr:g}, seed {settings.seed}, {settings.steps:,} steps"
         )
-        runs.write_about(run, description, settings.steps, settings.batch_tokens)
+        runs.write_about(run, description, settings.steps, settings.batch_tokens, _needs(job))
         (run / runs.FINISHED).unlink(missing_ok=True)
         adopt = bool(os.environ.get(runs.ADOPT_VARIABLE))
         _consider_other_code(run, adopt=adopt)
@@ -99,6 +103,14 @@ def train_resumably(job: Job, recipe: Recipe, setup: Recipe) -> None:
             _launch(job, recipe, on_stop=lock.close)
         outputs = (Path(job.model_out, "model.safetensors"), Path(job.train_out, "metrics.json"))
         write_versioned(run / runs.FINISHED, runs.VERSION, {"md5": [md5(p) for p in outputs]})
+
+
+def _needs(job: Job) -> list[str]:
+    """List the outputs without which a job cannot be resumed, and which must not be freed."""
+    text = (paths.BASE, paths.TOKENIZER, paths.TRAIN_SHARDS, paths.VAL_SHARDS)
+    read = (paths.MODEL, paths.CONVERSATIONS) if job.chat else text
+    made = lockfile.output_hashes(lockfile.read_lock(Path()))
+    return [name for path, name in made.items() if Path(path) in read]
 
 
 def _launch(job: Job, recipe: Recipe, on_stop: Callable[[], object] = lambda: None) -> None:

@@ -19,8 +19,9 @@ from pydantic import ConfigDict
 
 from lmkiln.config import Config, PluginName
 from lmkiln.errors import LmkilnError, suggest
-from lmkiln.files import cache_folder, digest, write_bytes
+from lmkiln.files import digest, write_bytes
 from lmkiln.plugins.syntax import read_source
+from lmkiln.plugins.watch import code_folder, watch
 
 
 def module_of(entry: str) -> str:
@@ -54,8 +55,9 @@ class Plugin(Config):
 
         They are real files because Triton and the compiler read a function's source.
         """
+        watch()
         content = repr(sorted(self.files.items())).encode()
-        self.write(folder := _code_folder() / hashlib.sha256(content).hexdigest()[:16])
+        self.write(folder := code_folder() / hashlib.sha256(content).hexdigest()[:16])
         if sys.path[0] != str(folder):
             sys.path[:] = [str(folder), *(p for p in sys.path if Path(p).parent != folder.parent)]
             tops = {Path(name).parts[0].removesuffix(".py") for name in self.files}
@@ -79,16 +81,12 @@ def require_plugin(key: str, entry: str, plugin: Plugin | None) -> Plugin:
     return plugin
 
 
-def _code_folder() -> Path:
-    return cache_folder() / "code"
-
-
 def describe_error(error: BaseException) -> str | None:
     """Describe an error by the plugin lines that led to it. Returns None if none did."""
     frames = [
-        (Path(*path.relative_to(_code_folder()).parts[1:]), frame)
+        (Path(*path.relative_to(code_folder()).parts[1:]), frame)
         for frame in traceback.extract_tb(error.__traceback__)
-        if (path := Path(frame.filename)).is_relative_to(_code_folder())
+        if (path := Path(frame.filename)).is_relative_to(code_folder())
     ]
     if not frames:
         return None

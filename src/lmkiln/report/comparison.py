@@ -1,18 +1,22 @@
 """The page of `lmkiln compare`: curves overlaid, what differs, and the samples side by side."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lmkiln.console import count
 from lmkiln.files import write_text
-from lmkiln.report.curves import Log, averaged, validated, widen
+from lmkiln.report.curves import widen
 from lmkiln.report.figures import data_url, new_axes
 from lmkiln.report.page import HEAD, template
 from lmkiln.report.summary import headline
 
-SMOOTH_POINTS = 100
+PLOTS = {  # each one's stage, and kind of curve
+    "Loss on held-out replies": ("chat", "val_loss"),
+    "Validation loss": ("train", "val_loss"),
+    "Training loss": ("train", "loss"),
+}
 COLOURS = (
     *("#2563eb", "#dc2626", "#16a34a", "#d97706", "#9333ea"),
     *("#0891b2", "#db2777", "#65a30d", "#78350f", "#374151"),
@@ -45,9 +49,9 @@ PAGE = (
 <td>{{ run.note | printable }}
 {% endfor -%}
 </table>
-{% for run in runs if "verdict" in run.metrics -%}
-<p class="verdict{{ " sound" if run.metrics.verdict | is_sound }}">
-{{- label(run) }}: {{ run.metrics.verdict }}</p>
+{% for run in runs if run.verdicts -%}
+<p class="verdict{{ " sound" if run.verdicts.values() | map("is_sound") | min }}">
+{{- label(run) }}: {{ run.verdicts | told }}</p>
 {% endfor %}
 <h2>Samples</h2>
 {% for row in samples -%}
@@ -72,8 +76,8 @@ class Compared:
     note: str
     differs: Mapping[str, Any]  # the same keys in every run
     metrics: Mapping[str, Any]
-    batch_tokens: int
-    log: Log
+    verdicts: Mapping[str, str]
+    curves: Mapping[str, Mapping[str, Sequence[tuple[int, float]]]]  # by stage and kind
     samples: Sequence[Mapping[str, str]]
 
 
@@ -83,12 +87,14 @@ def write_comparison(runs: Sequence[Compared], conclusion: str, out: Path) -> No
         for n, run in enumerate(runs)
     }
 
-    def overlaid(label: str, curve_of: Callable[[Log], dict[int, float]]) -> str:
+    def overlaid(label: str, stage: str, kind: str) -> str:
         axes = new_axes("tokens", label)
         for run in runs:
-            curve, (dashes, colour) = curve_of(run.log), styles[run.name]
-            tokens = [step * run.batch_tokens for step in curve]
-            axes.plot(tokens, curve.values(), color=colour, linestyle=dashes, label=run.name)
+            curve, (dashes, colour) = (
+                dict(run.curves.get(stage, {}).get(kind, ())),
+                styles[run.name],
+            )
+            axes.plot(curve.keys(), curve.values(), color=colour, linestyle=dashes, label=run.name)
         axes.xaxis.set_major_formatter(lambda tokens, _: count(tokens))
         widen(axes)
         if len(runs) <= len(COLOURS):
@@ -101,10 +107,9 @@ def write_comparison(runs: Sequence[Compared], conclusion: str, out: Path) -> No
         conclusion=conclusion,
         scored=dict.fromkeys(key for run in runs for key in headline(run.metrics)),
         plots={
-            "Validation loss": overlaid("validation loss", validated),
-            "Training loss": overlaid(
-                "training loss", lambda x: averaged(x, "loss", SMOOTH_POINTS)
-            ),
+            title: overlaid(title.lower(), stage, kind)
+            for title, (stage, kind) in PLOTS.items()
+            if any(stage in run.curves for run in runs)
         },
         samples=[
             [(run, run.samples[n]) for run in runs if n < len(run.samples)]

@@ -29,7 +29,8 @@ def rows_of(source: Mapping[str, Any]) -> list[tuple[str, str]]:
     if source["rewritten"]:
         rows.append(("rewritten", f"{source['rewritten']:,} by the filter"))
     for what, item in source["notes"].items():
-        rows.append(("in reading", f"{what}: {item['count']:,}, the first at {item['first']}"))
+        place = f", the first at {item['first']}" if item["first"] else ""
+        rows.append(("in reading", f"{what}: {item['count']:,}{place}"))
     return [(label, visible(text)) for label, text in rows]
 
 

@@ -6,14 +6,14 @@ from typing import Any
 import jinja2
 
 from lmkiln.console import count, duration, printable, size
-from lmkiln.training.verdict import is_sound
+from lmkiln.training.verdict import is_sound, told
 
 
 def template(text: str, **filters: Callable[..., Any]) -> jinja2.Template:
     """Compile a page, in which every value is escaped."""
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(filters, count=count, duration=duration, size=size)
-    environment.filters.update(printable=printable, is_sound=is_sound)
+    environment.filters.update(printable=printable, is_sound=is_sound, told=told)
     return environment.from_string(text)
 
 
@@ -52,14 +52,15 @@ PAGE = (
 {% endfor -%}
 </table>
 {%- endmacro -%}
-{% macro verdict(text) -%}
-<p class="verdict{{ " sound" if text | is_sound }}"><b>Verdict:</b> {{ text }}</p>
+{% macro verdict(verdicts) -%}
+<p class="verdict{{ " sound" if verdicts.values() | map("is_sound") | min }}">
+{{- "" }}<b>Verdict:</b> {{ verdicts | told }}</p>
 {%- endmacro -%}
 <title>{{ name or "lmkiln" }}: {{ shape.arch }} on {{ text }}</title>
 <h1>{{ name or "A run of lmkiln" }}</h1>
 <p>{{ date ~ " UTC. " if date }}{{ shape.arch }}, {{ shape.parameters | count }} parameters,
 on {{ text }}.</p>
-{{ verdict(training.verdict) if "verdict" in training }}
+{{ verdict(verdicts) if verdicts }}
 <p>Validation loss <b>{{ "%.4f" | format(scores.val_loss) }}</b>,
 <b>{{ "%.4f" | format(scores.val_bpb) }}</b> bits per byte.
 {% if segments -%}
@@ -84,7 +85,6 @@ for {{ chat.training.epochs }} epochs, in {{ chat.training.seconds | duration }}
 The loss on held-out replies went from {{ "%.4f" | format(chat.training.val_loss_before) }}
 to <b>{{ "%.4f" | format(chat.training.val_loss) }}</b>.
 Conversations cut at the context: {{ "{:,}".format(chat.training.cut) }}.</p>
-{{ verdict(chat.training.verdict) }}
 <img alt="Loss on replies" src="{{ chat.plot }}">
 {{ score_table(chat.scores) }}
 {% for sample in samples if "model" in sample -%}
@@ -120,12 +120,16 @@ plan that was tried first, or that needs less memory, is kept.</p>
 <td>{{ trial.tokens_per_second | count if trial.tokens_per_second }}
 <td>{{ trial.memory_bytes | size if trial.memory_bytes }}
 <td>{{ "%.0e" | format(trial.error) if trial.error is not none }}
-<td>{{ trial.verdict }}{{ ": " ~ trial.reason if trial.reason }}
+<td>{{ trial.verdict }}{{ ": " ~ trial.reason | without_paths if trial.reason }}
 {% endfor -%}
 </table>
 {% endfor %}{% endfor %}
 <h2>Reproducing it</h2>
 <pre>{{ command }}</pre>
+{% if "--needs=inputs/" in command -%}
+<p>The files that it read have plain names here. Put them under those names in
+<code>again/inputs/</code>; the first command checks their hashes.</p>
+{% endif -%}
 <p>{% if pinned %}On the same kind of machine, that gives the same bits. On another, leave out the
 line of <code>hardware</code> keys: the weights then agree within rounding.
 {% else %}The weights agree within rounding.{% endif %}</p>

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -55,8 +56,16 @@ def reproducing_command(recipe: Mapping[str, Row], plan: Row | None = None) -> s
     return " &&\n".join(" \\\n  ".join(lines) for lines in (*commands, ["lmkiln run"]))
 
 
+def without_paths(text: str) -> str:
+    """Leave out each absolute path, which would tell others of this machine's files."""
+    return re.sub(r"""(?<![^\s"'(=])~?/[^\s"'/]+/[^\s"']*""", "PATH", text)
+
+
 def _assignments(section: str, values: Row) -> str:
-    return " ".join(shlex.quote(f"{section}.{key}={_yaml(value)}") for key, value in values.items())
+    texts = {key: _yaml(value) for key, value in values.items()}
+    if section == "custom":  # the other sections' sources are renamed in the recipe
+        texts = {key: re.sub(r'"~?/[^"]+"', '"PATH"', text) for key, text in texts.items()}
+    return " ".join(shlex.quote(f"{section}.{key}={text}") for key, text in texts.items())
 
 
 def _yaml(value: object) -> str:

@@ -14,7 +14,7 @@ MAIN_METRICS = ("centred_mean", "acc_norm", "acc", "loss")  # a task gives the f
 
 def headline(scores: Mapping[str, Any]) -> dict[str, float]:
     """Return the validation scores, and one figure for each task."""
-    figures = {key: scores[key] for key in ("val_loss", "val_bpb") if key in scores}
+    figures = {key: scores[key] for key in ("val_loss", "val_bpb", "chat_loss") if key in scores}
     if HELD_OUT in (chat := scores.get("chat", {})):
         figures["chat_loss"] = chat[HELD_OUT]["loss"]
     tasks = {name: own for name, own in scores.items() if isinstance(own, dict) and "count" in own}

@@ -11,7 +11,8 @@ from lmkiln.model.shape import read_shape
 from lmkiln.report.curves import loss_plot, speed_plot
 from lmkiln.report.data import rows_of, title_of, visible
 from lmkiln.report.page import PAGE, template
-from lmkiln.report.reproducing import reproducing_command as reproducing_command
+from lmkiln.report.reproducing import reproducing_command, without_paths
+from lmkiln.training.verdict import advising_on
 
 Row = Mapping[str, Any]
 
@@ -36,6 +37,10 @@ def write_report(
             "plot": loss_plot(_log(chat), "loss on replies", from_scratch=False),
             "segments": _segments(chat),
         }
+    training = _read(train / "metrics.json")
+    stages = {"train": training} | (
+        {"chat": _read(chat / "metrics.json")} if chat and tuned else {}
+    )
     plots = {}
     if log:
         is_new = recipe["model"]["init"] == "scratch"
@@ -45,14 +50,17 @@ def write_report(
     distinct = {_plan(plan) for plan in plans}
     pins = distinct.pop().model_dump() if len(distinct) == 1 else None
     described = _read(description) if description and description.exists() else {}
-    page = template(PAGE, plan=_plan, rows=rows_of, visible=visible).render(
+    page = template(
+        PAGE, plan=_plan, rows=rows_of, visible=visible, without_paths=without_paths
+    ).render(
         name=name,
         date=launches.get("finished", "")[:16].replace("T", " "),
         recipe=recipe,
         text=", ".join(x["source"] for x in recipe["data"].get("mix") or [recipe["data"]]),
-        data={title_of(*item): item[1] for item in described.get("sources", {}).items()},
+        data=_data(described, recipe["data"]),
         shape=read_shape(model),
-        training=_read(train / "metrics.json"),
+        training=training,
+        verdicts={k: advising_on(x["verdict"], name) for k, x in stages.items() if "verdict" in x},
         scores=scored,
         score_rows=score_rows(scored, mixed=mixed),
         chat=tuned,
@@ -67,6 +75,17 @@ def write_report(
         pinned=bool(pins),
     )
     write_text(out, page)
+
+
+def _data(described: Row, data: Row) -> dict[str, Row]:
+    """Describe each source under the name that the recipe gives it, and name none of its files."""
+    sources = {x.get("name", ""): x["source"] for x in data.get("mix") or [data]}
+    shown = {}
+    for name, own in described.get("sources", {}).items():
+        notes = {what: item | {"first": None} for what, item in own["notes"].items()}
+        source = own | {"source": sources.get(name, data.get("val_source")), "notes": notes}
+        shown[title_of(name, source)] = source
+    return shown
 
 
 def score_rows(scores: Row, *, mixed: bool) -> list[tuple[str, str, float, float | None, int]]:

@@ -17,6 +17,7 @@ from lmkiln.pipeline.workspace import paths
 from lmkiln.pipeline.workspace.graph import read_graph
 from lmkiln.report.curves import loss_plot
 from lmkiln.report.writing import score_rows
+from lmkiln.training.verdict import advising_on
 
 WIDTH = 72  # of fenced text, which the UI does not wrap
 
@@ -57,8 +58,8 @@ def _training(content: Any) -> str:
         ("Hardware", content["hardware"]),
         ("Skipped steps", content["skipped_steps"]),
     ]
-    verdict = f"**Verdict:** {escaped(content['verdict'])}\n\n" if "verdict" in content else ""
-    return verdict + as_table(("Training", ""), rows)
+    verdict = advising_on(content.get("verdict", ""), None)  # the run has no name yet
+    return f"**Verdict:** {escaped(verdict)}\n\n" * bool(verdict) + as_table(("Training", ""), rows)
 
 
 def scores_of(content: Any) -> str:

@@ -20,10 +20,12 @@ from prefect.states import Completed, Failed
 
 from lmkiln.console import fenced, say
 from lmkiln.experiments.experiment import Experiment
+from lmkiln.experiments.records import read_runs
 from lmkiln.files import replacing
 from lmkiln.pipeline.recipe.params_file import dotted
 from lmkiln.pipeline.workspace import paths
 from lmkiln.scheduling.artifacts import escaped, scores_of, tolerating
+from lmkiln.training.verdict import told
 
 NAME_LENGTH = 80
 RANDOM_NAME = re.compile(r"[^\W_]+(-+[^\W_]+)+")  # as the server and its forms make them
@@ -42,7 +44,7 @@ def conclude(experiment: Experiment, name: str | None) -> State[Any]:
     if name is None:
         return Completed()
     root, made = experiment.root, _outputs(experiment)
-    training = json.loads((root / paths.TRAIN / "metrics.json").read_bytes())
+    run = next(run for run in read_runs(root) if run.name == name)
     scored = paths.EVAL_METRICS in made
     scores = json.loads((root / paths.EVAL_METRICS).read_bytes()) if scored else {}
     kept = _keep(root, name, [path for path in (paths.REPORT, paths.EXPORT) if path in made])
@@ -51,7 +53,7 @@ def conclude(experiment: Experiment, name: str | None) -> State[Any]:
         say(f"Kept {path}")
     say(f"`lmkiln runs --get {name}` gets the model.")
 
-    verdict = f"Verdict: {training['verdict']}" if "verdict" in training else ""
+    verdict = f"Verdict: {told(run.verdicts)}" if run.verdicts else ""
     parts = [f"## {name}", escaped(verdict), scores_of(dict(scores)) if scores else ""]
     parts += [f"On {escaped(socket.gethostname())}:"]
     parts += [f"- {path.stem.capitalize()}: {escaped(path)}" for path in kept]
@@ -60,11 +62,8 @@ def conclude(experiment: Experiment, name: str | None) -> State[Any]:
         about = "The verdict, and the way to the report and the model"
         create_markdown_artifact("\n\n".join(filter(None, parts)), key="result", description=about)
     if context := FlowRunContext.get():
-        loss = (
-            f" loss {(training | scores)['val_loss']:.4f}"
-            if "val_loss" in training | scores
-            else ""
-        )
+        score = run.metrics.get("chat_loss", run.metrics.get("val_loss"))
+        loss = "" if score is None else f" loss {score:.4f}"
         _rename(context, f"{name} {FINISHED_NAME.sub('', _name(context))}{loss}")
     return Completed(message=verdict or None)
 

@@ -32,6 +32,7 @@ from lmkiln.training.validation import Validation
 from lmkiln.training.verdict import (
     UNTRAINED,
     Outcome,
+    advising_on,
     chat_verdict,
     is_sound,
     unigram_loss,
@@ -99,7 +100,7 @@ def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpo
     used = speed * model.shape.flops_per_token
     share = f", {used / ceiling:.0%} of the matmul ceiling" if ceiling else ""
     detail(f"Trained to validation loss {val_loss:.4f} at {speed:,.0f} tokens/s{share}.")
-    (detail if is_sound(said) else warn)(f"Verdict: {said}")
+    (detail if is_sound(said) else warn)(f"Verdict: {advising_on(said, None)}")
 
 
 def write_untrained(

@@ -1,5 +1,7 @@
 """How a run went, in plain words, and the one setting to change."""
 
+import re
+import shlex
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +25,23 @@ IMPROVING, IMPROVED, UNTRAINED = "still improving", "improved", "not trained on 
 def is_sound(verdict: str) -> bool:
     """Return whether a verdict tells of nothing that went wrong."""
     return verdict.startswith((IMPROVING, IMPROVED, UNTRAINED))
+
+
+def advising_on(verdict: str, run: str | None) -> str:
+    """Make a verdict's command fit a named run, or drop it. As stored, it is for params.yaml's."""
+    return re.sub(
+        r": `(lmkiln extend [^ `]+)` goes on from here",
+        lambda found: f": `{found[1]} --from {shlex.quote(run)}` goes on from here" if run else "",
+        verdict,
+    )
+
+
+def told(verdicts: Mapping[str, str]) -> str:
+    """Return the last stage's verdict, and then that of any earlier stage that went wrong."""
+    *earlier, (_, last) = verdicts.items()
+    return " ".join(
+        [last, *(f"Before that, {k} was judged: {x}" for k, x in earlier if not is_sound(x))]
+    )
 
 
 def unigram_loss(

@@ -3,8 +3,6 @@
 import json
 import shutil
 import site
-import subprocess
-import sys
 
 import pytest
 
@@ -14,9 +12,10 @@ from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline.recipe import imports, shipped
 from lmkiln.pipeline.recipe.code import changed_modules, code_hashes
 from lmkiln.pipeline.recipe.corrections import CORRECTIONS, Correction
+from lmkiln.pipeline.recipe.hashing import dvc_hash
 from lmkiln.pipeline.recipe.imports import LIBRARY
 from lmkiln.pipeline.recipe.params_file import load_params
-from lmkiln.pipeline.recipe.recipes import canonical, dvc_hash, recipe_texts, write_recipes
+from lmkiln.pipeline.recipe.recipes import canonical, recipe_texts, write_recipes
 from lmkiln.pipeline.status import stale_reasons
 from lmkiln.pipeline.workspace import lockfile
 from lmkiln.plugins.syntax import read_source
@@ -106,15 +105,6 @@ def test_relative_imports_are_followed_through_a_package_and_only_for_its_stage(
     append(root / "lab/b.py", "def broken(:")
     with pytest.raises(LmkilnError, match=r"lab/b\.py, line 2: invalid syntax"):
         code_hashes("train", root)
-
-
-def test_an_import_that_cannot_be_followed_is_told(root):
-    append(root / "lib/hidden.py", "X = 1")
-    stage = root / "stages/tasks.py"
-    stage.write_text("import sys; sys.path.append('lib'); import hidden\n" + stage.read_text())
-    write_recipes(load_params(root), root)
-    said = subprocess.check_output([sys.executable, "-m", "stages.tasks"], cwd=root, text=True)
-    assert "An edit to lib/hidden.py will not make tasks stale" in said
 
 
 @pytest.mark.parametrize(

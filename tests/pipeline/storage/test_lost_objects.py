@@ -67,4 +67,7 @@ def test_no_record_arrives_before_its_files(machine, tmp_path, monkeypatch, caps
     assert stages_run(workspace.lmkiln("run", "download")) == set()
     assert list((tmp_path / "storage/results/download").glob("*/*.json"))
     entry, cache = lockfile.read_lock(workspace.root)["download"], workspace.root / ".dvc/cache"
-    assert objects.missing(Remote(workspace.root), cache, entry, ["artifacts/text"]) == []
+    assert (
+        objects.missing(Remote(workspace.root), cache, objects.named(entry, ["artifacts/text"]))
+        == []
+    )

@@ -62,10 +62,17 @@ def test_foreach_matrix_and_variables_are_expanded_and_ordered(root):
     assert list(graph) == ["make", "grid@1-a", "grid@2-a", "each@x"]
     assert leading_to(graph, named_stages(graph, "grid")) == list(graph)[:3]
     assert graph["grid@2-a"] == dvc_internals.Stage(
-        "cp made/file grid-2a", ["made/file"], ["grid-2a"], False, False, ["grid-2a"]
+        "cp made/file grid-2a", ["made/file"], ["grid-2a"], False, [], ["grid-2a"], ["grid-2a"]
     )
     assert graph["each@x"] == dvc_internals.Stage(
-        "echo hello > each-x", [], ["each-x"], True, True, [], restorable=False
+        "echo hello > each-x",
+        [],
+        ["each-x"],
+        True,
+        ["params.yaml"],
+        [],
+        ["each-x"],
+        restorable=False,
     )
     assert graph["make"].pushed == ["made"]
 
@@ -111,13 +118,6 @@ def test_a_copy_elsewhere_shares_the_cache_and_the_remote(root, tmp_path):
     dvc_internals.share_config(root, copy)
     assert dvc_internals.cache_folder(copy) == dvc_internals.cache_folder(root)
     assert dvc_internals.default_remote(copy)[2:] == dvc_internals.default_remote(root)[2:]
-
-
-def test_a_commits_output_is_copied_from_the_remote(root, tmp_path):
-    shutil.rmtree(dvc_internals.cache_folder(root))
-    shutil.rmtree(root / "made")
-    dvc_internals.copy_output(root, "HEAD", "made", tmp_path / "target")
-    assert (tmp_path / "target/file").read_text() == "text\n"
 
 
 def test_repro_shows_stages_and_errors_and_no_advice(root, capfd):

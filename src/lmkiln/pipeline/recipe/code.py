@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lmkiln.pipeline.recipe import first_release
-from lmkiln.pipeline.recipe.shipped import Hashes, edited_modules
+from lmkiln.pipeline.recipe.hashing import Hashes
+from lmkiln.pipeline.recipe.shipped import edited_modules
 from lmkiln.pipeline.recipe.stamp import early_edits
 from lmkiln.pipeline.workspace import paths
 

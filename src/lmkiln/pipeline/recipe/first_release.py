@@ -14,8 +14,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypedDict
 
+from lmkiln.pipeline.recipe.hashing import Hashes
 from lmkiln.pipeline.recipe.imports import is_within
-from lmkiln.pipeline.recipe.shipped import Hashes, edited_modules
+from lmkiln.pipeline.recipe.shipped import edited_modules
 from lmkiln.plugins.syntax import parse
 
 STAGES = (

@@ -130,14 +130,3 @@ def _find(module: str, folders: list[Path], finders: dict[Path, FileFinder]) -> 
         if (spec := finders[folder].find_spec(module)) and spec.origin:
             return Path(spec.origin)
     return None
-
-
-def unfollowed_imports(stage: str, root: Path) -> list[str]:
-    """List the workspace's files that this process has imported in ways that cannot be followed."""
-    home = paths.home(root)
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
-    near = [Path(file) for file in files if isinstance(file, str) and file.startswith(f"{home}/")]
-    loaded = {path.resolve() for path in near if not path.is_relative_to(LIBRARY / "lmkiln")} - {
-        module.path.resolve() for module in stage_modules(stage, root)
-    }
-    return sorted(str(path.relative_to(home)) for path in loaded if _is_own(path, home))

@@ -4,10 +4,10 @@ They cannot be DVC dependencies, or every machine that lacks them would call the
 Such a machine takes their hashes from the recipe that the workspace's dvc.lock names.
 """
 
-import hashlib
 import json
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from lmkiln.console import say
 from lmkiln.data.config import NAMED_SOURCES, DataConfig, files_under
@@ -16,20 +16,19 @@ from lmkiln.data.corpus.local import find_files, used_files
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.evaluation.config import EvalConfig
-from lmkiln.files import read_versioned, sha256, write_versioned
+from lmkiln.files import read_versioned
+from lmkiln.pipeline.recipe.hashing import VERSION, Hashes, changed_error, hash_files, memory_of
 from lmkiln.pipeline.recipe.params import Params
 from lmkiln.pipeline.workspace import lockfile, paths
 from lmkiln.pipeline.workspace.paths import home
+from lmkiln.plugins.watch import Stamp, stamp
 
-VERSION = 1
 SOURCE_KEYS: dict[str, tuple[str, tuple[str, ...]]] = {  # and what they may name besides a path
     "data": ("data.source", NAMED_SOURCES),
     "tokenizer": ("tokenizer.source", ("train", "gpt2")),
     "model": ("model.init", ("scratch",)),
     "chat": ("chat.source", ("none", "demo")),
 }
-
-Hashes = dict[str, str]
 
 
 def data_section(key: str) -> str:
@@ -73,10 +72,6 @@ def _local_sources(params: Params, root: Path) -> dict[str, tuple[str, dict[str,
     return sources
 
 
-def has_local_sources(params: Params, root: Path) -> bool:
-    return bool(_local_sources(params, root))
-
-
 def absent_sources(params: Params, root: Path) -> dict[str, str]:
     """Return the paths that params.yaml names and this machine lacks, by section."""
     sources = _local_sources(params, root).items()
@@ -96,15 +91,10 @@ def reader_of(section: str) -> str:
 
 def present_hashes(params: Params, root: Path) -> dict[str, Hashes]:
     return {
-        section: _hash_files(files, memory_of(source, root))
+        section: hash_files(files, memory_of(source, root))
         for section, (source, files) in _local_sources(params, root).items()
         if files is not None
     }
-
-
-def memory_of(source: str, root: Path) -> Path:
-    """Return the file that caches the hashes of a source's files on this machine."""
-    return home(root) / paths.SOURCES / f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.json"
 
 
 def input_hashes(params: Params, root: Path) -> dict[str, Hashes]:
@@ -114,7 +104,7 @@ def input_hashes(params: Params, root: Path) -> dict[str, Hashes]:
         if files is None:
             result[section] = _recall(section, source, root)
         else:
-            result[section] = _hash_files(files, memory_of(source, root))
+            result[section] = hash_files(files, memory_of(source, root))
     for key, source in params.data.local_paths.items():
         shards = any(format_of(name) == SHARD_FORMAT for name in result[data_section(key)])
         if shards and key.endswith("val_source"):
@@ -127,27 +117,34 @@ def input_hashes(params: Params, root: Path) -> dict[str, Hashes]:
     return result
 
 
+def files_read(stage: str, settings: Mapping[str, Any], root: Path) -> dict[str, Stamp]:
+    """Return the stamps of the user's files that a stage reads.
+
+    Raises unless they are its recipe's. A source that is not on this machine is left to the stage.
+    """
+    stamps: dict[str, Stamp] = {}
+    for section, (source, files) in _local_sources(_params_of(stage, settings), root).items():
+        if files is not None:
+            stamps |= {str(path): stamp(path) for path in files.values()}
+            if hash_files(files, memory_of(source, root)) != _listed(section, source, settings):
+                raise changed_error(source)
+    return stamps
+
+
+def _params_of(stage: str, settings: Mapping[str, Any]) -> Params:
+    """Return params that name a stage's own sources, and no others."""
+    read = {"download": "data", "tokenizer": "tokenizer", "base": "model", "conversations": "chat"}
+    if (name := read.get(stage, "eval")) not in settings or stage == "report":
+        return Params()
+    section = getattr(Params(), name)
+    if name == "model":  # the recipe has only the keys that were stated
+        return Params().model_copy(update={name: section.model_copy(update=settings[name])})
+    return Params().model_copy(update={name: type(section)(**settings[name])})
+
+
 def require_known(params: Params, root: Path) -> None:
     for section, source in absent_sources(params, root).items():
         _recall(section, source, root)
-
-
-def _hash_files(files: dict[str, Path], memory: Path) -> Hashes:
-    """Hash files, reading only those whose ctime changed. No program can set that back."""
-    known = {}
-    with suppress(LmkilnError):
-        known = read_versioned(memory, VERSION)
-    hashes, stamps = {}, {}
-    for name, path in files.items():
-        try:
-            status = path.stat()
-            stamps[name] = [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
-            untouched = known.get("stamps", {}).get(name) == stamps[name]
-            hashes[name] = known["files"][name] if untouched else sha256(path)
-        except OSError as error:
-            raise LmkilnError(f"Cannot read {path}: {error.strerror}.") from None
-    write_versioned(memory, VERSION, {"files": hashes, "stamps": stamps})
-    return hashes
 
 
 def _recall(section: str, source: str, root: Path) -> Hashes:
@@ -179,7 +176,11 @@ def _locked_files(section: str, source: str, root: Path) -> Hashes:
     digest = lockfile.recipe_hash(lockfile.read_lock(home(root)), reader_of(section))
     if not digest or not (recipe := paths.past_recipe(root, digest)).exists():
         return {}
-    settings = json.loads(recipe.read_bytes())["settings"]
+    return _listed(section, source, json.loads(recipe.read_bytes())["settings"])
+
+
+def _listed(section: str, source: str, settings: Mapping[str, Any]) -> Hashes:
+    """Return the files that a recipe lists for a section, if it has the same source."""
     files: Hashes = settings["files"]
     if reader_of(section) == "download":
         key = section.partition(".")[2] or "source"

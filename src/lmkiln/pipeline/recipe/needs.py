@@ -1,43 +1,62 @@
-"""The user's files that a recipe reads, by path and hash, for checking a reproduction of it."""
+"""A recipe as others may see it, and the check that a reproduction of it has the user's files.
 
-import glob
+A report, a model card and an export are made to be shared, so they name no file of the user's. Each
+source gets a plain name under `inputs/`, and is known by its hash.
+"""
+
+import copy
 import os
 from collections.abc import Mapping
-from itertools import takewhile
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
 
+from lmkiln.data.corpus.layout import COMPRESSIONS, format_of
 from lmkiln.data.corpus.local import find_files, used_files
+from lmkiln.data.corpus.tally import Tally
 from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, sha256
-from lmkiln.pipeline.recipe.inputs import Hashes, data_section
-from lmkiln.pipeline.recipe.params import Params
+from lmkiln.pipeline.recipe.hashing import Hashes
 
-LISTED_FILES = 20  # a corpus of more is named only as a whole
+INPUTS = PurePosixPath("inputs")
+SOURCE_KEYS = {"data": "source", "tokenizer": "source", "model": "init", "chat": "source"}
 
 
-def needs_of(params: Params, files: Mapping[str, Hashes]) -> Hashes:
-    """Return each file's SHA-256, by its path from the workspace.
+def shareable(recipe: Mapping[str, Any], files: Mapping[str, Hashes]) -> dict[str, Any]:
+    """Rename a recipe's local sources, and add `files`: the SHA-256 that each should have.
 
-    A corpus's folder or glob has a hash too, of its listing: one file more gives another model.
+    `files` is by section, as `input_hashes` gives it. A folder has the hash of its listing.
     """
-    corpora = {data_section(key): source for key, source in params.data.local_paths.items()}
-    sources = corpora | {f"task {name}": file for name, file in params.eval.sources.items() if file}
-    sources |= {
-        "tokenizer": params.tokenizer.source,
-        "model": params.model.init,
-        "chat": params.chat.source,
-    }
-    needs = {}
+    recipe, needs = copy.deepcopy(dict(recipe)), {}
     for section, hashes in files.items():
-        source = PurePosixPath(sources[section])
-        is_file = list(hashes) == [source.name]
-        if section in corpora and not is_file:
-            needs[str(source)] = digest(hashes)
-        if section not in corpora or len(hashes) <= LISTED_FILES:
-            plain = takewhile(lambda part: glob.escape(part) == part, source.parts)
-            top = source.parent if is_file else PurePosixPath(*plain)
-            needs |= {str(top / name): own for name, own in hashes.items()}
-    return needs
+        holder, key = _place(recipe, section)
+        task = section.removeprefix("task ") + "=" if section.startswith("task ") else ""
+        written = PurePosixPath(holder[key].removeprefix(task))
+        name = section.removesuffix(".source").replace(" ", "-").replace(".", "-")
+        if list(hashes) == [written.name]:
+            name += _extension(written)
+            needs[str(INPUTS / name)] = hashes[written.name]
+        else:
+            needs[str(INPUTS / name)] = digest(hashes)
+        holder[key] = f"{task}{INPUTS / name}"
+    return recipe | ({"files": needs} if needs else {})
+
+
+def _place(recipe: dict[str, Any], section: str) -> tuple[Any, str | int]:
+    """Return the dict or list that holds a section's source, and its key there."""
+    if section in SOURCE_KEYS:
+        return recipe[section], SOURCE_KEYS[section]
+    if section.startswith("task "):
+        names = [entry.partition("=")[0] for entry in recipe["eval"]["tasks"]]
+        return recipe["eval"]["tasks"], names.index(section.removeprefix("task "))
+    *within, key = section.split(".")[1:]
+    mix = {source["name"]: source for source in recipe["data"].get("mix", [])}
+    return mix[within[1]] if within else recipe["data"], key
+
+
+def _extension(path: PurePosixPath) -> str:
+    """Return as much of a file's name as tells its format."""
+    return format_of(path.name) + path.suffix.lower() * (path.suffix.lower() in COMPRESSIONS)
 
 
 def require_needs(root: Path, needs: list[str]) -> None:
@@ -59,10 +78,16 @@ def require_needs(root: Path, needs: list[str]) -> None:
 
 
 def _hashes_at(path: Path) -> set[str]:
-    """Return a file's hash, or those of a corpus as training text and as validation text."""
+    """Return a file's hash, or a folder's as each kind of source would list it."""
+    from lmkiln.data.chat.reading import chat_files  # slow to import, and seldom needed
+    from lmkiln.pretrained.loading import model_files
+
     if path.is_file():
         return {sha256(path)}
-    if not (files := find_files(str(path), Path())):
-        return set()
-    hashes = {name: sha256(file) for name, file in files.items()}
-    return {digest(hashes), digest({name: hashes[name] for name in used_files(files)})}
+    listings = [model_files(path)]
+    with suppress(LmkilnError):  # it holds no text, or no conversations
+        if files := find_files(str(path), Path()):
+            listings += [files, used_files(files)]
+            listings.append(chat_files(str(path), Path(), Tally()) or {})
+    hashes = {file: sha256(file) for file in {x for files in listings for x in files.values()}}
+    return {digest({name: hashes[x] for name, x in files.items()}) for files in listings if files}

@@ -26,6 +26,7 @@ class Recipe:
     def __init__(self, stage: str) -> None:
         content = read_versioned(recipe_path(stage), VERSION)
         self.stage, self.settings, self.code = stage, content["settings"], content["code"]
+        self.opened: dict[str, str] = content.get("opened", {})
         self.revision = revision_of(stage, self.settings)
         self.require_same_code()
 

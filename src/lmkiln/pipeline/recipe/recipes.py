@@ -4,7 +4,6 @@ DVC records a stage's parameters after the stage ends, so an edit made during tr
 filed as that run's. Recipes are written before anything runs, and stages read nothing else.
 """
 
-import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -21,11 +20,14 @@ from lmkiln.data.config import (
     file_label,
 )
 from lmkiln.files import to_json, write_text
+from lmkiln.pipeline.recipe.added_deps import added_deps_text
 from lmkiln.pipeline.recipe.code import code_hashes
 from lmkiln.pipeline.recipe.corrections import corrections_of, revision_of
 from lmkiln.pipeline.recipe.first_release import first_keys
-from lmkiln.pipeline.recipe.inputs import Hashes, absent_sources, data_section, input_hashes
-from lmkiln.pipeline.recipe.needs import needs_of
+from lmkiln.pipeline.recipe.hashing import Hashes, dvc_hash
+from lmkiln.pipeline.recipe.inputs import absent_sources, data_section, input_hashes
+from lmkiln.pipeline.recipe.needs import shareable
+from lmkiln.pipeline.recipe.opened import with_opened
 from lmkiln.pipeline.recipe.params import Params, claims_of
 from lmkiln.pipeline.recipe.plugins import plugin_names, read_plugins
 from lmkiln.pipeline.recipe.reading import VERSION
@@ -106,6 +108,8 @@ def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[s
         tuning["model"]["arch"] = params.model.arch
     if chatting := params.chat.is_on:
         recipe["chat"] = chat
+    shared = shareable(recipe, files)
+    texts = shared["data"].get("mix") or [shared["data"]]
     return {
         "base": {
             "model": claims_of(params),
@@ -152,12 +156,12 @@ def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[s
         "sample": {"sample": recipe["sample"]},
         "export": {
             "export": recipe["export"],
-            "data": {"source": ", ".join(x.source for x in params.data.sources.values())},
-            "model": {"init": model["init"]},
+            "data": {"source": ", ".join(x["source"] for x in texts)},
+            "model": {"init": shared["model"]["init"]},
             "train": {"tokens": train["tokens"]},
-            **({"chat": {"source": chat["source"]}} if chatting else {}),
+            **({"chat": {"source": shared["chat"]["source"]}} if chatting else {}),
         },
-        "report": recipe | ({"files": needs_of(params, files)} if files else {}),
+        "report": shared,
     }
 
 
@@ -196,13 +200,18 @@ def workspace_settings(
 
 def recipe_texts(params: Params, root: Path) -> dict[str, str]:
     settings = workspace_settings(params, root, input_hashes(params, root))
-    return {stage: recipe_text(stage, own, root) for stage, own in settings.items()}
+    texts = {stage: recipe_text(stage, own, root) for stage, own in settings.items()}
+    return {stage: with_opened(stage, text, root) for stage, text in texts.items()}
 
 
 def recipes_are_written(params: Params, root: Path) -> bool:
     """Return whether `write_recipes`, in a stage that is not edited, would write nothing new."""
     is_new = not (root / paths.RECIPES).exists()
     if is_new or absent_sources(params, root) or any(edited_modules("recipe", root)):
+        return False
+    if not (deps := root / paths.ADDED_DEPS).exists() or deps.read_text("utf-8") != added_deps_text(
+        root
+    ):
         return False
     return all(
         path.exists() and path.read_bytes() == text.encode()
@@ -211,14 +220,14 @@ def recipes_are_written(params: Params, root: Path) -> bool:
     )
 
 
+def runs_users_code(params: Params, root: Path) -> bool:
+    settings = workspace_settings(params, root, {}).items()
+    return any(edited_modules(stage, root, plugin_names(own))[0] for stage, own in settings)
+
+
 def workspace_plugins(params: Params, root: Path) -> dict[str, Plugin]:
     """Read every plugin that params.yaml names."""
     return read_plugins(workspace_settings(params, root, {})["report"], root)
-
-
-def dvc_hash(text: str) -> str:
-    """Return the hash that dvc.lock would record for a file with this text."""
-    return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
 
 
 def corrections_since(stage: str, text: str, root: Path) -> tuple[str, ...]:
@@ -244,6 +253,7 @@ def write_recipes(params: Params, root: Path) -> None:
             warn(f"No chat is tuned: your {name} lacks that step. Merge lmkiln's into it.")
     for plugin in workspace_plugins(params, root).values():
         trust(plugin, paths.home(root))
+    write_text(root / paths.ADDED_DEPS, added_deps_text(root))
     for stage, text in recipe_texts(params, root).items():
         write_text(root / recipe_path(stage), text)
         write_text(paths.past_recipe(root, dvc_hash(text)), text)

@@ -9,12 +9,11 @@ from functools import cache
 from pathlib import Path
 
 from lmkiln.files import write_text
+from lmkiln.pipeline.recipe.hashing import Hashes
 from lmkiln.pipeline.recipe.imports import LIBRARY, is_plumbing, stage_modules
 from lmkiln.plugins.syntax import read_source
 
 FILE = Path(__file__).with_name("shipped.json")
-
-Hashes = dict[str, str]
 
 
 @cache

@@ -6,7 +6,6 @@ counts if its recipe and inputs are the ones that this recipe implies.
 
 import json
 import tempfile
-from functools import cached_property
 from pathlib import Path
 
 from lmkiln.console import say, warn
@@ -14,14 +13,14 @@ from lmkiln.data.shards.format import open_stream, starts_with
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.errors import LmkilnError, Transient
 from lmkiln.files import md5, to_json
+from lmkiln.pipeline.recipe.hashing import dvc_hash
+from lmkiln.pipeline.recipe.opened import with_opened
 from lmkiln.pipeline.recipe.reading import VERSION, Recipe
-from lmkiln.pipeline.recipe.recipes import canonical, dvc_hash
+from lmkiln.pipeline.recipe.recipes import canonical
 from lmkiln.pipeline.storage import results
-from lmkiln.pipeline.storage.objects import copy_object
-from lmkiln.pipeline.storage.remote import Remote, Unreachable, retry
+from lmkiln.pipeline.storage.objects import Store
+from lmkiln.pipeline.storage.remote import Unreachable, retry
 from lmkiln.pipeline.workspace import lockfile, paths
-from lmkiln.pipeline.workspace.dvc import has_remote
-from lmkiln.pipeline.workspace.dvc_internals import LISTING, cache_folder, listed_objects
 from lmkiln.pipeline.workspace.graph import maker_of, read_graph
 from lmkiln.training.extension import OPTIMIZER_FILE, checkpoint_from
 from lmkiln.training.job import Job
@@ -49,7 +48,7 @@ def start_from_ancestor(job: Job, recipe: Recipe) -> None:
 class _Ancestors:
     def __init__(self, job: Job, recipe: Recipe) -> None:
         self.job, self.recipe, self.root = job, recipe, Path()
-        self.cache = cache_folder(self.root)
+        self.store = Store(self.root)
 
     def start_from(self, index: int) -> bool:
         with_state = self.job.train.lineage[index].optimizer_state == "kept"
@@ -57,12 +56,12 @@ class _Ancestors:
             return False
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.job.run_folder) as folder:
             top, outs = Path(folder), lockfile.hashes(entry, "outs")
-            if not all(self._copy(outs[str(path)], top / path) for path in NEEDED):
+            if not all(self.store.copy(outs[str(path)], top / path) for path in NEEDED):
                 return False
             if with_state and not (top / paths.MODEL / OPTIMIZER_FILE).exists():
                 return False
             if shards := self._smaller_data(index):
-                self._require_same_start(shards, top / paths.TRAIN_SHARDS)
+                self._require_same_start(shards)
             steps = (top / NEEDED[1]).read_bytes().count(b"\n")
             checkpoint_from(self.job, top / paths.MODEL, top / paths.TRAIN, with_state=with_state)
         parts = "weights and optimizer state" if with_state else "weights alone"
@@ -80,6 +79,7 @@ class _Ancestors:
             "train": canonical("train", self.job.train.ancestor(index))
         }
         text = to_json({"version": VERSION, "settings": settings, "code": self.recipe.code})
+        text = with_opened(stage, text, self.root)
         made = {path: md5(Path(path)) for path in spec.deps if Path(path).is_file()}
         made |= lockfile.output_hashes(lock) | {str(paths.recipe_path(stage)): dvc_hash(text)}
         if shards := self._smaller_data(index):
@@ -87,32 +87,19 @@ class _Ancestors:
         key = results.key_of(spec.command, {path: made.get(path, "") for path in spec.deps})
         if stage in lock and results.entry_key(lock[stage]) == key:
             return lock[stage]
-        if not results.results_of(self.root, stage, key) and (remote := self._remote):
+        if not results.results_of(self.root, stage, key) and (remote := self.store.remote):
             retry(lambda: results.fetch_records(self.root, remote, stage, key))
         return next(reversed(results.results_of(self.root, stage, key)), None)
 
-    def _require_same_start(self, shards: str, folder: Path) -> None:
+    def _require_same_start(self, shards: str) -> None:
         """Check that the enlarged data begins with the ancestor's, so that the rest is unseen."""
-        if not self._copy(shards, folder, only="manifest.json"):
+        manifest = paths.TRAIN_SHARDS / "manifest.json"
+        if not (earlier := self.store.read({str(manifest.parent): shards}, manifest)):
             warn("The earlier run's shards are gone, so the new ones cannot be compared with them.")
             return
         stream = open_stream(paths.TRAIN_SHARDS, load_tokenizer(paths.TOKENIZER).hash)
-        if not starts_with(stream, json.loads((folder / "manifest.json").read_bytes())):
+        if not starts_with(stream, json.loads(earlier)):
             raise LmkilnError(
                 "The data does not begin with that of the run which it extends. Put the data "
                 "section back as it was, or start anew with `lmkiln set train.lineage=[]`."
             )
-
-    def _copy(self, name: str, target: Path, only: str | None = None) -> bool:
-        """Copy a stored file or folder, or `only` one of a folder's files."""
-        file = target.with_name(name) if name.endswith(LISTING) else target
-        if not copy_object(name, file, self.cache, lambda: self._remote):
-            return False
-        listed = listed_objects(file.read_bytes()) if name.endswith(LISTING) else {}
-        return all(
-            self._copy(x, target / path) for path, x in listed.items() if only in (None, path)
-        )
-
-    @cached_property
-    def _remote(self) -> Remote | None:
-        return Remote(self.root) if has_remote(self.root) else None

@@ -4,6 +4,7 @@ import socket
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ class Bulletin:
     description: str
     progress: Progress
     stopped: bool
+    needs: Sequence[str] = ()  # the outputs that the run trains from
 
     @property
     def age(self) -> float:
@@ -44,7 +46,9 @@ def keep_posting(root: Path, run: Path, ended: threading.Event) -> None:
         with suppress(LmkilnError, OSError):
             if progress := (state := runs.read_run(run)).progress:
                 wait, remote = EVERY_SECONDS, remote or Remote(root)
-                bulletin = Bulletin(socket.gethostname(), state.description, progress, stopped)
+                bulletin = Bulletin(
+                    socket.gethostname(), state.description, progress, stopped, state.needs
+                )
                 with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
                     write_versioned(file := Path(folder, "file"), VERSION, asdict(bulletin))
                     remote.put(file, f"{PREFIX}/{run.name}/bulletin.json")

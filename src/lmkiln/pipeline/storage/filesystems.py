@@ -124,6 +124,14 @@ def _copy(source: Path, partial: Path, target: Path, on_progress: Callable[[], N
         partial.unlink(missing_ok=True)
 
 
+def remove_file(fs: Any, path: str) -> None:
+    with suppress(FileNotFoundError):
+        fs.fs.rm(path)
+    fs.fs.invalidate_cache()
+    if file_size(fs, path) is not None:
+        raise OSError(f"{path} is still there after it was deleted")
+
+
 def remove_tree(fs: Any, top: str) -> None:
     """Remove a folder if it is there, and check that its files are gone."""
     before = set(list_files(fs, top))

@@ -1,4 +1,4 @@
-"""Check that the files behind a result are in shared storage, and upload those that are not.
+"""The files behind a result: read them, check that shared storage has them, and upload the rest.
 
 DVC cannot be asked. It takes a folder's listing as proof of the folder's files, and `dvc push`
 succeeds without the objects that the local cache lacks.
@@ -6,18 +6,30 @@ succeeds without the objects that the local cache lacks.
 
 import shutil
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
+from functools import cached_property
 from pathlib import Path
 
 from lmkiln.files import md5
 from lmkiln.pipeline.storage.remote import Remote
-from lmkiln.pipeline.workspace.dvc_internals import LISTING, listed_objects, object_path
+from lmkiln.pipeline.workspace import paths
+from lmkiln.pipeline.workspace.dvc import has_remote
+from lmkiln.pipeline.workspace.dvc_internals import (
+    LISTING,
+    cache_folder,
+    listed_objects,
+    object_path,
+)
 from lmkiln.pipeline.workspace.lockfile import Entry, hashes
 
 
-def missing(remote: Remote, cache: Path, entry: Entry, outputs: Collection[str]) -> list[str]:
+def named(entry: Entry, outputs: Collection[str]) -> list[str]:
+    """Return the objects that stand for some of an entry's outputs."""
+    return [name for path, name in hashes(entry, "outs").items() if path in outputs]
+
+
+def missing(remote: Remote, cache: Path, tops: list[str]) -> list[str]:
     """List the objects of some outputs that the remote lacks, or has cut short. Listings last."""
-    tops = [name for path, name in hashes(entry, "outs").items() if path in outputs]
     files = [file for top in tops if top.endswith(LISTING) for file in _listed(remote, cache, top)]
     names = list(dict.fromkeys(files + tops))
     return [
@@ -49,22 +61,71 @@ def in_cache(cache: Path, names: list[str]) -> bool:
     return all((cache / object_path(name)).exists() for name in names)
 
 
-def complete(remote: Remote, cache: Path, entry: Entry, outputs: Collection[str]) -> bool:
+def complete(remote: Remote, cache: Path, tops: list[str]) -> bool:
     """Upload what the remote lacks of some outputs. Returns whether it then has them all."""
-    for name in missing(remote, cache, entry, outputs):
+    for name in missing(remote, cache, tops):
         if not _is_sound(path := cache / object_path(name), name):
             return False
         remote.put(path, object_path(name))
     return True
 
 
-def copy_object(name: str, target: Path, cache: Path, remote: Callable[[], Remote | None]) -> bool:
-    """Copy an object from the cache, or else from any remote. Returns whether it came whole."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if (cached := cache / object_path(name)).exists():
-        shutil.copyfile(cached, target)
-    elif (storage := remote()) and storage.sizes([object_path(name)]) != [None]:
-        storage.get(object_path(name), target)
-    else:
-        return False
-    return _is_sound(target, name)
+class Store:
+    """A workspace's objects, from DVC's cache or else the remote. A damaged one counts as absent.
+
+    The remote is opened when it is first needed. Set it to None to go on without it.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @cached_property
+    def cache(self) -> Path:
+        return cache_folder(self.root)
+
+    @cached_property
+    def remote(self) -> Remote | None:
+        return Remote(self.root) if has_remote(self.root) else None
+
+    @property
+    def is_cache_shared(self) -> bool:
+        """Whether the cache lies outside the workspace, where other projects may use it."""
+        return not self.cache.resolve().is_relative_to(paths.home(self.root))
+
+    def copy(self, name: str, target: Path, within: str = "") -> bool:
+        """Copy a file, or a folder's files whose paths begin with `within`, less that beginning.
+
+        Returns whether all came whole.
+        """
+        if name.endswith(LISTING):
+            listed = self.listing(name).items()
+            files = {x.removeprefix(within): file for x, file in listed if x.startswith(within)}
+            return bool(files) and all(self.copy(file, target / x) for x, file in files.items())
+        return self._copy_object(name, target)
+
+    def listing(self, name: str) -> dict[str, str]:
+        """Return a folder's objects by relative path; none for a file, or a folder that is gone."""
+        listed = listed_objects(self._content(name) or b"[]") if name.endswith(LISTING) else {}
+        return {x: file for x, file in listed.items() if {"", ".."}.isdisjoint(x.split("/"))}
+
+    def read(self, outputs: Mapping[str, str], path: Path) -> bytes | None:
+        """Return a file that is one of those outputs, or lies directly in one."""
+        name = outputs.get(str(path)) or self.listing(outputs.get(str(path.parent), "")).get(
+            path.name
+        )
+        return self._content(name) if name else None
+
+    def _content(self, name: str) -> bytes | None:
+        with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
+            file = Path(folder, "object")
+            return file.read_bytes() if self._copy_object(name, file) else None
+
+    def _copy_object(self, name: str, target: Path) -> bool:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if (cached := self.cache / object_path(name)).exists():
+            shutil.copyfile(cached, target)
+            if _is_sound(target, name):
+                return True
+        if (remote := self.remote) and remote.sizes([object_path(name)]) != [None]:
+            remote.get(object_path(name), target)
+        return _is_sound(target, name)

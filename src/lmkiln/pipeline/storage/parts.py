@@ -6,48 +6,53 @@ file by its content, so a part is found without opening anything else.
 
 import os
 import shutil
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
 from lmkiln.console import say, warn
 from lmkiln.files import digest, md5, write_versioned
 from lmkiln.pipeline.recipe.code import code_hashes
+from lmkiln.pipeline.recipe.opened import dependencies, has_own_code
 from lmkiln.pipeline.recipe.reading import Recipe
 from lmkiln.pipeline.recipe.shipped import edited_modules
 from lmkiln.pipeline.storage import results
-from lmkiln.pipeline.storage.objects import copy_object
-from lmkiln.pipeline.storage.remote import Remote, Unreachable
+from lmkiln.pipeline.storage.objects import Store
+from lmkiln.pipeline.storage.remote import Unreachable
 from lmkiln.pipeline.storage.runs import RERUN_VARIABLE
 from lmkiln.pipeline.workspace import lockfile, paths
-from lmkiln.pipeline.workspace.dvc import has_remote
-from lmkiln.pipeline.workspace.dvc_internals import (
-    LISTING,
-    cache_folder,
-    listed_objects,
-)
 
 VERSION = 1
 KEY_FILE = "part.json"
+
+T = TypeVar("T")
 
 
 class EarlierParts:
     """A `lmkiln.data.parts.Reuse` for a stage's recipe. `lmkiln rerun` makes every part anew."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.root, self.is_offline = recipe, Path(), False
+        self.recipe, self.root, self.store = recipe, Path(), Store(Path())
 
     def __call__(self, inputs: object, folder: Path, make: Callable[[], object]) -> None:
-        key = {"inputs": digest([inputs, self._code])}
-        write_versioned(folder / KEY_FILE, VERSION, key)
-        wanted = md5(folder / KEY_FILE)
-        for files in self._parts.get(wanted, []) if RERUN_VARIABLE not in os.environ else []:
-            if all(self._copy(name, folder / path) for path, name in files.items()):
-                say(f"{folder.name}: unchanged, and taken from an earlier result")
-                return
-        shutil.rmtree(folder)
+        # A part that was made before any file was opened has none of them in its key.
+        for files in [self.recipe.opened, {}] if RERUN_VARIABLE not in os.environ else []:
+            for part in self._parts.get(self._write_key(inputs, files, folder), []):
+                if all(self._copy(name, folder / path) for path, name in part.items()):
+                    say(f"{folder.name}: unchanged, and taken from an earlier result")
+                    return
+                shutil.rmtree(folder)
+        shutil.rmtree(folder, ignore_errors=True)
         make()
-        write_versioned(folder / KEY_FILE, VERSION, key)
+        self._write_key(inputs, {}, folder)
+
+    def _write_key(self, inputs: object, opened: Iterable[str], folder: Path) -> str:
+        """Write a part's key, with all that the stage depends on so far. Returns its object."""
+        files = dependencies(self.recipe.stage, opened)
+        key = [inputs, self._code, *([files] if files or has_own_code(self.recipe.stage) else [])]
+        write_versioned(folder / KEY_FILE, VERSION, {"inputs": digest(key)})
+        return md5(folder / KEY_FILE)
 
     @cached_property
     def _code(self) -> object:
@@ -65,32 +70,22 @@ class EarlierParts:
         entries = [locked, *results.every_result(self.root, stage)]
         outputs = (name for entry in entries for name in lockfile.hashes(entry, "outs").values())
         for name in dict.fromkeys(outputs):
-            listing = paths.home() / paths.STATE / f".{os.getpid()}{LISTING}"
-            if name.endswith(LISTING) and self._copy(name, listing):
-                parts: dict[str, dict[str, str]] = {}
-                for path, file in listed_objects(listing.read_bytes()).items():
-                    part, _, within = path.partition("/")
-                    parts.setdefault(part, {})[within] = file
-                for files in parts.values():
-                    found.setdefault(files.get(KEY_FILE, ""), []).append(files)
-            listing.unlink(missing_ok=True)
+            parts: dict[str, dict[str, str]] = {}
+            for path, file in self._trying(partial(self.store.listing, name)).items():
+                part, _, within = path.partition("/")
+                parts.setdefault(part, {})[within] = file
+            for files in parts.values():
+                found.setdefault(files.get(KEY_FILE, ""), []).append(files)
         return found
 
     def _copy(self, name: str, target: Path) -> bool:
-        """Copy an object from the cache, or else the remote. Returns whether it came whole."""
+        return self._trying(partial(self.store.copy, name, target))
+
+    def _trying(self, fetch: Callable[[], T]) -> T:
+        """Fetch something, from the cache alone once the remote has failed."""
         try:
-            return copy_object(
-                name, target, self._cache, lambda: None if self.is_offline else self._remote
-            )
+            return fetch()
         except Unreachable as error:
             warn(f"Cannot look for prepared sources in shared storage ({error}). Going on.")
-            self.is_offline = True
-            return False
-
-    @cached_property
-    def _cache(self) -> Path:
-        return cache_folder(self.root)
-
-    @cached_property
-    def _remote(self) -> Remote | None:
-        return Remote(self.root) if has_remote(self.root) else None
+            self.store.remote = None
+            return fetch()

@@ -5,7 +5,7 @@ from pathlib import Path
 from lmkiln.console import detail, warn
 from lmkiln.pipeline.storage import mirror, objects, results, runs
 from lmkiln.pipeline.storage.remote import Remote
-from lmkiln.pipeline.storage.shared_recipes import publish_recipe
+from lmkiln.pipeline.storage.shared_recipes import publish_opened, publish_recipe
 from lmkiln.pipeline.workspace import dvc, dvc_internals, lockfile, paths
 from lmkiln.pipeline.workspace.graph import Graph, maker_of, training_stages
 
@@ -17,7 +17,7 @@ def publish_stage(root: Path, remote: Remote, cache: Path, graph: Graph, stage: 
     entry, key = lock[stage], results.entry_key(lock[stage])
     pending = results.unpublished(root, remote, stage, key)
     is_new = entry in pending.values()
-    missing = objects.missing(remote, cache, entry, outputs)
+    missing = objects.missing(remote, cache, objects.named(entry, outputs))
     if not objects.in_cache(cache, missing):
         dvc_internals.refill_cache(root, stage)
     if not objects.in_cache(cache, missing):
@@ -30,12 +30,13 @@ def publish_stage(root: Path, remote: Remote, cache: Path, graph: Graph, stage: 
         # No machine takes another's plan, but a plain `dvc pull` fails without it.
         plan = trains and tuner in lock and (root / paths.PLAN).exists()
         dvc.ask(root, "push", "--run-cache", stage, *([tuner] if plan else []))
-        if not objects.complete(remote, cache, entry, outputs):
+        if not objects.complete(remote, cache, objects.named(entry, outputs)):
             warn(f"{stage} is not in shared storage: this machine lacks a sound copy of its files.")
             return
     publish_recipe(root, remote, stage)
+    publish_opened(root, remote, stage)
     for path, result in pending.items():
-        if result == entry or objects.complete(remote, cache, result, outputs):
+        if result == entry or objects.complete(remote, cache, objects.named(result, outputs)):
             results.publish(remote, path)
     if stage in training_stages(graph):
         for run in runs.finished_runs(root):

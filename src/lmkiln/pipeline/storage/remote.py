@@ -19,8 +19,7 @@ from urllib.parse import unquote, urlsplit
 
 from lmkiln.errors import LmkilnError, Transient
 from lmkiln.pipeline.storage import filesystems, mount
-from lmkiln.pipeline.workspace import dvc
-from lmkiln.pipeline.workspace.dvc_internals import default_remote
+from lmkiln.pipeline.workspace.dvc_internals import default_remote, editing_config
 
 NAME = "storage"
 PLUGINS = ("s3", "gs", "azure", "ssh", "oss", "hdfs")
@@ -61,17 +60,17 @@ def set_remote(root: Path, url: str, endpoint: str | None) -> str:
     if endpoint and scheme != "s3":
         raise LmkilnError("--endpoint-url goes with an s3:// address.")
     if not scheme:
-        url = str(Path(url).expanduser().absolute())
+        url = os.path.normpath(Path(url).expanduser().absolute())
         try:
             mount.mark(Path(url))
         except OSError as error:
             raise LmkilnError(
                 f"Cannot write to the folder {url} ({error.strerror}). Name one that you can."
             ) from None
-    dvc.ask(root, "remote", "add", "--default", "--force", NAME, url)
-    dvc.ask(root, "remote", "modify", NAME, "verify", "true")
-    if endpoint:
-        dvc.ask(root, "remote", "modify", NAME, "endpointurl", endpoint)
+    with editing_config(root, "repo") as config:
+        config["core"]["remote"] = NAME
+        config["remote"][NAME] = {"url": url, "verify": "true"}
+        config["remote"][NAME] |= {"endpointurl": endpoint} if endpoint else {}
     return url
 
 
@@ -146,6 +145,9 @@ class Remote:
     def remove(self, folder: str) -> None:
         self._call(lambda: filesystems.remove_tree(self._fs, self._path(folder)))
 
+    def remove_file(self, path: str) -> None:
+        self._call(lambda: filesystems.remove_file(self._fs, self._path(path)))
+
     def _path(self, path: str) -> str:
         return str(self._fs.join(self._root, *path.split("/")))
 
@@ -197,7 +199,8 @@ def open_remote(root: Path) -> Remote:
             if remote.folder and remote.folder.is_dir():
                 mount.mark(remote.folder)
     finally:  # or else DVC pulls a corrupt object without a word
-        dvc.ask(root, "remote", "modify", "--local", remote.name, "verify", "true")
+        with editing_config(root, "local") as config:
+            config["remote"].setdefault(remote.name, {})["verify"] = "true"
     remote.verifies = True
     return remote
 

@@ -6,6 +6,7 @@ the highest number is the current result, and the others stay retrievable.
 """
 
 import json
+import tempfile
 from pathlib import Path
 from urllib.parse import quote
 
@@ -99,6 +100,16 @@ def unpublished(root: Path, remote: Remote, stage: str, key: str) -> dict[Path, 
 
 def publish(remote: Remote, path: Path) -> None:
     remote.put(path, "/".join((PREFIX, *path.parts[-3:])))
+
+
+def published_outputs(remote: Remote) -> set[str]:
+    """Return the outputs of every result on the remote, whichever project made it."""
+    found = set[str]()
+    with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
+        for path in remote.files(PREFIX):
+            remote.get(f"{PREFIX}/{path}", copy := Path(folder, path.name))
+            found.update(hashes(_read(copy) or {}, "outs").values())
+    return found
 
 
 def pick(entries: list[Entry], number: int, stage: str) -> Entry:

@@ -5,7 +5,7 @@ A run's name is RECIPE-CODE: a hash of its settings and data, and a hash of its 
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,16 +40,21 @@ class Unfinished:
     steps: int = 0  # 0 if an earlier release began it
     batch_tokens: int = 0
     is_live: bool = False
+    needs: Sequence[str] = ()  # the outputs that it trains from
 
     @property
     def progress(self) -> Progress | None:
         return read_progress(self.folder, self.steps, self.batch_tokens) if self.steps else None
 
 
-def write_about(run: Path, description: str, steps: int, batch_tokens: int) -> None:
+def write_about(
+    run: Path, description: str, steps: int, batch_tokens: int, needs: Sequence[str] = ()
+) -> None:
     """Describe a run, and name this process as the one that trains it."""
     about = {"description": description, "steps": steps, "batch_tokens": batch_tokens}
-    write_versioned(run / ABOUT, VERSION, about | {"process": _identity(os.getpid())})
+    write_versioned(
+        run / ABOUT, VERSION, about | {"needs": needs, "process": _identity(os.getpid())}
+    )
 
 
 def _identity(pid: int) -> list[float] | None:
@@ -70,6 +75,7 @@ def read_run(folder: Path) -> Unfinished:
         steps=about.get("steps", 0),
         batch_tokens=about.get("batch_tokens", 0),
         is_live=bool(process) and _identity(process[0]) == process,
+        needs=about.get("needs", ()),
     )
 
 

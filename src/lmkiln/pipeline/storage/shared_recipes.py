@@ -10,16 +10,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lmkiln.files import write_text
+from lmkiln.files import replacing, write_text
 from lmkiln.pipeline.recipe import inputs
+from lmkiln.pipeline.recipe.hashing import dvc_hash, memory_of
+from lmkiln.pipeline.recipe.opened import FETCHED, list_of
 from lmkiln.pipeline.recipe.params import Params
-from lmkiln.pipeline.recipe.recipes import dvc_hash, recipe_text, workspace_settings
+from lmkiln.pipeline.recipe.recipes import recipe_text, workspace_settings
 from lmkiln.pipeline.storage.remote import Remote
 from lmkiln.pipeline.workspace import lockfile, paths
 from lmkiln.pipeline.workspace.dvc_internals import listed_objects, object_path
 from lmkiln.pipeline.workspace.paths import recipe_path
 
 PREFIX = "recipes"
+OPENED = "opened"
 
 
 def publish_recipe(root: Path, remote: Remote, stage: str) -> None:
@@ -31,10 +34,21 @@ def publish_recipe(root: Path, remote: Remote, stage: str) -> None:
             remote.put(path, target)
 
 
-def publish_recipes(params: Params, root: Path, remote: Remote) -> None:
-    """Upload the recipe of each stage that reads files on this machine."""
-    for stage in set(map(inputs.reader_of, inputs.present_hashes(params, root))):
-        publish_recipe(root, remote, stage)
+def publish_opened(root: Path, remote: Remote, stage: str) -> None:
+    """Upload the list of what the user's code opened in a stage, which is part of its recipe."""
+    file = (
+        list_of(path.read_bytes(), root) if (path := root / recipe_path(stage)).exists() else None
+    )
+    if file and remote.sizes([target := f"{OPENED}/{file.name}"]) == [None]:
+        remote.put(file, target)
+
+
+def fetch_opened(root: Path, remote: Remote) -> None:
+    folder = paths.home(root) / paths.OPENED
+    for name in remote.files(OPENED):
+        if not any((place / name.name).exists() for place in (folder, folder / FETCHED)):
+            with replacing(folder / FETCHED / name.name) as new:
+                remote.get(f"{OPENED}/{name}", new)
 
 
 def fetch_recipes(params: Params, root: Path, remote: Remote) -> None:
@@ -56,7 +70,7 @@ def _rebuilt(params: Params, root: Path, remote: Remote, stage: str) -> str:
     files = inputs.present_hashes(params, root)
     for section, source in inputs.absent_sources(params, root).items():
         record = _text_manifest(root, remote) if section == "data" else None
-        record = record or _read_json(remote, f"sources/{inputs.memory_of(source, root).name}")
+        record = record or _read_json(remote, f"sources/{memory_of(source, root).name}")
         files[section] = (record or {}).get("files", {})
     return recipe_text(stage, workspace_settings(params, root, files)[stage], root)
 

@@ -46,10 +46,10 @@ def allow_missing_git(root: Path) -> None:
     local = root / ".dvc/config.local"
     in_git = any((folder / ".git").exists() for folder in (root, *root.parents))
     told = local.exists() and b"no_scm" in local.read_bytes()
-    if not in_git and not told:
-        ask(root, "config", "--local", "core.no_scm", "true")
-    elif in_git and told:
-        ask(root, "config", "--local", "--unset", "core.no_scm")
+    if in_git == told:
+        with dvc_internals.editing_config(root, "local") as config:
+            config["core"].pop("no_scm", None)
+            config["core"] |= {} if in_git else {"no_scm": True}
 
 
 def repro(

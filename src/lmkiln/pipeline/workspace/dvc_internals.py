@@ -5,6 +5,7 @@ each function to the installed version. DVC takes half a second to import, so th
 """
 
 import gc
+import hashlib
 import inspect
 import json
 import logging
@@ -39,8 +40,9 @@ class Stage:
     deps: list[str]
     outs: list[str]
     always_runs: bool
-    reads_params: bool
+    params_files: list[str]
     pushed: list[str]  # the outputs that belong in the default remote
+    cleared: list[str]  # those that DVC deletes before it runs the stage
     restorable: bool = True  # whether its outputs can all be had from the cache
 
 
@@ -70,8 +72,9 @@ def read_stages(root: Path) -> dict[str, Stage]:
             deps=relative([dep for dep in stage.deps if dep not in stage.params]),
             outs=relative(stage.outs),
             always_runs=stage.always_changed,
-            reads_params=bool(stage.params),
+            params_files=relative(stage.params),
             pushed=relative([o for o in stage.outs if o.use_cache and o.can_push and not o.remote]),
+            cleared=relative([out for out in stage.outs if not out.persist]),
             restorable=in_root and not stage.frozen and all(out.use_cache for out in stage.outs),
         )
 
@@ -120,6 +123,10 @@ def folder_listing(objects: dict[str, str]) -> bytes:
     ).encode()
 
 
+def listing_name(listing: bytes) -> str:
+    return hashlib.md5(listing, usedforsecurity=False).hexdigest() + LISTING
+
+
 def refill_cache(root: Path, stage: str) -> None:
     """Put a stage's outputs back into DVC's cache, where the workspace has the only copy."""
     with _repository(root) as repository:
@@ -142,25 +149,43 @@ def progress_callback(on_progress: Callable[[], None]) -> Any:
     return Callback(hooks={"progress": lambda *_, **__: on_progress()})
 
 
+@contextmanager
+def editing_config(root: Path, level: str) -> Iterator[dict[str, Any]]:
+    """Yield the `repo` or `local` settings, and store them.
+
+    `dvc config` writes only ASCII, and an accent in a path makes it leave an empty file.
+    """
+    from configobj import ConfigObj
+    from dvc.config import Config, ConfigError, _pack_named, merge
+
+    try:
+        config = Config(str(root / ".dvc"), validate=False)
+        yield (settings := config.load_one(level))
+        settings = config._save_paths(settings, config.files[level])
+        merge(merged := config.load_config_to_level(level), settings)
+        config.validate(merged)
+    except ConfigError as error:
+        raise LmkilnError(f"DVC refuses its settings: {error}.") from None
+    lines = ConfigObj(_pack_named(settings)).write()
+    path = Path(config.files[level]).resolve()
+    with replacing(path) as new:
+        new.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        if path.exists():  # it may hold credentials
+            new.chmod(path.stat().st_mode)
+
+
 def share_config(root: Path, copy: Path) -> None:
     """Give a copy of the workspace its cache and remotes. DVC keeps their relative paths true."""
     from dvc.config import Config
 
-    theirs, ours = (Config(str(folder / ".dvc"), validate=False) for folder in (root, copy))
+    theirs = Config(str(root / ".dvc"), validate=False)
     for level in ("repo", "local"):
-        with ours.edit(level, validate=False) as config:
+        with editing_config(copy, level) as config:
             config.clear()
             config.update(theirs.load_one(level))
             config["core"]["no_scm"] = True
             if level == "repo":
-                config["cache"].setdefault("dir", str(root / ".dvc/cache"))
-
-
-def copy_output(root: Path, commit: str, output: Path, target: Path) -> None:
-    """Copy a folder as a commit's dvc.lock has it, from the cache or else the remote."""
-    from dvc.api import DVCFileSystem
-
-    DVCFileSystem(str(root), rev=commit).get(f"/{output}", str(target), recursive=True)
+                config["cache"].setdefault("dir", os.path.relpath(root / ".dvc/cache"))
 
 
 def lock_holders(root: Path) -> list[int]:

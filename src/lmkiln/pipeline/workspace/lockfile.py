@@ -10,7 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from lmkiln.console import warn
-from lmkiln.files import digest, write_text
+from lmkiln.files import digest, md5, write_text
 from lmkiln.pipeline.workspace import idle, paths
 from lmkiln.pipeline.workspace.dvc_internals import cache_folder, read_stages
 from lmkiln.pipeline.workspace.paths import recipe_path
@@ -97,22 +97,35 @@ def hashes(entry: Entry, kind: str) -> dict[str, str]:
 
 def output_hashes(lock: dict[str, Entry]) -> dict[str, str]:
     """Return the hash of every stage's outputs, by path."""
-    return {path: md5 for entry in lock.values() for path, md5 in hashes(entry, "outs").items()}
+    return {path: name for entry in lock.values() for path, name in hashes(entry, "outs").items()}
 
 
-def run_name(lock: dict[str, Entry]) -> str | None:
-    """Name a run by its model and its scores. None if it has no model."""
-    made = [hashes(entry, "outs") for entry in lock.values()]
-    if not any(str(paths.MODEL) in outs for outs in made):
+def run_name(root: Path, lock: dict[str, Entry], *, is_whole: bool = False) -> str | None:
+    """Name a run by its model, and by all that those entries made from it. None without a model.
+
+    The report has the name, and may be written before the export. So the export's recipe stands
+    for that, in any run that `is_whole`: one that gets as far as either.
+    """
+    makers = {Path(path): stage for stage, entry in lock.items() for path in hashes(entry, "outs")}
+    if paths.MODEL not in makers:
         return None
-    named_by = (paths.MODEL, paths.EVAL_METRICS)
-    digests = [digest(outs) for path in named_by for outs in made if str(path) in outs]
-    return "-".join(["run", digests[0][:6], *(own[:3] for own in digests[1:])])
+    later = (makers[x] for x in (paths.CHAT, paths.EVAL_METRICS, paths.SAMPLES) if x in makers)
+    made = {stage: hashes(lock[stage], "outs") for stage in later}
+    rest: list[object] = [
+        [outs, recipe_hash(lock, stage)]
+        for stage, outs in made.items()
+        if not outs.items() <= idle.HASHES.items()
+    ]
+    export = root / recipe_path("export")
+    if (is_whole or makers.keys() & {paths.EXPORT, paths.REPORT}) and export.exists():
+        rest.append(md5(export))
+    model = digest(hashes(lock[makers[paths.MODEL]], "outs"))
+    return f"run-{model[:6]}" + f"-{digest(rest)[:6]}" * bool(rest)
 
 
 def present_run_name(root: Path = Path()) -> str | None:
     """Return the name that `lmkiln runs` gives to the results that dvc.lock has."""
-    return run_name(read_lock(root))
+    return run_name(root, read_lock(root), is_whole=True)
 
 
 def recipe_hash(lock: dict[str, Entry], stage: str) -> str | None:

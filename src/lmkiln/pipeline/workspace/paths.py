@@ -5,6 +5,7 @@ from pathlib import Path
 PARAMS = Path("params.yaml")
 GRAPH = Path("dvc.yaml")
 LOCK = Path("dvc.lock")
+PROJECT = Path(".lmkiln-project")  # a random id, which tells projects on one remote apart
 PRESETS = Path("presets")
 SCALING = Path("scaling.json")  # the fit of `lmkiln scale`
 COMPARISON = Path("compare.html")
@@ -12,6 +13,7 @@ SUMMARY = Path("summary")  # the headline metrics and the curve, which go into g
 
 ARTIFACTS = Path("artifacts")
 RECIPES = ARTIFACTS / "recipe"
+ADDED_DEPS = RECIPES / "_deps.json"  # what the user has added to each stage's `deps`
 TEXT = ARTIFACTS / "text"
 CLEANING = ARTIFACTS / "cleaning"
 DESCRIPTION = ARTIFACTS / "description.json"
@@ -42,6 +44,10 @@ PAST_RECIPES = STATE / "recipes"
 PLANNED = STATE / "planned.json"  # the trials of `lmkiln plan`, which the next tune takes over
 CHAT_PLAN = STATE / "chat-plan.json"  # so that tuning a chat resumes without trials
 CHECKED = STATE / "checked"  # an empty file for each plugin and shape that has passed its check
+RAN = STATE / "ran"  # when each stage last ran here
+EDITED = STATE / "edited"  # outputs that had been changed by hand when they were replaced
+OPENED = STATE / "opened"  # the files that the user's code has opened, for each recipe
+RECORDS = STATE / "records"  # of finished runs
 KEPT = STATE / "runs"  # a folder for each run of the flow, with its report and exports
 SCRATCH = STATE / "scratch"
 LOGS = STATE / "logs"

@@ -2,17 +2,22 @@
 
 import codecs
 import io
+import math
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import CollectionNode, MappingNode, Node
 
 from lmkiln.console import say
 from lmkiln.errors import LmkilnError
 from lmkiln.files import detect_encoding, write_text
 from lmkiln.pipeline.workspace import paths
+
+ALIASED_VALUES = 10_000  # a few lines of nested aliases can stand for billions
 
 
 def yaml_of(*, keep_layout: bool) -> YAML:
@@ -22,8 +27,12 @@ def yaml_of(*, keep_layout: bool) -> YAML:
     return yaml
 
 
-def parse_yaml(text: str | bytes | TextIO, origin: str, *, keep_layout: bool = False) -> Any:
+def parse_yaml(text: str | bytes, origin: str, *, keep_layout: bool = False) -> Any:
     try:
+        has_aliases = "*" in text if isinstance(text, str) else b"*" in text
+        nodes = yaml_of(keep_layout=False).compose(text) if has_aliases else None
+        if _size(nodes, {}) > len(text) + ALIASED_VALUES:
+            raise LmkilnError(f"{origin}: its aliases repeat too much. Write the values out.")
         return yaml_of(keep_layout=keep_layout).load(text)
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -33,12 +42,25 @@ def parse_yaml(text: str | bytes | TextIO, origin: str, *, keep_layout: bool = F
         raise LmkilnError(f"{origin}: not valid YAML in UTF-8: {reason}.") from None
 
 
+def _size(node: Node | None, known: dict[int, float]) -> float:
+    """Count the values that a node holds once its aliases are expanded."""
+    if not isinstance(node, CollectionNode):
+        return 1
+    if id(node) not in known:
+        known[id(node)] = math.inf  # if it holds itself
+        children = chain(*node.value) if isinstance(node, MappingNode) else node.value
+        known[id(node)] = 1 + sum(_size(child, known) for child in children)
+    return known[id(node)]
+
+
 def read_yaml(path: Path, *, keep_layout: bool = False) -> Any:
     try:
         raw = path.read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(raw), detect_encoding(raw)).read()  # mends line ends
     except OSError as error:
         raise LmkilnError(f"Cannot read {path}: {error.strerror}.") from None
-    text = io.TextIOWrapper(io.BytesIO(raw), detect_encoding(raw))  # it also mends line ends
+    except UnicodeDecodeError as error:
+        raise LmkilnError(f"{path.name}: not valid YAML in UTF-8: {error}.") from None
     content = parse_yaml(text, path.name, keep_layout=keep_layout)
     return {} if content is None else content
 
