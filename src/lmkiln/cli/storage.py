@@ -70,7 +70,13 @@ def clean(
 
 
 def _free(store: Store, keep: int, *, shared: bool, dry_run: bool, asks: bool) -> None:
-    plan = plan_freeing(store, keep, shared=shared)
+    try:
+        plan = plan_freeing(store, keep, shared=shared)
+    except Unreachable:
+        if shared:
+            raise
+        store.remote = None  # then the best are chosen among the runs that are here
+        plan = plan_freeing(store, keep, shared=False)
     fates = {"stays": plan.best, "stays, as the workspace's own": plan.in_use, "goes": plan.freed}
     if rows := [
         (run.name, fate, printable(run.note)) for fate, own in fates.items() for run in own

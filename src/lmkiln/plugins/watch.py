@@ -4,11 +4,12 @@ Every process of a stage appends to one log, which an environment variable names
 worker is heard too, and what a killed stage has opened is not forgotten.
 """
 
+import glob
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -27,14 +28,14 @@ LOADERS = {"load_tokenizer", "open_model", "load_task", "load_tasks", "load"}
 LIBRARY = f"{Path(__file__).parent.parent}{os.sep}"
 LISTERS = ("os", "glob", "pathlib")
 OPENING = {"open", "sqlite3.connect", "os.rename"}
-# The glob that each event's arguments amount to.
-LISTING = {
-    "os.listdir": "{0}/*",
-    "os.scandir": "{0}/*",
-    "os.walk": "{0}/**",
-    "glob.glob": "{0}",
-    "pathlib.Path.glob": "{0}/{1}",
-    "pathlib.Path.rglob": "{0}/**/{1}",
+# The folder and the glob within it that each event's arguments amount to.
+LISTING: dict[str, Callable[..., tuple[Any, Any]]] = {
+    "os.listdir": lambda folder: (folder, "*"),
+    "os.scandir": lambda folder: (folder, "*"),
+    "os.walk": lambda folder, *_: (folder, "**"),
+    "glob.glob/2": lambda pattern, _, folder, __: (folder, pattern),
+    "pathlib.Path.glob": lambda folder, pattern: (folder, pattern),
+    "pathlib.Path.rglob": lambda folder, pattern: (folder, f"**/{pattern}"),
 }
 
 Stamp = list[int] | None
@@ -90,8 +91,8 @@ class _Watcher:
                 if not (file := self.roots[0] / name).is_dir():
                     note(name, None if flags & os.O_RDWR else stamp(file), wrote=wrote)
         elif event in LISTING and not isinstance(arguments[0], int):
-            pattern = LISTING[event].format(os.fsdecode(arguments[0] or "."), *arguments[1:])
-            if (name := self._name(pattern)) and self._lists_for_user(event):
+            name = self._name(_joined(*LISTING[event](*arguments)))
+            if name and self._lists_for_user(event):
                 note(name + LISTED, None)
 
     def _name(self, path: object) -> str | None:
@@ -129,6 +130,10 @@ class _Watcher:
         return file.is_absolute() and (file.is_relative_to(code_folder()) or bool(self._name(file)))
 
 
+def _joined(folder: str | bytes | Path | None, pattern: str | bytes | Path) -> Path:
+    return Path(glob.escape(os.path.relpath(os.fsdecode(folder or "."))), os.fsdecode(pattern))
+
+
 def _source_of(path: object) -> object:
     """Return a module's source in place of its bytecode, which is all that an import may open."""
     is_bytecode = isinstance(path, str) and path.endswith(".pyc") and "__pycache__" in path
@@ -143,7 +148,8 @@ def code_folder() -> Path:
 @cache
 def _foreign_folders() -> list[Path]:
     """List the folders that may lie within the workspace and are not the user's."""
-    pythons = (Path(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
+    prefixes = map(Path, (sys.prefix, sys.base_prefix))  # one such as /usr may hold the workspace
+    pythons = (x / "lib" if Path.cwd().is_relative_to(x) else x for x in prefixes)
     return [Path(LIBRARY), cache_folder(), *pythons]
 
 

@@ -117,7 +117,7 @@ READERS = {
     "numpy": ("import numpy; numpy.loadtxt('lab/a.txt')", "lab/a.txt"),
     "a hidden import": ("import sys; sys.path.append('lab'); import hidden", "lab/hidden.py"),
     "a missing file": ("try: open('lab/new.txt')\nexcept OSError: pass", "lab/new.txt"),
-    "a glob": ("import glob; glob.glob('lab/*.txt')", "lab/new.txt"),
+    "a glob": ("import glob; glob.glob('*.txt', root_dir='lab')", "lab/new.txt"),
     "a listing": ("from pathlib import Path; list(Path('lab').iterdir())", "lab/new.txt"),
     "a walk": ("import os; list(os.walk('lab'))", "lab/deep/new.txt"),
 }
