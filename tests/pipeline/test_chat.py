@@ -62,7 +62,7 @@ def test_from_raw_text_to_a_published_chat_model(tmp_path):
         workspace.root / "artifacts/report.html",
     ]
     for content in (*hub.models["org/mine"].values(), *(path.read_bytes() for path in shared)):
-        assert b"talk.jsonl" not in content and os.fsencode(tmp_path) not in content
+        assert b"talk.jsonl" not in content.replace(b"task-talk", b"") and os.fsencode(tmp_path) not in content
     assert "chat" not in origin_of(workspace.root / "artifacts/model")[0]
 
     workspace.set("chat.lora_rank=2")

@@ -153,9 +153,11 @@ def test_a_run_from_the_form_is_named_and_shows_its_result(served, page):
         page.get_by_role("button", name="Submit").click()
     assert created.value.ok, created.value.text()
     run = created.value.json()["id"]
-    assert served.end_of(run)["message"].startswith("Verdict: ")
+    message = served.end_of(run)["message"]
 
     entry = json.loads(served.workspace.lmkiln("runs", "--json"))[-1]
+    assert message == f"Verdict: {entry['metrics']['verdict']}"
+    assert f" --from {entry['name']}`" in message
     name, loss = entry["name"], f"{entry['metrics']['val_loss']:.4f}"
     page.set_viewport_size({"width": 1280, "height": 2000})  # only rows in view are drawn
     page.goto(f"{served.ui}/runs")

@@ -3,7 +3,6 @@
 The recipe stage lists them in a file, since the stages that train must run without DVC.
 """
 
-from itertools import chain
 from pathlib import Path
 
 from lmkiln.files import to_json
@@ -15,12 +14,14 @@ from lmkiln.pipeline.workspace.yaml_files import read_yaml
 
 def added_deps_text(root: Path) -> str:
     """Return the content of `paths.ADDED_DEPS`: each stage's paths, if it has any."""
-    template = template_folder() / paths.GRAPH
-    added: dict[str, list[str]] = {}
-    if (root / paths.GRAPH).read_bytes() != template.read_bytes():
-        given = {name: own.get("deps", []) for name, own in read_yaml(template)["stages"].items()}
-        for name, stage in read_stages(root).items():
-            usual = {*given.get(name, chain(*given.values())), str(paths.recipe_path(name))}
-            for path in sorted({*stage.deps, *stage.params_files} - usual - {str(paths.PARAMS)}):
-                added.setdefault(name, []).append(path)
+    template, added = template_folder() / paths.GRAPH, dict[str, list[str]]()
+    if template.exists() and (root / paths.GRAPH).read_bytes() == template.read_bytes():
+        return to_json(added)
+    stages = read_yaml(template)["stages"] if template.exists() else {}
+    given = {name: own.get("deps", []) for name, own in stages.items()}
+    for name, stage in read_stages(root).items():
+        outputs = (dep for dep in stage.deps if Path(dep).is_relative_to(paths.ARTIFACTS))
+        usual = {*given.get(name, outputs), str(paths.PARAMS)}
+        if own := sorted({*stage.deps, *stage.params_files} - usual):
+            added[name] = own
     return to_json(added)
