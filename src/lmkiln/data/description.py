@@ -8,7 +8,7 @@ import numpy as np
 
 from lmkiln.data.corpus.edits import read_summary
 from lmkiln.data.corpus.splits import read_manifest, source_names
-from lmkiln.data.shards.format import TokenStream, open_stream
+from lmkiln.data.shards.format import TokenStream, open_stream, read_cuts
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.files import write_versioned
 
@@ -27,12 +27,16 @@ def describe(
         manifest, cleaning = read_manifest(text / name), read_summary(edits / name)
         folders = {split: top / name for split, top in (("train", train), ("val", val))}
         streams = {s: open_stream(f, tokenizer.hash) for s, f in folders.items() if s in manifest}
+        dropped = cleaning.get("dropped", {})
+        if "train" in manifest and (cuts := read_cuts(train / name)):
+            counts = {"documents": cuts["passages"], "bytes": cuts["bytes"], "first": cuts["first"]}
+            dropped["passages that validation has too"] = counts
         sources[name] = {
             "source": manifest["source"],
             **{split: _figures(stream, tokenizer.end_of_text) for split, stream in streams.items()},
             "bytes_per_token": round((streams["val"].text_bytes or 0) / len(streams["val"]), 2),
             "notes": manifest.get("notes", {}),
-            "dropped": cleaning.get("dropped", {}),
+            "dropped": dropped,
             "rewritten": cleaning.get("rewritten", 0),
             "samples": _samples(streams.get("train", streams["val"]), tokenizer),
         }

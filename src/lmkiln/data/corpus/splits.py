@@ -58,6 +58,7 @@ def write_corpus(
     `validation` is text that is never trained on. Without it, the first documents are held out.
     """
     passed_over: list[str] = []
+    uncut: list[str] = []
     choice: dict[str, int] = {}  # how tokenizing is to treat the validation text
     if config.val_tokens == "auto" and available == math.inf:  # a function's documents may be few
         first = list(take(documents, enough := 10 * VAL_TOKENS * VAL_BYTES_PER_TOKEN))
@@ -72,10 +73,12 @@ def write_corpus(
     else:
         held_out, too_large = split_validation(validation or documents, val_bytes)
         passed_over = [] if validation else too_large
+        if held_out and passed_over:  # they may be one document, whose copies are still whole
+            uncut = [held_out[-1] + passed_over[0]]
         if config.sampling == "spread":
             held_out = list(dict.fromkeys(held_out))
             choice = {"tokens": val_tokens, "spare": not validation}
-    rest = _without(set(held_out), chain(passed_over, documents), tally)
+    rest = _without({*held_out, *uncut}, chain(passed_over, documents), tally)
     train_bytes = wanted_bytes(config) - val_tokens * VAL_BYTES_PER_TOKEN
     val = _write(held_out, folder / "val.parquet", val_bytes, show=False)
     train = _write(take(rest, train_bytes), folder / "train.parquet", min(available, train_bytes))

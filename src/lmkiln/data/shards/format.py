@@ -18,6 +18,7 @@ from lmkiln.files import read_versioned, replacing_folder, write_versioned
 
 VERSION = 1
 MIXTURE_VERSION = 2  # a manifest that lists `sources`, each a folder of shards
+CUTS_VERSION = 3  # one that counts the `cuts` of validation's passages
 SHARD_TOKENS = 100_000_000
 HEADER_BYTES = 1024
 FORMATS: dict[tuple[int, int], np.dtype[Any]] = {  # by magic number and version
@@ -55,6 +56,22 @@ def write_shards(
         manifest = {"tokenizer": tokenizer_hash, "text_bytes": text_bytes, "shards": shards}
         write_versioned(new / "manifest.json", VERSION, manifest)
     return sum(int(shard["tokens"]) for shard in shards.values())
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    return read_versioned(folder / "manifest.json", CUTS_VERSION)
+
+
+def record_cuts(folder: Path, cuts: dict[str, Any]) -> None:
+    """Add an account of the passages that were cut out of the shards' text."""
+    kept = {key: _manifest(folder)[key] for key in ("tokenizer", "shards")}
+    write_versioned(
+        folder / "manifest.json", CUTS_VERSION, kept | {"text_bytes": None, "cuts": cuts}
+    )
+
+
+def read_cuts(folder: Path) -> dict[str, Any]:
+    return dict(_manifest(folder).get("cuts", {}))
 
 
 def _regroup(pieces: Iterable[Ids], length: int, dtype: np.dtype[Any]) -> Iterator[Ids]:
@@ -122,7 +139,7 @@ class TokenStream:
 
 def open_stream(folder: Path, tokenizer_hash: str, *, scattered: bool = False) -> TokenStream:
     """Open a folder of shards as one stream. `scattered` is for reading in training's order."""
-    manifest = read_versioned(folder / "manifest.json", MIXTURE_VERSION)
+    manifest = _manifest(folder)
     if "sources" in manifest:
         raise LmkilnError(f"{folder} is a mixture. Open one of: {', '.join(manifest['sources'])}.")
     if manifest["tokenizer"] != tokenizer_hash:
@@ -140,14 +157,14 @@ def open_streams(
     folder: Path, tokenizer_hash: str, *, scattered: bool = False
 ) -> dict[str, TokenStream]:
     """Open each source of a mixture by name. Shards of no mixture are one source, named ""."""
-    names = read_versioned(folder / "manifest.json", MIXTURE_VERSION).get("sources", [""])
+    names = _manifest(folder).get("sources", [""])
     return {name: open_stream(folder / name, tokenizer_hash, scattered=scattered) for name in names}
 
 
 def stored_lengths(folder: Path) -> dict[str, int]:
     """Return each source's tokens, from the manifests alone."""
-    names = read_versioned(folder / "manifest.json", MIXTURE_VERSION).get("sources", [""])
-    manifests = {n: read_versioned(folder / n / "manifest.json", VERSION) for n in names}
+    names = _manifest(folder).get("sources", [""])
+    manifests = {n: _manifest(folder / n) for n in names}
     return {n: sum(x["tokens"] for x in own["shards"].values()) for n, own in manifests.items()}
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from lmkiln.console import say, warn
-from lmkiln.data.shards.format import open_stream, starts_with
+from lmkiln.data.shards.format import open_stream, read_cuts, starts_with
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.errors import LmkilnError, Transient
 from lmkiln.files import md5, to_json
@@ -95,6 +95,9 @@ class _Ancestors:
         """Check that the enlarged data begins with the ancestor's, so that the rest is unseen."""
         if not self._copy(shards, folder, only="manifest.json"):
             warn("The earlier run's shards are gone, so the new ones cannot be compared with them.")
+            return
+        if read_cuts(paths.TRAIN_SHARDS) and not read_cuts(folder):  # an earlier lmkiln made none
+            warn("Passages were cut out of the new shards alone, so the two cannot be compared.")
             return
         stream = open_stream(paths.TRAIN_SHARDS, load_tokenizer(paths.TOKENIZER).hash)
         if not starts_with(stream, json.loads((folder / "manifest.json").read_bytes())):
