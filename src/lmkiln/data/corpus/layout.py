@@ -13,6 +13,7 @@ TEXT_FORMATS = (
 RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 ARCHIVE_FORMATS = (".zip", ".tar", ".tgz")
 SHARD_FORMAT = ".bin"
+DATA_FORMATS = (*TEXT_FORMATS, *ARCHIVE_FORMATS, SHARD_FORMAT)
 COMPRESSIONS = (".gz", ".zst", ".zstd", ".gzip", ".xz", ".bz2", ".lz4")
 
 Role = Literal["train", "val", "test", "card"]  # a card is a README or licence beside the splits
@@ -30,6 +31,11 @@ def format_of(name: str) -> str:
     """Return the extension that tells a file's format: `.jsonl` for `A.JSONL.gz`."""
     path = PurePosixPath(name.lower())
     return (path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix
+
+
+def is_card(name: str) -> bool:
+    """Return whether a file is a README, a licence or the like."""
+    return bool(_CARD.fullmatch(PurePosixPath(name.lower()).name))
 
 
 def not_text(sizes: Mapping[str, int]) -> dict[str, str]:
@@ -65,7 +71,7 @@ def split_roles(sizes: Mapping[str, int]) -> dict[str, Role]:
             roles[name] = found[0][1] if not found[0][0] else "train"
     roles |= paired
     if set(roles.values()) != {"train"}:
-        roles |= {n: "card" for n in sizes if _CARD.fullmatch(PurePosixPath(n.lower()).name)}
+        roles |= dict.fromkeys(filter(is_card, sizes), "card")
     return roles if "train" in roles.values() else dict.fromkeys(sizes, "train")
 
 

@@ -2,9 +2,9 @@
 
 import codecs
 import glob
-import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 from lmkiln.data.corpus.layout import (
@@ -13,10 +13,12 @@ from lmkiln.data.corpus.layout import (
     SHARD_FORMAT,
     TEXT_FORMATS,
     format_of,
+    is_card,
     not_text,
     split_roles,
 )
 from lmkiln.data.corpus.tally import Tally
+from lmkiln.data.corpus.walk import IGNORED, Walk
 from lmkiln.errors import LmkilnError
 
 SHARD_MAGIC = (20240520, 20240801)  # llm.c's, for 16 and 32 bits
@@ -31,28 +33,53 @@ def find_files(source: str, base: Path, tally: Tally | None = None) -> dict[str,
     A folder with shards in it is read as shards alone.
     """
     tally, path = tally or Tally(), base / Path(source).expanduser()
-    if path.exists():
-        top, found = path if path.is_dir() else path.parent, [path]
+    if path.is_dir():
+        files = readable_files(path, tally)
+    elif path.is_file():
+        files = _readable({_name(path, path.parent): path}, tally)
+    elif path.exists():
+        raise LmkilnError(f"{path} is no ordinary file. Save its content in one.")
     else:
         matches = glob.glob(str(Path(source).expanduser()), root_dir=base, recursive=True)  # noqa: PTH207
-        if not (found := [base / match for match in matches]):
+        if not matches:
             return None
         top = next(parent for parent in path.parents if parent.is_dir())
-    if not (files := readable_files(found, top, tally)):
+        files = readable_files(top, tally, [(base / x).relative_to(top) for x in matches])
+    if not files:
         raise LmkilnError(
             f"{source} has no file that lmkiln reads: any text file, parquet or Arrow, also "
             f"compressed or in an archive; or shards, as {SHARD_FORMAT}."
+            + "".join(f" There were {what}, as {x.first}." for what, x in tally.items.items())
+            + " A file or folder that you name itself is read." * (IGNORED in tally.items)
         )
     return files
 
 
-def readable_files(found: list[Path], top: Path, tally: Tally) -> Files:
-    """List the files at or under those paths that hold text or tokens, by their path from `top`."""
-    files = {
-        unicodedata.normalize("NFC", file.relative_to(top).as_posix()): file
-        for item in found
-        for file in _walk(item, tally)
-    }
+def readable_files(
+    top: Path, tally: Tally, found: Sequence[Path] = (Path(),), *, is_archive: bool = False
+) -> Files:
+    """List the files that hold text or tokens, at or under the paths `found` within `top`.
+
+    Where a README at most is left, the data itself was kept out of git, or is all links. Then
+    those rules give way.
+    """
+    top, tries = top.resolve(), []
+    for follows_links, hides_data in product((False, not is_archive), (True, False)):
+        walk = Walk(top, hides_data, follows_links, is_archive)
+        listed = {_name(path, top): path for path in walk.files([top / path for path in found])}
+        tries.append((files := _readable(listed, walk.tally), walk.tally))
+        if not all(map(is_card, files)):
+            break
+    files, own = max(tries, key=lambda tried: (not all(map(is_card, tried[0])), bool(tried[0])))
+    tally.add(own)
+    return files
+
+
+def _name(path: Path, top: Path) -> str:
+    return unicodedata.normalize("NFC", path.relative_to(top).as_posix())
+
+
+def _readable(files: Files, tally: Tally) -> Files:
     texts = {name: path for name, path in files.items() if _may_hold_text(name, path)}
     shards = {name: path for name, path in files.items() if name.lower().endswith(SHARD_FORMAT)}
     if shards and (not texts or any(map(_is_shard, shards.values()))):
@@ -110,16 +137,3 @@ def _may_hold_text(name: str, path: Path) -> bool:
 def _is_shard(path: Path) -> bool:
     magic = int.from_bytes(_start(path, 4), "little")
     return magic in SHARD_MAGIC or path.name.lower() in HEADERLESS
-
-
-def _walk(path: Path, tally: Tally, above: frozenset[str] = frozenset()) -> Iterator[Path]:
-    if path.is_file():
-        yield path
-    elif not path.is_dir():
-        raise LmkilnError(f"{path} is a broken link, or no ordinary file. Mend or remove it.")
-    elif (real := os.path.realpath(path)) not in above:  # a link may lead back up
-        for child in sorted(path.iterdir()):
-            if child.name.startswith((".", "~$")) or child.name == "__MACOSX":
-                tally.note("hidden files and folders skipped", child.name)
-            else:
-                yield from _walk(child, tally, above | {real})

@@ -21,6 +21,10 @@ class Tally:
         item.count += count
         item.bytes += n_bytes
 
+    def add(self, other: "Tally") -> None:
+        for what, item in other.items.items():
+            self.note(what, item.first, item.bytes, item.count)
+
     def show(self) -> None:
         for what, item in self.items.items():
             amount = f" ({size(item.bytes)})" if item.bytes else ""

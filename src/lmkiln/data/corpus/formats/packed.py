@@ -41,7 +41,8 @@ def unpacked(files: Files, near: Path, tally: Tally) -> Iterator[Files]:
         for number, (name, path) in enumerate(files.items()):
             if format_of(name) in ARCHIVE_FORMATS:
                 top = _extract(path, name, Path(folder, str(number)))
-                found |= {f"{name}/{n}": p for n, p in readable_files([top], top, tally).items()}
+                within = readable_files(top, tally, is_archive=True)
+                found |= {f"{name}/{own}": file for own, file in within.items()}
             else:
                 found[name] = path
         yield found
