@@ -68,7 +68,8 @@ FORMATS = {
 @pytest.mark.parametrize("save", SAVES.values(), ids=SAVES)
 def test_every_text_format_however_it_was_saved(save, tmp_path):
     for name, text in FORMATS.items():
-        assert read(tmp_path, name, save(text)) == DOCS, name
+        assert read(tmp_path, name, save(text), encoding="cp1252") == DOCS, name
+        assert save is SAVES["windows"] or read(tmp_path, name, save(text)) == DOCS, name
 
 
 @pytest.mark.parametrize(
@@ -90,31 +91,40 @@ def test_tables_as_programs_write_them(name, content, tmp_path):
     assert read(tmp_path, name, content) == DOCS
 
 
-@pytest.mark.parametrize(
-    ("encoding", "named", "text"),
-    [
-        ("cp1250", "Windows-1250", "Příliš žluťoučký kůň úpěl ďábelské ódy, a šel domů spát."),
-        ("cp1251", "Windows-1251", "Сегодня хорошая погода, и мы идём гулять в парк."),
-        (
-            "cp1252",
-            "Windows-1252",
-            "Le café où nous sommes allés était très agréable — et pas cher.",
-        ),
-        ("cp1254", "Windows-1254", "Bugün hava çok güzel, ağaçların altında yürüyüşe çıkıyoruz."),  # noqa: RUF001
-        ("gbk", "GB18030", "今天天气很好我们一起去公园散步然后回家吃饭。"),
-    ],
-)
-def test_another_encoding_is_detected_and_named(encoding, named, text, tmp_path):
-    text, tally = f"{text}\n" * 9 + text, Tally()
-    assert read(tmp_path, "a.txt", text.encode(encoding), tally) == [text]
-    assert list(tally.items) == [f"files read as {named}"]
+LANGUAGES = {
+    "cp1250": "Příliš žluťoučký kůň úpěl ďábelské ódy, a šel domů spát.",
+    "cp1251": "Сегодня хорошая погода, и мы идём гулять в парк.",
+    "cp1252": "The state of our Union is strong, and it is a café that we want.",
+    "gbk": "今天天气很好我们一起去公园散步然后回家吃饭。",
+}
 
 
-@pytest.mark.parametrize("word", ["café", "£5", "½", "“so”", "Señor"])
-@pytest.mark.parametrize("lines", [1, 2**16])
-def test_one_late_character_of_windows_1252_is_read_as_it_always_was(word, lines, tmp_path):
-    text = "The state of our Union is strong.\n" * lines + f"It is {word} that we want."
-    assert read(tmp_path, "a.txt", text.encode("cp1252")) == [text]
+@pytest.mark.parametrize(("encoding", "line"), LANGUAGES.items(), ids=LANGUAGES)
+def test_a_code_page_is_read_only_by_its_name(encoding, line, tmp_path):
+    text = f"{line}\n" * 9 + line
+    for content in (text.encode(encoding), text.encode()):
+        assert read(tmp_path, "a.txt", content, encoding=encoding) == [text]
+    with pytest.raises(LmkilnError, match=r"line 1: it is not utf-8.*data\.encoding"):
+        read(tmp_path, "a.txt", text.encode(encoding))
+
+
+@pytest.mark.parametrize("line", LANGUAGES.values(), ids=LANGUAGES)
+@pytest.mark.parametrize("name", ["a.txt", "a.rst"])
+def test_a_stray_byte_is_refused_by_its_line(line, name, tmp_path):
+    half = f"{line}\n".encode() * 20
+    with pytest.raises(LmkilnError, match=f"{name}, line 21: it is not utf-8"):
+        read(tmp_path, name, half + b"\x92" + half)
+
+
+def test_an_encoding_that_names_itself_is_read(tmp_path):
+    text = "今日は天気がいいので、公園を散歩します。"
+    assert read(tmp_path, "a.txt", text.encode("iso-2022-jp")) == [text]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_number_of_blank_lines_may_come_first(name, tmp_path):
+    lines = 10**6 if name == "b.json" else 10**5  # in quadratic time, these would take minutes
+    assert read(tmp_path, name, "\n" * lines + FORMATS[name]) == DOCS
 
 
 def test_keys_settle_what_a_file_leaves_open(tmp_path):
@@ -140,6 +150,7 @@ def test_keys_settle_what_a_file_leaves_open(tmp_path):
         ("a.csv", "id,text\n1,broken\nline\n", "a.csv, line 3: 1 cells"),
         ("a.csv", 'id,text\n1,"never closed\n2,b\n', "a.csv, line 2"),
         ("a.csv", "text,text\na,b\n", "two columns"),
+        ("a.csv", "\n" * 99 + "id,text\n1,one, two\n", "a.csv, line 101: 3 cells"),
         ("a.csv", "a;b\n1;2\n", "one of: 'a', 'b'"),
         ("a.txt.gz", gzip.compress(TXT.encode())[:-12], "damaged or cut short"),
         ("a.txt.gz", gzip.compress(b"a\n" * 2**19) * 1000, "expands to more than 200 times"),
@@ -149,7 +160,7 @@ def test_keys_settle_what_a_file_leaves_open(tmp_path):
         ("a.txt.xz", lzma.compress(TXT.encode())[:-20], "cut short"),
         ("a.tsv", 'id\ttext\n1\t"a ""b"""\n2\t"c," said d\n', "ambiguous.*data.quoted"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_what_is_ambiguous_or_broken_is_refused_with_its_place(name, content, message, tmp_path):
     with pytest.raises(LmkilnError, match=message):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 import pyarrow as pa
@@ -20,8 +21,8 @@ from lmkiln.data.corpus.formats.records import (
     read_json_lines,
 )
 from lmkiln.data.corpus.formats.streams import (
-    DOCUMENT_LIMIT,
     NotText,
+    filled_lines,
     open_text,
     reopen_text,
     require_size,
@@ -82,7 +83,7 @@ def _values(path: Path, name: str, config: SourceConfig, tally: Tally) -> Iterat
         reopen = partial(reopen_text, path, name, file.encoding)
         if kind in (".jsonl", ".ndjson"):
             with reopen() as start:  # a JSON list is often saved under this name
-                kind = ".json" if start.read(4096).lstrip().startswith("[") else kind
+                kind = ".json" if next(filled_lines(start, name), "").startswith("[") else kind
         if kind in (".csv", ".tsv"):
             delimiter, quoted = "," if kind == ".csv" else "\t", config.quoted
             if quoted == "auto":
@@ -100,7 +101,11 @@ def _values(path: Path, name: str, config: SourceConfig, tally: Tally) -> Iterat
 
 
 def read_records(
-    path: Path, name: str, tally: Tally, keys: tuple[str, str] = ("choices", "query")
+    path: Path,
+    name: str,
+    tally: Tally,
+    keys: tuple[str, str] = ("choices", "query"),
+    encoding: str = "auto",
 ) -> Iterator[Located]:
     """Yield the records of any of RECORD_FORMATS, each with its location.
 
@@ -115,14 +120,14 @@ def read_records(
             rows = (row for batch in batches for row in batch.to_pylist())
             yield from ((row, f"{name}, row {n}") for n, row in enumerate(rows, start=1))
             return
-        with open_text(path, name, "auto", tally) as file:
+        with open_text(path, name, encoding, tally) as file:
             if kind in (".csv", ".tsv"):
                 yield from table_records(
                     file, name, keys[1], "," if kind == ".csv" else "\t", tally
                 )
                 return
             with reopen_text(path, name, file.encoding) as start:  # a list, under any name
-                first, second = start.readline(DOCUMENT_LIMIT).strip(), start.read(4096).strip()
+                first, second = islice(chain(filled_lines(start, name), ("", "")), 2)
             is_list = first.startswith("[") and not (first.endswith("]") and second)
             if kind == ".json" or is_list:
                 yield from json_records(file, name, keys[0], with_lines=True)

@@ -1,9 +1,10 @@
 """JSON and JSON Lines. A record is a string, or an object with the text under one key."""
 
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import count
+from itertools import chain, count
 from typing import Any, TextIO
 
 from lmkiln.data.corpus.formats.columns import find_column, require_column
@@ -32,18 +33,16 @@ def json_records(
     file: TextIO, name: str, wanted: str, *, with_lines: bool = False
 ) -> Iterator[Located]:
     """Yield the records of a JSON list, an object that wraps a list, one record, or JSON Lines."""
-    head = file.readline(DOCUMENT_LIMIT + 1)
-    while head.isspace():
-        head += (line := file.readline(DOCUMENT_LIMIT + 1))
-        if not line.isspace():
-            break
-    following = file.read(2**16)
-    if following.strip() and _is_whole(head):
-        following += file.readline(DOCUMENT_LIMIT + 1)
-        start = (head + following).removesuffix("\n").split("\n")
-        return _each_line((x for part in (start, lines(file, name)) for x in part), name)
+    source, head, filled = lines(file, name), io.StringIO(), list[str]()
+    while len(filled) < 2 and (line := next(source, "")):
+        require_size(head.tell(), name)
+        head.write(line)
+        filled += [line] * (not line.isspace())
+    if filled[1:] and _is_whole(filled[0]):
+        head.seek(0)
+        return _each_line(chain(head, source), name)
 
-    text = head + following + file.read(DOCUMENT_LIMIT + 1)
+    text = head.getvalue() + file.read(DOCUMENT_LIMIT + 1)
     require_size(len(text), name)
     content = _parse(text, name, first_line=1) if text.strip() else None
     if isinstance(content, dict) and _column(content, wanted) is None:
@@ -64,11 +63,9 @@ def _item_lines(text: str) -> Iterator[int]:
     def next_value(end: int) -> int:
         return next(_GAP.finditer(text, end)).end()
 
-    start = next_value(0)
+    start = first = next_value(0)
     while text[start] != "[":  # an object's key, or another of its values
-        start = next_value(
-            start + 1 if start == next_value(0) else decoder.raw_decode(text, start)[1]
-        )
+        start = next_value(start + 1 if start == first else decoder.raw_decode(text, start)[1])
     line, counted, start = 1, 0, next_value(start + 1)
     while text[start] != "]":
         line, counted = line + text.count("\n", counted, start), start

@@ -8,22 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
+import chardet
 import pyarrow as pa
 
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.errors import LmkilnError
-from lmkiln.files import detect_encoding
 
 DOCUMENT_LIMIT = 2**28  # characters; also of a line, and of a whole .json file
 EXPANSION_LIMIT, ALWAYS_ALLOWED = 200, 2**26  # text compresses about 3 times, and logs 20
 CHUNK = 2**20
 CODECS = ("gzip", "zstd", "xz", "bz2", "lz4")
 
-MARKED = ("UTF-8-SIG", "UTF-16", "UTF-32")  # as chardet names a file with a byte-order mark
-
 
 class NotText(LmkilnError):
-    """A file does not decode."""
+    """A file is binary."""
 
 
 def _compression(path: Path) -> str | None:
@@ -76,17 +74,24 @@ def _chunks(path: Path, name: str) -> Iterator[bytes]:
 
 
 def open_text(path: Path, name: str, encoding: str, tally: Tally) -> TextIO:
-    """Open a file as text, with every line end as \\n. A byte-order mark outranks `encoding`."""
+    """Open a file as text, with every line end as \\n. `encoding` is for what is not Unicode.
+
+    A code page is never guessed: UTF-8 with one stray byte passes for one, and would be garbled.
+    """
     telling = (chunk for chunk in _chunks(path, name) if not chunk.isascii())
-    found = detect_encoding(next(telling, None) or next(_chunks(path, name), b""))
-    if encoding == "auto" or found in MARKED:
-        encoding = found
-        if not encoding.upper().startswith("UTF-8"):
+    sample = next(telling, None) or next(_chunks(path, name), b"")
+    found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=CHUNK)[
+        "encoding"
+    ]
+    is_unicode = found and found.upper().startswith(("UTF-8", "UTF-16", "UTF-32"))
+    if is_unicode or encoding == "auto":  # ISO-2022 is ASCII, and names itself by its escapes
+        encoding = found if found and (is_unicode or sample.isascii()) else "utf-8"
+        if not encoding.upper().startswith(("UTF-8", "ASCII")):
             tally.note(f"files read as {encoding}", name)
     if line := _first_bad_line(path, name, encoding):
-        raise NotText(
-            f"{name}, line {line}: it is not {encoding}. Save it as UTF-8, or name its encoding "
-            "in data.encoding."
+        raise (LmkilnError if found else NotText)(
+            f"{name}, line {line}: it is not {encoding}. Mend that line. If the whole file has "
+            "another encoding, save it as UTF-8, or name that in data.encoding, such as cp1252."
         )
     return reopen_text(path, name, encoding)
 
@@ -116,6 +121,11 @@ def lines(file: TextIO, name: str) -> Iterator[str]:
         number += 1
         require_size(len(line), f"{name}, line {number}")
         yield line
+
+
+def filled_lines(file: TextIO, name: str) -> Iterator[str]:
+    """Yield the lines that are not blank, without the space around them."""
+    return filter(None, map(str.strip, lines(file, name)))
 
 
 def require_size(length: int, where: str) -> None:

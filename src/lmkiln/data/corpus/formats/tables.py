@@ -42,11 +42,12 @@ def _rows(
     """Yield the header, a row's cells, the wanted column's index, and where the row stands."""
     csv.field_size_limit(DOCUMENT_LIMIT)
     source = lines(file, name)
-    if not "".join(head := list(islice(source, HEADER_WITHIN))).strip():
+    blank, head = _head(source)
+    if not head:
         yield [], [], 0, name
         return
-    row, delimiter, header = _find_header(head, name, wanted, usual)
-    column = header.index(require_column(header, wanted, f"{name}, line {row + 1}"))
+    row, delimiter, header = _find_header(head, name, wanted, usual, blank)
+    column = header.index(require_column(header, wanted, f"{name}, line {blank + row + 1}"))
     if above := [line for line in head[:row] if line.strip()]:
         tally.note("lines above a header skipped", name, len("".join(above).encode()), len(above))
 
@@ -59,21 +60,22 @@ def _rows(
         skipinitialspace=padded,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
     )
-    where = f"{name}, line {row + 2}"
+    names, first = [cell.strip() for cell in header], blank + row + 2
+    is_wide, where = sum(map(bool, names)) > 1, f"{name}, line {first}"
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]) or _too_few(
-                cells, header, column
+                cells, is_wide, column
             ):
                 raise LmkilnError(
                     f"{where}: {len(cells)} cells under a header of {len(header)}. Text with a "
                     f"{delimiter!r} or a line break in it must be in double quotes."
                 )
-            if [cell.strip() for cell in cells] == [cell.strip() for cell in header]:
+            if [cell.strip() for cell in cells] == names:
                 tally.note("repeated headers skipped", where)
             elif cells:
                 yield header, cells, column, where
-            where = f"{name}, line {row + 2 + reader.line_num}"
+            where = f"{name}, line {first + reader.line_num}"
     except csv.Error as error:
         raise LmkilnError(
             f"{where}: {error}. A cell that starts with a double quote must end with one, and "
@@ -97,10 +99,10 @@ def is_quoted(
             return None
 
     with reopen() as file:
-        source = lines(file, name)
-        if not "".join(head := list(islice(source, HEADER_WITHIN))).strip():
+        blank, head = _head(source := lines(file, name))
+        if not head:
             return True
-        row, delimiter, header = _find_header(head, name, wanted, usual)
+        row, delimiter, header = _find_header(head, name, wanted, usual, blank)
         if delimiter != "\t" or '"' in head[row]:
             return True
         opens = escaped = stray = False
@@ -126,16 +128,26 @@ def is_quoted(
     return False
 
 
-def _too_few(cells: list[str], header: list[str], column: int) -> bool:
+def _too_few(cells: list[str], is_wide: bool, column: int) -> bool:
     """Return whether a row was cut short.
 
     Writers may leave off empty cells at the end, but one lone cell is the rest of a broken line.
     """
-    lone = len(cells) == 1 and sum(bool(cell.strip()) for cell in header) > 1
+    lone = len(cells) == 1 and is_wide
     return (lone or len(cells) <= column) and any(cell.strip() for cell in cells)
 
 
-def _find_header(head: list[str], name: str, wanted: str, usual: str) -> tuple[int, str, list[str]]:
+def _head(source: Iterator[str]) -> tuple[int, list[str]]:
+    """Count the blank lines at the start, and take the lines that may hold the header."""
+    for blank, line in enumerate(source):
+        if line.strip():
+            return blank, [line, *islice(source, HEADER_WITHIN - 1)]
+    return 0, []
+
+
+def _find_header(
+    head: list[str], name: str, wanted: str, usual: str, blank: int
+) -> tuple[int, str, list[str]]:
     """Find the first line that names the column, and the delimiter under which it does."""
     found = []
     for row, line in enumerate(head):
@@ -149,11 +161,11 @@ def _find_header(head: list[str], name: str, wanted: str, usual: str) -> tuple[i
     if not found and wanted == "auto":  # an Alpaca table may have a title above its header
         for row, line in enumerate(head):
             if {"instruction", "output"} <= set(re.split(r'[,;\t|"\s]+', line.lower())[:12]):
-                raise chat_pointer(f"{name}, line {row + 1}")
+                raise chat_pointer(f"{name}, line {blank + row + 1}")
     if not found:
-        first = next(line for line in head if line.strip())
+        first = head[0]
         cells = next(csv.reader([first], delimiter=max(f"{usual},;\t|", key=first.count)))
-        raise no_column(cells, wanted, f"{name}, line {head.index(first) + 1}")
+        raise no_column(cells, wanted, f"{name}, line {blank + 1}")
     # A title may itself be the word "Text". Then the header is the next such line, with more cells.
     title = len(found) > 1 and sum(map(bool, found[0][2])) == 1 and found[1][0] - found[0][0] <= 3
     return found[1] if title and sum(map(bool, found[1][2])) > 1 else found[0]
