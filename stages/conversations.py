@@ -4,11 +4,10 @@ from lmkiln.stage import ConversationsConfig, Recipe, paths, prepare_conversatio
 
 
 def main() -> None:
-    config, home = (
-        ConversationsConfig(**Recipe("conversations").settings.get("chat", {})),
-        paths.home(),
-    )
-    prepare_conversations(config, home, home / paths.DOWNLOADS, paths.CONVERSATIONS)
+    settings, home = Recipe("conversations").settings, paths.home()
+    config = ConversationsConfig(**settings.get("chat", {}))
+    encoding = settings.get("data", {}).get("encoding", "auto")
+    prepare_conversations(config, home, home / paths.DOWNLOADS, paths.CONVERSATIONS, encoding)
 
 
 if __name__ == "__main__":

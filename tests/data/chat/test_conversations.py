@@ -108,6 +108,13 @@ def test_copies_are_held_out_together_and_some_must_be_left(tmp_path):
         ({"messages": [user("a"), assistant(None)]}, "turn 2 has no text"),
         ({"messages": [user([{"type": "image_url"}]), assistant("b")]}, "a part of turn 1"),
         ({"messages": [user("a"), assistant("b") | {"weight": 0}]}, "turn 2 has a weight"),
+        ({"messages": [user("a"), assistant("b") | {"train": False}]}, "turn 2 has a train field"),
+        ({"messages": [user("a") | {"loss": True}, assistant("b")]}, "turn 1 has a loss field"),
+        ({"messages": [user("a"), assistant("b") | {"thinking": "c"}]}, "turn 2 has thinking"),
+        (OPENAI[0] | {"chosen": "a", "rejected": "b"}, "chosen is not the last reply"),
+        (OPENAI[0] | {"label": 0}, "label is 0, which may mark a bad reply"),
+        (OPENAI[0] | {"weight": 0.5}, "the record has a weight"),
+        (OPENAI[0] | {"tools": [{"name": "a"}]}, "the record has tools"),
         ({"messages": "hello"}, "messages should be a list"),
         ({"instruction": "a", "output": 4}, "output is 4.0, and should be text"),
         ({"text": "a"}, "a conversation should have `messages`"),
@@ -141,3 +148,81 @@ def test_the_hub_sends_only_the_files_that_the_limit_reaches(tmp_path, monkeypat
         assert {path for path, _, _ in hub.served} == {min(files)}
         with pytest.raises(LmkilnError, match=r"chat\.split is test, and hf:org/talk has: train"):
             prepared(tmp_path, "hf:org/talk", split="test")
+
+
+def dialogue(number, turns=5):
+    exchanges = (
+        [user(f"Ask {number}, {n}"), assistant(f"Say {number}, {n}")] for n in range(turns)
+    )
+    return [turn for exchange in exchanges for turn in exchange]
+
+
+def replies(conversations):
+    return {"".join(turn["content"].split()) for turns in conversations for turn in turns[1::2]}
+
+
+LONG = "This answer is long enough that nobody gives it twice by chance, and its number is {}."
+RELATED = {
+    "prefixes": lambda n: [dialogue(n)[:end] for end in range(2, 11, 2)],
+    "windows": lambda n: [dialogue(n, 6)[start:][:4] for start in range(0, 10, 2)],
+    "branches": lambda n: [dialogue(n, 1) + dialogue((n, k), 1) for k in range(5)],
+    "rewordings": lambda n: [
+        [user(f"Way {k}"), assistant(LONG.format(n).replace(" ", "\n", k))] for k in range(5)
+    ],
+}
+
+
+@pytest.mark.parametrize("related", RELATED.values(), ids=RELATED)
+@pytest.mark.parametrize(("held_out", "count"), [("auto", 20), (3, 5)])
+def test_related_conversations_stay_on_one_side(related, held_out, count, tmp_path):
+    write_lines(tmp_path / "a.jsonl", [turns for n in range(40) for turns in related(n)])
+    train, val = prepared(tmp_path, "a.jsonl", held_out=held_out)
+    assert (len(train), len(val)) == (200 - count, count) and not replies(train) & replies(val)
+
+
+def test_a_greeting_relates_none_and_one_dialogue_cannot_be_split(tmp_path):
+    greeting = [user("Hi"), assistant("Hello")]
+    write_lines(tmp_path / "a.jsonl", [greeting + dialogue(n) for n in range(30)])
+    assert list(map(len, prepared(tmp_path, "a.jsonl"))) == [27, 3]
+    write_lines(tmp_path / "a.jsonl", RELATED["prefixes"](0))
+    with pytest.raises(LmkilnError, match="all share replies"):
+        prepared(tmp_path, "a.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("marks", "is_kept"),
+    [
+        ({"label": False}, False),
+        ({"Label": "FALSE"}, False),
+        ({"kto_tag": False}, False),
+        ({"train": False}, False),
+        ({"rejected": True}, False),
+        ({"rejected": "b"}, False),
+        ({"rejected": [user("a"), assistant("b")]}, False),
+        ({"label": True, "rejected": False, "tools": []}, True),
+        ({"label": "poetry"}, True),
+        ({"rejected_response": "c"}, True),
+        ({"chosen": [user("a"), assistant("b")], "rejected": [user("a"), assistant("c")]}, True),
+    ],
+)
+def test_a_record_that_is_marked_as_bad_is_skipped(marks, is_kept, tmp_path, capsys):
+    turns = [user("a") | {"train": False}, assistant("b") | {"train": True}]
+    write_lines(tmp_path / "a.jsonl", [*OPENAI, {"messages": turns} | marks])
+    assert sum(map(len, prepared(tmp_path, "a.jsonl"))) == len(OPENAI) + is_kept
+    assert (
+        "rejected skipped: 1, the first at a.jsonl, line 31" in capsys.readouterr().out
+    ) != is_kept
+
+
+def test_the_encoding_is_that_of_data_unless_a_file_is_utf8(tmp_path):
+    def read(content, encoding):
+        (tmp_path / "a.jsonl").write_bytes(content)
+        config = ConversationsConfig(source="a.jsonl")
+        prepare_conversations(config, tmp_path, tmp_path, tmp_path / "out", encoding)
+        return list(read_conversations(tmp_path / "out", "train"))
+
+    text = lines(OPENAI)
+    wanted = read(text.encode(), "auto")
+    assert read(text.encode("cp1252"), "cp1252") == read(text.encode(), "cp1252") == wanted
+    with pytest.raises(LmkilnError, match=r"a\.jsonl, line 8: it is not utf-8"):
+        read(text.encode().replace(b"te 7", b"te \x92"), "auto")

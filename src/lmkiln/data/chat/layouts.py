@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lmkiln.data.chat.flags import Malformed, is_unwanted, require_plain_turn
 from lmkiln.data.tokenizer.template import Message
 from lmkiln.errors import LmkilnError
 
@@ -19,19 +20,22 @@ LAYOUTS = (
 )
 
 
-class Malformed(ValueError):
-    """What is wrong with a record, without where it stands."""
-
-
 def is_conversation(record: dict[str, Any]) -> bool:
     return bool(_lower(record).keys() & {*TURN_LISTS, "instruction"})
 
 
-def conversation_of(record: Any, where: str) -> Conversation:
-    """Convert a record. Any turns after the assistant's last are left out: nothing scores them."""
+def conversation_of(record: Any, where: str) -> Conversation | None:
+    """Convert a record, or return None if it is marked as one not to learn from.
+
+    Any turns after the assistant's last are left out: nothing scores them.
+    """
+    record = {"messages": record} if isinstance(record, list) else record
+    fields = _lower(record) if isinstance(record, dict) else {}
     try:
-        messages = _messages({"messages": record} if isinstance(record, list) else record)
+        messages = _messages(fields)
         replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+        if is_unwanted(fields, messages[replies[-1]]["content"] if replies else ""):
+            return None
         if not replies:
             raise Malformed("no turn is the assistant's")
         if not replies[0]:
@@ -41,8 +45,7 @@ def conversation_of(record: Any, where: str) -> Conversation:
     return messages[: replies[-1] + 1]
 
 
-def _messages(record: Any) -> Conversation:
-    fields = _lower(record) if isinstance(record, dict) else {}
+def _messages(fields: dict[str, Any]) -> Conversation:
     if key := next((key for key in TURN_LISTS if fields.get(key) is not None), None):
         if not isinstance(fields[key], list):
             raise Malformed(f"{key} should be a list of turns")
@@ -65,10 +68,7 @@ def _turn(turn: Any, number: int) -> Message:
             f"turn {number} has the role {speaker[:40]!r}, and lmkiln tunes on system, user and "
             "assistant"
         )
-    if fields.get("tool_calls") or fields.get("function_call"):
-        raise Malformed(f"turn {number} calls a tool, and lmkiln tunes only on text")
-    if fields.get("weight") not in (None, 1):
-        raise Malformed(f"turn {number} has a weight, and lmkiln scores every reply alike")
+    require_plain_turn(fields, role == "assistant", f"turn {number}")
     content = fields["value"] if fields.get("value") is not None else fields.get("content")
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         content = "".join(_text(part.get("text"), f"a part of turn {number}") for part in content)

@@ -34,19 +34,23 @@ def _with_records(files: Files, source: str, tally: Tally) -> Files:
     return kept
 
 
-def file_conversations(path: Path, name: str, tally: Tally) -> Iterator[Located]:
+def file_conversations(
+    path: Path, name: str, tally: Tally, encoding: str = "auto"
+) -> Iterator[Located]:
     from lmkiln.data.corpus.formats.documents import read_records  # slow to import
 
-    for record, where in read_records(path, name, tally, ("messages", "instruction")):
+    for record, where in read_records(path, name, tally, ("messages", "instruction"), encoding):
         turns = [] if record is None else conversation_of(record, where)
-        if turns and all(x["content"].strip() for x in turns if x["role"] != "system"):
+        if turns is None:
+            tally.note("conversations marked as bad or rejected skipped", where)
+        elif turns and all(x["content"].strip() for x in turns if x["role"] != "system"):
             yield turns, where
         else:
             tally.note("conversations with an empty turn skipped", where)
 
 
 def source_conversations(
-    config: ConversationsConfig, base: Path, downloads: Path, tally: Tally
+    config: ConversationsConfig, base: Path, downloads: Path, tally: Tally, encoding: str
 ) -> Iterator[Located]:
     """Yield them in order. A file of the hub's is fetched only when it is reached."""
     if config.source == "demo":
@@ -59,7 +63,7 @@ def source_conversations(
     else:
         files = iter(found.items())
     for name, path in files:
-        yield from file_conversations(path, name, tally)
+        yield from file_conversations(path, name, tally, encoding)
 
 
 def _hub_files(
