@@ -22,9 +22,15 @@ from lmkiln.data.config import (
 )
 from lmkiln.files import to_json, write_text
 from lmkiln.pipeline.recipe.code import code_hashes
-from lmkiln.pipeline.recipe.corrections import corrections_of, revision_of
+from lmkiln.pipeline.recipe.corrections import corrections_of, is_own_text, revision_of, settings_at
 from lmkiln.pipeline.recipe.first_release import first_keys
-from lmkiln.pipeline.recipe.inputs import Hashes, absent_sources, data_section, input_hashes
+from lmkiln.pipeline.recipe.inputs import (
+    Hashes,
+    absent_sources,
+    data_section,
+    input_hashes,
+    reader_of,
+)
 from lmkiln.pipeline.recipe.needs import needs_of
 from lmkiln.pipeline.recipe.params import Params, claims_of
 from lmkiln.pipeline.recipe.plugins import plugin_names, read_plugins
@@ -98,6 +104,19 @@ def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[s
     }
     chat, read = params.chat.model_dump(), ConversationsConfig.model_fields
     conversations = {"chat": {key: chat[key] for key in read}, "files": files.get("chat", {})}
+    if params.chat.is_local and params.data.encoding != "auto":
+        conversations["data"] = {"encoding": params.data.encoding}
+    download = {
+        "data": fetched,
+        "files": {
+            file_label(key) + name: digest
+            for key in params.data.local_paths
+            for name, digest in files.get(data_section(key), {}).items()
+        },
+    }
+    # Shards from before passages were cut are made again. A new revision would change the keys
+    # that a mixture's shards hold, and so retrain even where nothing is cut.
+    cutting = {"validation": {"passages": "cut out of training"}} if is_own_text(download) else {}
     tuning = {
         "chat": {key: chat[key] for key in chat if key not in read},
         "model": {"init": model["init"]},
@@ -113,14 +132,7 @@ def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[s
             "files": files.get("model", {}),
         },
         "tasks": tasks | {"eval": {k: x for k, x in recipe["eval"].items() if k != "limit"}},
-        "download": {
-            "data": fetched,
-            "files": {
-                file_label(key) + name: digest
-                for key in params.data.local_paths
-                for name, digest in files.get(data_section(key), {}).items()
-            },
-        },
+        "download": download,
         "clean": {
             "data": {key: data[key] for key in CLEANING_KEYS if key in data},
             **(tasks if params.data.decontaminate else {}),
@@ -132,7 +144,7 @@ def stage_settings(params: Params, files: dict[str, Hashes]) -> dict[str, dict[s
             "files": files.get("tokenizer", {}),
             **({"data": {"tokens": enlarged[0]}} if enlarged else {}),
         },
-        "tokenize": {"data": params.data.model_dump(include={"tokens"})},
+        "tokenize": {"data": params.data.model_dump(include={"tokens"}), **cutting},
         "tune": {
             "model": model,
             "train": {key: train[key] for key in TUNED_FOR if key in train},
@@ -196,7 +208,12 @@ def workspace_settings(
 
 def recipe_texts(params: Params, root: Path) -> dict[str, str]:
     settings = workspace_settings(params, root, input_hashes(params, root))
-    return {stage: recipe_text(stage, own, root) for stage, own in settings.items()}
+    texts = {stage: recipe_text(stage, own, root) for stage, own in settings.items()}
+    for stage, own in settings.items():  # a correction waits for a machine that has the files
+        locked = uncorrected(stage, own, root)
+        if locked and stage in map(reader_of, absent_sources(params, root)):
+            texts[stage] = locked[1]
+    return texts
 
 
 def recipes_are_written(params: Params, root: Path) -> bool:
@@ -221,15 +238,21 @@ def dvc_hash(text: str) -> str:
     return hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
 
 
+def uncorrected(stage: str, settings: dict[str, Any], root: Path) -> tuple[int, str] | None:
+    """Return the revision and text of dvc.lock's recipe, if only corrections have changed it."""
+    for revision in [1, *corrections_of(stage, settings)][:-1]:
+        earlier = recipe_text(stage, settings_at(stage, settings, revision), root, revision)
+        if dvc_hash(earlier) == lockfile.recipe_hash(lockfile.read_lock(root), stage):
+            return revision, earlier
+    return None
+
+
 def corrections_since(stage: str, text: str, root: Path) -> tuple[str, ...]:
     """Return what lmkiln has corrected in a stage since dvc.lock's result for the same recipe."""
     settings = json.loads(text)["settings"]
-    faults = corrections_of(stage, settings)
-    for revision in [1, *faults][:-1]:
-        earlier = recipe_text(stage, settings, root, revision)
-        if dvc_hash(earlier) == lockfile.recipe_hash(lockfile.read_lock(root), stage):
-            return tuple(fault for number, fault in faults.items() if number > revision)
-    return ()
+    if not (locked := uncorrected(stage, settings, root)) or locked[1] == text:
+        return ()
+    return tuple(fault for n, fault in corrections_of(stage, settings).items() if n > locked[0])
 
 
 def write_recipes(params: Params, root: Path) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from lmkiln.files import write_text
 from lmkiln.pipeline.recipe import inputs
 from lmkiln.pipeline.recipe.params import Params
-from lmkiln.pipeline.recipe.recipes import dvc_hash, recipe_text, workspace_settings
+from lmkiln.pipeline.recipe.recipes import dvc_hash, recipe_text, uncorrected, workspace_settings
 from lmkiln.pipeline.storage.remote import Remote
 from lmkiln.pipeline.workspace import lockfile, paths
 from lmkiln.pipeline.workspace.dvc_internals import listed_objects, object_path
@@ -58,7 +58,8 @@ def _rebuilt(params: Params, root: Path, remote: Remote, stage: str) -> str:
         record = _text_manifest(root, remote) if section == "data" else None
         record = record or _read_json(remote, f"sources/{inputs.memory_of(source, root).name}")
         files[section] = (record or {}).get("files", {})
-    return recipe_text(stage, workspace_settings(params, root, files)[stage], root)
+    locked = uncorrected(stage, settings := workspace_settings(params, root, files)[stage], root)
+    return locked[1] if locked else recipe_text(stage, settings, root)
 
 
 def _text_manifest(root: Path, remote: Remote) -> Any:
