@@ -45,6 +45,7 @@ def listed(source, base, tally=None):
 )
 def test_a_workspace_gives_the_same_whatever_runs_leave_in_it(source, wanted, tmp_path):
     create_workspace(root := tmp_path / "w", "demo")
+    assert find_files(source, root) is None, "as on a clone without the data"
     write(tmp_path, "c.txt", "w/a.txt", "w/texts/models/b.txt", f"storage/{MARKER}")
     (root / ".gitignore").unlink()  # which is not what keeps them out
     assert listed(source, root, before := Tally()) == wanted

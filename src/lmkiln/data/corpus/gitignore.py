@@ -3,17 +3,19 @@
 Only those files count. Git's other lists are not cloned, so they would differ between machines.
 """
 
-from collections.abc import Iterator
-from contextlib import suppress
+import codecs
+import io
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from pathspec import GitIgnoreSpec
+from lmkiln.data.corpus.layout import COMPRESSIONS, DATA_FORMATS, format_of
 
-from lmkiln.data.corpus.layout import DATA_FORMATS, format_of
+if TYPE_CHECKING:
+    from dulwich.ignore import Pattern
 
-ANY_NAME = "\x01"  # only a pattern that takes every file matches it
+ANY_NAME = "\x01"  # only a pattern that takes every name matches it
 
 
 @dataclass(frozen=True)
@@ -21,37 +23,42 @@ class Ignored:
     """Without `hides_data`, patterns such as `*` and `*.jsonl` are passed over."""
 
     hides_data: bool
-    specs: tuple[tuple[Path, GitIgnoreSpec], ...] = ()  # each with its folder; the deepest first
+    files: tuple[tuple[Path, list["Pattern"]], ...] = ()  # by their folders, the deepest first
 
     def entering(self, folder: Path, named: Path | None = None) -> Self:
         """Add a folder's own file, without the patterns that take all of a `named` one below."""
         if not (file := folder / ".gitignore").is_file():
             return self
-        lines = list(_valid_lines(file))
+        patterns = _read(file)
         if named:
-            probe = (named / ANY_NAME).relative_to(folder)
-            lines = [x for x in lines if not GitIgnoreSpec.from_lines([x]).match_file(probe)]
+            anything = _relative(named / ANY_NAME, folder)
+            patterns = [x for x in patterns if not (x.is_exclude and x.matches(anything, True))]
         if not self.hides_data:
-            lines = [line for line in lines if not _takes_a_kind_of_data(line)]
-        return replace(self, specs=((folder, GitIgnoreSpec.from_lines(lines)), *self.specs))
+            patterns = [x for x in patterns if not (x.is_exclude and _takes_a_kind_of_data(str(x)))]
+        return replace(self, files=((folder, patterns), *self.files))
 
     def __contains__(self, path: Path) -> bool:
-        for folder, spec in self.specs:
-            is_folder = path.is_dir() and not path.is_symlink()
-            name = path.relative_to(folder).as_posix() + "/" * is_folder
-            if (is_ignored := spec.check_file(name).include) is not None:
-                return is_ignored
+        """The last pattern that matches decides. The folders above the path are not asked about."""
+        for folder, patterns in self.files:
+            name, is_folder = _relative(path, folder), path.is_dir() and not path.is_symlink()
+            for pattern in reversed(patterns):
+                if pattern.matches(name, is_folder):
+                    return pattern.is_exclude
         return False
 
 
-def _valid_lines(file: Path) -> Iterator[str]:
-    for line in file.read_text("utf-8-sig", "surrogateescape").split("\n"):
-        with suppress(ValueError):  # git passes over a malformed pattern too
-            GitIgnoreSpec.from_lines([line])
-            yield line
+def _read(file: Path) -> list["Pattern"]:
+    from dulwich.ignore import IgnoreFilter, read_ignore_patterns  # a bare GPU node may lack it
+
+    lines = io.BytesIO(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+    return IgnoreFilter(read_ignore_patterns(lines), path=str(file)).patterns
 
 
-def _takes_a_kind_of_data(line: str) -> bool:
-    name = line.strip().rpartition("/")[2]
-    is_kind = name in ("*", "**", "*.*", "*.gz", "*.zst") or format_of(name) in DATA_FORMATS
-    return name.startswith("*") and is_kind and not line.startswith("!")
+def _relative(path: Path, folder: Path) -> bytes:
+    return os.fsencode(path.relative_to(folder).as_posix())
+
+
+def _takes_a_kind_of_data(pattern: str) -> bool:
+    name = pattern.rpartition("/")[2]
+    is_any = name in ("*", "**", "*.*", *(f"*{suffix}" for suffix in COMPRESSIONS))
+    return is_any or (name.startswith("*") and format_of(name) in DATA_FORMATS)

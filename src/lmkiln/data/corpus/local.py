@@ -18,7 +18,7 @@ from lmkiln.data.corpus.layout import (
     split_roles,
 )
 from lmkiln.data.corpus.tally import Tally
-from lmkiln.data.corpus.walk import IGNORED, Walk
+from lmkiln.data.corpus.walk import HIDDEN, IGNORED, TOOLS, WORKSPACES, Walk
 from lmkiln.errors import LmkilnError
 
 SHARD_MAGIC = (20240520, 20240801)  # llm.c's, for 16 and 32 bits
@@ -30,29 +30,31 @@ Files = dict[str, Path]
 def find_files(source: str, base: Path, tally: Tally | None = None) -> dict[str, Path] | None:
     """Find a source's files, by name, in one order on every system. None if it is not here.
 
-    A folder with shards in it is read as shards alone.
+    A folder with shards in it is read as shards alone. One with only the files of tools, as a clone
+    without the data has, is not here.
     """
-    tally, path = tally or Tally(), base / Path(source).expanduser()
+    own, path = Tally(), base / Path(source).expanduser()
     if path.is_dir():
-        files = readable_files(path, tally)
+        files = readable_files(path, own)
     elif path.is_file():
-        files = _readable({_name(path, path.parent): path}, tally)
+        files = _readable({_name(path, path.parent): path}, own)
     elif path.exists():
         raise LmkilnError(f"{path} is no ordinary file. Save its content in one.")
     else:
         matches = glob.glob(str(Path(source).expanduser()), root_dir=base, recursive=True)  # noqa: PTH207
-        if not matches:
-            return None
         top = next(parent for parent in path.parents if parent.is_dir())
-        files = readable_files(top, tally, [(base / x).relative_to(top) for x in matches])
-    if not files:
-        raise LmkilnError(
-            f"{source} has no file that lmkiln reads: any text file, parquet or Arrow, also "
-            f"compressed or in an archive; or shards, as {SHARD_FORMAT}."
-            + "".join(f" There were {what}, as {x.first}." for what, x in tally.items.items())
-            + " A file or folder that you name itself is read." * (IGNORED in tally.items)
-        )
-    return files
+        files = readable_files(top, own, [(base / x).relative_to(top) for x in matches])
+    if files:
+        (tally or Tally()).add(own)
+        return files
+    if own.items.keys() <= {HIDDEN, WORKSPACES, TOOLS} and (own.items or not path.exists()):
+        return None
+    raise LmkilnError(
+        f"{source} has no file that lmkiln reads: any text file, parquet or Arrow, also "
+        f"compressed or in an archive; or shards, as {SHARD_FORMAT}."
+        + "".join(f" There were {what}, as {item.first}." for what, item in own.items.items())
+        + " A file or folder that you name itself is read." * (IGNORED in own.items)
+    )
 
 
 def readable_files(

@@ -23,6 +23,9 @@ WORKSPACE_NAMES = (
 TOOL_MARKS = ("pyvenv.cfg", "conda-meta", "lmkiln-storage.json", "files/md5")
 MODEL_MARKS = ("model.safetensors", "model.gguf", "tokenizer.bin")  # of an export in a workspace
 
+HIDDEN = "hidden files and folders skipped"
+WORKSPACES = "workspaces whose own files were skipped"
+TOOLS = "environments and DVC's files skipped"
 IGNORED = "files and folders that .gitignore lists skipped"
 OUTSIDE = "links to what is outside the folder or left out skipped"
 PRIVATE = "private keys and credentials skipped"
@@ -57,7 +60,7 @@ class Walk:
             raise LmkilnError(f"{path} is a broken link, or no ordinary file. Mend or remove it.")
         elif (real := os.path.realpath(path)) not in above:  # a link may lead back up
             if _is_workspace(path):
-                self.tally.note("workspaces whose own files were skipped", self._name(path))
+                self.tally.note(WORKSPACES, self._name(path))
             for child in sorted(path.iterdir()):
                 if not self._skips(child):
                     yield from self._under(child, above | {real})
@@ -67,7 +70,7 @@ class Walk:
         if reason is None and path.is_symlink() and not _is_tracked(path):
             reason = self._link_reason(path)
         if reason:
-            self.tally.note(reason, path.name if reason.startswith("hidden") else self._name(path))
+            self.tally.note(reason, path.name if reason == HIDDEN else self._name(path))
         return reason is not None
 
     def _reason(self, path: Path, is_matched: bool = False) -> str | None:
@@ -79,9 +82,9 @@ class Walk:
         if is_folder and _has(path, MODEL_MARKS) and any(map(_is_workspace, path.parents)):
             return _UNCOUNTED
         if is_dotted or name.startswith("~$") or name == "__MACOSX":
-            return "hidden files and folders skipped"
+            return HIDDEN
         if (is_folder and _has(path, TOOL_MARKS)) or path.suffix == ".dvc":
-            return "environments and DVC's files skipped"
+            return TOOLS
         if path in self._ignored_in(path.parent) and not _is_tracked(path):
             return IGNORED
         return PRIVATE if is_private(path) else None

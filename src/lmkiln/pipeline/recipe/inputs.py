@@ -166,7 +166,7 @@ def _recall(section: str, source: str, root: Path) -> Hashes:
             key, names = section, NAMED_SOURCES if section.endswith(".source") else ()
         choices = f" It should be {', '.join(names)}, hf:ORG/NAME or a path." if names else ""
         raise LmkilnError(
-            f"{key} is {source}: no such path is in or relative to {home(root)}, and no "
+            f"{key} is {source}: no such path in or relative to {home(root)} has files, and no "
             f"result made from it is known.{suggest(source, names)}{choices} To use another "
             f"machine's results without the files, bring its {paths.LOCK} and share its remote."
         )
