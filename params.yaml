@@ -15,7 +15,7 @@ data:
   split: train            # of an hf: data set; validation is taken from it too
   revision: main          # of a hub data set: a branch, tag or commit
   text_column: auto       # auto is text, content, body, document or story, in any case
-  encoding: auto          # of text files; auto detects each file's, and says what it took
+  encoding: auto          # of text and chats that are not Unicode, as cp1252; auto refuses those
   read_twice: false       # fetch each part of a hub parquet file twice, and compare
   quoted: auto            # whether a table's cells may be in double quotes; auto tries both for tabs
   val_source: none        # a path to validation text of your own, which is used whole
