@@ -52,7 +52,7 @@ def test_bash_completes(line, offered, capsys):
 
 @pytest.mark.parametrize(
     ("data", "source"),
-    [("my: texts", "{}/my: texts"), ("w/inside", "inside"), ("fineweb", "fineweb")],
+    [("my: texts", "{}/my: texts"), ("w/inside", "inside"), (".", "{}"), ("fineweb", "fineweb")],
 )
 def test_init_names_the_data_as_the_workspace_will_find_it(tmp_path, data, source):
     for folder in ("my: texts", "w/inside"):
@@ -65,7 +65,7 @@ def test_init_names_the_data_as_the_workspace_will_find_it(tmp_path, data, sourc
 
 @pytest.mark.parametrize(
     ("data", "said"),
-    [("finweb", "Did you mean fineweb?"), (".", "would lie within"), ("hf:a b", "hf:ORG/NAME")],
+    [("finweb", "Did you mean fineweb?"), ("hf:a b", "hf:ORG/NAME")],
 )
 def test_init_leaves_nothing_when_the_data_is_wrong(tmp_path, capsys, data, said):
     (tmp_path / "a.txt").write_text("Some text.")

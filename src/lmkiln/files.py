@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -64,13 +64,28 @@ def write_bytes(path: Path, content: bytes) -> None:
         temporary.write_bytes(content)
 
 
-def detect_encoding(sample: bytes) -> str:
-    """Name the encoding of some text. ASCII, and what is no text at all, count as UTF-8."""
+def detect_encoding(sample: bytes, whole: Iterable[bytes] = ()) -> str | None:
+    """Name the encoding of some text, from a sample and any way to read the whole of it.
+
+    None means that it is no text. ASCII counts as UTF-8. So does UTF-8 with stray bytes, which
+    chardet takes for a code page: reading it then fails at the byte, and garbles nothing.
+    """
     import chardet  # few stages need it, and a bare GPU node may lack it
 
     # With older encodings among the candidates, a ½ in Windows-1252 is read as œ.
     found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=2**20)
-    return {"ascii": "utf-8", None: "utf-8"}.get(found["encoding"], str(found["encoding"]))
+    name: str | None = "utf-8" if found["encoding"] == "ascii" else found["encoding"]
+    if name is None or name.upper().startswith("UTF") or sample.isascii():
+        return name
+    lead = sum(_utf8_lead(chunk) for chunk in whole or [sample])
+    return "utf-8" if lead >= 0 else name
+
+
+def _utf8_lead(chunk: bytes) -> int:
+    """Return by how many the bytes of UTF-8's longer characters outnumber the invalid ones."""
+    text = chunk.decode(errors="ignore")
+    valid, plain = len(text.encode()), len(text.encode("ascii", "ignore"))
+    return (valid - plain) - (len(chunk) - valid)
 
 
 def to_json(value: object) -> str:

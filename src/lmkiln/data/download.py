@@ -144,9 +144,7 @@ class _Download:
         return self._write_text(documents, available, validation)
 
     def _own_validation(self) -> Iterator[str]:
-        files = self._find("val_source")
-        yield from read_files(self._unpacked(files), self.config, self.tally)
-        self._hash_again("val_source", files)
+        yield from read_files(self._unpacked(self._find("val_source")), self.config, self.tally)
 
     def _write_own_validation(self) -> Manifest:
         return splits.write_validation(self._own_validation(), self.config.val_source, self.folder)
@@ -174,13 +172,6 @@ class _Download:
     def _unpacked(self, files: Files) -> Files:
         return self.stack.enter_context(unpacked(files, self.folder, self.tally))
 
-    def _hash_again(self, key: str, files: Files) -> Hashes:
-        now = {name: sha256(path) for name, path in files.items()}
-        if self.hashes.get(key, now) != now:
-            source = getattr(self.config, key)
-            raise LmkilnError(f"{source} changed while it was being read. Run again.")
-        return now
-
     def _require_disk(self, available: float, held: int = 0) -> None:
         needed = DISK_PER_BYTE * min(available, splits.wanted_bytes(self.config)) - held
         if needed > (free := shutil.disk_usage(self.folder).free):
@@ -202,7 +193,8 @@ class _Download:
             validation = read_files(val, config, self.tally) if is_validated else None
             documents = read_files(train, config, self.tally)
             manifest = self._write_spread(documents, available, validation)
-        return manifest | {"files": self._hash_again("source", used_files(files))}
+        hashes = self.hashes.get("source") or {k: sha256(x) for k, x in used_files(files).items()}
+        return manifest | {"files": hashes}
 
     def _from_hub(self, repository: str) -> Manifest:
         from lmkiln.data.corpus.hub import failures, listing, reading, transfer  # slow to import

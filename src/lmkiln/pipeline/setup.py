@@ -129,11 +129,6 @@ def _source_from(root: Path, data: str) -> str:
             f"be a file, folder or glob, hf:ORG/NAME, or one of {', '.join(NAMED_SOURCES)}."
         )
     path, root = Path(os.path.normpath(Path(data).expanduser().absolute())), root.resolve()
-    if root.is_relative_to(path):
-        raise LmkilnError(
-            f"{root} would lie within --data, and its own files would be trained on. "
-            "Name a folder outside it."
-        )
     within = str(path.relative_to(root)) if path.is_relative_to(root) else str(path)
     return f"./{within}" if within in NAMED_SOURCES else within
 

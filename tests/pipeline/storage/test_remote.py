@@ -10,7 +10,6 @@ from lmkiln.cli.main import main
 from lmkiln.errors import LmkilnError
 from lmkiln.pipeline.storage import filesystems, mount
 from lmkiln.pipeline.storage.remote import Remote, Unreachable, open_remote, set_remote
-from lmkiln.pipeline.workspace import dvc
 from tests.helpers import Workspace
 
 
@@ -146,11 +145,13 @@ def test_ssh_reconnects_after_a_drop_a_silence_and_an_outage(root, storage, note
 
 
 @pytest.mark.parametrize("user", ["ec2-user", "first.last", "first.last@example.com"])
-def test_any_user_name_is_accepted(user, tmp_path, monkeypatch):
-    asked = []
-    monkeypatch.setattr(dvc, "ask", lambda root, *arguments: asked.extend(arguments))
-    url = f"ssh://{user}@127.0.0.1:2222/x"
-    assert set_remote(tmp_path, url, None) == url and url in asked
+def test_any_user_name_is_accepted(user, tmp_path):
+    url, workspace = f"ssh://{user}@127.0.0.1:2222/x", Workspace.create(tmp_path)
+    assert (
+        set_remote(tmp_path, url, None)
+        == url
+        == workspace.dvc("config", "remote.storage.url").strip()
+    )
 
 
 @pytest.mark.parametrize(

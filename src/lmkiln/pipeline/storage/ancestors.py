@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from lmkiln.console import say, warn
-from lmkiln.data.shards.format import open_stream, starts_with
+from lmkiln.data.shards.format import open_stream, read_cuts, starts_with
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.errors import LmkilnError, Transient
 from lmkiln.files import md5, to_json
@@ -96,6 +96,11 @@ class _Ancestors:
         manifest = paths.TRAIN_SHARDS / "manifest.json"
         if not (earlier := self.store.read({str(manifest.parent): shards}, manifest)):
             warn("The earlier run's shards are gone, so the new ones cannot be compared with them.")
+            return
+        if read_cuts(paths.TRAIN_SHARDS) and "cuts" not in json.loads(
+            earlier
+        ):  # an earlier lmkiln made none
+            warn("Passages were cut out of the new shards alone, so the two cannot be compared.")
             return
         stream = open_stream(paths.TRAIN_SHARDS, load_tokenizer(paths.TOKENIZER).hash)
         if not starts_with(stream, json.loads(earlier)):

@@ -55,12 +55,13 @@ def _size(node: Node | None, known: dict[int, float]) -> float:
 
 def read_yaml(path: Path, *, keep_layout: bool = False) -> Any:
     try:
-        raw = path.read_bytes()
-        text = io.TextIOWrapper(io.BytesIO(raw), detect_encoding(raw)).read()  # mends line ends
+        encoding = detect_encoding(raw := path.read_bytes()) or "utf-8"
+        text = io.TextIOWrapper(io.BytesIO(raw), encoding).read()  # it mends line ends
     except OSError as error:
         raise LmkilnError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
-        raise LmkilnError(f"{path.name}: not valid YAML in UTF-8: {error}.") from None
+        line = 1 + error.object.count(b"\n", 0, error.start)
+        raise LmkilnError(f"{path.name}, line {line}: not valid YAML in UTF-8.") from None
     content = parse_yaml(text, path.name, keep_layout=keep_layout)
     return {} if content is None else content
 
@@ -69,7 +70,7 @@ def make_utf8(root: Path) -> None:
     """Rewrite params.yaml in UTF-8 if it is in another encoding. DVC reads only UTF-8."""
     path = root / paths.PARAMS
     raw = path.read_bytes() if path.is_file() else b""
-    encoding = detect_encoding(raw)
+    encoding = detect_encoding(raw) or "utf-8"
     with suppress(UnicodeDecodeError):  # reading it will say so
         if raw.decode(encoding).encode() != raw.removeprefix(codecs.BOM_UTF8):
             write_text(path.resolve(), raw.decode(encoding))

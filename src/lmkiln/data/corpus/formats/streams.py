@@ -23,7 +23,7 @@ MARKED = ("UTF-8-SIG", "UTF-16", "UTF-32")  # as chardet names a file with a byt
 
 
 class NotText(LmkilnError):
-    """A file does not decode."""
+    """A file is binary."""
 
 
 def _compression(path: Path) -> str | None:
@@ -76,17 +76,21 @@ def _chunks(path: Path, name: str) -> Iterator[bytes]:
 
 
 def open_text(path: Path, name: str, encoding: str, tally: Tally) -> TextIO:
-    """Open a file as text, with every line end as \\n. A byte-order mark outranks `encoding`."""
+    """Open a file as text, with every line end as \\n. `encoding` is for what is not Unicode."""
     telling = (chunk for chunk in _chunks(path, name) if not chunk.isascii())
-    found = detect_encoding(next(telling, None) or next(_chunks(path, name), b""))
+    sample = next(telling, None) or next(_chunks(path, name), b"")
+    found = (guess := detect_encoding(sample, _chunks(path, name))) or "utf-8"
+    is_utf8 = found.upper().startswith("UTF-8")
     if encoding == "auto" or found in MARKED:
         encoding = found
-        if not encoding.upper().startswith("UTF-8"):
+        if not is_utf8:
             tally.note(f"files read as {encoding}", name)
+    elif is_utf8 and not sample.isascii() and not _first_bad_line(path, name, found):
+        encoding = found
     if line := _first_bad_line(path, name, encoding):
-        raise NotText(
-            f"{name}, line {line}: it is not {encoding}. Save it as UTF-8, or name its encoding "
-            "in data.encoding."
+        raise (LmkilnError if guess else NotText)(
+            f"{name}, line {line}: it is not {encoding}. Mend that line. If the whole file has "
+            "another encoding, save it as UTF-8, or name that in data.encoding, such as cp1252."
         )
     return reopen_text(path, name, encoding)
 
@@ -116,6 +120,11 @@ def lines(file: TextIO, name: str) -> Iterator[str]:
         number += 1
         require_size(len(line), f"{name}, line {number}")
         yield line
+
+
+def filled_lines(file: TextIO, name: str) -> Iterator[str]:
+    """Yield the lines that are not blank, without the space around them."""
+    return filter(None, map(str.strip, lines(file, name)))
 
 
 def require_size(length: int, where: str) -> None:
