@@ -77,8 +77,8 @@ def detect_encoding(sample: bytes, whole: Iterable[bytes] = ()) -> str | None:
     name: str | None = "utf-8" if found["encoding"] == "ascii" else found["encoding"]
     if name is None or name.upper().startswith("UTF") or sample.isascii():
         return name
-    lead = sum(_utf8_lead(chunk) for chunk in whole or [sample])
-    return "utf-8" if lead >= 0 else name
+    chunks: Iterable[bytes] = whole or [sample]
+    return "utf-8" if sum(map(_utf8_lead, chunks)) >= 0 else name
 
 
 def _utf8_lead(chunk: bytes) -> int:

@@ -23,6 +23,7 @@ from lmkiln.training.epochs import length_notes
 from lmkiln.training.history import best_step, lost_patience, validation_curve
 from lmkiln.training.loop import train
 from lmkiln.training.validation import subset_stride, validation_interval
+from lmkiln.training.verdict import advising_on
 from tests.helpers import read_log
 from tests.training.test_resume import CPU, advance, outcome, output
 
@@ -142,7 +143,7 @@ def test_the_verdict_names_what_happened_and_one_setting(keys, start, setting, o
     keys = {"tokens": 60 * 256, "spikes": "recheck"} | keys
     said = finish(on_speeches(data=20_000, **keys))["verdict"]
     assert said.startswith(start) and setting in said and said.count("train.") == 1
-    assert f"Verdict: {said}" in capsys.readouterr().out
+    assert f"Verdict: {advising_on(said, None)}" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 from itertools import islice
 
 import pytest
@@ -23,6 +24,7 @@ for preset in root.glob("presets/*.yaml"):
 print(json.dumps(found))
 """
 RESCORED = {"evaluate", "report"}  # since val_bpb and the report's commands were corrected
+REDONE = RESCORED | {"export"}  # with texts of its own, which that used to name
 
 
 def released(root, release):
@@ -35,7 +37,7 @@ def commit(workspace):
 
 
 @pytest.fixture(scope="module")
-def finished(release, tmp_path_factory):
+def finished(release, tmp_path_factory, request):
     """A finished workspace with texts of its own, a remote, a journal and an export."""
     folder = tmp_path_factory.mktemp("finished")
     released(folder, release).lmkiln("init", "w")
@@ -44,7 +46,10 @@ def finished(release, tmp_path_factory):
     for number, text in enumerate(islice(demo_documents(), 20)):
         (old.root / f"texts/{number}.txt").write_text(text)
     old.lmkiln("set", *TINY, "data.source=texts")
-    old.lmkiln("remote", str(folder / "storage"))
+    storage = tempfile.TemporaryDirectory()  # that release could not write an accent into a path
+    request.addfinalizer(storage.cleanup)
+    (folder / "storage").symlink_to(storage.name)
+    old.lmkiln("remote", storage.name)
     old.lmkiln("run", "--note", "before the upgrade")
     assert json.loads((old.root / ".lmkiln-template.json").read_text())["version"] == 1
     commit(old)
@@ -92,10 +97,10 @@ def test_a_checkouts_edited_stage_keeps_its_recipe(release, tmp_path):
 @pytest.mark.slow
 def test_a_finished_workspace_stays_finished(finished, tmp_path):
     plain, workspace = (copy_of(finished, tmp_path / name) for name in ("plain", "w"))
-    assert stages_run(plain.dvc("repro")) - {"tune", "summary"} == RESCORED
+    assert stages_run(plain.dvc("repro")) - {"tune", "summary"} == REDONE
     assert "val_bpb counted" in stale(workspace)["evaluate"]
-    assert stale(workspace).keys() <= RESCORED | {"summary"}
-    assert stages_run(workspace.lmkiln("run")) == RESCORED | {"summary"}
+    assert stale(workspace).keys() <= REDONE | {"summary"}
+    assert stages_run(workspace.lmkiln("run")) == REDONE | {"summary"}
     assert plain.weights() == workspace.weights() == finished.weights()
 
     runs = json.loads(workspace.lmkiln("runs", "--json"))  # with the old scores, and the new
@@ -118,7 +123,7 @@ def test_a_clone_finds_its_own_results_on_the_remote(finished, tmp_path):
     (by_path,) = (finished.root.parent / "storage/sources").iterdir()
     by_path.write_text(json.dumps({"version": 1, "files": {"another project's.txt": "0" * 64}}))
     clone = clone_of(finished, tmp_path / "clone")
-    redone = RESCORED | {"summary"}  # at most: another test may have sent the scores
+    redone = REDONE | {"summary"}  # at most: another test may have sent the scores
     assert stale(clone).keys() <= redone and stages_run(clone.lmkiln("run")) <= redone
     assert clone.weights() == finished.weights()
 
