@@ -8,6 +8,7 @@ import pytest
 
 from lmkiln.cli.main import main
 from lmkiln.errors import LmkilnError
+from lmkiln.experiments import records
 from lmkiln.pipeline.storage import filesystems, mount
 from lmkiln.pipeline.storage.remote import Remote, Unreachable, open_remote, set_remote
 from tests.helpers import Workspace
@@ -60,6 +61,19 @@ def test_an_unmounted_disk_is_an_outage(root, storage, note, capsys, monkeypatch
     monkeypatch.setattr(filesystems, "file_size", lambda *_: shutil.rmtree(storage.path))
     with pytest.raises(Unreachable, match="mounted"):  # it goes in the middle of a call
         remote.sizes(["results/a"])
+
+
+def test_records_are_exchanged_and_one_file_is_removed(root, storage, note):
+    assert main(["remote", *storage.arguments]) == 0
+    remote = open_remote(root)
+    assert records.fetch(root, remote, "mine") == set()
+    for name in ("mine/a.1.json", "mine/b.1.json", "theirs/a.1.json"):
+        remote.put(note, f"records/{name}")
+    for _ in range(2):
+        remote.remove_file("records/mine/b.1.json")
+    assert records.fetch(root, remote, "mine") == {"mine/a.1.json"}
+    assert records.fetch(root, remote) == {"mine/a.1.json", "theirs/a.1.json"}
+    assert (root / ".lmkiln/records/theirs/a.1.json").read_bytes() == note.read_bytes()
 
 
 def test_a_new_folder_is_announced_once_and_a_bad_one_refused(root, tmp_path, note, capsys):
