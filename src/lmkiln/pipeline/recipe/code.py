@@ -23,6 +23,12 @@ def code_hashes(stage: str, root: Path, revision: int = 1, plugins: Iterable[str
     return dict(sorted((code | library).items()))
 
 
+def has_users_modules(stage: str, code: Hashes) -> bool:
+    """Return whether a recipe's `code` has any module of the workspace that lmkiln did not ship."""
+    others = code.items() - first_release.spelling(stage).items()
+    return any(name != "revision" and not name.startswith("lmkiln/") for name, _ in others)
+
+
 def changed_modules(stage: str, root: Path, old: Hashes, new: Hashes) -> list[str]:
     """Name the user's modules that differ between two recipes' `code`."""
     unedited = first_release.spelling(stage).items()

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, read_versioned, to_json, write_text, write_versioned
-from lmkiln.pipeline.recipe import first_release
+from lmkiln.pipeline.recipe.code import has_users_modules
 from lmkiln.pipeline.recipe.hashing import Hashes, changed_error, dvc_hash, hash_files, memory_of
 from lmkiln.pipeline.recipe.imports import stage_modules
 from lmkiln.pipeline.workspace import paths
@@ -38,16 +38,11 @@ def watch_stage() -> None:
     if (stage := next(modules, "recipe")) == "recipe":
         return
     with suppress(OSError, ValueError, KeyError):  # then the stage itself says what is wrong
-        log = f"{_base_hash(recipe_path(stage).read_bytes())}-{uuid.uuid4().hex[:8]}.log"
+        recipe = recipe_path(stage).read_bytes()
+        log = f"{_base_hash(recipe)}-{uuid.uuid4().hex[:8]}.log"
         os.environ[watch.LOG_VARIABLE] = str(paths.home() / paths.OPENED / log)
-        if has_own_code(stage):
+        if has_users_modules(stage, json.loads(recipe)["code"]):
             watch.watch()
-
-
-def has_own_code(stage: str) -> bool:
-    code = json.loads(recipe_path(stage).read_bytes())["code"]
-    others = code.items() - first_release.spelling(stage).items()
-    return any(name != "revision" and not name.startswith("lmkiln/") for name, _ in others)
 
 
 def with_opened(stage: str, text: str, root: Path) -> str:

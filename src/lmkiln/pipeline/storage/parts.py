@@ -13,8 +13,8 @@ from typing import TypeVar
 
 from lmkiln.console import say, warn
 from lmkiln.files import digest, md5, write_versioned
-from lmkiln.pipeline.recipe.code import code_hashes
-from lmkiln.pipeline.recipe.opened import dependencies, has_own_code
+from lmkiln.pipeline.recipe.code import code_hashes, has_users_modules
+from lmkiln.pipeline.recipe.opened import dependencies
 from lmkiln.pipeline.recipe.reading import Recipe
 from lmkiln.pipeline.recipe.shipped import edited_modules
 from lmkiln.pipeline.storage import results
@@ -50,7 +50,8 @@ class EarlierParts:
     def _write_key(self, inputs: object, opened: Iterable[str], folder: Path) -> str:
         """Write a part's key, with all that the stage depends on so far. Returns its object."""
         files = dependencies(self.recipe.stage, opened)
-        key = [inputs, self._code, *([files] if files or has_own_code(self.recipe.stage) else [])]
+        may_open = has_users_modules(self.recipe.stage, self.recipe.code)
+        key = [inputs, self._code, *([files] if files or may_open else [])]
         write_versioned(folder / KEY_FILE, VERSION, {"inputs": digest(key)})
         return md5(folder / KEY_FILE)
 

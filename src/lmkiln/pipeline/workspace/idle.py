@@ -11,7 +11,7 @@ from typing import Any
 
 from lmkiln.files import replacing_folder, to_json, write_bytes
 from lmkiln.pipeline.workspace import paths
-from lmkiln.pipeline.workspace.dvc_internals import LISTING, folder_listing, object_path
+from lmkiln.pipeline.workspace.dvc_internals import folder_listing, listing_name, object_path
 
 OUTPUTS = {
     "clean": paths.CLEANING,
@@ -47,7 +47,7 @@ def _object(path: Path) -> tuple[str, bytes]:
     if path.suffix:
         return _md5(CONTENT), CONTENT
     listing = folder_listing({_only_file(path): _md5(CONTENT)})
-    return _md5(listing) + LISTING, listing
+    return listing_name(listing), listing
 
 
 HASHES = {str(path): _object(path)[0] for path in OUTPUTS.values()}
