@@ -7,7 +7,7 @@ CONSTRAINTS ?=
 EXTRAS ?= s3
 BIN := $(abspath $(VENV))/bin
 UV = $(or $(shell command -v uv),.tools/bin/uv)
-INSTALL = PYTHONPATH=src $(PYTHON) -S -m lmkiln.hardware.install \
+INSTALL = PYTHONPATH=src $(PYTHON) -S -m lmkiln.installer.install \
 	--uv "$(UV)" --venv "$(VENV)" --constraints "$(CONSTRAINTS)"
 
 .PHONY: setup run test test-all test-long test-core lint bench gpu-check docker-check constraints hashes docs uv programs
@@ -73,7 +73,7 @@ docker-check:
 
 # After a change to lmkiln that keeps its results. Until then, it counts as a user's edit.
 hashes: setup
-	"$(BIN)/python" -m lmkiln.pipeline.recipe.shipped
+	"$(BIN)/python" -m lmkiln.recipe.shipped
 
 docs: setup
 	"$(BIN)/python" -m lmkiln.cli.reference > docs/commands.md

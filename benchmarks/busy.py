@@ -20,8 +20,8 @@ import torch
 from benchmarks.race import race_job, race_parser, race_workspace, run_stage, shape_of, stepper
 from lmkiln.console import table
 from lmkiln.hardware.process import keep_freed_memory
+from lmkiln.inference.decoding import Sampling, generate
 from lmkiln.model.build import build_model
-from lmkiln.model.decoding import Sampling, generate
 from lmkiln.training.job import Job
 
 WAITS = {

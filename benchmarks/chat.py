@@ -29,9 +29,9 @@ from lmkiln.distributed.ranks import Rank
 from lmkiln.evaluation.tasks import score_task
 from lmkiln.hardware.memory import process_peak_bytes
 from lmkiln.hardware.plan import Plan
+from lmkiln.interop.loading import model_tokenizer, open_model
 from lmkiln.model.store import fill, save_model, stored_weights
 from lmkiln.model.transformer import Transformer
-from lmkiln.pretrained.loading import model_tokenizer, open_model
 from lmkiln.training.chat_config import ChatConfig
 from lmkiln.training.step import Trainer
 

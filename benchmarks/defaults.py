@@ -25,9 +25,9 @@ from lmkiln.hardware.process import keep_freed_memory
 from lmkiln.model.architectures import Arch
 from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline.jobs import training_job
-from lmkiln.pipeline.workspace import paths
 from lmkiln.training.config import OptimizerName, TrainConfig
 from lmkiln.training.loop import train
+from lmkiln.workspace import paths
 
 CASES: list[tuple[Arch, OptimizerName, int]] = [
     ("modern", "muon", 64),

@@ -12,7 +12,7 @@ import psutil
 
 from lmkiln.console import say, size
 from lmkiln.pipeline.setup import create_workspace
-from lmkiln.pipeline.workspace import dvc, paths
+from lmkiln.workspace import dvc, paths
 
 
 def measured(root: Path, *command: str) -> tuple[float, int]:

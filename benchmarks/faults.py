@@ -24,12 +24,12 @@ from pathlib import Path
 import psutil
 
 from lmkiln.console import say, table
-from lmkiln.pipeline.recipe.params_file import set_params
 from lmkiln.pipeline.setup import create_workspace
-from lmkiln.pipeline.storage import results, runs
-from lmkiln.pipeline.storage.remote import set_remote
-from lmkiln.pipeline.workspace import dvc, paths
 from lmkiln.processes import is_alive
+from lmkiln.recipe.params_file import set_params
+from lmkiln.storage import results, runs
+from lmkiln.storage.remote import set_remote
+from lmkiln.workspace import dvc, paths
 
 STEPS, BATCH_TOKENS, INTERVAL = 1000, 256, 0.2
 RECIPE = {

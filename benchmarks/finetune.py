@@ -12,10 +12,10 @@ from typing import Any
 from lmkiln.console import say
 from lmkiln.data.shards.format import open_stream
 from lmkiln.evaluation.validation import score
-from lmkiln.pipeline.recipe.params_file import set_params
+from lmkiln.interop.loading import open_model
 from lmkiln.pipeline.setup import create_workspace
-from lmkiln.pipeline.workspace import paths
-from lmkiln.pretrained.loading import open_model
+from lmkiln.recipe.params_file import set_params
+from lmkiln.workspace import paths
 
 
 def run(root: Path, settings: dict[str, Any]) -> Any:

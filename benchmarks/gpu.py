@@ -27,8 +27,8 @@ from lmkiln.hardware.memory import is_out_of_memory, process_peak_bytes
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES, use_compiler_cache
 from lmkiln.hardware.timing import seconds_each
+from lmkiln.inference.decoding import Sampling, generate
 from lmkiln.model.config import ModelConfig
-from lmkiln.model.decoding import Sampling, generate
 from lmkiln.model.transformer import Transformer
 from lmkiln.selfcheck.baseline import Baseline
 from lmkiln.selfcheck.profiling import KINDS, kernel_times, kind_of

@@ -16,12 +16,12 @@ from transformers import AutoModelForCausalLM
 from lmkiln.console import say
 from lmkiln.data.task_items import Task, parse_sources
 from lmkiln.data.tasks import load_task
-from lmkiln.evaluation.completion import Completion
 from lmkiln.evaluation.tasks import score_task
 from lmkiln.files import cache_folder
 from lmkiln.hardware.process import keep_freed_memory
-from lmkiln.model.decoding import Sampling
-from lmkiln.pretrained.loading import open_model
+from lmkiln.inference.completion import Completion
+from lmkiln.inference.decoding import Sampling
+from lmkiln.interop.loading import open_model
 
 T = TypeVar("T")
 

@@ -24,11 +24,11 @@ from lmkiln.model.architectures import Arch
 from lmkiln.model.build import build_model
 from lmkiln.model.shape import Shape
 from lmkiln.pipeline.jobs import training_job
-from lmkiln.pipeline.recipe.params_file import load_params, parse_assignments, set_params
 from lmkiln.pipeline.setup import create_workspace
-from lmkiln.pipeline.workspace import dvc
+from lmkiln.recipe.params_file import load_params, parse_assignments, set_params
 from lmkiln.training.job import Job
 from lmkiln.training.step import Trainer
+from lmkiln.workspace import dvc
 
 CPU = Rank(torch.device("cpu"))
 VAL_TOKENS = 124_631  # all that the race's shards have

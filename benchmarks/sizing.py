@@ -18,11 +18,11 @@ from benchmarks.race import CPU, race_job, race_parser, race_workspace, stepper
 from lmkiln.console import say, table
 from lmkiln.experiments.sizes import Size, ladder
 from lmkiln.hardware.host import cores
-from lmkiln.pipeline.recipe.params_file import load_params
-from lmkiln.pipeline.workspace import paths
+from lmkiln.recipe.params_file import load_params
 from lmkiln.training.job import Job
 from lmkiln.training.loop import train
 from lmkiln.tuning.tune import read_tuning
+from lmkiln.workspace import paths
 
 TURNS = 40
 

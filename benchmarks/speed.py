@@ -25,13 +25,13 @@ from lmkiln.hardware.discovery import discover
 from lmkiln.hardware.measuring import measure
 from lmkiln.hardware.memory import process_peak_bytes
 from lmkiln.hardware.plan import Plan
-from lmkiln.pipeline.recipe.params_file import set_params
-from lmkiln.pipeline.workspace import paths
+from lmkiln.recipe.params_file import set_params
 from lmkiln.selfcheck.baseline import Baseline
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.results import WARM_UP_STEPS
 from lmkiln.tuning.tune import read_tuning
 from lmkiln.tuning.workload import read_workload
+from lmkiln.workspace import paths
 
 SHORT_RUNS = (12, 10, 9, 8, 6, 4, 2)  # divide the steps; each run has its own schedule
 

@@ -152,6 +152,6 @@ def pieces():
 
 @pytest.fixture(scope="session")
 def gpt2():
-    from lmkiln.pretrained.loading import open_model
+    from lmkiln.interop.loading import open_model
 
     return open_model("hf:openai-community/gpt2")

@@ -18,9 +18,9 @@ from lmkiln.data.corpus.demo import demo_documents
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.store import save_model
 from lmkiln.model.transformer import Transformer
-from lmkiln.pipeline.recipe.params_file import parse_assignments, set_params
 from lmkiln.pipeline.setup import create_workspace
-from lmkiln.pipeline.workspace.dvc import environment
+from lmkiln.recipe.params_file import parse_assignments, set_params
+from lmkiln.workspace.dvc import environment
 
 ARCHS = ["modern", "gpt2", "llama", "speedrun", "lfm2", "speedrun2"]
 TINY = [

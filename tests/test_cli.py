@@ -8,8 +8,8 @@ import pytest
 
 import lmkiln
 from lmkiln.cli.main import main
-from lmkiln.pipeline.recipe.params_file import load_params
-from lmkiln.pipeline.workspace.dvc import environment
+from lmkiln.recipe.params_file import load_params
+from lmkiln.workspace.dvc import environment
 
 
 @pytest.fixture(autouse=True)

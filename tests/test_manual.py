@@ -12,9 +12,9 @@ import pytest
 
 from lmkiln.cli.parser import build_parser
 from lmkiln.cli.reference import reference
-from lmkiln.pipeline.workspace.dvc import environment
-from tests.export.runtimes import needs_ollama, ollama_server
+from lmkiln.workspace.dvc import environment
 from tests.helpers import conversations, stages_run, write_lines, write_texts
+from tests.interop.export.runtimes import needs_ollama, ollama_server
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

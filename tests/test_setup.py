@@ -9,8 +9,9 @@ import sys
 
 import pytest
 
-from lmkiln.hardware import install, nvidia, wheels
+from lmkiln.hardware import nvidia
 from lmkiln.hardware.nvidia import CUDA_12_PINS, CUDA_13_PINS
+from lmkiln.installer import install, wheels
 from tests.installing import CHECKOUT
 
 STAND_IN = """#!/bin/sh

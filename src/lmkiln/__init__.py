@@ -7,8 +7,6 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from lmkiln import moved
-
 __all__ = ["Workspace", "load"]
 
 if TYPE_CHECKING:
@@ -36,5 +34,3 @@ FIRST_PARENT = os.getppid()
 # it when torch is first imported.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-
-moved.install()

@@ -30,27 +30,27 @@ if TYPE_CHECKING:
     from lmkiln.errors import LmkilnError as LmkilnError
     from lmkiln.evaluation.samples import sample as sample
     from lmkiln.evaluation.validation import evaluate as evaluate
-    from lmkiln.export.formats import export as export
     from lmkiln.files import write_text as write_text
     from lmkiln.files import write_versioned as write_versioned
     from lmkiln.hardware.host import cores as cores
     from lmkiln.hardware.probe import write_probe as write_probe
+    from lmkiln.interop.base import store_base as store_base
+    from lmkiln.interop.export.formats import export as export
+    from lmkiln.interop.loading import open_model as open_model
     from lmkiln.model.shape import trained_tokens as trained_tokens
     from lmkiln.pipeline.chat import tune_chat as tune_chat
-    from lmkiln.pipeline.recipe.opened import watch_stage as watch_stage
-    from lmkiln.pipeline.recipe.reading import Recipe as Recipe
     from lmkiln.pipeline.setup import start_run as start_run
     from lmkiln.pipeline.stage import run_stage as run_stage
-    from lmkiln.pipeline.storage.parts import EarlierParts as EarlierParts
     from lmkiln.pipeline.training import train as train
     from lmkiln.pipeline.tuning import choose_plan as choose_plan
-    from lmkiln.pipeline.workspace import paths as paths
-    from lmkiln.pipeline.workspace.lockfile import present_run_name as present_run_name
-    from lmkiln.pretrained.base import store_base as store_base
-    from lmkiln.pretrained.loading import open_model as open_model
+    from lmkiln.recipe.opened import watch_stage as watch_stage
+    from lmkiln.recipe.reading import Recipe as Recipe
     from lmkiln.report.reproducing import with_code as with_code
     from lmkiln.report.summary import write_summary as write_summary
     from lmkiln.report.writing import write_report as write_report
+    from lmkiln.storage.parts import EarlierParts as EarlierParts
+    from lmkiln.workspace import paths as paths
+    from lmkiln.workspace.lockfile import present_run_name as present_run_name
 else:
 
     def __getattr__(name):

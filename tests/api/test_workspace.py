@@ -5,7 +5,7 @@ import pytest
 
 import lmkiln
 from lmkiln.errors import LmkilnError, StageFailed
-from lmkiln.pipeline.recipe.params_file import load_params
+from lmkiln.recipe.params_file import load_params
 from tests.helpers import stages_run
 
 

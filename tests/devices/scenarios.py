@@ -23,14 +23,14 @@ from lmkiln.evaluation.likelihood import Requests
 from lmkiln.evaluation.scoring import score_share
 from lmkiln.evaluation.validation import ValidationText
 from lmkiln.hardware.plan import Plan
+from lmkiln.inference.decoding import Sampling, generate
 from lmkiln.model.config import ModelConfig
-from lmkiln.model.decoding import Sampling, generate
 from lmkiln.model.store import load_model
-from lmkiln.pipeline.workspace import paths
 from lmkiln.selfcheck.synthetic import write_synthetic_data
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.job import Job
 from lmkiln.training.loop import train
+from lmkiln.workspace import paths
 from tests.devices import twin
 from tests.helpers import ARCHS, random_model, read_log
 

@@ -9,7 +9,7 @@ from lmkiln.distributed.layouts.rounds import rounds_of
 from lmkiln.errors import LmkilnError
 from lmkiln.model.build import build_model, hollow_model
 from lmkiln.model.config import ModelConfig
-from lmkiln.pipeline.recipe.params import validate
+from lmkiln.recipe.params import validate
 from tests.helpers import ARCHS
 
 

@@ -22,7 +22,6 @@ from lmkiln.errors import Stopped
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline.jobs import training_job
-from lmkiln.pipeline.workspace import paths
 from lmkiln.selfcheck.synthetic import write_synthetic_data
 from lmkiln.training import state
 from lmkiln.training.config import TrainConfig
@@ -30,6 +29,7 @@ from lmkiln.training.launch import launch
 from lmkiln.training.loop import train
 from lmkiln.tuning.trial import trial_trainer
 from lmkiln.tuning.workload import workload_of
+from lmkiln.workspace import paths
 from tests.distributed.layouts import LAYOUTS, on_ranks
 from tests.helpers import read_log, wait_until
 

@@ -7,10 +7,10 @@ import torch
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.data.tasks import load_task, load_tasks
 from lmkiln.data.tokenizer.sources import gpt2_tokenizer
-from lmkiln.evaluation.completion import Completion
 from lmkiln.evaluation.tasks import score_task
 from lmkiln.evaluation.validation import score
-from lmkiln.model.decoding import Sampling
+from lmkiln.inference.completion import Completion
+from lmkiln.inference.decoding import Sampling
 
 pytestmark = pytest.mark.slow
 PROMPT = "Once upon a time, there was a little girl named Lily."

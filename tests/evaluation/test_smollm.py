@@ -5,10 +5,10 @@ import torch
 
 from lmkiln.data.tasks import load_task
 from lmkiln.data.tokenizer.template import ChatTemplate
-from lmkiln.evaluation.completion import reply
 from lmkiln.evaluation.tasks import score_task
-from lmkiln.model.decoding import Sampling
-from lmkiln.pretrained.loading import open_model
+from lmkiln.inference.completion import reply
+from lmkiln.inference.decoding import Sampling
+from lmkiln.interop.loading import open_model
 from tests.helpers import user
 
 pytestmark = [pytest.mark.slow, pytest.mark.long]

@@ -9,8 +9,8 @@ import pytest
 from lmkiln.experiments import records
 from lmkiln.experiments.comparison import conclusion
 from lmkiln.files import md5
-from lmkiln.pipeline.storage.objects import Store
-from lmkiln.pipeline.workspace.dvc_internals import object_path
+from lmkiln.storage.objects import Store
+from lmkiln.workspace.dvc_internals import object_path
 from tests.helpers import Workspace, conversations, stages_run, write_lines
 
 WEIGHTS = "model.safetensors"

@@ -20,9 +20,7 @@ from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.discovery import discover
 from lmkiln.model.build import hollow_model
 from lmkiln.model.config import ModelConfig
-from lmkiln.pipeline.recipe.params import validate
-from lmkiln.pipeline.workspace.template import template_folder
-from lmkiln.pipeline.workspace.yaml_files import read_yaml
+from lmkiln.recipe.params import validate
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.step import Trainer
 from lmkiln.tuning.estimate import stage_memory
@@ -30,6 +28,8 @@ from lmkiln.tuning.layouts import predict_layouts
 from lmkiln.tuning.options import options_for
 from lmkiln.tuning.shares import rounds_in_step
 from lmkiln.tuning.workload import workload_of
+from lmkiln.workspace.template import template_folder
+from lmkiln.workspace.yaml_files import read_yaml
 
 
 class Played(Rank):

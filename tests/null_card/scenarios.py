@@ -35,7 +35,6 @@ from lmkiln.model.config import ModelConfig
 from lmkiln.model.store import load_model
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.jobs import training_job
-from lmkiln.pipeline.workspace import paths
 from lmkiln.selfcheck.synthetic import write_synthetic_data
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.loop import train
@@ -46,6 +45,7 @@ from lmkiln.tuning.guesses import first_guesses
 from lmkiln.tuning.options import options_for
 from lmkiln.tuning.tune import tune
 from lmkiln.tuning.workload import workload_of
+from lmkiln.workspace import paths
 from tests.helpers import ARCHS
 from tests.null_card import ON_THE_4090_ALONE
 

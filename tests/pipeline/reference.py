@@ -23,10 +23,10 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.jobs import training_job
-from lmkiln.pipeline.recipe.corrections import revision_of
-from lmkiln.pipeline.recipe.params_file import load_params
-from lmkiln.pipeline.workspace import paths
+from lmkiln.recipe.corrections import revision_of
+from lmkiln.recipe.params_file import load_params
 from lmkiln.training.loop import train
+from lmkiln.workspace import paths
 from tests.helpers import Workspace, corpus_documents, read_log, stored
 
 QUIZ = [

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from lmkiln.pipeline.origin import origin_of
-from lmkiln.pipeline.recipe.editing import change_params
+from lmkiln.recipe.editing import change_params
 from tests.data.hub import WRITE_TOKEN, Hub
 from tests.helpers import (
     Workspace,

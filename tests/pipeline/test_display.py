@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from lmkiln.console import EVENT_MARK, EVENTS_VARIABLE
-from lmkiln.pipeline import display as module
-from lmkiln.pipeline.display import Display
 from lmkiln.processes import run_child
+from lmkiln.runner import display as module
+from lmkiln.runner.display import Display
 
 STAGE = """
 from lmkiln.console import detail, warn

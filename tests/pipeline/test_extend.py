@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from lmkiln.pipeline.recipe.params_file import load_params
+from lmkiln.recipe.params_file import load_params
 from tests.helpers import Workspace, read_log, stages_run
 
 

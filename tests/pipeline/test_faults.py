@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 from lmkiln.checkpoint.folder import step_of
-from lmkiln.pipeline.recipe.imports import LIBRARY
-from lmkiln.pipeline.storage import mirror
-from lmkiln.pipeline.storage.remote import Remote
-from lmkiln.pipeline.workspace.dvc import environment
 from lmkiln.processes import is_alive
+from lmkiln.recipe.imports import LIBRARY
+from lmkiln.storage import mirror
+from lmkiln.storage.remote import Remote
+from lmkiln.workspace.dvc import environment
 from tests.helpers import Workspace, family, free_port, live_steps, read_log, wait_until
 
 STEPS = 600
@@ -82,7 +82,7 @@ def test_a_signal_or_a_killed_dvc_loses_no_step(prepared, undisturbed, tmp_path)
     held = {"write": {"artifacts/model": {"pid": os.getpid(), "cmd": "dvc repro"}}, "read": {}}
     (workspace.root / ".dvc/tmp/rwlock").write_text(json.dumps(held))
     with training(workspace, past=step) as (process, members):
-        members["lmkiln.pipeline.workspace.dvc_internals"][0].kill()
+        members["lmkiln.workspace.dvc_internals"][0].kill()
     assert f"Resuming from step {step}." in process.output
     step = live_steps(workspace.root)
 
@@ -163,7 +163,7 @@ def test_every_other_way_of_stopping_saves_and_leaves_nothing(prepared, undistur
             (members[name][0] if name else process).send_signal(number)
         assert not step or f"Resuming from step {step}." in process.output
         step = live_steps(workspace.root)
-    (orphan,) = members["lmkiln.pipeline.workspace.dvc_internals"]
+    (orphan,) = members["lmkiln.workspace.dvc_internals"]
     wait_until(lambda: not orphan.is_running(), "init to reap it")  # a zombie holds DVC's lock
     workspace.dvc("repro", "train")
     assert workspace.read("train/metrics.json")["resumed_from_step"] == step

@@ -7,9 +7,9 @@ from itertools import islice
 import pytest
 
 from lmkiln.data.corpus.demo import demo_documents
-from lmkiln.pipeline.recipe.params_file import load_params
-from lmkiln.pipeline.recipe.recipes import corrections_since, dvc_hash, recipe_text, recipe_texts
-from lmkiln.pipeline.workspace import lockfile
+from lmkiln.recipe.params_file import load_params
+from lmkiln.recipe.recipes import corrections_since, dvc_hash, recipe_text, recipe_texts
+from lmkiln.workspace import lockfile
 from tests.helpers import Workspace, conversations, stages_run, write_lines, write_texts
 
 

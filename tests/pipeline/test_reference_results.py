@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lmkiln.pipeline.recipe.corrections import revision_of
+from lmkiln.recipe.corrections import revision_of
 from tests.pipeline.reference import stage_results
 
 STORED = json.loads(Path(__file__).with_name("reference_results.json").read_text())
@@ -21,5 +21,5 @@ def test_a_stage_computes_what_its_revision_always_has(stage, computed):
     assert revision_of(stage, {}) == STORED[stage]["revision"], "store the new revision's result"
     assert computed[stage] == pytest.approx(STORED[stage]["result"], abs=1e-3), (
         f"{stage} computes something else now. New mathematics needs a new key; the correction of "
-        "a wrong result needs an entry in lmkiln.pipeline.recipe.corrections.CORRECTIONS."
+        "a wrong result needs an entry in lmkiln.recipe.corrections.CORRECTIONS."
     )

@@ -12,11 +12,11 @@ from lmkiln.experiments.scratch import prepare_scratch
 from lmkiln.experiments.sweep import grid
 from lmkiln.pipeline import setup
 from lmkiln.pipeline.loggers import logged
-from lmkiln.pipeline.recipe.params import LoggingConfig
-from lmkiln.pipeline.recipe.params_file import load_params
-from lmkiln.pipeline.recipe.recipes import stage_settings
-from lmkiln.pipeline.workspace import dvc, template
+from lmkiln.recipe.params import LoggingConfig
+from lmkiln.recipe.params_file import load_params
+from lmkiln.recipe.recipes import stage_settings
 from lmkiln.report.reproducing import reproducing_command
+from lmkiln.workspace import dvc, template
 from tests.helpers import Workspace
 
 

@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from lmkiln import stage
-from lmkiln.pipeline.recipe.imports import LIBRARY
-from lmkiln.pipeline.workspace.dvc import environment
+from lmkiln.recipe.imports import LIBRARY
+from lmkiln.workspace.dvc import environment
 from tests.helpers import Workspace, free_port, live_steps, read_log, stages_run, wait_until
 
 PAGE = (LIBRARY.parent / "docs/extending.md").read_text()

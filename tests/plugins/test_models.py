@@ -12,14 +12,14 @@ from lmkiln.errors import LmkilnError
 from lmkiln.evaluation.likelihood import likelihoods
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.plan import Plan
+from lmkiln.inference.decoding import Decoder
 from lmkiln.model.build import build_model
 from lmkiln.model.config import ModelConfig, model_keys
 from lmkiln.model.contract import check_contract, disturb, is_random
-from lmkiln.model.decoding import Decoder
 from lmkiln.model.store import load_model, save_model
 from lmkiln.pipeline.eject import eject_model, model_source
-from lmkiln.pipeline.recipe.params_file import load_params
 from lmkiln.plugins.plugin import Plugin, explaining_errors
+from lmkiln.recipe.params_file import load_params
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.step import Trainer
 from lmkiln.tuning.tune import tune

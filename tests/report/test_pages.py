@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from lmkiln.pipeline.workspace.dvc import environment
+from lmkiln.workspace.dvc import environment
 from tests.helpers import Workspace, write_texts
 
 pytestmark = pytest.mark.slow

@@ -21,7 +21,6 @@ from lmkiln.hardware.gpus import GPUS
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.transformer import Transformer
-from lmkiln.pipeline.workspace import paths
 from lmkiln.selfcheck.baseline import Baseline, measure_baseline
 from lmkiln.selfcheck.checks import Checks
 from lmkiln.selfcheck.inference import check_evaluation, check_generation
@@ -31,6 +30,7 @@ from lmkiln.selfcheck.report import FULL, SMALL
 from lmkiln.selfcheck.runs import Runner, require_agreement
 from lmkiln.training import resume
 from lmkiln.training.loop import train
+from lmkiln.workspace import paths
 from tests.helpers import stored
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 
 from lmkiln.cli.main import main
 from lmkiln.data.tokenizer.template import ChatTemplate
-from lmkiln.evaluation import completion
+from lmkiln.inference import completion
 from lmkiln.training.chat import with_template
 from tests.helpers import assistant, random_model, stored, user
 from tests.serving.test_serving import served

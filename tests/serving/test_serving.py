@@ -13,9 +13,9 @@ import pytest
 import uvicorn
 
 from lmkiln.cli.main import main
-from lmkiln.evaluation import completion
-from lmkiln.evaluation.completion import Completion
-from lmkiln.model.decoding import Sampling
+from lmkiln.inference import completion
+from lmkiln.inference.completion import Completion
+from lmkiln.inference.decoding import Sampling
 from lmkiln.serving.app import create_app
 from lmkiln.serving.engine import QUEUE_LIMIT, Engine
 from lmkiln.serving.listener import listen

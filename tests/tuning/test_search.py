@@ -8,15 +8,15 @@ from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import GPUS
 from lmkiln.hardware.machine import AllReduce, Device
 from lmkiln.model.config import ModelConfig
-from lmkiln.pipeline.recipe.params import validate
-from lmkiln.pipeline.workspace.template import template_folder
-from lmkiln.pipeline.workspace.yaml_files import read_yaml
+from lmkiln.recipe.params import validate
 from lmkiln.training.config import TrainConfig
 from lmkiln.tuning.estimate import predict_memory
 from lmkiln.tuning.options import options_for
 from lmkiln.tuning.search import DoesNotFit, Search
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import workload_of
+from lmkiln.workspace.template import template_folder
+from lmkiln.workspace.yaml_files import read_yaml
 
 MODEL = ModelConfig(layers=12, heads=6, width=768, context=1024)
 LONG = workload_of(MODEL, TrainConfig(tokens=10**10, batch_tokens=2**19), 50_257)

@@ -8,8 +8,8 @@ from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.graphs import Graphs
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
+from lmkiln.inference import decoding
 from lmkiln.kernels import attention, onednn
-from lmkiln.model import decoding
 from lmkiln.model.config import ModelConfig
 from lmkiln.training import step
 from lmkiln.training.config import TrainConfig

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from lmkiln.pipeline.recipe.imports import LIBRARY
+from lmkiln.recipe.imports import LIBRARY
 
 RELEASE = "308cee8"
 

@@ -8,9 +8,9 @@ from itertools import islice
 import pytest
 
 from lmkiln.data.corpus.demo import demo_documents
-from lmkiln.pipeline.recipe.code import code_hashes
-from lmkiln.pipeline.recipe.params_file import load_params
-from lmkiln.pipeline.recipe.recipes import recipe_texts
+from lmkiln.recipe.code import code_hashes
+from lmkiln.recipe.params_file import load_params
+from lmkiln.recipe.recipes import recipe_texts
 from tests.helpers import TINY, Workspace, live_steps, read_log, stages_run, wait_until
 
 PRINT_RECIPES = """

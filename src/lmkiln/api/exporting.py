@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, get_args
 
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
-from lmkiln.export.config import ExportConfig, Format, Quantization
-from lmkiln.pretrained.loading import model_shape, open_model
+from lmkiln.interop.export.config import ExportConfig, Format, Quantization
+from lmkiln.interop.loading import model_shape, open_model
 
 if TYPE_CHECKING:
     from lmkiln.model.build import Model
@@ -34,7 +34,7 @@ def export_to(
         )
     sample = _sample(text) if text else None
     network, tokenizer = exportable(name, ExportConfig(formats=[kind], quantize=quantize), opened)
-    from lmkiln.export.formats import show_files, write_format
+    from lmkiln.interop.export.formats import show_files, write_format
 
     out.mkdir(parents=True, exist_ok=True)  # filled, and not replaced: it may be the shell's `.`
     with tempfile.TemporaryDirectory(prefix="lmkiln-", dir=out) as new:
@@ -56,7 +56,7 @@ def exportable(name: str, config: ExportConfig, opened: Opened | None = None) ->
         if shape.lora_rank:
             raise LmkilnError(f"{name} has adapters that are still training. Export its result.")
         network, tokenizer = opened or open_model(name)
-        from lmkiln.export.formats import require_exportable
+        from lmkiln.interop.export.formats import require_exportable
 
         require_exportable(config, network, tokenizer)
     except LmkilnError as error:

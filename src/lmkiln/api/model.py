@@ -11,14 +11,14 @@ from lmkiln.data.task_items import Scoring, Task, parse_sources
 from lmkiln.data.tokenizer.template import Message
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError, suggest
-from lmkiln.export.config import Format, Quantization
 from lmkiln.files import cache_folder
+from lmkiln.interop.export.config import Format, Quantization
+from lmkiln.interop.loading import open_model
 from lmkiln.pipeline import live
-from lmkiln.pretrained.loading import open_model
 
 if TYPE_CHECKING:
+    from lmkiln.inference.decoding import Sampling
     from lmkiln.model.build import Model as Module
-    from lmkiln.model.decoding import Sampling
 
 Messages = Sequence[Mapping[str, str]]
 ROLES = ("system", "user", "assistant")
@@ -55,7 +55,7 @@ class Model:
 
     def __init__(self, name: str, module: "Module", tokenizer: Tokenizer, *, on_cpu: bool) -> None:
         """With `on_cpu`, it keeps off the GPU, whose memory a run may have filled."""
-        from lmkiln.hardware.inference import inference_rank
+        from lmkiln.inference.device import inference_rank
 
         self.name, self.tokenizer = name, tokenizer
         self.module = module if on_cpu else module.to(inference_rank().device)
@@ -80,7 +80,7 @@ class Model:
         The options and their defaults: max_tokens=100, temperature=0.8, top_k=50, top_p=1, seed=0,
         and stop, a string or several that end the text.
         """
-        from lmkiln.evaluation.completion import Completion
+        from lmkiln.inference.completion import Completion
 
         require_text("The prompt", prompt)
         completion = Completion(self.module, self.tokenizer, prompt, *_resolved(options, 100))
@@ -108,7 +108,7 @@ class Model:
         The options are those of `generate`, with max_tokens=256. The earliest turns are left out
         if they do not fit in the context.
         """
-        from lmkiln.evaluation.dialogue import Dialogue
+        from lmkiln.inference.dialogue import Dialogue
 
         *earlier, last = _conversation(messages)
         dialogue = Dialogue(self.module, self.tokenizer, *_resolved(options, 256))
@@ -177,7 +177,7 @@ def task_items(
 
 
 def _resolved(options: Options, max_tokens: int) -> tuple[int, "Sampling", list[str]]:
-    from lmkiln.model.decoding import Sampling
+    from lmkiln.inference.decoding import Sampling
 
     given: dict[str, Any] = {"max_tokens": max_tokens, **SAMPLING, **options}
     stop = given.pop("stop", ())

@@ -12,16 +12,16 @@ from lmkiln.errors import LmkilnError
 from lmkiln.experiments import journal
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import Run
-from lmkiln.pipeline.executor import Executor
-from lmkiln.pipeline.recipe.editing import change_params
-from lmkiln.pipeline.recipe.params_file import dotted, parse_assignments
-from lmkiln.pipeline.screens import choose_display
 from lmkiln.pipeline.setup import create_workspace, find_workspace, ready_workspace
-from lmkiln.pipeline.storage.runs import ADOPT_VARIABLE
-from lmkiln.pipeline.workspace import paths
-from lmkiln.pipeline.workspace.dvc import has_remote
-from lmkiln.pipeline.workspace.locks import exclusive
 from lmkiln.processes import setting_variable
+from lmkiln.recipe.editing import change_params
+from lmkiln.recipe.params_file import dotted, parse_assignments
+from lmkiln.runner.executor import Executor
+from lmkiln.runner.screens import choose_display
+from lmkiln.storage.runs import ADOPT_VARIABLE
+from lmkiln.workspace import paths
+from lmkiln.workspace.dvc import has_remote
+from lmkiln.workspace.locks import exclusive
 
 
 class Workspace:

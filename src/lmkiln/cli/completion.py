@@ -4,11 +4,11 @@ import shtab
 
 from lmkiln.cli.parser import build_parser, subcommands
 from lmkiln.hardware.gpus import GPUS
-from lmkiln.pipeline.recipe.params import KEYS
-from lmkiln.pipeline.recipe.params_file import preset_files
-from lmkiln.pipeline.workspace import paths
-from lmkiln.pipeline.workspace.template import template_folder
-from lmkiln.pipeline.workspace.yaml_files import read_yaml
+from lmkiln.recipe.params import KEYS
+from lmkiln.recipe.params_file import preset_files
+from lmkiln.workspace import paths
+from lmkiln.workspace.template import template_folder
+from lmkiln.workspace.yaml_files import read_yaml
 
 PATHS = ("DIR", "FILE", "MODEL", "PATH")  # metavars
 

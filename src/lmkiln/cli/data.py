@@ -6,12 +6,12 @@ from lmkiln.console import say, table
 from lmkiln.data.description import describe
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.experiments.experiment import Experiment
-from lmkiln.pipeline.screens import choose_display
 from lmkiln.pipeline.setup import ready_workspace
-from lmkiln.pipeline.workspace import paths
-from lmkiln.pipeline.workspace.graph import maker_of, read_graph
-from lmkiln.pipeline.workspace.locks import exclusive
 from lmkiln.report.data import rows_of, title_of, visible
+from lmkiln.runner.screens import choose_display
+from lmkiln.workspace import paths
+from lmkiln.workspace.graph import maker_of, read_graph
+from lmkiln.workspace.locks import exclusive
 
 
 def data() -> None:

@@ -16,9 +16,9 @@ from lmkiln.experiments.records import Run
 from lmkiln.experiments.sweep import Outcome, Point, describe, grid, run_here, run_points
 from lmkiln.files import require_replaceable, to_json
 from lmkiln.pipeline.setup import find_workspace, ready_workspace
-from lmkiln.pipeline.workspace import paths
 from lmkiln.scheduling.server import connect
 from lmkiln.training.verdict import is_sound, told
+from lmkiln.workspace import paths
 
 
 def schedule(cron: str | None, timezone: str, port: int, pool: str | None) -> None:

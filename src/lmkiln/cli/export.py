@@ -7,8 +7,8 @@ from pathlib import Path
 from lmkiln.api.exporting import export_to, exportable, history_of
 from lmkiln.console import say, warn
 from lmkiln.errors import LmkilnError
-from lmkiln.export.config import ExportConfig, Format, Quantization
 from lmkiln.files import write_text
+from lmkiln.interop.export.config import ExportConfig, Format, Quantization
 
 
 def export(model: str, kind: Format, out: Path, quantize: Quantization, text: Path | None) -> None:
@@ -18,15 +18,15 @@ def export(model: str, kind: Format, out: Path, quantize: Quantization, text: Pa
 def publish(
     model: str, repository: str, formats: list[Format], quantize: Quantization, public: bool
 ) -> None:
-    from lmkiln.export.upload import require_publishable, upload
+    from lmkiln.interop.export.upload import require_publishable, upload
 
     require_publishable(repository)
     config = ExportConfig(formats=list(dict.fromkeys(formats or ["hf"])), quantize=quantize)
     if {"hf", "mlx"} <= set(config.formats):
         raise LmkilnError("--format hf and mlx have files of the same names. Publish them apart.")
     network, tokenizer = exportable(model, config)
-    from lmkiln.export.folders import short_card
-    from lmkiln.export.formats import show_files, write_format
+    from lmkiln.interop.export.folders import short_card
+    from lmkiln.interop.export.formats import show_files, write_format
     from lmkiln.pipeline.origin import origin_of
     from lmkiln.report.card import UNKNOWN, provenance
 

@@ -15,7 +15,7 @@ from lmkiln.console import encodable, printable, say, warn
 from lmkiln.data.task_items import Scoring
 from lmkiln.errors import LmkilnError
 from lmkiln.files import to_json
-from lmkiln.pretrained.loading import open_model
+from lmkiln.interop.loading import open_model
 
 KEY_VARIABLE = "LMKILN_API_KEY"
 

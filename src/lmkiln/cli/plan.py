@@ -13,15 +13,15 @@ from lmkiln.experiments.run_time import RunTime, run_time
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import Gpu, find_gpu
 from lmkiln.hardware.probe import probe
-from lmkiln.pipeline.recipe.params import Params
-from lmkiln.pipeline.recipe.params_file import load_params
 from lmkiln.pipeline.setup import find_workspace
-from lmkiln.pipeline.workspace import paths
+from lmkiln.recipe.params import Params
+from lmkiln.recipe.params_file import load_params
 from lmkiln.training.epochs import length_notes, source_epochs
 from lmkiln.tuning.layouts import Prediction, layout_rows, why_first
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.tune import stored_tuning, tune
 from lmkiln.tuning.workload import Workload
+from lmkiln.workspace import paths
 
 
 def plan(gpu: str | None, gpus: int, price: float | None) -> None:

@@ -16,15 +16,15 @@ from lmkiln.experiments import journal
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import read_runs
 from lmkiln.hardware.probe import forget_probe
-from lmkiln.pipeline.executor import Executor
-from lmkiln.pipeline.recipe.params_file import load_params, set_params
-from lmkiln.pipeline.screens import choose_display
 from lmkiln.pipeline.setup import find_workspace, ready_workspace
-from lmkiln.pipeline.workspace import paths
-from lmkiln.pipeline.workspace.graph import maker_of, named_stages
-from lmkiln.pipeline.workspace.locks import exclusive
+from lmkiln.recipe.params_file import load_params, set_params
 from lmkiln.report.summary import headline
+from lmkiln.runner.executor import Executor
+from lmkiln.runner.screens import choose_display
 from lmkiln.training.verdict import told
+from lmkiln.workspace import paths
+from lmkiln.workspace.graph import maker_of, named_stages
+from lmkiln.workspace.locks import exclusive
 
 _QUOTING = textwrap.TextWrapper(96, "    ", "    ", max_lines=3, placeholder=" ...")
 

@@ -19,11 +19,11 @@ from lmkiln.experiments.sizes import Size
 from lmkiln.experiments.sweep import Point, describe
 from lmkiln.files import require_replaceable
 from lmkiln.model.shape import Shape
-from lmkiln.pipeline.recipe.params_file import load_params, parse_assignments
 from lmkiln.pipeline.setup import ready_workspace
-from lmkiln.pipeline.workspace import paths
-from lmkiln.pipeline.workspace.graph import maker_of, read_graph
+from lmkiln.recipe.params_file import load_params, parse_assignments
 from lmkiln.tuning.workload import workload_of
+from lmkiln.workspace import paths
+from lmkiln.workspace.graph import maker_of, read_graph
 
 DECIDED = {"model.layers", "model.width", "train.tokens", "train.epochs", "train.lineage"}
 

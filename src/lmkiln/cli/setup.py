@@ -7,11 +7,11 @@ from pathlib import Path
 from lmkiln.api.workspace import Workspace
 from lmkiln.console import printable, say, table
 from lmkiln.pipeline.eject import eject_model
-from lmkiln.pipeline.recipe.needs import require_needs
-from lmkiln.pipeline.recipe.params_file import preset_files, preset_values, set_params
 from lmkiln.pipeline.setup import find_workspace
-from lmkiln.pipeline.workspace.paths import enclosing_workspace
-from lmkiln.pipeline.workspace.template import template_folder
+from lmkiln.recipe.needs import require_needs
+from lmkiln.recipe.params_file import preset_files, preset_values, set_params
+from lmkiln.workspace.paths import enclosing_workspace
+from lmkiln.workspace.template import template_folder
 
 
 def init(folder: Path, preset: str, data: str | None = None, needs: Sequence[str] = ()) -> None:

@@ -14,14 +14,14 @@ from lmkiln.experiments.scaling_law import stored_fit
 from lmkiln.experiments.sizes import MOST_LAYERS, usual_tokens
 from lmkiln.experiments.sizing import Sizer
 from lmkiln.hardware.probe import probe
-from lmkiln.pipeline.recipe.params_file import load_params, set_params, with_values
 from lmkiln.pipeline.setup import find_workspace
-from lmkiln.pipeline.workspace import paths
+from lmkiln.recipe.params_file import load_params, set_params, with_values
 from lmkiln.tuning.layouts import USUAL_SHARE
 from lmkiln.tuning.options import options_for
 from lmkiln.tuning.trial import Trial, measure
 from lmkiln.tuning.tune import Tuning, tune
 from lmkiln.tuning.workload import Workload
+from lmkiln.workspace import paths
 
 TIMING_SECONDS = 4.0  # a forecast needs a steadier speed than a choice between plans does
 LEAST_BATCH = {"cpu": 2048, "mps": 8192, "cuda": 16_384}  # tokens that keep one device busy

@@ -5,17 +5,17 @@ from pathlib import Path
 from lmkiln.checkpoint.folder import step_of
 from lmkiln.console import duration, printable, say, table, warn
 from lmkiln.pipeline.live import LATEST
-from lmkiln.pipeline.recipe.inputs import absent_sources
-from lmkiln.pipeline.recipe.params_file import load_params
 from lmkiln.pipeline.setup import ready_workspace
-from lmkiln.pipeline.status import stale_reasons
-from lmkiln.pipeline.storage import runs
-from lmkiln.pipeline.storage.bulletins import Bulletin, read_bulletins
-from lmkiln.pipeline.storage.mirror import stored_checkpoints
-from lmkiln.pipeline.storage.remote import Remote, Unreachable
-from lmkiln.pipeline.storage.shared_recipes import fetch_recipes
-from lmkiln.pipeline.workspace.dvc import has_remote
-from lmkiln.pipeline.workspace.locks import running_stages
+from lmkiln.recipe.inputs import absent_sources
+from lmkiln.recipe.params_file import load_params
+from lmkiln.runner.status import stale_reasons
+from lmkiln.storage import runs
+from lmkiln.storage.bulletins import Bulletin, read_bulletins
+from lmkiln.storage.mirror import stored_checkpoints
+from lmkiln.storage.remote import Remote, Unreachable
+from lmkiln.storage.shared_recipes import fetch_recipes
+from lmkiln.workspace.dvc import has_remote
+from lmkiln.workspace.locks import running_stages
 
 
 def status() -> None:

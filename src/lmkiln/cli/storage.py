@@ -8,16 +8,16 @@ from rich.prompt import Confirm
 from lmkiln.console import printable, say, size, table, warn
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.experiments.freeing import free, plan_freeing
-from lmkiln.pipeline.executor import Executor
 from lmkiln.pipeline.setup import find_workspace, ready_workspace
-from lmkiln.pipeline.storage import mirror, runs
-from lmkiln.pipeline.storage.bulletins import read_bulletins
-from lmkiln.pipeline.storage.objects import Store
-from lmkiln.pipeline.storage.remote import Remote, Unreachable, open_remote, set_remote
-from lmkiln.pipeline.workspace import dvc, paths
-from lmkiln.pipeline.workspace.dvc import has_remote
-from lmkiln.pipeline.workspace.graph import machine_stages, named_stages, read_graph
-from lmkiln.pipeline.workspace.locks import exclusive
+from lmkiln.runner.executor import Executor
+from lmkiln.storage import mirror, runs
+from lmkiln.storage.bulletins import read_bulletins
+from lmkiln.storage.objects import Store
+from lmkiln.storage.remote import Remote, Unreachable, open_remote, set_remote
+from lmkiln.workspace import dvc, paths
+from lmkiln.workspace.dvc import has_remote
+from lmkiln.workspace.graph import machine_stages, named_stages, read_graph
+from lmkiln.workspace.locks import exclusive
 
 
 def remote(url: str, endpoint_url: str | None) -> None:

@@ -55,7 +55,7 @@ class SourceConfig(Config):
 
     source: SourceOrPlugin = "demo"
     tokens: Literal["all"] | Count = "all"
-    val_tokens: Auto | Annotated[Count, Field(ge=2)] = VAL_TOKENS
+    val_tokens: Auto | Annotated[Count, Field(ge=2)] = "auto"
     subset: str = "auto"
     split: str = "train"
     revision: str = "main"
@@ -64,7 +64,7 @@ class SourceConfig(Config):
     read_twice: bool = False
     quoted: Auto | bool = "auto"
     val_source: str = "none"
-    sampling: Literal["head", "spread"] = "head"
+    sampling: Literal["head", "spread"] = "spread"
     seed: Seed = 0
 
     @field_validator("val_source")
@@ -145,7 +145,7 @@ class MixSource(SourceConfig):
 
 class DataConfig(SourceConfig):
     mix: list[MixSource] = []  # in place of `source`
-    dedup: Literal["none", "exact", "near"] = "none"
+    dedup: Literal["none", "exact", "near"] = "exact"
     decontaminate: bool = False
     filter: Literal["none"] | PluginName = "none"
 
@@ -217,9 +217,9 @@ class TokenizerConfig(Config):
     source: Source = "train"
     vocab_size: Annotated[Count, Field(ge=257, le=2**20)] = 4096  # 256 bytes and end-of-text
     pattern: str = "gpt2"
-    train_pattern: Literal["gpt2", "deepseek_v3"] = "gpt2"
+    train_pattern: Literal["gpt2", "deepseek_v3"] = "deepseek_v3"
     kind: Literal["bytes", "sentencepiece"] = "bytes"
-    chat_tokens: bool = False
+    chat_tokens: bool = True
 
     @model_validator(mode="after")
     def _reserved_tokens_fit(self) -> Self:

@@ -28,7 +28,7 @@ class EvalConfig(Config):
 
 
 class SampleConfig(Config):
-    prompts: list[str] | Auto = ["The state of our Union is", "We must"]
+    prompts: list[str] | Auto = "auto"
     max_tokens: Count = 100
     temperature: NonNegative = 0.8
     top_k: Annotated[int, Field(ge=0)] = 50

@@ -7,12 +7,12 @@ from lmkiln.console import detail, printable, warn
 from lmkiln.data.shards.prompts import read_prompts
 from lmkiln.data.tokenizer.template import ChatTemplate, Message
 from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
-from lmkiln.evaluation.completion import Completion, reply
 from lmkiln.evaluation.config import SampleConfig
 from lmkiln.files import read_versioned, to_json, write_text, write_versioned
-from lmkiln.hardware.inference import inference_rank
+from lmkiln.inference.completion import Completion, reply
+from lmkiln.inference.decoding import Sampling
+from lmkiln.inference.device import inference_rank
 from lmkiln.model.build import Model
-from lmkiln.model.decoding import Sampling
 from lmkiln.model.store import load_model
 
 VERSION = 1  # of questions.json

@@ -12,10 +12,10 @@ from lmkiln.evaluation.checking import checked_scores
 from lmkiln.evaluation.parallel import on_every_rank
 from lmkiln.evaluation.parts import Part, Scores, merge
 from lmkiln.evaluation.planning import deadline, evaluation_plan
-from lmkiln.hardware.inference import inference_machine
 from lmkiln.hardware.memory import is_out_of_memory
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import use_compiler_cache
+from lmkiln.inference.device import inference_machine
 from lmkiln.model.build import Model
 
 

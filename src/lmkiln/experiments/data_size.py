@@ -27,11 +27,11 @@ from lmkiln.data.shards.ready import stored_tokens
 from lmkiln.data.tokenizer.sources import existing_tokenizer, train_tokenizer
 from lmkiln.data.tokenizer.tokenizers import PATTERNS, Tokenizer
 from lmkiln.errors import LmkilnError
-from lmkiln.pipeline.recipe.hashing import dvc_hash
-from lmkiln.pipeline.recipe.params import Params
-from lmkiln.pipeline.recipe.recipes import recipe_texts
-from lmkiln.pipeline.workspace import lockfile, paths
-from lmkiln.pretrained.loading import model_tokenizer
+from lmkiln.interop.loading import model_tokenizer
+from lmkiln.recipe.hashing import dvc_hash
+from lmkiln.recipe.params import Params
+from lmkiln.recipe.recipes import recipe_texts
+from lmkiln.workspace import lockfile, paths
 
 READ_BYTES = 2**26  # of a source's text, up to which it is counted and not judged by its files
 SAMPLE_BYTES, PIECE_CHARACTERS = 2**22, 2**14  # of that, what is tokenized, and in which pieces

@@ -21,8 +21,8 @@ from dulwich.objects import Blob, Commit
 from dulwich.refs import Ref
 from dulwich.repo import Repo, get_user_identity
 
-from lmkiln.pipeline.workspace import lockfile, paths
-from lmkiln.pipeline.workspace.yaml_files import parse_yaml
+from lmkiln.workspace import lockfile, paths
+from lmkiln.workspace.yaml_files import parse_yaml
 
 NOTE = "Note: "  # begins the message of an experiment that has one
 REF = re.compile(rb"refs/exps/\w{2}/\w{38}/([^/]+)")

@@ -8,19 +8,19 @@ from typing import Any
 from lmkiln.console import say, showing_on
 from lmkiln.experiments import journal
 from lmkiln.experiments.scratch import prepare_scratch
-from lmkiln.pipeline.display import STARTED, Display
-from lmkiln.pipeline.executor import Executor
-from lmkiln.pipeline.recipe.params_file import load_params
-from lmkiln.pipeline.storage import runs
-from lmkiln.pipeline.workspace import dvc, paths
-from lmkiln.pipeline.workspace.graph import (
+from lmkiln.processes import Relay
+from lmkiln.recipe.params_file import load_params
+from lmkiln.runner.display import STARTED, Display
+from lmkiln.runner.executor import Executor
+from lmkiln.storage import runs
+from lmkiln.workspace import dvc, paths
+from lmkiln.workspace.graph import (
     leading_to,
     named_stages,
     read_graph,
     upstream,
 )
-from lmkiln.pipeline.workspace.locks import exclusive, machine_turn
-from lmkiln.processes import Relay
+from lmkiln.workspace.locks import exclusive, machine_turn
 
 # Wanted, though later stages read them.
 RESULTS = {paths.MODEL, paths.CHAT, paths.EVAL_METRICS, paths.SAMPLES}

@@ -9,14 +9,14 @@ from lmkiln.data.shards.format import stored_lengths
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.experiment import Experiment, workspace_for
 from lmkiln.experiments.records import Run
-from lmkiln.pipeline.executor import Executor
-from lmkiln.pipeline.recipe.params import Params
-from lmkiln.pipeline.recipe.params_file import MACHINE_SECTIONS, load_params, set_params
-from lmkiln.pipeline.screens import choose_display
-from lmkiln.pipeline.workspace import lockfile, paths
-from lmkiln.pipeline.workspace.graph import maker_of
+from lmkiln.recipe.params import Params
+from lmkiln.recipe.params_file import MACHINE_SECTIONS, load_params, set_params
+from lmkiln.runner.executor import Executor
+from lmkiln.runner.screens import choose_display
 from lmkiln.training.extension import OPTIMIZER_FILE
 from lmkiln.training.length import LENGTH_KEYS, EarlierRun
+from lmkiln.workspace import lockfile, paths
+from lmkiln.workspace.graph import maker_of
 
 _UNLIKE = (
     "{} was made from other data or code than this workspace has now, so it cannot be extended. "

@@ -16,9 +16,9 @@ from lmkiln.experiments.data_size import available_bytes, is_shards
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import GPT2_FLOPS, Gpu, Range, scaled
 from lmkiln.hardware.plan import Plan
-from lmkiln.pipeline.recipe.params import Params, claims_of
-from lmkiln.pipeline.recipe.recipes import workspace_plugins
-from lmkiln.pretrained.base import check_claims
+from lmkiln.interop.base import check_claims
+from lmkiln.recipe.params import Params, claims_of
+from lmkiln.recipe.recipes import workspace_plugins
 from lmkiln.training.epochs import source_draws
 from lmkiln.training.validation import subset_stride, validation_interval
 from lmkiln.tuning.estimate import predict_memory

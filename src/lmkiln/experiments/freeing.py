@@ -13,12 +13,12 @@ from lmkiln.experiments import journal, records
 from lmkiln.experiments.comparison import rankings
 from lmkiln.experiments.records import Run
 from lmkiln.files import md5
-from lmkiln.pipeline.storage import results, runs
-from lmkiln.pipeline.storage.bulletins import read_bulletins
-from lmkiln.pipeline.storage.objects import Store
-from lmkiln.pipeline.workspace import lockfile, paths
-from lmkiln.pipeline.workspace.dvc_internals import LISTING, object_path
-from lmkiln.pipeline.workspace.project import project_of
+from lmkiln.storage import results, runs
+from lmkiln.storage.bulletins import read_bulletins
+from lmkiln.storage.objects import Store
+from lmkiln.workspace import lockfile, paths
+from lmkiln.workspace.dvc_internals import LISTING, object_path
+from lmkiln.workspace.project import project_of
 
 WEIGHTS = (".safetensors", ".gguf", ".bin")
 

@@ -12,11 +12,11 @@ from lmkiln.experiments import dvc_experiments, records
 from lmkiln.experiments.recording import Lock, make_record, outputs_of
 from lmkiln.experiments.records import Run
 from lmkiln.files import replacing
-from lmkiln.pipeline.storage import objects
-from lmkiln.pipeline.storage.objects import Store
-from lmkiln.pipeline.storage.remote import Unreachable
-from lmkiln.pipeline.workspace import lockfile, paths
-from lmkiln.pipeline.workspace.project import project_of
+from lmkiln.storage import objects
+from lmkiln.storage.objects import Store
+from lmkiln.storage.remote import Unreachable
+from lmkiln.workspace import lockfile, paths
+from lmkiln.workspace.project import project_of
 
 # The output that each later section of params.yaml decides. A run may stop short of any.
 LATER = {"eval": paths.EVAL_METRICS, "sample": paths.SAMPLES, "export": paths.EXPORT}

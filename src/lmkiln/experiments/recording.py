@@ -9,14 +9,14 @@ from lmkiln.checkpoint.progress import LOG
 from lmkiln.errors import LmkilnError
 from lmkiln.evaluation.config import HELD_OUT
 from lmkiln.experiments.records import Curve, Run
-from lmkiln.pipeline.recipe.params import validate
-from lmkiln.pipeline.recipe.params_file import recipe_values
-from lmkiln.pipeline.storage.objects import Store
-from lmkiln.pipeline.storage.remote import Unreachable
-from lmkiln.pipeline.workspace import idle, lockfile, paths
-from lmkiln.pipeline.workspace.project import project_of
-from lmkiln.pipeline.workspace.yaml_files import parse_yaml
+from lmkiln.recipe.params import validate
+from lmkiln.recipe.params_file import recipe_values
+from lmkiln.storage.objects import Store
+from lmkiln.storage.remote import Unreachable
 from lmkiln.training.verdict import advising_on
+from lmkiln.workspace import idle, lockfile, paths
+from lmkiln.workspace.project import project_of
+from lmkiln.workspace.yaml_files import parse_yaml
 
 CURVE_POINTS = 100
 STAGES = {"train": paths.TRAIN, "chat": paths.CHAT}  # those that train, in order

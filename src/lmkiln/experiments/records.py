@@ -17,9 +17,9 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from lmkiln.console import warn
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, replacing, write_versioned
-from lmkiln.pipeline.storage.objects import Store
-from lmkiln.pipeline.storage.remote import Remote
-from lmkiln.pipeline.workspace import paths
+from lmkiln.storage.objects import Store
+from lmkiln.storage.remote import Remote
+from lmkiln.workspace import paths
 
 VERSION = 1
 PREFIX = "records"

@@ -19,12 +19,12 @@ from lmkiln.data.tasks import load_tasks
 from lmkiln.data.tokenizer.sources import SAMPLE_BYTES
 from lmkiln.experiments.data_size import stale_stages
 from lmkiln.experiments.forecast import storage, training_seconds, validation_tokens
-from lmkiln.pipeline.recipe.params import Params
-from lmkiln.pipeline.workspace import paths
+from lmkiln.recipe.params import Params
 from lmkiln.tuning.guesses import TRITON_BLOCKS, compiling
 from lmkiln.tuning.search import BUDGET_SECONDS, BUDGET_SHARE
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import Workload
+from lmkiln.workspace import paths
 
 # In imports.
 STARTS = 11.5  # the command, DVC, and the stages that every new model needs

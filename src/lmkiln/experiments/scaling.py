@@ -14,7 +14,7 @@ from lmkiln.experiments.scaling_law import Trained, by_budget
 from lmkiln.experiments.sizes import Size, batch_for, ladder, matmul_parameters, usual_tokens
 from lmkiln.experiments.sweep import Point
 from lmkiln.model.shape import Shape
-from lmkiln.pipeline.recipe.params import Params
+from lmkiln.recipe.params import Params
 from lmkiln.training.epochs import SAFE_EPOCHS
 from lmkiln.training.length import epoch_tokens
 

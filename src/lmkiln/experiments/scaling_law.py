@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from lmkiln.console import say, warn
 from lmkiln.experiments.sizes import Loss, Rule, usual_tokens
 from lmkiln.files import digest, read_versioned, write_versioned
-from lmkiln.pipeline.recipe.params import Params
-from lmkiln.pipeline.workspace import paths
+from lmkiln.recipe.params import Params
+from lmkiln.workspace import paths
 
 VERSION = 1
 SEED_NOISE = 0.01  # nats between runs that differ only in their seed; the least that is assumed

@@ -8,17 +8,17 @@ from typing import Any
 
 from lmkiln.errors import LmkilnError
 from lmkiln.files import write_text
-from lmkiln.pipeline.recipe.editing import change_params
-from lmkiln.pipeline.recipe.params_file import dotted, load_params, preset_values
-from lmkiln.pipeline.storage import results
-from lmkiln.pipeline.workspace import lockfile, paths
-from lmkiln.pipeline.workspace.dvc_internals import share_config
-from lmkiln.pipeline.workspace.graph import (
+from lmkiln.recipe.editing import change_params
+from lmkiln.recipe.params_file import dotted, load_params, preset_values
+from lmkiln.storage import results
+from lmkiln.workspace import lockfile, paths
+from lmkiln.workspace.dvc_internals import share_config
+from lmkiln.workspace.graph import (
     Graph,
     machine_stages,
     read_graph,
 )
-from lmkiln.pipeline.workspace.template import template_folder
+from lmkiln.workspace.template import template_folder
 
 COPIED = (paths.PARAMS, paths.GRAPH, Path(".dvcignore"))
 

@@ -23,7 +23,7 @@ from lmkiln.experiments.sizes import (
     usual_tokens,
 )
 from lmkiln.model.shape import Shape
-from lmkiln.pipeline.recipe.params import Params
+from lmkiln.recipe.params import Params
 from lmkiln.training.epochs import SAFE_EPOCHS
 from lmkiln.training.length import epoch_tokens
 from lmkiln.tuning.search import DoesNotFit

@@ -10,9 +10,9 @@ from typing import Any
 from lmkiln.console import say, warn
 from lmkiln.errors import EXIT_STOPPED, LmkilnError, StageFailed
 from lmkiln.experiments.experiment import Experiment, workspace_for
-from lmkiln.pipeline.recipe.params import validate_value
-from lmkiln.pipeline.recipe.params_file import parse_lists
-from lmkiln.pipeline.screens import choose_display
+from lmkiln.recipe.params import validate_value
+from lmkiln.recipe.params_file import parse_lists
+from lmkiln.runner.screens import choose_display
 
 POINT_LIMIT = 10_000
 

@@ -21,10 +21,10 @@ def model_keys(shape: Shape) -> dict[str, Any]:
 
 
 class ModelConfig(Config):
-    arch: Arch | PluginName = "modern"
+    arch: Arch | PluginName = "lfm2"
     init: Source = "scratch"
     lora_rank: Annotated[int, Field(ge=0)] = 0
-    layers: Count = 4
+    layers: Count = 2
     heads: Count = 2
     kv_heads: Auto | Count = "auto"
     width: Count = 128

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lmkiln.errors import LmkilnError
+from lmkiln.inference.decoding import Decoder
 from lmkiln.model.custom import CustomModel, seeded
-from lmkiln.model.decoding import Decoder
 
 LENGTH = 256  # tokens, at most, so that the check is quick for any model
 TOLERANCE = 1e-4  # of the logits' spread

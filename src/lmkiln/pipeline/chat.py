@@ -20,9 +20,8 @@ from lmkiln.model.config import ModelConfig, model_keys
 from lmkiln.model.shape import Shape
 from lmkiln.model.store import load_model, save_model
 from lmkiln.pipeline.jobs import training_job
-from lmkiln.pipeline.recipe.reading import Recipe
 from lmkiln.pipeline.training import train_resumably
-from lmkiln.pipeline.workspace import paths
+from lmkiln.recipe.reading import Recipe
 from lmkiln.training.chat import pack_conversations, with_template
 from lmkiln.training.chat_config import ChatConfig
 from lmkiln.training.history import DIVERGED_ADVICE
@@ -30,6 +29,7 @@ from lmkiln.training.job import ChatJob
 from lmkiln.tuning.nodes import within_node
 from lmkiln.tuning.tune import Tuning, stored_tuning, tune
 from lmkiln.tuning.workload import Workload
+from lmkiln.workspace import paths
 
 
 def tune_chat(recipe: Recipe, setup: Recipe, conversations: Path) -> None:

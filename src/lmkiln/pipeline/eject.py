@@ -9,8 +9,8 @@ from lmkiln.errors import LmkilnError
 from lmkiln.files import write_text
 from lmkiln.model.architectures import ARCHITECTURES, Architecture
 from lmkiln.model.config import OPTIONAL_KEYS, model_keys
-from lmkiln.pipeline.recipe.params import Params, validate_value
-from lmkiln.pipeline.recipe.params_file import load_params, set_params
+from lmkiln.recipe.params import Params, validate_value
+from lmkiln.recipe.params_file import load_params, set_params
 
 
 def model_source(arch: str, parts: Architecture | None = None) -> str:

@@ -10,9 +10,9 @@ from lmkiln.data.shards.mixture import Weights
 from lmkiln.hardware.machine import Probe
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
-from lmkiln.pipeline.workspace import paths
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.job import Job, Spread
+from lmkiln.workspace import paths
 
 
 def training_job(

@@ -8,8 +8,8 @@ from lmkiln.checkpoint.folder import checkpoints, step_of
 from lmkiln.checkpoint.progress import OUTLINE, SAVE_NOW
 from lmkiln.console import say
 from lmkiln.errors import LmkilnError
-from lmkiln.pipeline.storage import runs
-from lmkiln.pipeline.workspace import paths
+from lmkiln.storage import runs
+from lmkiln.workspace import paths
 
 LATEST = "latest"
 SAVE_SECONDS = 60  # to wait for a checkpoint that was asked for

@@ -16,8 +16,8 @@ from typing import Any
 
 from lmkiln.config import Config
 from lmkiln.console import warn
-from lmkiln.pipeline.workspace import paths
 from lmkiln.processes import kill_tree, start_child
+from lmkiln.workspace import paths
 
 FLUSH_SECONDS = 60
 

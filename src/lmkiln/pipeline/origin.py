@@ -4,10 +4,10 @@ import json
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from lmkiln.pipeline.recipe.needs import INPUTS
-from lmkiln.pipeline.recipe.plugins import read_plugins
-from lmkiln.pipeline.workspace import lockfile, paths
+from lmkiln.recipe.needs import INPUTS
+from lmkiln.recipe.plugins import read_plugins
 from lmkiln.report.reproducing import with_code
+from lmkiln.workspace import lockfile, paths
 
 Origin = tuple[dict[str, Any], dict[str, Any]]
 

@@ -13,20 +13,20 @@ from lmkiln.data.config import NAMED_SOURCES
 from lmkiln.data.corpus.local import find_files
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.files import digest, write_bytes, write_text
-from lmkiln.pipeline.recipe.params import Params
-from lmkiln.pipeline.recipe.params_file import load_params, preset_values, set_params
-from lmkiln.pipeline.recipe.recipes import workspace_plugins, write_recipes
-from lmkiln.pipeline.recipe.stamp import STAMP as STAMP
-from lmkiln.pipeline.recipe.stamp import read_stamp, write_stamp
-from lmkiln.pipeline.storage.runs import remove_finished
-from lmkiln.pipeline.workspace import dvc, paths
-from lmkiln.pipeline.workspace.graph import (
+from lmkiln.recipe.params import Params
+from lmkiln.recipe.params_file import load_params, preset_values, set_params
+from lmkiln.recipe.recipes import workspace_plugins, write_recipes
+from lmkiln.recipe.stamp import STAMP as STAMP
+from lmkiln.recipe.stamp import read_stamp, write_stamp
+from lmkiln.storage.runs import remove_finished
+from lmkiln.workspace import dvc, paths
+from lmkiln.workspace.graph import (
     read_graph,
     require_stage,
 )
-from lmkiln.pipeline.workspace.lockfile import remove_if_empty, upgrade_lock
-from lmkiln.pipeline.workspace.project import project_of
-from lmkiln.pipeline.workspace.template import (
+from lmkiln.workspace.lockfile import remove_if_empty, upgrade_lock
+from lmkiln.workspace.project import project_of
+from lmkiln.workspace.template import (
     FOLLOWED,
     ITEMS,
     file_hash,
@@ -34,7 +34,7 @@ from lmkiln.pipeline.workspace.template import (
     template_folder,
     template_hashes,
 )
-from lmkiln.pipeline.workspace.yaml_files import make_utf8
+from lmkiln.workspace.yaml_files import make_utf8
 
 GITIGNORE = (
     f"/{paths.ARTIFACTS}/\n/{paths.STATE}/\n/{paths.COMPARISON}\n"

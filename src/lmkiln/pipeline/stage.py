@@ -19,14 +19,14 @@ from lmkiln.errors import (
     Transient,
 )
 from lmkiln.files import read_versioned
-from lmkiln.pipeline.recipe import opened
-from lmkiln.pipeline.recipe.hashing import changed_error
-from lmkiln.pipeline.recipe.reading import VERSION
-from lmkiln.pipeline.workspace.paths import recipe_path
-from lmkiln.pipeline.workspace.strays import writing_outputs
 from lmkiln.plugins.plugin import explaining_errors
 from lmkiln.plugins.watch import Stamp, stamp
 from lmkiln.processes import NO_TELEMETRY, die_with_parent, end_quickly, unwind_on_signals
+from lmkiln.recipe import opened
+from lmkiln.recipe.hashing import changed_error
+from lmkiln.recipe.reading import VERSION
+from lmkiln.workspace.paths import recipe_path
+from lmkiln.workspace.strays import writing_outputs
 
 
 def run_stage(main: Callable[[], None]) -> None:
@@ -72,7 +72,7 @@ def _stamps(stage: str, settings: Mapping[str, Any]) -> dict[str, Stamp]:
     stamps = {name: stamp(path) for name, path in opened.added_files(stage).items()}
     if not settings.get("files"):
         return stamps
-    from lmkiln.pipeline.recipe.inputs import files_read  # only the stages that read data import it
+    from lmkiln.recipe.inputs import files_read  # only the stages that read data import it
 
     return stamps | files_read(stage, settings, Path())
 

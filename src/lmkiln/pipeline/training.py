@@ -17,24 +17,24 @@ from lmkiln.data.shards.format import stored_lengths
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.nodes import Nodes, nodes_from_environment
 from lmkiln.errors import LmkilnError
-from lmkiln.export.tokenizer import require_tokenizer
 from lmkiln.files import hold_lock, md5, write_versioned
 from lmkiln.hardware.probe import probe
+from lmkiln.interop.export.tokenizer import require_tokenizer
 from lmkiln.pipeline.jobs import training_job
 from lmkiln.pipeline.loggers import logged
-from lmkiln.pipeline.recipe import opened
-from lmkiln.pipeline.recipe.reading import Recipe
-from lmkiln.pipeline.storage import mirror, runs
 from lmkiln.pipeline.tuning import current_plan, fitted_workload
-from lmkiln.pipeline.workspace import lockfile, paths
-from lmkiln.pipeline.workspace.dvc import has_remote
 from lmkiln.processes import run_child, start_child
+from lmkiln.recipe import opened
+from lmkiln.recipe.reading import Recipe
 from lmkiln.signals import stop_signals
+from lmkiln.storage import mirror, runs
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.data import fitted_settings
 from lmkiln.training.epochs import length_notes
 from lmkiln.training.job import Job
 from lmkiln.training.launch import launch, library_copy
+from lmkiln.workspace import lockfile, paths
+from lmkiln.workspace.dvc import has_remote
 
 
 def train(recipe: Recipe, setup: Recipe) -> None:
@@ -96,7 +96,7 @@ def train_resumably(job: Job, recipe: Recipe, setup: Recipe) -> None:
         ):
             is_rerun = os.environ.get(runs.RERUN_VARIABLE, "0") != "0"
             if settings.lineage and not (is_rerun or folder.newest_sound(run)):
-                from lmkiln.pipeline.storage.ancestors import start_from_ancestor
+                from lmkiln.storage.ancestors import start_from_ancestor
 
                 start_from_ancestor(job, recipe)
             # A stopping run gives way at once. The next waits at the writer lock for its save.

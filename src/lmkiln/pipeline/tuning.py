@@ -15,10 +15,10 @@ from lmkiln.hardware.machine import Probe
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.model.shape import base_shape
-from lmkiln.pipeline.recipe.reading import Recipe
-from lmkiln.pipeline.workspace import paths
+from lmkiln.recipe.reading import Recipe
 from lmkiln.training.job import Spread
 from lmkiln.tuning.workload import Workload, request_hash, workload_of
+from lmkiln.workspace import paths
 
 
 def recipe_workload(recipe: Recipe) -> Workload:

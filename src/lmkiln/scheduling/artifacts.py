@@ -13,11 +13,11 @@ from prefect.artifacts import create_image_artifact, create_markdown_artifact
 from lmkiln.checkpoint.progress import LOG, read_log
 from lmkiln.console import count, duration, fenced, printable, warn
 from lmkiln.hardware.plan import Plan
-from lmkiln.pipeline.workspace import paths
-from lmkiln.pipeline.workspace.graph import read_graph
 from lmkiln.report.curves import loss_plot
 from lmkiln.report.writing import score_rows
 from lmkiln.training.verdict import advising_on
+from lmkiln.workspace import paths
+from lmkiln.workspace.graph import read_graph
 
 WIDTH = 72  # of fenced text, which the UI does not wrap
 

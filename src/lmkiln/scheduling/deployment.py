@@ -18,10 +18,10 @@ from pydantic import ValidationError
 
 from lmkiln.console import warn
 from lmkiln.errors import LmkilnError
-from lmkiln.pipeline.recipe.params_file import preset_files
-from lmkiln.pipeline.workspace.graph import read_graph
-from lmkiln.pipeline.workspace.template import template_folder
+from lmkiln.recipe.params_file import preset_files
 from lmkiln.scheduling import failures, schedules
+from lmkiln.workspace.graph import read_graph
+from lmkiln.workspace.template import template_folder
 
 FLOW = "lmkiln"
 ENTRY = "flows/pipeline.py:pipeline"

@@ -9,8 +9,8 @@ from prefect.settings import get_current_settings
 
 from lmkiln.console import printable
 from lmkiln.errors import LmkilnError
-from lmkiln.pipeline.storage.remote import without_secrets
 from lmkiln.scheduling.server import API_VARIABLE
+from lmkiln.storage.remote import without_secrets
 
 REFUSALS = (401, 402, 403)
 REASON_LENGTH = 500  # a proxy may answer with a whole page

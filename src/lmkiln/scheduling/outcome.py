@@ -22,10 +22,10 @@ from lmkiln.console import fenced, say
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import read_runs
 from lmkiln.files import replacing
-from lmkiln.pipeline.recipe.params_file import dotted
-from lmkiln.pipeline.workspace import paths
+from lmkiln.recipe.params_file import dotted
 from lmkiln.scheduling.artifacts import escaped, scores_of, tolerating
 from lmkiln.training.verdict import told
+from lmkiln.workspace import paths
 
 NAME_LENGTH = 80
 RANDOM_NAME = re.compile(r"[^\W_]+(-+[^\W_]+)+")  # as the server and its forms make them

@@ -7,12 +7,12 @@ from lmkiln.console import say, warn
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.experiment import workspace_for
 from lmkiln.experiments.sweep import Outcome, Point, describe, run_here, run_points
-from lmkiln.pipeline.recipe.params_file import load_params, recipe_values
-from lmkiln.pipeline.workspace import paths
-from lmkiln.pipeline.workspace.dvc import has_remote
-from lmkiln.pipeline.workspace.graph import maker_of, read_graph
+from lmkiln.recipe.params_file import load_params, recipe_values
 from lmkiln.scheduling import deployment
 from lmkiln.scheduling.submissions import CANCELLED, Submissions
+from lmkiln.workspace import paths
+from lmkiln.workspace.dvc import has_remote
+from lmkiln.workspace.graph import maker_of, read_graph
 
 DATA_KEYS = ("data.", "tokenizer.", "model.init")
 

@@ -12,9 +12,9 @@ from prefect.settings import get_current_settings
 
 from lmkiln.console import say
 from lmkiln.errors import LmkilnError
-from lmkiln.pipeline.storage.remote import without_secrets
 from lmkiln.scheduling import deployment, heartbeats, schedules, worker
 from lmkiln.scheduling.server import OwnServer
+from lmkiln.storage.remote import without_secrets
 
 
 def serve(

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from lmkiln.console import warn
 from lmkiln.errors import LmkilnError
-from lmkiln.pipeline.workspace import dvc, paths
 from lmkiln.processes import kill_tree, start_child
+from lmkiln.workspace import dvc, paths
 
 API_VARIABLE = "PREFECT_API_URL"
 START_SECONDS = 300

@@ -11,7 +11,6 @@ from lmkiln.console import size as show_bytes
 from lmkiln.evaluation.planning import evaluation_plan
 from lmkiln.hardware.kernels import KERNELS, kernel_of
 from lmkiln.hardware.plan import Plan
-from lmkiln.pipeline.workspace import paths
 from lmkiln.selfcheck.baseline import measure_baseline
 from lmkiln.selfcheck.inference import check_evaluation, check_generation
 from lmkiln.selfcheck.parts import NotRun, isolated, require
@@ -22,6 +21,7 @@ from lmkiln.tuning.guesses import first_guesses
 from lmkiln.tuning.kernels import Case, try_kernels
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.tune import tune
+from lmkiln.workspace import paths
 
 
 class Checks:

@@ -16,8 +16,8 @@ from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.evaluation.validation import evaluate
 from lmkiln.hardware.plan import Plan
+from lmkiln.inference.decoding import Sampling, generate
 from lmkiln.model.build import Model
-from lmkiln.model.decoding import Sampling, generate
 from lmkiln.model.store import load_model
 from lmkiln.selfcheck.parts import require
 from lmkiln.selfcheck.runs import CURVE_TOLERANCE

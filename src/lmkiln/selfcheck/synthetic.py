@@ -7,7 +7,7 @@ import numpy as np
 
 from lmkiln.data.shards.format import write_shards
 from lmkiln.data.tokenizer.tokenizers import BpeTokenizer
-from lmkiln.pipeline.workspace import paths
+from lmkiln.workspace import paths
 
 
 def write_synthetic_data(

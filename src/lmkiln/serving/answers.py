@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lmkiln.evaluation.completion import Completion
+from lmkiln.inference.completion import Completion
 from lmkiln.serving.engine import Reply
 from lmkiln.serving.logprobs import LogProbs
 from lmkiln.serving.protocol import Ask, ChatAsk, Refusal, TextAsk

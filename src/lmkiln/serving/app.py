@@ -16,9 +16,9 @@ from starlette.requests import ClientDisconnect
 from lmkiln.data.tokenizer.template import ChatTemplate
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
-from lmkiln.evaluation.completion import Completion, reply
+from lmkiln.inference.completion import Completion, reply
+from lmkiln.inference.decoding import Sampling
 from lmkiln.model.build import Model
-from lmkiln.model.decoding import Sampling
 from lmkiln.serving.answers import Answer
 from lmkiln.serving.engine import Engine, Reply
 from lmkiln.serving.page import PAGE, POLICY

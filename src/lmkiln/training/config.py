@@ -133,7 +133,7 @@ def _zero_or_count(value: object) -> int:
 
 
 class TrainConfig(Config):
-    tokens: Annotated[int, BeforeValidator(_zero_or_count)] = 1_000_000
+    tokens: Annotated[int, BeforeValidator(_zero_or_count)] = 640_000
     batch_tokens: Annotated[Count, Field(le=2**30)] = 2048
     optimizer: OptimizerName | PluginName = "muon"
     lr: Auto | Positive = "auto"
@@ -148,12 +148,12 @@ class TrainConfig(Config):
     decay: Fraction = 0.8
     final_lr: Fraction = 0.03
     seed: Seed = 0
-    spikes: SpikeRule = "skip"
+    spikes: SpikeRule = "recheck"
     epochs: Epochs = "none"
-    max_epochs: Epochs = "none"
-    shift_windows: bool = False
+    max_epochs: Epochs = 4.0
+    shift_windows: bool = True
     val_every: Auto | Count = "auto"
-    keep: Keep = "last"
+    keep: Keep = "best"
     patience: Off | Count = "none"
     lineage: list[EarlierRun] = []
 

@@ -18,10 +18,10 @@ from lmkiln.distributed.dtensor import cut_of, local, rows_for, whole, whole_sha
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
+from lmkiln.inference.decoding import Decoder, Sampling, generate
 from lmkiln.kernels.loss import IGNORE
 from lmkiln.kernels.onednn import onednn_matmuls
 from lmkiln.model.build import Model
-from lmkiln.model.decoding import Decoder, Sampling, generate
 from lmkiln.model.transformer import Execution
 from lmkiln.optim.whitened import REFRESH_STEPS
 from lmkiln.training.custom_optimizer import CustomOptimizer

@@ -12,8 +12,8 @@ from lmkiln.data.corpus.walk import IGNORED, OUTSIDE, PRIVATE
 from lmkiln.data.download import download
 from lmkiln.errors import LmkilnError
 from lmkiln.pipeline.setup import GITIGNORE, create_workspace
-from lmkiln.pipeline.storage.mount import MARKER
-from lmkiln.pipeline.workspace import paths
+from lmkiln.storage.mount import MARKER
+from lmkiln.workspace import paths
 from tests.helpers import corpus_documents
 
 KEY = "-----BEGIN " + "PRIVATE KEY-----\n" + "A" * 64

@@ -16,7 +16,7 @@ from lmkiln.data.tokenizer.fast_encoder import GroupEncoder
 from lmkiln.data.tokenizer.sources import existing_tokenizer, train_tokenizer
 from lmkiln.data.tokenizer.tokenizers import DEEPSEEK_PATTERN, BpeTokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError
-from lmkiln.export.tokenizer import tokenizer_json
+from lmkiln.interop.export.tokenizer import tokenizer_json
 
 BYTES = BpeTokenizer({bytes([n]): n for n in range(256)}, DEEPSEEK_PATTERN)
 MARKED = ["हिन्दी", "भाषा", "ที่นี่", "தமிழ்", "vie\u0323\u0302t"]

@@ -1,0 +1,1 @@
+"""Install a checkout of lmkiln with the PyTorch build that suits the machine."""

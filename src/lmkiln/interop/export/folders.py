@@ -1,0 +1,171 @@
+"""Folders for transformers and for mlx-lm. Neither library is needed to write them."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lmkiln.console import count, warn
+from lmkiln.data.tokenizer.special import ROLES
+from lmkiln.data.tokenizer.template import ChatTemplate, token_names
+from lmkiln.data.tokenizer.tokenizers import Tokenizer
+from lmkiln.files import to_json, write_text
+from lmkiln.interop.export.config import Quantization
+from lmkiln.interop.export.tokenizer import end_of_text_name, splits_as_qwen, tokenizer_json
+from lmkiln.interop.export.tying import tied
+from lmkiln.interop.hf_config import KEYS, config_of, stated_context
+from lmkiln.interop.hf_weights import hf_weights, renamed
+from lmkiln.model.build import Model
+from lmkiln.model.store import save_weights
+from lmkiln.model.transformer import Transformer
+
+# mlx-lm reads the other families under transformers' names. For NanoChat it has its own.
+MLX_NAMES = {
+    "embedding": "transformer.wte",
+    "head": "lm_head",
+    "blocks": "transformer.h",
+    "qkv": "attn.c_q attn.c_k attn.c_v",
+    "out": "attn.c_proj",
+    "up": "mlp.c_fc",
+    "down": "mlp.c_proj",
+}
+MLX_NORM_EPS = 1e-5
+
+BASE_MODEL = "It is a base model: it continues text, follows no instructions"
+CHAT_MODEL = "It is a chat model, with a template of its own. It makes things up"
+CARD = """---
+library_name: {library}
+pipeline_tag: text-generation
+tags: [lmkiln]
+---
+
+# A `{shape.arch}` language model of {parameters} parameters
+
+{history}
+{kind}, and repeats the faults of its data.
+
+- {shape.layers} layers of width {shape.width}
+- {shape.heads} attention heads, with {shape.kv_heads} for keys and values
+- a context of {shape.context:,} tokens, and a vocabulary of {shape.vocab_size:,}
+
+Each training document began with `{end}`. The tokenizer's hash is `{hash}`.
+"""
+
+
+def write_hf(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    history: str,
+    folder: Path,
+    quantization: Quantization = "none",
+) -> None:
+    config, weights = config_of(model.shape, tokenizer.end_of_text), hf_weights(model)
+    if quantization == "f16":
+        config["dtype"], weights = "float16", {name: x.half() for name, x in weights.items()}
+    if model.shape.arch == "qwen2" and not splits_as_qwen(tokenizer_json(tokenizer)):
+        warn(
+            "AutoTokenizer splits a qwen2 model's text in Qwen's way, whatever its files say, and "
+            "this tokenizer does not. Load it with PreTrainedTokenizerFast."
+        )
+    _write_settings(model, config, tokenizer, history, "transformers", folder)
+    save_weights(weights, folder / "model.safetensors")
+
+
+def write_mlx(model: Transformer, tokenizer: Tokenizer, history: str, folder: Path) -> None:
+    config = config_of(model.shape, tokenizer.end_of_text)
+    if model.shape.arch == "modern":
+        weights = _nanochat_weights(model)
+    elif model.head is None:
+        weights = hf_weights(model)
+    else:
+        config, weights = tied(config, hf_weights(model))
+    _write_settings(model, config, tokenizer, history, "mlx", folder)
+    save_weights(weights, folder / "model.safetensors")
+
+
+def _nanochat_weights(model: Transformer) -> dict[str, Tensor]:
+    """Return them for mlx-lm. Its norms' epsilon is fixed, so they are scaled to suit."""
+    scale = (MLX_NORM_EPS / model.architecture.norm_eps) ** 0.5
+    weights: dict[str, Tensor] = {
+        name: weight * scale if name.split(".")[-2] in ("wte", "c_q", "c_k") else weight
+        for name, weight in renamed(model, MLX_NAMES).items()
+    }
+    weights.setdefault("lm_head.weight", model.head_weight[: model.shape.vocab_size].detach())
+    return weights
+
+
+def _write_settings(
+    model: Transformer,
+    config: dict[str, Any],
+    tokenizer: Tokenizer,
+    history: str,
+    library: str,
+    folder: Path,
+) -> None:
+    shape, special, names = model.shape, tokenizer.special, token_names(tokenizer)
+    ids = {f"{role}_id": tokenizer.special_ids[names[role]] for role in ROLES[:3]}
+    stops = list(dict.fromkeys((ids["eos_token_id"], *sorted(_stop_ids(tokenizer)))))
+    context = stated_context(shape, special.max_length)
+    config |= {key: ids[key] for key in ("bos_token_id", "eos_token_id")}
+    config |= {"pad_token_id": ids["pad_token_id"]} if "pad_token" in special.names else {}
+    config[KEYS[shape.arch]["context"]] = context
+    others = [name for name in tokenizer.special_ids if name not in names.values()]
+    files = {
+        "config.json": config
+        | ({"eos_token_id": stops} if _hides_a_stop(stops, tokenizer) else {}),
+        "generation_config.json": ids
+        | {"eos_token_id": stops if stops[1:] else stops[0], "max_length": context},
+        "tokenizer.json": tokenizer_json(tokenizer)
+        | {"post_processor": _post_processor(tokenizer)},
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **names,
+            **({"additional_special_tokens": others} if others else {}),
+            **({"chat_template": special.chat_template} if special.chat_template else {}),
+            "model_max_length": context,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+        },
+    }
+    for name, content in files.items():
+        write_text(folder / name, to_json(content))
+    write_text(folder / "README.md", short_card(model, tokenizer, history, library))
+
+
+def short_card(model: Model, tokenizer: Tokenizer, history: str, library: str) -> str:
+    return CARD.format(
+        library=library,
+        shape=model.shape,
+        history=re.sub(r"([\\`*_<>\[\]])", r"\\\1", " ".join(history.split())),
+        kind=CHAT_MODEL if tokenizer.special.chat_template else BASE_MODEL,
+        parameters=count(model.shape.parameters),
+        end=end_of_text_name(tokenizer),
+        hash=tokenizer.hash[:12],
+    )
+
+
+def _stop_ids(tokenizer: Tokenizer) -> set[int]:
+    if tokenizer.special.chat_template:
+        return ChatTemplate(tokenizer).stop_ids
+    return {tokenizer.end_of_text, *tokenizer.special.stops}
+
+
+def _hides_a_stop(stops: list[int], tokenizer: Tokenizer) -> bool:
+    """Return whether naming only the first would lose one that is not end-of-text."""
+    return bool(set(stops[1:]) - {tokenizer.end_of_text})
+
+
+def _post_processor(tokenizer: Tokenizer) -> dict[str, Any] | None:
+    """Return what adds the beginning token. Training added no other to a text, so nothing may."""
+    if not tokenizer.begin:
+        return None
+    name = token_names(tokenizer)["bos_token"]
+    begin = {"SpecialToken": {"id": name, "type_id": 0}}
+    first, second = ({"Sequence": {"id": part, "type_id": 0}} for part in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [begin, first],
+        "pair": [begin, first, begin, second],
+        "special_tokens": {name: {"id": name, "ids": tokenizer.begin, "tokens": [name]}},
+    }

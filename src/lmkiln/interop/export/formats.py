@@ -1,0 +1,88 @@
+"""Write a model in other runtimes' formats, and say what each file weighs and what it has lost."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from lmkiln.console import detail, say, size, table
+from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
+from lmkiln.errors import LmkilnError
+from lmkiln.files import replacing_folder, write_versioned
+from lmkiln.interop.export.config import ExportConfig, Format, Quantization
+from lmkiln.interop.export.folders import write_hf, write_mlx
+from lmkiln.interop.export.gguf_file import NAMES, write_gguf
+from lmkiln.interop.export.llama2c import write_llama2c
+from lmkiln.interop.export.quantizing import (
+    Cost,
+    Kind,
+    quantizing_cost,
+    rounded,
+    tensor_kind,
+    writable_copy,
+)
+from lmkiln.interop.export.tokenizer import require_tokenizer
+from lmkiln.interop.hf_weights import hf_weights, renamed
+from lmkiln.model.build import Model
+from lmkiln.model.store import load_model
+from lmkiln.model.transformer import Transformer
+
+VERSION = 1
+WRITERS = {"hf": write_hf, "gguf": write_gguf, "mlx": write_mlx, "llama2c": write_llama2c}
+
+
+def export(config: ExportConfig, model_folder: Path, history: str, out: Path) -> None:
+    """Write each format to a folder of its name. `history` is a sentence for the model card."""
+    tokenizer = load_tokenizer(model_folder)
+    model = load_model(model_folder, tokenizer.hash, torch.device("cpu"))
+    require_exportable(config, model, tokenizer)
+    with replacing_folder(out) as new:
+        costs = {}
+        for name in dict.fromkeys(config.formats):
+            quantization = config.quantization_of(name)
+            if cost := write_format(name, quantization, model, tokenizer, history, new / name):
+                costs[name] = {"quantize": quantization, **asdict(cost)}
+            show_files(new / name, Path(out.name, name), quantization, cost)
+        record = {"formats": config.formats} | ({"quantized": costs} if costs else {})
+        write_versioned(new / "formats.json", VERSION, record)
+
+
+def require_exportable(config: ExportConfig, model: Model, tokenizer: Tokenizer) -> None:
+    if problem := config.problem(model.shape.arch, shape=model.shape):
+        raise LmkilnError(problem)
+    require_tokenizer(config.formats, tokenizer)
+
+
+def write_format(
+    name: Format,
+    quantization: Quantization,
+    model: Model,
+    tokenizer: Tokenizer,
+    history: str,
+    folder: Path,
+    text: str | None = None,
+) -> Cost | None:
+    """Write one format. If it is quantized, return what that costs on the text."""
+    assert isinstance(model, Transformer)
+    if quantization == "none":
+        WRITERS[name](model, tokenizer, history, folder)
+        return None
+    after = writable_copy(model)
+    views = renamed(after, NAMES[model.shape.arch]) if name == "gguf" else hf_weights(after)
+    for key, view in views.items():
+        kind = tensor_kind(key, view, quantization) if name == "gguf" else Kind.F16
+        view.copy_(rounded(key, view, kind))
+    (write_gguf if name == "gguf" else write_hf)(model, tokenizer, history, folder, quantization)
+    return quantizing_cost(model, after, tokenizer, text)
+
+
+def show_files(folder: Path, shown_as: Path, quantization: Quantization, cost: Cost | None) -> None:
+    detail(f"Wrote {shown_as}, in {'fp32' if quantization == 'none' else quantization}:")
+    files = sorted(folder.iterdir())
+    table([(f"  {path.name}", size(path.stat().st_size)) for path in files], detail)
+    if cost:
+        say(
+            f"Quantizing takes the loss from {cost.loss_before:.4f} to {cost.loss:.4f} "
+            f"({cost.loss - cost.loss_before:+.4f}) on {cost.tokens:,} tokens, with a KL "
+            f"divergence of {cost.divergence:.4f}."
+        )

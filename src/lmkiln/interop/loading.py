@@ -1,0 +1,94 @@
+"""A model by its name: one of lmkiln's folders, one of transformers', or hf:ORG/NAME."""
+
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lmkiln.data.tokenizer import INFO_FILE
+from lmkiln.data.tokenizer.sources import folder_tokenizer
+from lmkiln.data.tokenizer.special import TEMPLATE_FILE
+from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
+from lmkiln.errors import LmkilnError
+from lmkiln.interop.hf_config import shape_of
+from lmkiln.model.shape import Shape, read_shape
+
+if TYPE_CHECKING:
+    from lmkiln.model.build import Model
+
+WEIGHTS = "model*.safetensors"
+FILES = ("config.json", WEIGHTS, "tokenizer*", "vocab.json", "merges.txt", TEMPLATE_FILE)
+
+
+def model_files(folder: Path) -> dict[str, Path]:
+    return {path.name: path for pattern in FILES for path in sorted(folder.glob(pattern))}
+
+
+def model_shape(name: str, base: Path = Path()) -> Shape:
+    """Read a model's shape, without fetching its weights or importing torch."""
+    folder = locate(name, base, ("config.json",))
+    if (folder / INFO_FILE).exists():
+        return read_shape(folder)
+    return shape_of(_config(folder, name), name)
+
+
+def model_tokenizer(name: str, base: Path = Path()) -> Tokenizer:
+    folder = locate(name, base, tuple(pattern for pattern in FILES if pattern != WEIGHTS))
+    return load_tokenizer(folder) if (folder / INFO_FILE).exists() else folder_tokenizer(folder)
+
+
+def open_model(
+    name: str, base: Path = Path(), trust_code: bool = False
+) -> tuple["Model", Tokenizer]:
+    """Load a model on the CPU, with its tokenizer. `base` is where a relative path starts."""
+    shape, tokenizer = model_shape(name, base), model_tokenizer(name, base)
+    if tokenizer.vocab_size > shape.vocab_size:
+        raise LmkilnError(
+            f"{name} has a tokenizer of {tokenizer.vocab_size:,} tokens, and weights for only "
+            f"{shape.vocab_size:,}."
+        )
+    import torch
+
+    from lmkiln.interop.hf_weights import load_hf
+    from lmkiln.model.store import load_model
+
+    folder = locate(name, base, (*FILES, "code/*.py"))
+    if (folder / INFO_FILE).exists():
+        return load_model(folder, tokenizer.hash, torch.device("cpu"), trust_code), tokenizer
+    return load_hf(folder, shape), tokenizer
+
+
+def locate(name: str, base: Path, patterns: tuple[str, ...]) -> Path:
+    if not name.startswith("hf:"):
+        return base / Path(name).expanduser()
+    from huggingface_hub import snapshot_download
+
+    from lmkiln.data.corpus.hub.failures import asked, hub_errors
+
+    with hub_errors(name[3:], "A folder on this machine needs no network."):
+        return Path(asked(lambda: snapshot_download(name[3:], allow_patterns=list(patterns))))
+
+
+def _why_not(folder: Path, name: str) -> str:
+    if folder.parts[-3:] == ("artifacts", "chat", "model"):
+        return "no chat has been tuned there. Set chat.source, and then `lmkiln run` makes it."
+    if folder.parts[-2:] == ("artifacts", "model"):
+        return "none has been trained there. In a workspace, `lmkiln run` makes it."
+    if re.fullmatch(r"run-[0-9a-f-]+", name):
+        return f"it is a run. `lmkiln runs --get {name}` puts its model in models/{name}."
+    if not folder.exists() and re.fullmatch(r"[\w-]+/[\w.-]+", name) and not folder.parent.exists():
+        return f"there is no such folder. If it is on the hub, write hf:{name}."
+    fault = "it has no config.json" if folder.is_dir() else "there is no such folder"
+    return f"{fault}. Name a model's folder, such as artifacts/model, or hf:ORG/NAME."
+
+
+def _config(folder: Path, name: str) -> dict[str, Any]:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise LmkilnError(f"{name} is not a model: {_why_not(folder, name)}") from None
+    except ValueError as error:
+        raise LmkilnError(f"The config.json of {name} is damaged: {error}.") from None
+    if not isinstance(config, dict):
+        raise LmkilnError(f"The config.json of {name} should hold an object.")
+    return config

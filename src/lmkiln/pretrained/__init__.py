@@ -1,1 +1,0 @@
-"""Read and write other people's checkpoints."""

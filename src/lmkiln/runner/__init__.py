@@ -1,0 +1,1 @@
+"""Run the stages of dvc.yaml: the executor, their status and the display."""

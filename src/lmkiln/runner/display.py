@@ -1,0 +1,128 @@
+"""How a run is shown: a line for each stage, its progress, and whatever the user should know.
+
+All else that the stages and DVC print goes to a log.
+"""
+
+import json
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+
+from lmkiln.console import EVENT_MARK, duration, write
+from lmkiln.errors import EXIT_STOPPED, StageFailed
+from lmkiln.workspace import paths
+
+STARTED = "Running stage '"  # DVC's message
+NAME_WIDTH = len("conversations")
+LOG_BYTES = 2**23  # a longer log is set aside when the next run starts
+RATE_EVENTS = 120  # over which the time left is estimated: a minute's worth
+LEAST_SECONDS, MOST_SECONDS, SHARE_STEP = 10, 300, 0.2  # between two plain lines of progress
+
+
+class Progress:
+    """How far a stage has got with one part of its work."""
+
+    def __init__(self, title: str, share: float) -> None:
+        self.title, self.share, self.note = title, share, ""
+        self._history: deque[tuple[float, float]] = deque(maxlen=RATE_EVENTS)
+
+    def update(self, share: float, note: str) -> None:
+        self.share, self.note = share, note
+        self._history.append((time.monotonic(), share))
+
+    def __str__(self) -> str:
+        parts = [f"{int(100 * self.share):3}%", self.note]
+        if self._history and self._history[0][1] < self.share < 1:
+            (began, first), (now, _) = self._history[0], self._history[-1]
+            parts.append(
+                f"{duration((1 - self.share) * (now - began) / (self.share - first))} left"
+            )
+        return "  ".join(filter(None, parts))
+
+
+class Display:
+    """Shows a run in plain, occasional lines."""
+
+    def __init__(self, root: Path) -> None:
+        self.log = paths.home(root) / paths.RUN_LOG
+        self.stage = ""  # that is running
+        self.progress: Progress | None = None
+        self.unused: set[str] = set()  # stages that have nothing to do, and get a line only to fail
+        self._began, self._computed, self._listed = 0.0, False, set[str]()
+        self._shown_at = self._shown_share = 0.0
+        with suppress(OSError):
+            self.log.parent.mkdir(parents=True, exist_ok=True)
+            if self.log.stat().st_size > LOG_BYTES:
+                self.log.replace(self.log.with_suffix(".old.log"))
+        self.detail(f"\n--- {datetime.now():%Y-%m-%d %H:%M:%S}")
+
+    @contextmanager
+    def running(self, stage: str) -> Iterator[None]:
+        """Time DVC's work on a stage, and end with the stage's line."""
+        self.stage, self._began, self._computed, ending = stage, time.monotonic(), False, "stopped"
+        try:
+            yield
+            ending = "done"
+        except StageFailed as failed:
+            ending = "stopped" if failed.args[0] == EXIT_STOPPED else "failed"
+            raise
+        finally:
+            self.stage, self.progress = "", None
+            self._listed.discard(stage)
+            self.unused -= {stage} if ending != "done" else set()
+            took = f"{ending} {'in' if ending == 'done' else 'after'} {duration(self.seconds)}"
+            self.settled(stage, took if self._computed or ending != "done" else "cached")
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def settled(self, stage: str, how: str) -> None:
+        """Give a stage its line, unless it has one."""
+        if stage not in self._listed | self.unused:
+            self._listed.add(stage)
+            self.line(f"{stage:{NAME_WIDTH}}  {how}")
+
+    def relay(self, line: str) -> None:
+        """Take a line of a stage's output, which may end in an event."""
+        text, _, coded = line.partition(EVENT_MARK)
+        try:
+            event = dict(json.loads(coded))
+        except (ValueError, TypeError):
+            text, event = line, {}
+        if text:
+            self.line(text)
+        if "detail" in event:
+            self._computed |= event["detail"].startswith(STARTED)
+            self.detail(event["detail"])
+        elif "progress" in event:
+            self._advance(event["progress"], event["share"], event["note"])
+
+    def _advance(self, title: str, share: float, note: str) -> None:
+        if not self.progress or self.progress.title != title or share < self.progress.share:
+            self.progress = Progress(title, share)
+            self._shown_at, self._shown_share = time.monotonic(), share
+            return
+        self.progress.update(share, note)
+        waited, advanced = time.monotonic() - self._shown_at, share - self._shown_share
+        is_due = waited >= MOST_SECONDS or (waited >= LEAST_SECONDS and advanced >= SHARE_STEP)
+        if is_due and share < 1:
+            self._shown_at, self._shown_share = time.monotonic(), share
+            self.milestone(f"{title:{NAME_WIDTH}}  {self.progress}")
+
+    def milestone(self, text: str) -> None:
+        self.line(text)
+
+    def line(self, text: str) -> None:
+        self.detail(text)
+        write(text)
+
+    def detail(self, text: str) -> None:
+        with suppress(OSError), self.log.open("a", encoding="utf-8", errors="replace") as log:
+            log.write(f"{text}\n")
+
+    def tick(self) -> None:
+        """Redraw whatever is live. Plain lines have nothing of the kind."""

@@ -1,0 +1,355 @@
+"""The executor, which commands, flows and sweeps share. It takes the pipeline a stage at a time:
+it finds the result, or else fetches the inputs and has DVC run the stage; then it pushes.
+
+`dvc repro --pull` would download every stage's outputs, raw text too, and dies on an outage.
+"""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from lmkiln.console import EVENTS_VARIABLE, detail, say, warn
+from lmkiln.errors import LmkilnError, StageFailed, Transient
+from lmkiln.files import md5
+from lmkiln.hardware import probe
+from lmkiln.processes import Relay, run_child
+from lmkiln.recipe import inputs
+from lmkiln.recipe.params import Params
+from lmkiln.recipe.params_file import load_params
+from lmkiln.recipe.recipes import recipes_are_written, runs_users_code
+from lmkiln.runner.display import Display
+from lmkiln.storage import objects, results, runs
+from lmkiln.storage.publishing import publish_stage
+from lmkiln.storage.remote import TRIES, Remote, open_remote, retry, without_secrets
+from lmkiln.storage.shared_recipes import fetch_opened, fetch_recipes
+from lmkiln.workspace import dvc, dvc_internals, idle, lockfile, paths, strays
+from lmkiln.workspace.dvc import has_remote
+from lmkiln.workspace.graph import (
+    Graph,
+    leading_to,
+    machine_stages,
+    maker_of,
+    needed_outputs,
+    read_graph,
+    training_stages,
+    upstream,
+)
+
+METRICS = (paths.TRAIN / "metrics.json", paths.EVAL_METRICS)  # a run's record needs them
+
+
+class Executor:
+    """Stages print to `display`, or line by line to `relay`, or else straight to the terminal."""
+
+    def __init__(
+        self,
+        root: Path,
+        *,
+        may_run: bool = True,
+        relay: Relay | None = None,
+        display: Display | None = None,
+        tick: Callable[[], object] = lambda: None,
+        graph: Graph | None = None,
+    ) -> None:
+        self.root, self.graph, self.may_run = root, graph or read_graph(root), may_run
+        self.shared, self.relay = has_remote(root), relay
+        self._display, self._tick = display, tick
+        self._session = dvc.Session(root, display.relay if display else relay, apart=not display)
+        self.local, self.training = machine_stages(self.graph), maker_of(self.graph, paths.MODEL)
+        self._costly = training_stages(self.graph)
+        self._first = maker_of(self.graph, paths.RECIPES)
+        self._remote: Remote | None = None
+        self._offline = False
+        self._settled: set[str] = set()  # stages whose lock entry is current
+        self._present: set[str] = set()  # outputs known to be in the workspace
+        self._sound: dict[str, lockfile.Entry] | None = None  # entries whose outputs were here
+        self._status: tuple[dict[str, lockfile.Entry], dict[str, list[Any]]] | None = None
+        self._unpushed: list[str] = []
+        if inputs.absent_sources(params := load_params(root), root):
+            self._try("look for results", lambda remote: fetch_recipes(params, root, remote))
+        if self.shared and runs_users_code(params, root):
+            self._try("look for results", partial(fetch_opened, root))
+        if display:
+            used = {"base": params.model.init != "scratch", "tasks": params.eval.tasks}
+            display.unused = {stage for stage, is_used in used.items() if not is_used}
+        if paths.home(root) == root.resolve():
+            self._protect_outputs()
+        if display and self._recipes_stand(params):
+            self._present.update(self.graph[self._first].outs)
+        else:
+            self._repro(self._first)
+
+    def _protect_outputs(self) -> None:
+        lock = lockfile.read_lock(self.root)
+        for name, stage in self.graph.items():
+            is_scratch = stage.always_runs or str(paths.PLAN) in stage.outs  # train rewrites that
+            if is_scratch or not any((self.root / out).exists() for out in stage.outs):
+                continue
+            if name not in lock or any("changed outs" in x for x in self._changes.get(name, [])):
+                strays.protect(self.root, self._cache, name, stage.cleared)
+
+    def _recipes_stand(self, params: Params) -> bool:
+        """Return whether the first stage would change nothing, which spares starting it."""
+        if not recipes_are_written(params, self.root):
+            return False
+        return self._changes.get(self._first) == ["always changed"]
+
+    def advance(self, stage: str, *, wanted: bool) -> None:
+        """Bring a stage up to date, here or from storage. If it is `wanted`, fetch its outputs."""
+        if stage not in self.local:
+            self.settle(stage)
+            outputs = self.graph[stage].outs
+            self._bring(stage, [path for path in outputs if wanted or Path(path) in METRICS])
+        elif stage != self._first and (wanted or not self.known_results(self.training)):
+            self._prepare(stage)
+            self._repro(stage)
+        elif stage != self._first:
+            self._list(stage, "not needed")
+        if not idle.is_idle(self.root, stage):
+            self._list(stage, "cached")
+
+    def _list(self, stage: str, how: str) -> None:
+        if self._display:
+            self._display.settled(stage, how)
+
+    def rerun(self, stage: str) -> None:
+        if stage in self.local:
+            self._prepare(stage)
+            self._repro(stage, "--force")
+        else:
+            # Numbered, so that it is a run of its own, which resumes if it is interrupted.
+            number = len(self.known_results(stage))
+            self._execute(stage, "--force", variables={runs.RERUN_VARIABLE: str(number)})
+        self.finish()
+
+    def restore(self, stage: str, number: int) -> None:
+        """Make an earlier result the current one."""
+        entry = results.pick(self.known_results(stage), number, stage)
+        lockfile.install(self.root, stage, entry)
+        self._bring(stage, self.graph[stage].outs)
+        self._record(stage)
+        self.finish()
+
+    def assist(self, *, again: bool = False) -> None:
+        """Train as a node other than the first, which keeps no outputs."""
+        known, spec = self.known_results(self.training), self.graph[self.training]
+        if again or not known or self._is_lost(self.training, known[-1], spec.outs):
+            self._prepare(self.training)
+            variables = dvc.environment() | {runs.RERUN_VARIABLE: str(len(known) if again else 0)}
+            if code := run_child(["sh", "-c", spec.command], variables, self.root):
+                raise StageFailed(code)
+
+    def settle(self, stage: str) -> None:
+        """Make the stage's lock entry current, running it only if no machine has."""
+        if stage in self._settled:
+            return
+        if not (known := self.known_results(stage)):
+            self._execute(stage)
+            return
+        if lockfile.read_lock(self.root).get(stage) != known[-1]:
+            lockfile.install(self.root, stage, known[-1])
+        if idle.is_idle(self.root, stage):
+            idle.place_output(self.root, self._cache, stage)
+            self._present.update(self.graph[stage].outs)
+        else:
+            detail(f"Stage '{stage}' is already done.")
+        self._record(stage)
+
+    def known_results(self, stage: str) -> list[lockfile.Entry]:
+        """List the stage's results for its present inputs, the current one last."""
+        for earlier in upstream(self.graph, stage):
+            if earlier not in self.local:
+                self.settle(earlier)
+        lock, spec = lockfile.read_lock(self.root), self.graph[stage]
+        recipes = {str(p.relative_to(self.root)): p for p in (self.root / paths.RECIPES).iterdir()}
+        declared = {out for other in self.graph.values() for out in other.outs} | recipes.keys()
+        keyed = spec.restorable and spec.deps and set(spec.deps) <= declared
+        if spec.always_runs or spec.params_files or not keyed:
+            return []  # it reads files of the user's, for instance, so only DVC can judge it
+        made = lockfile.output_hashes(lock) | {n: md5(path) for n, path in recipes.items()}
+        if idle.is_idle(self.root, stage):
+            return [idle.entry_of(stage, spec.command, spec.deps, made)]
+        key = results.key_of(spec.command, {path: made.get(path, "") for path in spec.deps})
+        if not self._offline:
+            self._try("look for results", lambda r: results.fetch_records(self.root, r, stage, key))
+        entry = lock.get(stage)
+        known = results.results_of(self.root, stage, key)
+        if entry and results.entry_key(entry) == key and entry not in known:  # by plain DVC
+            results.record(self.root, stage, entry)
+            known.append(entry)
+        return known
+
+    def _execute(self, stage: str, *flags: str, variables: dict[str, str] | None = None) -> None:
+        if not self.may_run:
+            raise LmkilnError(f"{stage} has no result for this recipe. `lmkiln run` makes one.")
+        self._prepare(stage)
+        self._repro(stage, *flags, variables=variables)
+        for later in self.graph:  # what was settled from its earlier outputs is no longer
+            if later != stage and stage in leading_to(self.graph, [later]):
+                self._settled.discard(later)
+                self._present.difference_update(self.graph[later].outs)
+        self._record(stage)
+
+    def _prepare(self, stage: str) -> None:
+        for earlier in upstream(self.graph, stage):
+            needed = needed_outputs(self.graph, earlier, stage)
+            if earlier not in self.local:
+                self.settle(earlier)
+                self._bring(earlier, needed)
+            elif not set(needed) <= self._present:
+                self._prepare(earlier)
+                self._repro(earlier)
+
+    def _repro(self, stage: str, *flags: str, variables: dict[str, str] | None = None) -> None:
+        def repro(variables: dict[str, str] | None, tick: Callable[[], object]) -> None:
+            with strays.writing_outputs(self.root, stage):
+                self._session.repro("--single-item", *flags, stage, variables=variables, tick=tick)
+
+        if not (display := self._display):
+            repro(variables=variables, tick=self._tick)
+        elif flags or not self._is_unchanged(stage):
+            variables = (variables or {}) | {EVENTS_VARIABLE: "1", "PYTHONUNBUFFERED": "1"}
+            with display.running(stage):
+                repro(variables=variables, tick=display.tick)
+            self._status = None
+        self._present.update(self.graph[stage].outs)
+
+    def _is_unchanged(self, stage: str) -> bool:
+        """Return whether DVC would skip the stage, which spares starting DVC."""
+        if stage not in lockfile.read_lock(self.root):
+            return False
+        if stage == maker_of(self.graph, paths.PROBE):  # DVC would always run it
+            is_trained = bool(self.known_results(self.training))  # so none of its warnings matter
+            return is_trained and probe.is_current(self.root / paths.PROBE)
+        return not self.graph[stage].always_runs and stage not in self._changes
+
+    @property
+    def _changes(self) -> dict[str, list[Any]]:
+        """DVC's status, which stands until dvc.lock changes."""
+        lock = lockfile.read_lock(self.root)
+        if not self._status or self._status[0] != lock:
+            self._status = lock, dvc.status(self.root)
+        return self._status[1]
+
+    def _bring(self, stage: str, outputs: list[str]) -> None:
+        """Put a settled stage's outputs in the workspace: from the cache, the remote, or a run."""
+        if not (missing := [path for path in outputs if path not in self._present]):
+            return
+        is_here = self._in_place(stage) or self._checkout(stage, missing)
+        if not is_here and (problem := self._pull(stage, missing)):
+            warn(f"Cannot get {', '.join(missing)}: {problem}\nRunning {stage} here instead.")
+            self._execute(stage, "--force")
+        self._present.update(missing)
+
+    def _in_place(self, stage: str) -> bool:
+        """Return whether the stage's outputs are here unchanged.
+
+        One status answers for every stage, where a checkout of each takes a second.
+        """
+        if not all((self.root / path).exists() for path in self.graph[stage].outs):
+            return False
+        lock = lockfile.read_lock(self.root)
+        if self._sound is None:
+            changes = self._changes
+            self._sound = {
+                name: entry
+                for name, entry in lock.items()
+                if not any("changed outs" in change for change in changes.get(name, []))
+            }
+        return self._sound.get(stage) == lock[stage]
+
+    def _checkout(self, stage: str, outputs: list[str]) -> bool:
+        if any((self.root / path).exists() for path in outputs):
+            # Or else a checkout would delete the only copy.
+            dvc_internals.refill_cache(self.root, stage)
+        self._status = None
+        try:
+            dvc.ask(self.root, "checkout", "--force", *outputs)
+        except LmkilnError:
+            return False
+        return True
+
+    def _pull(self, stage: str, outputs: list[str]) -> str | None:
+        """Fetch outputs, or say why the stage must run again. No outage repeats training."""
+        if not self.shared:
+            return "DVC's cache lacks them, and there is no remote."
+        if self._is_lost(stage, lockfile.read_lock(self.root)[stage], outputs):
+            return (
+                "the result is on record, but shared storage lacks its files. They were never "
+                "uploaded in full, or were removed, as by `dvc gc -c`."
+            )
+        say(f"Fetching {', '.join(outputs)}.")
+        try:
+            tries = 1 if self._offline else TRIES
+            retry(lambda: dvc.ask(self.root, "pull", "--force", *outputs), tries)
+        except LmkilnError as error:
+            if stage not in self._costly:
+                return without_secrets(str(error))
+            raise Transient(
+                f"Cannot get {', '.join(outputs)}: {without_secrets(str(error))}\nIf the storage "
+                "is down, try later. If the model there is damaged, "
+                f"`lmkiln rerun {stage}` trains it again."
+            ) from None
+        return None
+
+    def _is_lost(self, stage: str, entry: lockfile.Entry, outputs: list[str]) -> bool:
+        """Return whether the remote answers, and both it and the cache lack some output."""
+        tops, missing = objects.named(entry, outputs), list[str]()
+        self._try(
+            f"look for the files of {stage}",
+            lambda remote: missing.extend(objects.missing(remote, self._cache, tops)),
+        )
+        return bool(missing) and not objects.in_cache(self._cache, missing)
+
+    @cached_property
+    def _cache(self) -> Path:
+        return dvc_internals.cache_folder(self.root)
+
+    def _record(self, stage: str) -> None:
+        self._settled.add(stage)
+        if not (entry := lockfile.read_lock(self.root).get(stage)):  # frozen before it ever ran
+            return
+        results.record(self.root, stage, entry)
+        if self.shared and stage not in self._unpushed:
+            self._unpushed.append(stage)
+        # While the storage is down, it is tried again only when there is a model to lose.
+        if not self._offline or (stage in self._costly and not idle.is_idle(self.root, stage)):
+            self._try("push", self._push)
+
+    def _push(self, remote: Remote) -> None:
+        while self._unpushed:
+            stage = self._unpushed[0]
+            publish_stage(self.root, remote, self._cache, self.graph, stage)
+            self._unpushed.pop(0)
+
+    @property
+    def store(self) -> objects.Store:
+        """The workspace's objects, without the remote if that has just failed."""
+        store = objects.Store(self.root)
+        store.cache, store.remote = self._cache, None if self._offline else self._remote
+        return store
+
+    def finish(self) -> None:
+        self._session.close()
+        if self._unpushed:
+            self._try("push", self._push)
+        if self._unpushed:
+            warn(
+                f"Not yet in shared storage: {', '.join(self._unpushed)}. `lmkiln run` pushes them."
+            )
+
+    def _try(self, purpose: str, work: Callable[[Remote], None]) -> None:
+        """Work on the remote, if there is one. If it fails, say so and go on."""
+        if not self.shared:
+            return
+        try:
+            retry(lambda: work(self._open()), 1 if self._offline else TRIES)
+            self._offline = False
+        except LmkilnError as error:
+            warn(f"Cannot {purpose} in shared storage ({without_secrets(str(error))}). Going on.")
+            self._offline = True
+
+    def _open(self) -> Remote:
+        self._remote = self._remote or open_remote(self.root)
+        return self._remote

@@ -1,0 +1,1 @@
+from tests.storage.remotes import storage as storage
