@@ -73,7 +73,7 @@ docker-check:
 
 # After a change to lmkiln that keeps its results. Until then, it counts as a user's edit.
 hashes: setup
-	"$(BIN)/python" -m lmkiln.recipe.shipped
+	"$(BIN)/python" -m lmkiln.recipe.code
 
 docs: setup
 	"$(BIN)/python" -m lmkiln.cli.reference > docs/commands.md

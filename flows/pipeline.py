@@ -6,7 +6,7 @@ from prefect import State, flow
 
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.experiment import Experiment, workspace_for
-from lmkiln.pipeline.setup import find_workspace
+from lmkiln.runner.workspaces import find_workspace
 from lmkiln.scheduling.outcome import conclude, fail, introduce
 from lmkiln.scheduling.tasks import stage_task
 from lmkiln.workspace.graph import upstream

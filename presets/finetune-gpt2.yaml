@@ -3,8 +3,6 @@ data:
   source: demo
   tokens: 300K
   val_tokens: 10K
-  sampling: spread
-  dedup: exact
 tokenizer:
   source: init
 model:
@@ -19,9 +17,3 @@ train:
   tokens: 40K
   batch_tokens: 1024
   optimizer: adamw
-  spikes: recheck
-  max_epochs: 4
-  shift_windows: true
-  keep: best
-sample:
-  prompts: auto

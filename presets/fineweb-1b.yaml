@@ -6,11 +6,10 @@ data:
   subset: sample-100BT
   tokens: 22B
   val_tokens: 10M
-  sampling: spread
-  dedup: exact
 tokenizer:
   source: gpt2
 model:
+  arch: modern
   layers: 18
   heads: 16
   width: 2048
@@ -21,10 +20,6 @@ train:
   lr: 0.02
   decay: 0.4
   final_lr: 0.0
-  spikes: recheck
-  max_epochs: 4
-  shift_windows: true
-  keep: best
 eval:
   tasks: [hellaswag, lambada]
 sample:

@@ -3,8 +3,6 @@ data:
   source: fineweb
   tokens: 10B
   val_tokens: 10M
-  sampling: spread
-  dedup: exact
 tokenizer:
   source: gpt2
 model:
@@ -22,10 +20,6 @@ train:
   warmup: 0.037
   decay: 1.0
   final_lr: 0.0
-  spikes: recheck
-  max_epochs: 4
-  shift_windows: true
-  keep: best
 eval:
   tasks: [hellaswag, lambada]
 sample:

@@ -3,8 +3,6 @@ data:
   source: fineweb
   tokens: 2.5B
   val_tokens: 10M
-  sampling: spread
-  dedup: exact
 tokenizer:
   source: gpt2
 model:
@@ -19,10 +17,6 @@ train:
   lr: 0.02
   decay: 0.4
   final_lr: 0.0
-  spikes: recheck
-  max_epochs: 4
-  shift_windows: true
-  keep: best
 eval:
   tasks: [hellaswag, lambada]
 sample:

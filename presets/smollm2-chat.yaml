@@ -3,8 +3,6 @@ data:
   source: demo  # only to measure the loss on plain text, before and after
   tokens: 10K
   val_tokens: 4K
-  sampling: spread
-  dedup: exact
 tokenizer:
   source: init
 model:
@@ -17,15 +15,9 @@ model:
   context: 1024
 train:
   tokens: 0
-  spikes: recheck
-  max_epochs: 4
-  shift_windows: true
-  keep: best
 chat:
   source: hf:HuggingFaceTB/smol-smoltalk
   limit: 20K
-sample:
-  prompts: auto
 export:
   formats: [hf, gguf]
   quantize: q8_0

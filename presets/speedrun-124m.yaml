@@ -3,6 +3,8 @@ data:
   source: fineweb-gpt2
   tokens: 950M
   val_tokens: 10485760
+  sampling: head
+  dedup: none
 tokenizer:
   source: gpt2
 model:
@@ -17,10 +19,6 @@ train:
   lr: 0.03
   decay: 0.45
   final_lr: 0.1
-  spikes: recheck
-  max_epochs: 4
-  shift_windows: true
-  keep: best
 eval:
   tasks: [hellaswag, lambada]
 sample:

@@ -3,12 +3,8 @@ data:
   source: tinystories
   tokens: 300M
   val_tokens: 1M
-  sampling: spread
-  dedup: exact
 tokenizer:
   vocab_size: 6144
-  train_pattern: deepseek_v3
-  chat_tokens: true
 model:
   arch: lfm2
   layers: 6
@@ -18,10 +14,6 @@ model:
 train:
   tokens: 300M
   batch_tokens: 65536
-  spikes: recheck
-  max_epochs: 4
-  shift_windows: true
-  keep: best
 sample:
   max_tokens: 200
   prompts:

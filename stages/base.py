@@ -1,11 +1,10 @@
 """Fetch the model that training starts from, if there is one."""
 
-from lmkiln.stage import Recipe, paths, run_stage, store_base
+from lmkiln.stage import run_built_in, run_stage
 
 
 def main() -> None:
-    recipe = Recipe("base")
-    store_base(recipe.settings["model"], recipe.section("tokenizer"), paths.home(), paths.BASE)
+    run_built_in("base")  # lmkiln/pipeline/base.py has its settings and its work
 
 
 if __name__ == "__main__":

@@ -1,15 +1,10 @@
 """Tune the model on the conversations, from its last checkpoint if it has one."""
 
-from lmkiln.stage import Recipe, paths, run_stage, write_versioned
+from lmkiln.stage import run_built_in, run_stage
 
 
 def main() -> None:
-    if "chat" not in (recipe := Recipe("chat")).settings:  # chat.source is none
-        write_versioned(paths.CHAT / "metrics.json", 1, {})
-        return
-    from lmkiln.stage import tune_chat  # imports torch
-
-    tune_chat(recipe, Recipe("launch"), paths.CONVERSATIONS)
+    run_built_in("chat")  # lmkiln/pipeline/chat.py has its settings and its work
 
 
 if __name__ == "__main__":

@@ -1,15 +1,10 @@
 """Filter, decontaminate and deduplicate the text."""
 
-from lmkiln.stage import EarlierParts, Recipe, clean, cores, load_tasks, paths, run_stage
+from lmkiln.stage import run_built_in, run_stage
 
 
 def main() -> None:
-    recipe, home = Recipe("clean"), paths.home()
-    data = recipe.section("data")
-    # Loaded here: as a dependency, any change of tasks would repeat the deduplication.
-    sources = recipe.section("eval").sources if data.decontaminate else {}
-    tasks = load_tasks(sources, home, home / paths.DOWNLOADS)
-    clean(data, paths.TEXT, paths.CLEANING, tasks, recipe.plugins(), cores(), EarlierParts(recipe))
+    run_built_in("clean")  # lmkiln/pipeline/clean.py has its settings and its work
 
 
 if __name__ == "__main__":

@@ -1,13 +1,10 @@
 """Read the conversations of chat.source, and hold some out."""
 
-from lmkiln.stage import ConversationsConfig, Recipe, paths, prepare_conversations, run_stage
+from lmkiln.stage import run_built_in, run_stage
 
 
 def main() -> None:
-    settings, home = Recipe("conversations").settings, paths.home()
-    config = ConversationsConfig(**settings.get("chat", {}))
-    encoding = settings.get("data", {}).get("encoding", "auto")
-    prepare_conversations(config, home, home / paths.DOWNLOADS, paths.CONVERSATIONS, encoding)
+    run_built_in("conversations")  # lmkiln/pipeline/conversations.py has its settings and its work
 
 
 if __name__ == "__main__":

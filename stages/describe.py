@@ -1,15 +1,11 @@
 """Describe the data as the model will see it, for `lmkiln data` and the report."""
 
-from lmkiln.stage import Recipe, describe, load_tokenizer, paths, run_stage, write_description
+from lmkiln.stage import describe, load_tokenizer, paths, run_stage, write_description
 
 
 def main() -> None:
-    sources = None
-    if Recipe("describe").settings["data"]:  # or else the recipe is from before this stage
-        tokenizer = load_tokenizer(paths.TOKENIZER)
-        shards = paths.TRAIN_SHARDS, paths.VAL_SHARDS
-        sources = describe(paths.TEXT, paths.CLEANING, tokenizer, *shards)
-    write_description(sources, paths.DESCRIPTION)
+    tokenizer, shards = load_tokenizer(paths.TOKENIZER), (paths.TRAIN_SHARDS, paths.VAL_SHARDS)
+    write_description(describe(paths.TEXT, paths.CLEANING, tokenizer, *shards), paths.DESCRIPTION)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,10 @@
 """Fetch the text, and split it into training and validation documents."""
 
-from lmkiln.stage import EarlierParts, Recipe, download, paths, run_stage
+from lmkiln.stage import run_built_in, run_stage
 
 
 def main() -> None:
-    recipe, home = Recipe("download"), paths.home()
-    data, files = recipe.section("data"), recipe.settings["files"]
-    downloads, earlier = home / paths.DOWNLOADS, EarlierParts(recipe)
-    download(data, paths.TEXT, home, downloads, files, recipe.plugins(), earlier)
+    run_built_in("download")  # lmkiln/pipeline/download.py has its settings and its work
 
 
 if __name__ == "__main__":

@@ -1,13 +1,10 @@
 """Score the model, and any chat model, on the validation text and the tasks."""
 
-from lmkiln.stage import Recipe, evaluate, paths, read_tasks, run_stage
+from lmkiln.stage import run_built_in, run_stage
 
 
 def main() -> None:
-    config = Recipe("evaluate").section("eval")
-    limit = None if config.limit == "all" else config.limit
-    tasks = {name: task.first(limit) for name, task in read_tasks(paths.TASKS).items()}
-    evaluate(paths.MODEL, paths.VAL_SHARDS, tasks, paths.EVAL_METRICS, chat=paths.CHAT)
+    run_built_in("evaluate")  # lmkiln/pipeline/evaluate.py has its settings and its work
 
 
 if __name__ == "__main__":

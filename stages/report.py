@@ -1,14 +1,10 @@
 """Write the run's report as one HTML file."""
 
-from lmkiln.stage import Recipe, paths, present_run_name, run_stage, with_code, write_report
+from lmkiln.stage import run_built_in, run_stage
 
 
 def main() -> None:
-    recipe = Recipe("report")
-    settings = with_code(recipe.settings, recipe.plugins().values())
-    results = paths.MODEL, paths.TRAIN, paths.EVAL_METRICS, paths.SAMPLES
-    name = present_run_name()
-    write_report(settings, *results, paths.REPORT, paths.DESCRIPTION, paths.CHAT, name)
+    run_built_in("report")  # lmkiln/pipeline/report.py has its settings and its work
 
 
 if __name__ == "__main__":

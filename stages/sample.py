@@ -1,10 +1,10 @@
 """Continue the prompts, and have any chat model answer questions."""
 
-from lmkiln.stage import Recipe, paths, run_stage, sample
+from lmkiln.stage import run_built_in, run_stage
 
 
 def main() -> None:
-    sample(Recipe("sample").section("sample"), paths.MODEL, paths.SAMPLES, paths.CHAT)
+    run_built_in("sample")  # lmkiln/pipeline/sample.py has its settings and its work
 
 
 if __name__ == "__main__":

@@ -1,13 +1,10 @@
 """Fetch the items of the evaluation tasks."""
 
-from lmkiln.stage import Recipe, paths, prepare_tasks, run_stage
+from lmkiln.stage import run_built_in, run_stage
 
 
 def main() -> None:
-    config, home = Recipe("tasks").section("eval"), paths.home()
-    prepare_tasks(
-        config.sources, home, home / paths.DOWNLOADS, paths.TASKS, config.scoring, config.shots
-    )
+    run_built_in("tasks")  # lmkiln/pipeline/tasks.py has its settings and its work
 
 
 if __name__ == "__main__":

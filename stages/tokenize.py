@@ -1,14 +1,10 @@
 """Encode the text into shards."""
 
-from lmkiln.stage import EarlierParts, Recipe, load_tokenizer, paths, run_stage, tokenize
+from lmkiln.stage import run_built_in, run_stage
 
 
 def main() -> None:
-    recipe, tokenizer = Recipe("tokenize"), load_tokenizer(paths.TOKENIZER)
-    data, earlier = recipe.section("data"), EarlierParts(recipe)
-    limit = None if data.tokens == "all" else data.tokens
-    tokenize(paths.TEXT, "val", tokenizer, paths.VAL_SHARDS, None, paths.CLEANING, earlier)
-    tokenize(paths.TEXT, "train", tokenizer, paths.TRAIN_SHARDS, limit, paths.CLEANING, earlier)
+    run_built_in("tokenize")  # lmkiln/pipeline/tokenize.py has its settings and its work
 
 
 if __name__ == "__main__":

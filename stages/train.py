@@ -1,11 +1,10 @@
-"""Train the model under torchrun, from its last checkpoint if it has one."""
+"""Train the model, from its last checkpoint if it has one."""
 
-from lmkiln.stage import Recipe, run_stage, train
+from lmkiln.stage import run_built_in, run_stage
 
 
 def main() -> None:
-    # `launch` has the hardware and checkpoint keys. It is no dependency, so they never retrain.
-    train(Recipe("train"), Recipe("launch"))
+    run_built_in("train")  # lmkiln/pipeline/train.py has its settings and its work
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     """Tests of whole runs go first, so that neither worker is left alone with one at the end."""
-    folders = ("null_card", "scheduling", "upgrade", "pipeline", "selfcheck")
+    folders = ("null_card", "scheduling", "migrations", "pipeline", "storage", "selfcheck")
     whole_runs = tuple(
         f"tests/{name}" for name in (*folders, "test_install", "test_commands", "test_manual")
     )

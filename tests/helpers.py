@@ -18,7 +18,7 @@ from lmkiln.data.corpus.demo import demo_documents
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.store import save_model
 from lmkiln.model.transformer import Transformer
-from lmkiln.pipeline.setup import create_workspace
+from lmkiln.runner.workspaces import create_workspace
 from lmkiln.recipe.params_file import parse_assignments, set_params
 from lmkiln.workspace.dvc import environment
 
@@ -36,7 +36,7 @@ TINY = [
     "hardware.tune_seconds=0",
     "hardware.precision=fp32",  # so that tolerances hold on every CPU
 ]
-# As in the first release, which leaves two stages idle and spares most tests their start-up.
+# The quickest ways to prepare data, for tests that are about something else.
 FIRST_DATA = [
     "data.sampling=head",
     "data.dedup=none",

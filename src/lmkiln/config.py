@@ -3,9 +3,9 @@
 import re
 import sys
 from decimal import Decimal
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 _COUNT = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?) ?([kmbt]?)", re.IGNORECASE)
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -15,6 +15,17 @@ class Config(BaseModel):
     """Immutable, and strict: unknown keys are refused, and `true` is not the number 1."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+def only(*keys: str) -> PlainSerializer:
+    """Annotate a section of which a stage reads only these keys. No others are dumped."""
+    return PlainSerializer(lambda section: section.model_dump(include=set(keys)))
+
+
+def all_but(*keys: str, **nested: Any) -> PlainSerializer:
+    """Likewise for the keys that a stage does not read. `nested` is as pydantic's `exclude`."""
+    excluded = dict.fromkeys(keys, True) | nested
+    return PlainSerializer(lambda section: section.model_dump(exclude=excluded))
 
 
 def parse_count(value: object) -> int:

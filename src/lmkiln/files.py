@@ -145,6 +145,11 @@ def md5(path: Path) -> str:
         return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
+def text_md5(text: str | bytes) -> str:
+    content = text.encode() if isinstance(text, str) else text
+    return hashlib.md5(content, usedforsecurity=False).hexdigest()
+
+
 def hold_lock(path: Path, *, wait: bool = False) -> IO[bytes]:
     """Lock until the result is closed or this process dies. Raises BlockingIOError if taken."""
     path.parent.mkdir(parents=True, exist_ok=True)

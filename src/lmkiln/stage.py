@@ -39,29 +39,31 @@ if TYPE_CHECKING:
     from lmkiln.interop.loading import open_model as open_model
     from lmkiln.model.shape import trained_tokens as trained_tokens
     from lmkiln.pipeline.chat import tune_chat as tune_chat
-    from lmkiln.pipeline.setup import start_run as start_run
+    from lmkiln.pipeline.recipes import start_run as start_run
+    from lmkiln.pipeline.stage import run_built_in as run_built_in
     from lmkiln.pipeline.stage import run_stage as run_stage
-    from lmkiln.pipeline.training import train as train
-    from lmkiln.pipeline.tuning import choose_plan as choose_plan
+    from lmkiln.pipeline.train import train as train
+    from lmkiln.pipeline.tune import run as choose_plan  # noqa: F401
     from lmkiln.recipe.opened import watch_stage as watch_stage
-    from lmkiln.recipe.reading import Recipe as Recipe
+    from lmkiln.recipe.recipe import Recipe as Recipe
     from lmkiln.report.reproducing import with_code as with_code
     from lmkiln.report.summary import write_summary as write_summary
     from lmkiln.report.writing import write_report as write_report
-    from lmkiln.storage.parts import EarlierParts as EarlierParts
+    from lmkiln.storage.earlier_parts import EarlierParts as EarlierParts
     from lmkiln.workspace import paths as paths
     from lmkiln.workspace.lockfile import present_run_name as present_run_name
 else:
 
     def __getattr__(name):
-        if name not in modules_by_name():
+        if name not in origins():
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(__import__(modules_by_name()[name], fromlist=[name]), name)
+        module, original = origins()[name]
+        return getattr(__import__(module, fromlist=[original]), original)
 
 
 @cache
-def modules_by_name() -> dict[str, str]:
-    """Return the module of each name above."""
+def origins() -> dict[str, tuple[str, str]]:
+    """Return the module that each name above comes from, and its name there."""
     block = next(n for n in ast.parse(Path(__file__).read_bytes()).body if isinstance(n, ast.If))
     imports = (node for node in block.body if isinstance(node, ast.ImportFrom))
-    return {alias.name: str(node.module) for node in imports for alias in node.names}
+    return {x.asname or x.name: (str(node.module), x.name) for node in imports for x in node.names}

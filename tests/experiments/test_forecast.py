@@ -10,7 +10,7 @@ from lmkiln.experiments.forecast import predicted_range, predicted_trial, predic
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import FP32_UTILISATION, GPT2_FLOPS, GPUS, HALF_UTILISATION, Gpu
 from lmkiln.model.config import ModelConfig
-from lmkiln.pipeline.setup import create_workspace
+from lmkiln.runner.workspaces import create_workspace
 from lmkiln.training.config import TrainConfig
 from lmkiln.tuning.workload import workload_of
 

@@ -13,7 +13,7 @@ from lmkiln.experiments.scaling_law import by_budget, fit, store_fit, stored_fit
 from lmkiln.experiments.scaling_page import summarise, write_page
 from lmkiln.experiments.sizes import Size, matmul_parameters, usual_tokens
 from lmkiln.experiments.sizes import ladder as sizes
-from lmkiln.pipeline.setup import create_workspace
+from lmkiln.runner.workspaces import create_workspace
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.params_file import load_params, with_values
 from tests.helpers import Workspace, stages_run

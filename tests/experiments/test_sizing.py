@@ -12,7 +12,7 @@ from lmkiln.experiments.run_time import Pace, RunTime, run_time
 from lmkiln.experiments.sizes import batch_for, usual_tokens
 from lmkiln.experiments.sizing import Sizer
 from lmkiln.hardware.plan import Plan
-from lmkiln.pipeline.setup import create_workspace
+from lmkiln.runner.workspaces import create_workspace
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.params_file import load_params, with_values
 from lmkiln.tuning.search import DoesNotFit

@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from lmkiln.pipeline.origin import origin_of
-from lmkiln.recipe.editing import change_params
+from lmkiln.experiments.origin import origin_of
+from lmkiln.runner.editing import change_params
 from tests.data.hub import WRITE_TOKEN, Hub
 from tests.helpers import (
     Workspace,

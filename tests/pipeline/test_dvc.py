@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from lmkiln.recipe.imports import LIBRARY
+from lmkiln.recipe.code import LIBRARY
 from tests.helpers import Workspace, corpus_documents, read_log, stages_run
 
 EVERY_STAGE = {"clean", "describe", "export", "report", "summary"}

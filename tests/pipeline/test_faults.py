@@ -13,7 +13,7 @@ import pytest
 
 from lmkiln.checkpoint.folder import step_of
 from lmkiln.processes import is_alive
-from lmkiln.recipe.imports import LIBRARY
+from lmkiln.recipe.code import LIBRARY
 from lmkiln.storage import mirror
 from lmkiln.storage.remote import Remote
 from lmkiln.workspace.dvc import environment

@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 
 from lmkiln.errors import LmkilnError
 from lmkiln.interop.base import check_claims
-from lmkiln.recipe.editing import change_params
+from lmkiln.runner.editing import change_params
 from lmkiln.recipe.params import claims_of
 from lmkiln.recipe.params_file import load_params
-from lmkiln.recipe.recipes import recipe_texts
+from lmkiln.pipeline.recipes import recipe_texts
 from tests.helpers import Workspace, live_steps, random_model, read_log, stored, wait_until
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from lmkiln.data.corpus.demo import demo_documents
 from lmkiln.recipe.params_file import load_params
-from lmkiln.recipe.recipes import corrections_since, dvc_hash, recipe_text, recipe_texts
+from lmkiln.pipeline.recipes import corrections_since, dvc_hash, recipe_text, recipe_texts
 from lmkiln.workspace import lockfile
 from tests.helpers import Workspace, conversations, stages_run, write_lines, write_texts
 

@@ -10,11 +10,11 @@ from lmkiln.cli.main import main
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.scratch import prepare_scratch
 from lmkiln.experiments.sweep import grid
-from lmkiln.pipeline import setup
+from lmkiln.runner import workspaces
 from lmkiln.pipeline.loggers import logged
 from lmkiln.recipe.params import LoggingConfig
 from lmkiln.recipe.params_file import load_params
-from lmkiln.recipe.recipes import stage_settings
+from lmkiln.pipeline.recipes import stage_settings
 from lmkiln.report.reproducing import reproducing_command
 from lmkiln.workspace import dvc, template
 from tests.helpers import Workspace
@@ -23,14 +23,14 @@ from tests.helpers import Workspace
 def test_an_upgrade_replaces_untouched_files_and_keeps_edited_ones(tmp_path, monkeypatch, capsys):
     root, newer = Workspace.create(tmp_path / "w").root, tmp_path / "newer"
     shutil.copytree(root, newer)
-    assert not setup.refresh(root)
+    assert not workspaces.refresh(root)
     for name in ("stages/train.py", "stages/sample.py", "stages/extra.py", "params.yaml"):
         (newer / name).write_text("# newer")
     for name in ("stages/sample.py", "stages/tune.py"):
         (root / name).write_text("# mine")
     params = (root / "params.yaml").read_text()
     monkeypatch.setattr(template, "template_folder", lambda: newer)
-    assert setup.refresh(root) and not setup.refresh(root)
+    assert workspaces.refresh(root) and not workspaces.refresh(root)
     texts = [
         (root / "stages" / n).read_text()
         for n in ("train.py", "extra.py", "sample.py.new", "sample.py", "tune.py")

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from lmkiln import stage
-from lmkiln.recipe.imports import LIBRARY
+from lmkiln.recipe.code import LIBRARY
 from lmkiln.workspace.dvc import environment
 from tests.helpers import Workspace, free_port, live_steps, read_log, stages_run, wait_until
 

@@ -10,13 +10,14 @@ from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_versioned
 from lmkiln.model.config import ModelConfig
 from lmkiln.plugins.syntax import read_source
-from lmkiln.recipe import imports, shipped
+from lmkiln.recipe import code
+from lmkiln.recipe import code
 from lmkiln.recipe.code import changed_modules, code_hashes
 from lmkiln.recipe.corrections import CORRECTIONS, Correction
-from lmkiln.recipe.hashing import dvc_hash
-from lmkiln.recipe.imports import LIBRARY
+from lmkiln.recipe.sources import dvc_hash
+from lmkiln.recipe.code import LIBRARY
 from lmkiln.recipe.params_file import load_params
-from lmkiln.recipe.recipes import canonical, recipe_texts, write_recipes
+from lmkiln.pipeline.recipes import canonical, recipe_texts, write_recipes
 from lmkiln.runner.status import stale_reasons
 from lmkiln.workspace import lockfile
 from tests.helpers import Workspace
@@ -41,7 +42,7 @@ def append(path, text):
 
 
 def test_the_list_of_shipped_code_is_up_to_date():
-    assert shipped.FILE.read_text() == shipped.listing(LIBRARY.parent), (
+    assert code.FILE.read_text() == code.listing(LIBRARY.parent), (
         "lmkiln's code has changed. If its results have not, run `make hashes`. If this is an "
         "experiment of yours, do not: the difference is what keeps its results apart."
     )
@@ -122,7 +123,7 @@ def test_relative_imports_are_followed_through_a_package_and_only_for_its_stage(
 def test_an_edited_library_file_counts_where_it_is_used(name, stale, fresh, root, monkeypatch):
     before = {stage: code_hashes(stage, root) for stage in f"{stale} {fresh}".split()}
     library = shutil.copytree(LIBRARY / "lmkiln", root.parent / "library/lmkiln")
-    monkeypatch.setattr(imports, "LIBRARY", library.parent)
+    monkeypatch.setattr(code, "LIBRARY", library.parent)
     append(library / name, "# a comment")
     assert all(code_hashes(stage, root) == hashes for stage, hashes in before.items())
     append(library / name, "X = 1")

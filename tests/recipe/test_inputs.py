@@ -8,9 +8,9 @@ import pytest
 
 from lmkiln.errors import LmkilnError
 from lmkiln.pipeline.eject import model_source
-from lmkiln.recipe.needs import require_needs
+from lmkiln.recipe.sharing import require_needs
 from lmkiln.recipe.params_file import load_params
-from lmkiln.recipe.recipes import recipe_texts, write_recipes
+from lmkiln.pipeline.recipes import recipe_texts, write_recipes
 from lmkiln.report.reproducing import reproducing_command
 from tests.helpers import (
     Workspace,

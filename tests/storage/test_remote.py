@@ -9,7 +9,8 @@ import pytest
 from lmkiln.cli.main import main
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments import records
-from lmkiln.storage import filesystems, mount
+from lmkiln.storage import filesystems
+from lmkiln.storage import remote
 from lmkiln.storage.remote import Remote, Unreachable, open_remote, set_remote
 from tests.helpers import Workspace
 
@@ -77,9 +78,9 @@ def test_records_are_exchanged_and_one_file_is_removed(root, storage, note):
 
 
 def test_a_new_folder_is_announced_once_and_a_bad_one_refused(root, tmp_path, note, capsys):
-    mount.mark(tmp_path / "new/storage")
+    remote.mark(tmp_path / "new/storage")
     assert "did not exist, so it was made" in capsys.readouterr().out
-    mount.mark(tmp_path / "new/storage")
+    remote.mark(tmp_path / "new/storage")
     assert capsys.readouterr().out == ""
     assert main(["remote", str(note / "storage")]) == 2
     assert "Cannot write to the folder" in capsys.readouterr().err
@@ -97,12 +98,12 @@ def test_a_plain_dvc_remote_is_marked_on_first_contact_only(root, tmp_path, note
     configure(root, disk)
     assert open_remote(root).files("results") == []
     assert "now marked" in capsys.readouterr().out and Remote(root).verifies
-    (disk / mount.MARKER).unlink()
+    (disk / remote.MARKER).unlink()
     assert_unreachable(open_remote(root), note, "mounted")
 
 
 def test_a_failing_disk_is_not_an_empty_or_a_cleared_folder(root, tmp_path, note, monkeypatch):
-    mount.mark(tmp_path / "disk")
+    remote.mark(tmp_path / "disk")
     configure(root, tmp_path / "disk", verify="true")
     remote = Remote(root)
     remote.put(note, "results/a")

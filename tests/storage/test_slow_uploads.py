@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from lmkiln.checkpoint import folder
-from lmkiln.storage import lag, mirror, mount
+from lmkiln.storage import lag, mirror
+from lmkiln.storage import remote
 from lmkiln.storage.remote import Remote, Unreachable
 from tests.helpers import Workspace, wait_until
 from tests.storage.test_mirror import RUN, save, steps
@@ -51,7 +52,7 @@ mirror.main("upload", Path(sys.argv[1]), Path(sys.argv[2]), 2)
 @pytest.fixture
 def root(tmp_path):
     root = Workspace.create(tmp_path / "w").root
-    mount.mark(tmp_path / "disk")
+    remote.mark(tmp_path / "disk")
     configure(root, tmp_path / "disk", verify="true")
     return root
 
@@ -175,7 +176,7 @@ def test_a_stalled_last_upload_is_given_up(root, run):
 
 
 def test_the_uploader_outlives_its_terminal(root, run, tmp_path):
-    (tmp_path / "disk" / mount.MARKER).unlink()  # an outage, so that it has lines to print
+    (tmp_path / "disk" / remote.MARKER).unlink()  # an outage, so that it has lines to print
     save(run, 1)
     terminal, screen = pty.openpty()
     command = [sys.executable, "-m", mirror.__name__, "upload", root, run, "2"]
@@ -185,5 +186,5 @@ def test_the_uploader_outlives_its_terminal(root, run, tmp_path):
         os.close(terminal)
         uploader.send_signal(signal.SIGHUP)
         save(run, 2)
-        mount.mark(tmp_path / "disk")
+        remote.mark(tmp_path / "disk")
     assert uploader.returncode == 0 and steps(Remote(root))[0] == 2

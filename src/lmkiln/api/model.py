@@ -14,7 +14,7 @@ from lmkiln.errors import LmkilnError, suggest
 from lmkiln.files import cache_folder
 from lmkiln.interop.export.config import Format, Quantization
 from lmkiln.interop.loading import open_model
-from lmkiln.pipeline import live
+from lmkiln.storage import runs
 
 if TYPE_CHECKING:
     from lmkiln.inference.decoding import Sampling
@@ -40,8 +40,8 @@ def load(model: str | PathLike[str], *, trust_code: bool = False) -> "Model":
     `latest` is the run that is training in the workspace around the working directory.
     `trust_code` runs Python that is in the folder, as a model of someone's own has.
     """
-    if run := live.named_run(name := fspath(model)):
-        checkpoint = live.fresh_checkpoint(run)
+    if run := runs.named_run(name := fspath(model)):
+        checkpoint = runs.fresh_checkpoint(run)
         from lmkiln.training.preview import load_checkpoint
 
         module, tokenizer = load_checkpoint(checkpoint, run.steps, trust_code)

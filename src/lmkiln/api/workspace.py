@@ -12,12 +12,12 @@ from lmkiln.errors import LmkilnError
 from lmkiln.experiments import journal
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import Run
-from lmkiln.pipeline.setup import create_workspace, find_workspace, ready_workspace
 from lmkiln.processes import setting_variable
-from lmkiln.recipe.editing import change_params
 from lmkiln.recipe.params_file import dotted, parse_assignments
+from lmkiln.runner.display import choose_display
+from lmkiln.runner.editing import change_params
 from lmkiln.runner.executor import Executor
-from lmkiln.runner.screens import choose_display
+from lmkiln.runner.workspaces import create_workspace, find_workspace, ready_workspace
 from lmkiln.storage.runs import ADOPT_VARIABLE
 from lmkiln.workspace import paths
 from lmkiln.workspace.dvc import has_remote

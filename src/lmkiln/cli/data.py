@@ -3,12 +3,10 @@
 import json
 
 from lmkiln.console import say, table
-from lmkiln.data.description import describe
-from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.experiments.experiment import Experiment
-from lmkiln.pipeline.setup import ready_workspace
 from lmkiln.report.data import rows_of, title_of, visible
-from lmkiln.runner.screens import choose_display
+from lmkiln.runner.display import choose_display
+from lmkiln.runner.workspaces import ready_workspace
 from lmkiln.workspace import paths
 from lmkiln.workspace.graph import maker_of, read_graph
 from lmkiln.workspace.locks import exclusive
@@ -16,21 +14,14 @@ from lmkiln.workspace.locks import exclusive
 
 def data() -> None:
     """Prepare the data as far as its shards, and describe it."""
-    root, sources = ready_workspace(), None
-    graph, display = read_graph(root), choose_display(root)
+    root = ready_workspace()
+    stage, file = maker_of(read_graph(root), paths.DESCRIPTION), root / paths.DESCRIPTION
     with exclusive(root):
-        if any(str(paths.DESCRIPTION) in stage.outs for stage in graph.values()):
-            Experiment(root, maker_of(graph, paths.DESCRIPTION), display=display).complete(
-                note=None
-            )
-            sources = json.loads((root / paths.DESCRIPTION).read_bytes()).get("sources")
-        if sources is None:  # an older recipe or dvc.yaml keeps no description
-            experiment = Experiment(root, maker_of(graph, paths.TRAIN_SHARDS), display=display)
-            experiment.wanted.update(experiment.stages)
-            experiment.complete(note=None)
-            tokenizer = load_tokenizer(root / paths.TOKENIZER)
-            shards = root / paths.TRAIN_SHARDS, root / paths.VAL_SHARDS
-            sources = describe(root / paths.TEXT, root / paths.CLEANING, tokenizer, *shards)
+        experiment = Experiment(root, stage, display=choose_display(root))
+        experiment.complete(note=None)
+        if "sources" not in json.loads(file.read_bytes()):  # as an upgrade may leave it
+            experiment.rerun(stage)
+    sources = json.loads(file.read_bytes())["sources"]
     for name, source in sources.items():
         say(f"\n{title_of(name, source)}")
         samples = [("sample", "|".join(map(visible, tokens))) for tokens in source["samples"]]

@@ -15,7 +15,7 @@ from lmkiln.experiments import comparison, journal
 from lmkiln.experiments.records import Run
 from lmkiln.experiments.sweep import Outcome, Point, describe, grid, run_here, run_points
 from lmkiln.files import require_replaceable, to_json
-from lmkiln.pipeline.setup import find_workspace, ready_workspace
+from lmkiln.runner.workspaces import find_workspace, ready_workspace
 from lmkiln.scheduling.server import connect
 from lmkiln.training.verdict import is_sound, told
 from lmkiln.workspace import paths

@@ -25,9 +25,9 @@ def publish(
     if {"hf", "mlx"} <= set(config.formats):
         raise LmkilnError("--format hf and mlx have files of the same names. Publish them apart.")
     network, tokenizer = exportable(model, config)
+    from lmkiln.experiments.origin import origin_of
     from lmkiln.interop.export.folders import short_card
     from lmkiln.interop.export.formats import show_files, write_format
-    from lmkiln.pipeline.origin import origin_of
     from lmkiln.report.card import UNKNOWN, provenance
 
     if (origin := origin_of(Path(model))) is None:

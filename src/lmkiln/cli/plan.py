@@ -13,9 +13,9 @@ from lmkiln.experiments.run_time import RunTime, run_time
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import Gpu, find_gpu
 from lmkiln.hardware.probe import probe
-from lmkiln.pipeline.setup import find_workspace
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.params_file import load_params
+from lmkiln.runner.workspaces import find_workspace
 from lmkiln.training.epochs import length_notes, source_epochs
 from lmkiln.tuning.layouts import Prediction, layout_rows, why_first
 from lmkiln.tuning.trial import Trial

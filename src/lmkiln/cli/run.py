@@ -16,11 +16,11 @@ from lmkiln.experiments import journal
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import read_runs
 from lmkiln.hardware.probe import forget_probe
-from lmkiln.pipeline.setup import find_workspace, ready_workspace
 from lmkiln.recipe.params_file import load_params, set_params
 from lmkiln.report.summary import headline
+from lmkiln.runner.display import choose_display
 from lmkiln.runner.executor import Executor
-from lmkiln.runner.screens import choose_display
+from lmkiln.runner.workspaces import find_workspace, ready_workspace
 from lmkiln.training.verdict import told
 from lmkiln.workspace import paths
 from lmkiln.workspace.graph import maker_of, named_stages

@@ -19,8 +19,8 @@ from lmkiln.experiments.sizes import Size
 from lmkiln.experiments.sweep import Point, describe
 from lmkiln.files import require_replaceable
 from lmkiln.model.shape import Shape
-from lmkiln.pipeline.setup import ready_workspace
 from lmkiln.recipe.params_file import load_params, parse_assignments
+from lmkiln.runner.workspaces import ready_workspace
 from lmkiln.tuning.workload import workload_of
 from lmkiln.workspace import paths
 from lmkiln.workspace.graph import maker_of, read_graph

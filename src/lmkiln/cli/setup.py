@@ -7,9 +7,9 @@ from pathlib import Path
 from lmkiln.api.workspace import Workspace
 from lmkiln.console import printable, say, table
 from lmkiln.pipeline.eject import eject_model
-from lmkiln.pipeline.setup import find_workspace
-from lmkiln.recipe.needs import require_needs
 from lmkiln.recipe.params_file import preset_files, preset_values, set_params
+from lmkiln.recipe.sharing import require_needs
+from lmkiln.runner.workspaces import find_workspace
 from lmkiln.workspace.paths import enclosing_workspace
 from lmkiln.workspace.template import template_folder
 

@@ -14,8 +14,8 @@ from lmkiln.experiments.scaling_law import stored_fit
 from lmkiln.experiments.sizes import MOST_LAYERS, usual_tokens
 from lmkiln.experiments.sizing import Sizer
 from lmkiln.hardware.probe import probe
-from lmkiln.pipeline.setup import find_workspace
 from lmkiln.recipe.params_file import load_params, set_params, with_values
+from lmkiln.runner.workspaces import find_workspace
 from lmkiln.tuning.layouts import USUAL_SHARE
 from lmkiln.tuning.options import options_for
 from lmkiln.tuning.trial import Trial, measure

@@ -4,16 +4,15 @@ from pathlib import Path
 
 from lmkiln.checkpoint.folder import step_of
 from lmkiln.console import duration, printable, say, table, warn
-from lmkiln.pipeline.live import LATEST
-from lmkiln.pipeline.setup import ready_workspace
-from lmkiln.recipe.inputs import absent_sources
 from lmkiln.recipe.params_file import load_params
+from lmkiln.runner.sharing import fetch_recipes
 from lmkiln.runner.status import stale_reasons
+from lmkiln.runner.workspaces import ready_workspace
 from lmkiln.storage import runs
 from lmkiln.storage.bulletins import Bulletin, read_bulletins
 from lmkiln.storage.mirror import stored_checkpoints
 from lmkiln.storage.remote import Remote, Unreachable
-from lmkiln.storage.shared_recipes import fetch_recipes
+from lmkiln.storage.runs import LATEST
 from lmkiln.workspace.dvc import has_remote
 from lmkiln.workspace.locks import running_stages
 
@@ -52,7 +51,8 @@ def status() -> None:
 def _show_stages(root: Path) -> None:
     from lmkiln.hardware.discovery import discover  # imports torch, so only once params are valid
 
-    if absent_sources(params := load_params(root), root) and has_remote(root):
+    params = load_params(root)
+    if has_remote(root):
         try:
             fetch_recipes(params, root, Remote(root))
         except Unreachable as error:

@@ -8,8 +8,8 @@ from rich.prompt import Confirm
 from lmkiln.console import printable, say, size, table, warn
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.experiments.freeing import free, plan_freeing
-from lmkiln.pipeline.setup import find_workspace, ready_workspace
 from lmkiln.runner.executor import Executor
+from lmkiln.runner.workspaces import find_workspace, ready_workspace
 from lmkiln.storage import mirror, runs
 from lmkiln.storage.bulletins import read_bulletins
 from lmkiln.storage.objects import Store

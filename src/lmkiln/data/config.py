@@ -106,6 +106,10 @@ class SourceConfig(Config):
         return self.val_tokens
 
     @property
+    def token_limit(self) -> int | None:
+        return None if self.tokens == "all" else self.tokens
+
+    @property
     def repository(self) -> str | None:
         """The source's repository on the hub, or None if it is elsewhere."""
         if self.source in KNOWN:
@@ -139,8 +143,7 @@ class MixSource(SourceConfig):
 
     def canonical(self) -> dict[str, Any]:
         """Dump the keys that say how the source is prepared. Its weights have no say in that."""
-        stated = self.model_dump(exclude_defaults=True, exclude=set(WEIGHT_KEYS))
-        return self.model_dump(include={*stated, *INHERITED_KEYS})
+        return self.model_dump(exclude=set(WEIGHT_KEYS))
 
 
 class DataConfig(SourceConfig):
@@ -168,6 +171,14 @@ class DataConfig(SourceConfig):
             if not any(weights):
                 raise ValueError(f"Every {key} in data.mix is 0. Raise at least one.")
         return self
+
+    def resolved(self) -> "DataConfig":
+        """Return a mixture with its final weights, and without the single source it replaces."""
+        if not self.mix:
+            return self
+        kept = {key: getattr(self, key) for key in (*INHERITED_KEYS, *CLEANING_KEYS, "val_source")}
+        mix = [x.model_copy(update={"final_weight": self.weights[x.name][1]}) for x in self.mix]
+        return DataConfig(**kept, mix=mix)
 
     @property
     def sources(self) -> dict[str, SourceConfig]:

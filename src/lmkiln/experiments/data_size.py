@@ -27,10 +27,10 @@ from lmkiln.data.shards.ready import stored_tokens
 from lmkiln.data.tokenizer.sources import existing_tokenizer, train_tokenizer
 from lmkiln.data.tokenizer.tokenizers import PATTERNS, Tokenizer
 from lmkiln.errors import LmkilnError
+from lmkiln.files import text_md5
 from lmkiln.interop.loading import model_tokenizer
-from lmkiln.recipe.hashing import dvc_hash
+from lmkiln.pipeline.recipes import recipe_texts
 from lmkiln.recipe.params import Params
-from lmkiln.recipe.recipes import recipe_texts
 from lmkiln.workspace import lockfile, paths
 
 READ_BYTES = 2**26  # of a source's text, up to which it is counted and not judged by its files
@@ -50,7 +50,7 @@ def stale_stages(params: Params, root: Path) -> list[str]:
     made, stale = lockfile.output_hashes(lock), []
     for stage in ("base", "tasks", "download", "clean", "tokenizer", "tokenize", "describe"):
         inputs = lockfile.hashes(entry := lock.get(stage, {}), "deps").items()
-        is_fresh = lockfile.recipe_hash(lock, stage) == dvc_hash(recipes.get(stage, ""))
+        is_fresh = lockfile.recipe_hash(lock, stage) == text_md5(recipes.get(stage, ""))
         if not is_fresh or any(made.get(path, md5) != md5 for path, md5 in inputs):
             stale.append(stage)
             made |= dict.fromkeys(lockfile.hashes(entry, "outs"), "")  # so its readers are too

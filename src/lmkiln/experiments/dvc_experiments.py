@@ -9,6 +9,7 @@ import re
 import stat
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -21,6 +22,8 @@ from dulwich.objects import Blob, Commit
 from dulwich.refs import Ref
 from dulwich.repo import Repo, get_user_identity
 
+from lmkiln.errors import LmkilnError
+from lmkiln.migrations.workspace import is_released, with_old_defaults
 from lmkiln.workspace import lockfile, paths
 from lmkiln.workspace.yaml_files import parse_yaml
 
@@ -75,6 +78,9 @@ def read_experiments(root: Path) -> Iterator[Saved]:
             commit = repository[ref]
             assert isinstance(commit, Commit)
             params, lock = (_file(repository, commit, x) for x in (paths.PARAMS, paths.LOCK))
+            if is_released(_file(repository, commit, paths.STAMP)):
+                with suppress(LmkilnError):  # making its record will say what is wrong
+                    params = with_old_defaults(params, name)
             finished = datetime.fromtimestamp(commit.commit_time).astimezone().isoformat()
             message = commit.message.decode(errors="replace").strip()
             note = message.removeprefix(NOTE) if message.startswith(NOTE) else ""
@@ -119,13 +125,14 @@ def _save(
     stages = [x for x in entries if x.parts[0] == "stages" and stat.S_ISREG(entries[x][1])]
     summary = [x for x in map(Path, lockfile.output_hashes(lock)) if x.parent == paths.SUMMARY]
     code = root / paths.MODEL / "code"  # as it was trained, for `dvc exp apply`
+    home = paths.home(root)
     files = {
         **{x: (root / x).read_bytes() for x in stages if (root / x).exists()},
         **{x: (root / x).read_bytes() for x in (paths.GRAPH, *summary)},
-        CONFIG: (paths.home(root) / CONFIG).read_bytes(),
+        **{x: (home / x).read_bytes() for x in (CONFIG, paths.STAMP) if (home / x).exists()},
         **{x.relative_to(code): x.read_bytes() for x in code.rglob("*.py")},
         paths.PARAMS: params,
-        paths.LOCK: lockfile.lock_text(root, lock).encode(),
+        paths.LOCK: lockfile.lock_text(lock).encode(),
     }
     for path, content in files.items():
         store.add_object(blob := Blob.from_string(content))

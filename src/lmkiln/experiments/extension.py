@@ -11,8 +11,8 @@ from lmkiln.experiments.experiment import Experiment, workspace_for
 from lmkiln.experiments.records import Run
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.params_file import MACHINE_SECTIONS, load_params, set_params
+from lmkiln.runner.display import choose_display
 from lmkiln.runner.executor import Executor
-from lmkiln.runner.screens import choose_display
 from lmkiln.training.extension import OPTIMIZER_FILE
 from lmkiln.training.length import LENGTH_KEYS, EarlierRun
 from lmkiln.workspace import lockfile, paths

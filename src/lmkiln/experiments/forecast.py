@@ -17,8 +17,8 @@ from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import GPT2_FLOPS, Gpu, Range, scaled
 from lmkiln.hardware.plan import Plan
 from lmkiln.interop.base import check_claims
+from lmkiln.pipeline.recipes import workspace_plugins
 from lmkiln.recipe.params import Params, claims_of
-from lmkiln.recipe.recipes import workspace_plugins
 from lmkiln.training.epochs import source_draws
 from lmkiln.training.validation import subset_stride, validation_interval
 from lmkiln.tuning.estimate import predict_memory

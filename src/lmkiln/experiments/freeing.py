@@ -18,7 +18,7 @@ from lmkiln.storage.bulletins import read_bulletins
 from lmkiln.storage.objects import Store
 from lmkiln.workspace import lockfile, paths
 from lmkiln.workspace.dvc_internals import LISTING, object_path
-from lmkiln.workspace.project import project_of
+from lmkiln.workspace.template import project_of
 
 WEIGHTS = (".safetensors", ".gguf", ".bin")
 

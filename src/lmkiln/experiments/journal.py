@@ -16,7 +16,7 @@ from lmkiln.storage import objects
 from lmkiln.storage.objects import Store
 from lmkiln.storage.remote import Unreachable
 from lmkiln.workspace import lockfile, paths
-from lmkiln.workspace.project import project_of
+from lmkiln.workspace.template import project_of
 
 # The output that each later section of params.yaml decides. A run may stop short of any.
 LATER = {"eval": paths.EVAL_METRICS, "sample": paths.SAMPLES, "export": paths.EXPORT}
@@ -50,8 +50,6 @@ def _own_runs(root: Path) -> list[Run]:
 
 def _enter(store: Store, name: str, params_text: bytes, lock: Lock, note: str) -> str:
     runs = _own_runs(store.root)
-    if str(paths.CHAT) not in outputs_of(lock) and any(x.is_tuned for x in runs if x.name == name):
-        name += "-0"  # names of earlier releases left the chat out
     known = next((run for run in runs if name in (run.name, *run.aliases)), None)
     is_whole = known and known.curves and outputs_of(lock).items() <= known.outputs.items()
     if known and is_whole and note in ("", known.note):

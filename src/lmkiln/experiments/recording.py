@@ -14,8 +14,8 @@ from lmkiln.recipe.params_file import recipe_values
 from lmkiln.storage.objects import Store
 from lmkiln.storage.remote import Unreachable
 from lmkiln.training.verdict import advising_on
-from lmkiln.workspace import idle, lockfile, paths
-from lmkiln.workspace.project import project_of
+from lmkiln.workspace import lockfile, paths
+from lmkiln.workspace.template import project_of
 from lmkiln.workspace.yaml_files import parse_yaml
 
 CURVE_POINTS = 100
@@ -27,12 +27,10 @@ Lock = dict[str, lockfile.Entry]
 
 
 def outputs_of(lock: Lock) -> dict[str, str]:
-    made = lockfile.output_hashes(lock).items() - idle.HASHES.items()
-    return {path: md5 for path, md5 in sorted(made) if not _is_under(path, UNRECORDED)}
-
-
-def _is_under(path: str, folders: tuple[Path, ...]) -> bool:
-    return any(map(Path(path).is_relative_to, folders))
+    is_tuned = any(map(lockfile.is_chat_tuned, lock.values()))
+    left_out = UNRECORDED if is_tuned else (*UNRECORDED, paths.CHAT)
+    made = sorted(lockfile.output_hashes(lock).items())
+    return {path: md5 for path, md5 in made if not any(map(Path(path).is_relative_to, left_out))}
 
 
 def make_record(store: Store, name: str, params_text: bytes, lock: Lock, finished: str) -> Run:

@@ -110,12 +110,8 @@ def save(store: Store, run: Run) -> None:
 
 def fetch(root: Path, remote: Remote, project: str = "") -> set[str]:
     """Copy a project's records from the remote, or all. Returns the files that are there."""
-    there = {str(project / path) for path in remote.files(f"{PREFIX}/{project}".rstrip("/"))}
-    for name in there:
-        if not (target := paths.home(root) / paths.RECORDS / name).exists():
-            with replacing(target) as new:
-                remote.get(f"{PREFIX}/{name}", new)
-    return there
+    local = paths.home(root) / paths.RECORDS / project
+    return {str(Path(project, x)) for x in remote.fetch_new(str(Path(PREFIX, project)), local)}
 
 
 def unpublished(root: Path, project: str, there: set[str]) -> dict[Path, Run]:

@@ -16,20 +16,15 @@ from numpy.typing import NDArray
 from lmkiln.console import say, warn
 from lmkiln.experiments.sizes import Loss, Rule, usual_tokens
 from lmkiln.files import digest, read_versioned, write_versioned
+from lmkiln.migrations.results import released_subject
 from lmkiln.recipe.params import Params
 from lmkiln.workspace import paths
 
-VERSION = 1
+VERSION = 2
 SEED_NOISE = 0.01  # nats between runs that differ only in their seed; the least that is assumed
 DRAWS, INTERVAL = 400, (5, 95)  # of the bootstrap, and the percentiles that are shown
 FLOOR_GAIN = 4  # how much better a fit with an irreducible loss must be, in variances of the noise
 TRUSTED_REACH = 16  # times the largest budget; `lmkiln size` takes its usual slope from there on
-FIRST_TOKENIZER_KEYS = {
-    "source",
-    "vocab_size",
-    "pattern",
-    "train_pattern",
-}  # that a fit is filed by
 SIZE_EXPONENTS = (0.25, 0.75)  # a fit outside these says more of noise than of the best size
 
 Array = NDArray[np.float64]
@@ -152,8 +147,7 @@ def _subject(params: Params) -> str:
     """Hash what a fit holds for: the text, the tokenizer, the architecture and the optimizer."""
     data = params.data.model_dump(exclude={"tokens", "val_tokens"})
     model = params.model.model_dump(include={"arch", "context"})
-    own = params.tokenizer.resolved()  # a later key counts only if it is set, or no old fit applies
-    tokenizer = own.model_dump(include=FIRST_TOKENIZER_KEYS) | own.model_dump(exclude_defaults=True)
+    tokenizer = params.tokenizer.resolved().model_dump()
     return digest([data, tokenizer, model, params.train.optimizer])[:16]
 
 
@@ -170,7 +164,7 @@ def stored_fit(params: Params, root: Path) -> tuple[Rule, Loss] | None:
     stored = read_versioned(root / paths.SCALING, VERSION)
     law, budgets = Law(**stored["law"]), [run["flops"] for run in stored["runs"]]
     (slope, start), unused = law.size_line, f"The fit in {paths.SCALING} is not used"
-    if stored["subject"] != _subject(params):
+    if stored["subject"] not in (_subject(params), released_subject(params)):
         warn(f"{unused}: it is of other data, or another tokenizer, architecture or optimizer.")
         return None
     if not SIZE_EXPONENTS[0] <= slope <= SIZE_EXPONENTS[1]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from lmkiln.errors import LmkilnError
 from lmkiln.files import write_text
-from lmkiln.recipe.editing import change_params
 from lmkiln.recipe.params_file import dotted, load_params, preset_values
+from lmkiln.runner.editing import change_params
 from lmkiln.storage import results
 from lmkiln.workspace import lockfile, paths
 from lmkiln.workspace.dvc_internals import share_config

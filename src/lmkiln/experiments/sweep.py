@@ -12,7 +12,7 @@ from lmkiln.errors import EXIT_STOPPED, LmkilnError, StageFailed
 from lmkiln.experiments.experiment import Experiment, workspace_for
 from lmkiln.recipe.params import validate_value
 from lmkiln.recipe.params_file import parse_lists
-from lmkiln.runner.screens import choose_display
+from lmkiln.runner.display import choose_display
 
 POINT_LIMIT = 10_000
 

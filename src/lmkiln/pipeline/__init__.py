@@ -1,1 +1,4 @@
-"""Run the stages of dvc.yaml: the executor, their status, and what they share."""
+"""One module for each stage of dvc.yaml: the `Settings` that it reads, and `run`, its work.
+
+Every command reads all the settings, so each module imports what its work needs within `run`.
+"""

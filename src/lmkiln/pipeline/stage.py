@@ -3,10 +3,10 @@
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from lmkiln.console import say
 from lmkiln.errors import (
@@ -19,12 +19,14 @@ from lmkiln.errors import (
     Transient,
 )
 from lmkiln.files import read_versioned
+from lmkiln.migrations.results import keep_released_files
 from lmkiln.plugins.plugin import explaining_errors
-from lmkiln.plugins.watch import Stamp, stamp
-from lmkiln.processes import NO_TELEMETRY, die_with_parent, end_quickly, unwind_on_signals
+from lmkiln.plugins.watch import stamp
+from lmkiln.processes import NO_TELEMETRY, die_with_parent, end_quickly
 from lmkiln.recipe import opened
-from lmkiln.recipe.hashing import changed_error
-from lmkiln.recipe.reading import VERSION
+from lmkiln.recipe.recipe import VERSION, Recipe
+from lmkiln.recipe.sources import changed_error, checked_files
+from lmkiln.signals import unwind_on_signals
 from lmkiln.workspace.paths import recipe_path
 from lmkiln.workspace.strays import writing_outputs
 
@@ -48,6 +50,11 @@ def run_stage(main: Callable[[], None]) -> None:
         end_quickly()
 
 
+def run_built_in(stage: str) -> None:
+    """Do the work of one of lmkiln's own stages."""
+    import_module(f"lmkiln.pipeline.{stage}").run(Recipe(stage))
+
+
 @contextmanager
 def _unchanged_inputs(stage: str) -> Iterator[None]:
     """Fail unless the user's files stay as the stage found them.
@@ -59,22 +66,17 @@ def _unchanged_inputs(stage: str) -> Iterator[None]:
         return
     opened.watch_stage()
     settings = read_versioned(recipe_path(stage), VERSION)["settings"]
-    before = _stamps(stage, settings)
+
+    def stamps() -> set[tuple[str, str]]:
+        files = (*opened.added_files(stage).values(), *checked_files(stage, settings, Path()))
+        return {(str(path), str(stamp(path))) for path in files}
+
+    before = stamps()
     yield
-    now = _stamps(stage, settings)
-    for name in before.keys() | now.keys():
-        if before.get(name) != now.get(name):
-            raise changed_error(name)
+    if changed := before ^ stamps():
+        raise changed_error(min(changed)[0])
     opened.enter_in_recipe(stage)
-
-
-def _stamps(stage: str, settings: Mapping[str, Any]) -> dict[str, Stamp]:
-    stamps = {name: stamp(path) for name, path in opened.added_files(stage).items()}
-    if not settings.get("files"):
-        return stamps
-    from lmkiln.recipe.inputs import files_read  # only the stages that read data import it
-
-    return stamps | files_read(stage, settings, Path())
+    keep_released_files(stage)
 
 
 def _exit(code: int, cause: str) -> None:

@@ -16,13 +16,15 @@ from functools import cache
 from pathlib import Path
 
 from lmkiln.errors import LmkilnError
-from lmkiln.files import digest, read_versioned, to_json, write_text, write_versioned
+from lmkiln.files import digest, read_versioned, text_md5, to_json, write_text, write_versioned
 from lmkiln.plugins import watch
-from lmkiln.recipe.code import has_users_modules
-from lmkiln.recipe.hashing import Hashes, changed_error, dvc_hash, hash_files, memory_of
-from lmkiln.recipe.imports import stage_modules
+from lmkiln.recipe.code import has_users_modules, stage_modules
+from lmkiln.recipe.sources import Hashes, changed_error, hash_files, memory_of
 from lmkiln.workspace import paths
+from lmkiln.workspace.dvc_internals import read_stages
 from lmkiln.workspace.paths import recipe_path
+from lmkiln.workspace.template import template_folder
+from lmkiln.workspace.yaml_files import read_yaml
 
 VERSION = 1
 FETCHED = "fetched"  # the folder of the lists that other machines made
@@ -41,13 +43,13 @@ def watch_stage() -> None:
         recipe = recipe_path(stage).read_bytes()
         log = f"{_base_hash(recipe)}-{uuid.uuid4().hex[:8]}.log"
         os.environ[watch.LOG_VARIABLE] = str(paths.home() / paths.OPENED / log)
-        if has_users_modules(stage, json.loads(recipe)["code"]):
+        if has_users_modules(json.loads(recipe)["code"]):
             watch.watch()
 
 
 def with_opened(stage: str, text: str, root: Path) -> str:
     """Add to a recipe the files that were opened when it last ran, as they are now."""
-    folder, pattern = paths.home(root) / paths.OPENED, f"{dvc_hash(text)}-*"
+    folder, pattern = paths.home(root) / paths.OPENED, f"{text_md5(text)}-*"
     own, fetched = (_lists(place.glob(f"{pattern}.json")) for place in (folder, folder / FETCHED))
     names = {name for files in (*own, *fetched) for name in files}
     for log in folder.glob(f"{pattern}.log"):  # of a run that did not finish
@@ -66,6 +68,21 @@ def list_of(recipe: bytes, root: Path) -> Path | None:
     return path if path and path.exists() else None
 
 
+def added_deps_text(root: Path) -> str:
+    """List the `deps` that the user has added to dvc.yaml, for stages that cannot import DVC."""
+    template, added = template_folder() / paths.GRAPH, dict[str, list[str]]()
+    if template.exists() and (root / paths.GRAPH).read_bytes() == template.read_bytes():
+        return to_json(added)
+    stages = read_yaml(template)["stages"] if template.exists() else {}
+    given = {name: own.get("deps", []) for name, own in stages.items()}
+    for name, stage in read_stages(root).items():
+        outputs = (dep for dep in stage.deps if Path(dep).is_relative_to(paths.ARTIFACTS))
+        usual = {*given.get(name, outputs), str(paths.PARAMS)}
+        if own := sorted({*stage.deps, *stage.params_files} - usual):
+            added[name] = own
+    return to_json(added)
+
+
 def added_files(stage: str) -> dict[str, Path]:
     """Return the files that the user has added to the running stage's `deps` in dvc.yaml."""
     added = json.loads(paths.ADDED_DEPS.read_bytes()) if paths.ADDED_DEPS.exists() else {}
@@ -80,7 +97,7 @@ def dependencies(stage: str, opened: Iterable[str]) -> Hashes:
 
 
 def inherit(stage: str) -> None:
-    """Take the files that an earlier stage opened for opened by this one."""
+    """Count the files that an earlier stage opened as opened by this one too."""
     if watch.LOG_VARIABLE in os.environ and recipe_path(stage).exists():
         for name in json.loads(recipe_path(stage).read_bytes()).get("opened", {}):
             watch.note(name, None if name.endswith(watch.LISTED) else watch.stamp(Path(name)))
@@ -97,7 +114,7 @@ def enter_in_recipe(stage: str) -> None:
     if files:
         write_versioned(_list_path(recipe, files, Path()), VERSION, {"files": files})
         write_text(recipe_path(stage), text := _adding(recipe, files))
-        write_text(paths.past_recipe(Path(), dvc_hash(text)), text)
+        write_text(paths.past_recipe(Path(), text_md5(text)), text)
     if _present_log().is_file():
         _present_log().unlink()
 
@@ -142,7 +159,7 @@ def _adding(recipe: str | bytes, files: Hashes) -> str:
 
 
 def _base_hash(recipe: bytes) -> str:
-    return dvc_hash(_adding(recipe, {}))
+    return text_md5(_adding(recipe, {}))
 
 
 def _list_path(recipe: bytes, files: Hashes, root: Path) -> Path:

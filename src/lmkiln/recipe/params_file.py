@@ -1,6 +1,5 @@
 """Reading and rewriting params.yaml. Comments and layout are kept."""
 
-import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from lmkiln.errors import LmkilnError, suggest
 from lmkiln.files import write_text
 from lmkiln.recipe.params import WORD_LISTS, Params, require_key, split_words, validate
 from lmkiln.workspace import paths
-from lmkiln.workspace.yaml_files import parse_yaml, read_yaml, yaml_of
+from lmkiln.workspace.yaml_files import dump_yaml, parse_yaml, read_yaml
 
 # They describe no result, so a preset leaves them alone.
 MACHINE_SECTIONS = ("hardware", "checkpoint", "logging")
@@ -85,10 +84,8 @@ def set_params(
             raise LmkilnError(
                 f"{key} cannot be set, since {'.'.join(names)} is no section of keys."
             )
-    text = io.StringIO()
-    yaml_of(keep_layout=True).dump(document, text)
-    check(validate(parse_yaml(text.getvalue(), str(paths.PARAMS)), origin))
-    write_text((root / paths.PARAMS).resolve(), text.getvalue())
+    check(validate(parse_yaml(text := dump_yaml(document), str(paths.PARAMS)), origin))
+    write_text((root / paths.PARAMS).resolve(), text)
 
 
 def _mix_source(document: Any, name: str) -> Any:
@@ -153,8 +150,9 @@ def preset_values(name: str, root: Path, template: Path) -> dict[str, Any]:
             f"The presets are: {', '.join(sorted(found))}."
         )
     validate(read_yaml(found[name]), found[name].name)
-    defaults = {"data.val_tokens": "100K", "train.tokens": "1M"}  # as people would spell them
-    return recipe_values(Params()) | defaults | _flatten(read_yaml(found[name], keep_layout=True))
+    defaults = _flatten(read_yaml(template / paths.PARAMS, keep_layout=True))  # as they are spelt
+    recipe = {key: defaults[key] for key in recipe_values(Params())}
+    return recipe | _flatten(read_yaml(found[name], keep_layout=True))
 
 
 def recipe_values(params: Params) -> dict[str, Any]:

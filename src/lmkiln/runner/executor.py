@@ -11,19 +11,19 @@ from typing import Any
 
 from lmkiln.console import EVENTS_VARIABLE, detail, say, warn
 from lmkiln.errors import LmkilnError, StageFailed, Transient
-from lmkiln.files import md5
+from lmkiln.files import text_md5
 from lmkiln.hardware import probe
+from lmkiln.migrations.results import find_results, written_recipes
+from lmkiln.migrations.workspace import rekey_lock
+from lmkiln.pipeline import recipes
 from lmkiln.processes import Relay, run_child
-from lmkiln.recipe import inputs
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.params_file import load_params
-from lmkiln.recipe.recipes import recipes_are_written, runs_users_code
 from lmkiln.runner.display import Display
+from lmkiln.runner.sharing import fetch_recipes, publish_stage
 from lmkiln.storage import objects, results, runs
-from lmkiln.storage.publishing import publish_stage
 from lmkiln.storage.remote import TRIES, Remote, open_remote, retry, without_secrets
-from lmkiln.storage.shared_recipes import fetch_opened, fetch_recipes
-from lmkiln.workspace import dvc, dvc_internals, idle, lockfile, paths, strays
+from lmkiln.workspace import dvc, dvc_internals, lockfile, paths, strays
 from lmkiln.workspace.dvc import has_remote
 from lmkiln.workspace.graph import (
     Graph,
@@ -36,7 +36,18 @@ from lmkiln.workspace.graph import (
     upstream,
 )
 
-METRICS = (paths.TRAIN / "metrics.json", paths.EVAL_METRICS)  # a run's record needs them
+METRICS = (paths.TRAIN_METRICS, paths.EVAL_METRICS)  # a run's record needs them
+
+
+def _unused_stages(params: Params) -> set[str]:
+    """Return the stages that have nothing to do for a recipe. They only write an empty output."""
+    is_used = {
+        "base": params.model.init != "scratch",
+        "tasks": params.eval.tasks,
+        "clean": params.data.cleans,
+        **dict.fromkeys(("conversations", "chat"), params.chat.is_on),
+    }
+    return {stage for stage in is_used if not is_used[stage]}
 
 
 class Executor:
@@ -63,19 +74,18 @@ class Executor:
         self._offline = False
         self._settled: set[str] = set()  # stages whose lock entry is current
         self._present: set[str] = set()  # outputs known to be in the workspace
-        self._sound: dict[str, lockfile.Entry] | None = None  # entries whose outputs were here
+        self._intact: dict[str, lockfile.Entry] | None = None  # entries whose outputs were here
         self._status: tuple[dict[str, lockfile.Entry], dict[str, list[Any]]] | None = None
         self._unpushed: list[str] = []
-        if inputs.absent_sources(params := load_params(root), root):
-            self._try("look for results", lambda remote: fetch_recipes(params, root, remote))
-        if self.shared and runs_users_code(params, root):
-            self._try("look for results", partial(fetch_opened, root))
+        params = load_params(root)
+        self._try("look for results", partial(fetch_recipes, params, root))
+        rekey_lock(root, texts := recipes.recipe_texts(params, root))
         if display:
-            used = {"base": params.model.init != "scratch", "tasks": params.eval.tasks}
-            display.unused = {stage for stage, is_used in used.items() if not is_used}
+            display.unused = _unused_stages(params)
         if paths.home(root) == root.resolve():
             self._protect_outputs()
-        if display and self._recipes_stand(params):
+        is_written = display and recipes.are_written(texts, root)  # which spares starting the stage
+        if is_written and self._changes.get(self._first) == ["always changed"]:
             self._present.update(self.graph[self._first].outs)
         else:
             self._repro(self._first)
@@ -89,12 +99,6 @@ class Executor:
             if name not in lock or any("changed outs" in x for x in self._changes.get(name, [])):
                 strays.protect(self.root, self._cache, name, stage.cleared)
 
-    def _recipes_stand(self, params: Params) -> bool:
-        """Return whether the first stage would change nothing, which spares starting it."""
-        if not recipes_are_written(params, self.root):
-            return False
-        return self._changes.get(self._first) == ["always changed"]
-
     def advance(self, stage: str, *, wanted: bool) -> None:
         """Bring a stage up to date, here or from storage. If it is `wanted`, fetch its outputs."""
         if stage not in self.local:
@@ -106,8 +110,7 @@ class Executor:
             self._repro(stage)
         elif stage != self._first:
             self._list(stage, "not needed")
-        if not idle.is_idle(self.root, stage):
-            self._list(stage, "cached")
+        self._list(stage, "cached")
 
     def _list(self, stage: str, how: str) -> None:
         if self._display:
@@ -125,8 +128,9 @@ class Executor:
 
     def restore(self, stage: str, number: int) -> None:
         """Make an earlier result the current one."""
-        entry = results.pick(self.known_results(stage), number, stage)
-        lockfile.install(self.root, stage, entry)
+        if not 1 <= number <= len(known := self.known_results(stage)):
+            raise LmkilnError(f"{stage} has no result {number}. See `lmkiln results {stage}`.")
+        lockfile.install(self.root, stage, known[number - 1])
         self._bring(stage, self.graph[stage].outs)
         self._record(stage)
         self.finish()
@@ -149,11 +153,7 @@ class Executor:
             return
         if lockfile.read_lock(self.root).get(stage) != known[-1]:
             lockfile.install(self.root, stage, known[-1])
-        if idle.is_idle(self.root, stage):
-            idle.place_output(self.root, self._cache, stage)
-            self._present.update(self.graph[stage].outs)
-        else:
-            detail(f"Stage '{stage}' is already done.")
+        detail(f"Stage '{stage}' is already done.")
         self._record(stage)
 
     def known_results(self, stage: str) -> list[lockfile.Entry]:
@@ -162,19 +162,21 @@ class Executor:
             if earlier not in self.local:
                 self.settle(earlier)
         lock, spec = lockfile.read_lock(self.root), self.graph[stage]
-        recipes = {str(p.relative_to(self.root)): p for p in (self.root / paths.RECIPES).iterdir()}
-        declared = {out for other in self.graph.values() for out in other.outs} | recipes.keys()
+        texts = written_recipes(self.root)
+        written = {str(paths.recipe_path(name)): text_md5(text) for name, text in texts.items()}
+        declared = {out for other in self.graph.values() for out in other.outs} | written.keys()
         keyed = spec.restorable and spec.deps and set(spec.deps) <= declared
         if spec.always_runs or spec.params_files or not keyed:
             return []  # it reads files of the user's, for instance, so only DVC can judge it
-        made = lockfile.output_hashes(lock) | {n: md5(path) for n, path in recipes.items()}
-        if idle.is_idle(self.root, stage):
-            return [idle.entry_of(stage, spec.command, spec.deps, made)]
-        key = results.key_of(spec.command, {path: made.get(path, "") for path in spec.deps})
+        made = lockfile.output_hashes(lock) | written
+        inputs = {path: made.get(path, "") for path in spec.deps}
+
+        def find(remote: Remote | None) -> list[lockfile.Entry]:
+            return find_results(self.root, remote, stage, spec.command, inputs, texts)
+
         if not self._offline:
-            self._try("look for results", lambda r: results.fetch_records(self.root, r, stage, key))
-        entry = lock.get(stage)
-        known = results.results_of(self.root, stage, key)
+            self._try("look for results", find)
+        known, entry, key = find(None), lock.get(stage), results.key_of(spec.command, inputs)
         if entry and results.entry_key(entry) == key and entry not in known:  # by plain DVC
             results.record(self.root, stage, entry)
             known.append(entry)
@@ -229,7 +231,7 @@ class Executor:
         """DVC's status, which stands until dvc.lock changes."""
         lock = lockfile.read_lock(self.root)
         if not self._status or self._status[0] != lock:
-            self._status = lock, dvc.status(self.root)
+            self._status = lock, dvc_internals.changes(self.root)
         return self._status[1]
 
     def _bring(self, stage: str, outputs: list[str]) -> None:
@@ -250,14 +252,14 @@ class Executor:
         if not all((self.root / path).exists() for path in self.graph[stage].outs):
             return False
         lock = lockfile.read_lock(self.root)
-        if self._sound is None:
+        if self._intact is None:
             changes = self._changes
-            self._sound = {
+            self._intact = {
                 name: entry
                 for name, entry in lock.items()
                 if not any("changed outs" in change for change in changes.get(name, []))
             }
-        return self._sound.get(stage) == lock[stage]
+        return self._intact.get(stage) == lock[stage]
 
     def _checkout(self, stage: str, outputs: list[str]) -> bool:
         if any((self.root / path).exists() for path in outputs):
@@ -314,7 +316,7 @@ class Executor:
         if self.shared and stage not in self._unpushed:
             self._unpushed.append(stage)
         # While the storage is down, it is tried again only when there is a model to lose.
-        if not self._offline or (stage in self._costly and not idle.is_idle(self.root, stage)):
+        if not self._offline or stage in self._costly:
             self._try("push", self._push)
 
     def _push(self, remote: Remote) -> None:
@@ -339,7 +341,7 @@ class Executor:
                 f"Not yet in shared storage: {', '.join(self._unpushed)}. `lmkiln run` pushes them."
             )
 
-    def _try(self, purpose: str, work: Callable[[Remote], None]) -> None:
+    def _try(self, purpose: str, work: Callable[[Remote], object]) -> None:
         """Work on the remote, if there is one. If it fails, say so and go on."""
         if not self.shared:
             return

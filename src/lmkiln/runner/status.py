@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lmkiln.files import to_json
+from lmkiln.files import text_md5, to_json
+from lmkiln.migrations.results import fault_of
+from lmkiln.migrations.workspace import rekey_lock
+from lmkiln.pipeline.recipes import SETTINGS, recipe_texts
 from lmkiln.recipe.code import changed_modules
-from lmkiln.recipe.hashing import dvc_hash
 from lmkiln.recipe.params import Params
-from lmkiln.recipe.recipes import corrections_since, recipe_texts
-from lmkiln.workspace import dvc, paths
+from lmkiln.recipe.recipe import VERSION
+from lmkiln.workspace import dvc_internals, paths
 from lmkiln.workspace.dvc import has_remote
 from lmkiln.workspace.graph import (
     needed_outputs,
@@ -22,10 +24,13 @@ from lmkiln.workspace.graph import (
 )
 from lmkiln.workspace.lockfile import Entry, read_lock, recipe_hash
 
+CORRECTED = "lmkiln has corrected a fault: "
+
 
 def stale_reasons(params: Params, root: Path, fingerprint: str) -> dict[str, list[str]]:
     """Return why each stage is stale: no reasons if it is up to date, or always runs."""
-    graph, recipes, changes = read_graph(root), recipe_texts(params, root), dvc.status(root)
+    rekey_lock(root, recipes := recipe_texts(params, root))
+    graph, changes = read_graph(root), dvc_internals.changes(root)
     locked, shared = read_lock(root), has_remote(root)
     reasons: dict[str, list[str]] = {}
     for name, stage in graph.items():
@@ -36,7 +41,7 @@ def stale_reasons(params: Params, root: Path, fingerprint: str) -> dict[str, lis
             continue
         found = reasons[name] = list(_file_changes(changes.get(name, []), shared))
         if (recipe := paths.recipe_path(name)).stem in recipes and str(recipe) in stage.deps:
-            found += _recipe_changes(root, name, locked, recipes[recipe.stem])
+            found += _recipe_changes(root, name, locked, recipes)
         if str(paths.PROBE) in stage.deps and _probed_fingerprint(root) != fingerprint:
             found.append("this is another machine")
         for earlier in upstream(graph, name):
@@ -64,16 +69,22 @@ def _file_changes(entries: list[Any], shared: bool) -> Iterator[str]:
                     yield f"{path} is {change}"
 
 
-def _recipe_changes(root: Path, stage: str, lock: dict[str, Entry], text: str) -> Iterator[str]:
-    if (recorded := recipe_hash(lock, stage)) == dvc_hash(text):
+def _recipe_changes(
+    root: Path, stage: str, lock: dict[str, Entry], texts: dict[str, str]
+) -> Iterator[str]:
+    text = texts[paths.recipe_path(stage).stem]
+    if (recorded := recipe_hash(lock, stage)) == text_md5(text):
         return
-    if faults := corrections_since(stage, text, root):
-        yield from (f"lmkiln has corrected a fault: {fault}" for fault in faults)
+    if fault := fault_of(stage, lock[stage], texts, root):
+        yield CORRECTED + fault
         return
-    if not recorded or not (past := paths.past_recipe(root, recorded)).exists():
-        yield "its recipe differs from one that was run elsewhere"
+    past = paths.past_recipe(root, recorded or "")
+    old, new = json.loads(past.read_bytes()) if past.exists() else {}, json.loads(text)
+    if old.get("version") != VERSION:
+        yield "its recipe differs from one that was run elsewhere, or by an earlier lmkiln"
         return
-    old, new = json.loads(past.read_bytes()), json.loads(text)
+    if old["revision"] < new["revision"]:
+        yield from (CORRECTED + x for x in SETTINGS[stage].corrections[old["revision"] - 1 :])
     then, now = (x["settings"].pop("files", {}) | x.get("opened", {}) for x in (old, new))
     if "opened" not in new:  # under another recipe, it is yet to be seen what is opened
         now |= old.get("opened", {})
@@ -85,12 +96,10 @@ def _recipe_changes(root: Path, stage: str, lock: dict[str, Entry], text: str) -
     for section, values in new["settings"].items():
         earlier = old["settings"].get(section, {})
         for key in values | earlier:
-            before, after = (keys.get(key, "default") for keys in (earlier, values))
+            before, after = (keys.get(key, "unused") for keys in (earlier, values))
             if before != after:
                 yield f"{section}.{key}: {_brief(before)} -> {_brief(after)}"
-    if old["code"] != new["code"]:
-        for name in changed_modules(stage, root, old["code"], new["code"]) or ["lmkiln"]:
-            yield f"{name} changed"
+    yield from (f"{name} changed" for name in changed_modules(old["code"], new["code"]))
 
 
 def _brief(value: object) -> str:

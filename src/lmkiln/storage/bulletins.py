@@ -1,4 +1,4 @@
-"""Word of a run in progress, in `<remote>/progress/<run>/`, for other machines to read."""
+"""A running job's progress, posted in `<remote>/progress/<run>/` for other machines to read."""
 
 import socket
 import tempfile
@@ -57,11 +57,10 @@ def keep_posting(root: Path, run: Path, ended: threading.Event) -> None:
 def read_bulletins(remote: Remote) -> dict[str, Bulletin]:
     """Return each run's latest bulletin, by the run's name."""
     found = {}
-    for path in remote.files(PREFIX):
-        with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
-            remote.get(f"{PREFIX}/{path}", file := Path(folder, "file"))
+    with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
+        for path in map(Path, remote.fetch_new(PREFIX, Path(folder))):
             with suppress(LmkilnError, TypeError, KeyError):  # damaged, or of a later release
-                fields = read_versioned(file, VERSION)
+                fields = read_versioned(folder / path, VERSION)
                 fields["progress"] = Progress(**fields["progress"])
                 found[path.parts[0]] = Bulletin(**fields)
     return found

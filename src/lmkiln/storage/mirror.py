@@ -7,23 +7,56 @@ fault or delay of the storage can reach training.
 import os
 import select
 import signal
+import subprocess
 import sys
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from lmkiln.checkpoint import folder
 from lmkiln.console import duration, say, warn
 from lmkiln.errors import LmkilnError
+from lmkiln.processes import run_child, start_child
+from lmkiln.signals import stop_signals
 from lmkiln.storage import bulletins
-from lmkiln.storage.lag import Lag
 from lmkiln.storage.remote import Remote, Unreachable, open_remote, retry
+from lmkiln.workspace.dvc import has_remote
 
 PREFIX = "resume"
 FLUSH_SECONDS = 120  # that an upload may go without progress, once training has stopped
 ANNOUNCE_SECONDS = 5  # that the last upload may take before the wait is explained
 REMIND_SECONDS = 60
+LARGE_LAG = 3  # saves that the storage may be behind without a warning
+
+
+@contextmanager
+def mirrored(root: Path, run: Path, keep: int, former: str, *, adopt: bool) -> Iterator[None]:
+    """Fetch the run's newest checkpoint, and upload those that the block saves.
+
+    `former` is another name that the run may have in shared storage.
+    """
+    if not has_remote(root):
+        yield
+        return
+    command, arguments = [sys.executable, "-m", __name__], [str(root), str(run), str(keep), former]
+    if code := run_child([*command, "adopt" if adopt else "fetch", *arguments], {}, root):
+        raise LmkilnError(f"Looking for checkpoints in shared storage ended with code {code}.")
+    # Leaving the block closes the uploader's input, and waits while it sends the last checkpoint.
+    with start_child(
+        [*command, "upload", *arguments],
+        {},
+        ignoring=stop_signals(),  # the checkpoint that they cause is yet to come
+        outlives=True,
+        stdin=subprocess.PIPE,
+        start_new_session=True,
+    ) as uploader:
+        yield
+        if uploader.poll() is not None:
+            warn("The process that mirrors checkpoints died during training.")
+        uploader.kill()  # the result itself is pushed next
 
 
 def stored_checkpoints(remote: Remote) -> dict[str, list[str]]:
@@ -65,20 +98,21 @@ def download(remote: Remote, source: str, name: str, run: Path) -> None:
         folder.publish(new, name)
 
 
-def fetch(remote: Remote, run: Path, *, adopt: bool) -> None:
+def fetch(remote: Remote, run: Path, former: str = "", *, adopt: bool) -> None:
     """Download the newest sound checkpoint, if it is further on than this machine's."""
     here = folder.newest_sound(run)
-    reached, recipe = folder.step_of(here.name) if here else 0, run.name.partition("-")[0]
+    reached, stored = folder.step_of(here.name) if here else 0, stored_checkpoints(remote)
+    recipes = {name.partition("-")[0] for name in (run.name, former)}
     offers = [
         (name, source)
-        for source, names in stored_checkpoints(remote).items()
+        for source, names in stored.items()
         for name in names
-        if source.partition("-")[0] == recipe and folder.step_of(name) > reached
+        if source.partition("-")[0] in recipes and folder.step_of(name) > reached
     ]
     told = False
     for name, source in sorted(offers, reverse=True):
         step = folder.step_of(name)
-        if source != run.name and not adopt:
+        if source not in (run.name, former) and not adopt:
             if not told:
                 warn(other_code_message("Shared storage", step))
             told = True
@@ -89,7 +123,10 @@ def fetch(remote: Remote, run: Path, *, adopt: bool) -> None:
             warn(f"Shared storage's checkpoint of step {step:,} is not used: {error}.")
         else:
             say(f"Fetched the checkpoint of step {step:,} from shared storage.")
-            return
+            break
+    if former in stored and (newest := folder.newest_sound(run)):
+        upload(remote, newest)
+        remove_run(remote, former)
 
 
 def other_code_message(place: str, step: int) -> str:
@@ -100,15 +137,17 @@ def other_code_message(place: str, step: int) -> str:
 
 
 class Uploader:
-    """Keeps the remote up with the newest checkpoint. It removes only those that it has had."""
+    """Keeps the newest checkpoints in the remote. It never removes those of another machine."""
 
     def __init__(self, root: Path, run: Path, keep: int) -> None:
         self.root, self.run, self.keep = root, run, keep
         self.remote: Remote | None = None
         self.sent: list[str] = []
         self.begun = {path.name for path in folder.checkpoints(run)}
+        self._first_step = max(map(folder.step_of, self.begun), default=1)
         self.failures = 0
-        self.lag = Lag(run)
+        self._unsent_steps: set[int] = set()  # counted as they appear, since most are pruned
+        self._warn_at = LARGE_LAG
         self._removal_failed = False
 
     def sync(self) -> bool:
@@ -116,7 +155,7 @@ class Uploader:
         if (newest := self._unsent()) is None:
             return True
         try:
-            with folder.uploading(newest), self.lag.watching():
+            with folder.uploading(newest):
                 remote = self.remote = self.remote or open_remote(self.root)
                 stored = self._send(remote, newest)
         except (LmkilnError, OSError) as error:
@@ -128,9 +167,20 @@ class Uploader:
         if self.failures:
             say(f"Shared storage is back, and has step {folder.step_of(newest.name):,}.")
         self.failures = 0
-        self.lag.arrived(folder.step_of(newest.name))
         self._remove_old(remote, stored)
         return self._unsent() is None
+
+    def report_lag(self) -> None:
+        """Warn when uploads fall behind the saves, and again each time that the lag doubles."""
+        stored = folder.step_of(self.sent[-1]) if self.sent else self._first_step - 1
+        saves = {folder.step_of(path.name) for path in folder.checkpoints(self.run)}
+        self._unsent_steps = {step for step in self._unsent_steps | saves if step > stored}
+        if (behind := len(self._unsent_steps)) >= self._warn_at:
+            self._warn_at = 2 * behind
+            warn(
+                f"Shared storage is {behind} saves ({max(self._unsent_steps) - stored:,} steps) "
+                "behind. Uploads are not keeping up, so losing this machine would lose those steps."
+            )
 
     def _unsent(self) -> Path | None:
         newest = next(iter(folder.checkpoints(self.run)), None)
@@ -140,8 +190,6 @@ class Uploader:
         """Upload a checkpoint. Returns the names of all that the remote then has of this run."""
         self.begun.add(checkpoint.name)
         stored = stored_checkpoints(remote).get(self.run.name, [])
-        # A rival machine's checkpoints say nothing about how far behind this one's are.
-        self.lag.stored = max(map(folder.step_of, self.begun.intersection(stored)), default=None)
         if checkpoint.name not in stored:
             upload(remote, checkpoint)
         self.sent.append(checkpoint.name)
@@ -169,7 +217,8 @@ def keep_uploading(uploader: Uploader) -> None:
     ended, flushed = threading.Event(), threading.Event()
 
     def wait_for_end() -> None:
-        select.select([sys.stdin], [], [])
+        while not select.select([sys.stdin], [], [], 0.5)[0]:
+            uploader.report_lag()
         ended.set()
         _supervise_flush(uploader, flushed)
 
@@ -209,26 +258,18 @@ def _supervise_flush(uploader: Uploader, flushed: threading.Event) -> None:
             announce_at = now + REMIND_SECONDS
 
 
-def _drop_unwritable_output() -> None:
-    """Discard lines that a closed terminal did not take, or Python would exit with code 120."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def main(action: str, root: Path, run: Path, keep: int) -> None:
+def main(action: str, root: Path, run: Path, keep: int, former: str = "") -> None:
     if action == "upload":
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)  # the checkpoint that they cause is yet to come
         keep_uploading(Uploader(root, run, keep))
         return
     try:
-        retry(lambda: fetch(open_remote(root), run, adopt=action == "adopt"))
+        retry(lambda: fetch(open_remote(root), run, former, adopt=action == "adopt"))
     except Unreachable as error:
         warn(f"Cannot look for checkpoints in shared storage ({error}). Using local ones.")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4]))
-    _drop_unwritable_output()
+    main(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4]), *sys.argv[5:])
+    os._exit(0)  # Python would flush lines that a closed terminal has refused, and exit with 120

@@ -1,6 +1,6 @@
 """The files behind a result: read them, check that shared storage has them, and upload the rest.
 
-DVC cannot be asked. It takes a folder's listing as proof of the folder's files, and `dvc push`
+DVC is not asked, since it takes a folder's listing as proof of the folder's files, and `dvc push`
 succeeds without the objects that the local cache lacks.
 """
 
@@ -18,6 +18,7 @@ from lmkiln.workspace.dvc_internals import (
     LISTING,
     cache_folder,
     listed_objects,
+    listing_name,
     object_path,
 )
 from lmkiln.workspace.lockfile import Entry, hashes
@@ -40,21 +41,18 @@ def missing(remote: Remote, cache: Path, tops: list[str]) -> list[str]:
 
 
 def _differs(local: Path, name: str, size: int) -> bool:
-    return local.exists() and local.stat().st_size != size and _is_sound(local, name)
+    return local.exists() and local.stat().st_size != size and _is_intact(local, name)
 
 
-def _is_sound(path: Path, name: str) -> bool:
+def _is_intact(path: Path, name: str) -> bool:
     return path.exists() and md5(path) == name.removesuffix(LISTING)
 
 
 def _listed(remote: Remote, cache: Path, name: str) -> list[str]:
-    """Return the objects in a folder, or none if no sound listing is to be had."""
-    with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
-        listing = cache / object_path(name)
-        if not listing.exists() and remote.sizes([object_path(name)]) != [None]:
-            remote.get(object_path(name), listing := Path(folder, name))
-        sound = _is_sound(listing, name)
-        return list(listed_objects(listing.read_bytes()).values()) if sound else []
+    """Return the objects in a folder, or none if its listing is missing or damaged."""
+    cached = cache / object_path(name)
+    listing = cached.read_bytes() if cached.exists() else remote.read(object_path(name)) or b""
+    return list(listed_objects(listing).values()) if listing_name(listing) == name else []
 
 
 def in_cache(cache: Path, names: list[str]) -> bool:
@@ -64,7 +62,7 @@ def in_cache(cache: Path, names: list[str]) -> bool:
 def complete(remote: Remote, cache: Path, tops: list[str]) -> bool:
     """Upload what the remote lacks of some outputs. Returns whether it then has them all."""
     for name in missing(remote, cache, tops):
-        if not _is_sound(path := cache / object_path(name), name):
+        if not _is_intact(path := cache / object_path(name), name):
             return False
         remote.put(path, object_path(name))
     return True
@@ -105,7 +103,7 @@ class Store:
 
     def listing(self, name: str) -> dict[str, str]:
         """Return a folder's objects by relative path; none for a file, or a folder that is gone."""
-        listed = listed_objects(self._content(name) or b"[]") if name.endswith(LISTING) else {}
+        listed = listed_objects(self.content(name) or b"[]") if name.endswith(LISTING) else {}
         return {x: file for x, file in listed.items() if {"", ".."}.isdisjoint(x.split("/"))}
 
     def read(self, outputs: Mapping[str, str], path: Path) -> bytes | None:
@@ -113,9 +111,9 @@ class Store:
         name = outputs.get(str(path)) or self.listing(outputs.get(str(path.parent), "")).get(
             path.name
         )
-        return self._content(name) if name else None
+        return self.content(name) if name else None
 
-    def _content(self, name: str) -> bytes | None:
+    def content(self, name: str) -> bytes | None:
         with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
             file = Path(folder, "object")
             return file.read_bytes() if self._copy_object(name, file) else None
@@ -124,8 +122,8 @@ class Store:
         target.parent.mkdir(parents=True, exist_ok=True)
         if (cached := self.cache / object_path(name)).exists():
             shutil.copyfile(cached, target)
-            if _is_sound(target, name):
+            if _is_intact(target, name):
                 return True
         if (remote := self.remote) and remote.sizes([object_path(name)]) != [None]:
             remote.get(object_path(name), target)
-        return _is_sound(target, name)
+        return _is_intact(target, name)

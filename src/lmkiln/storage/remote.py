@@ -6,19 +6,25 @@ Reaching it imports DVC, so the train stage does that in a process of its own (s
 import logging
 import os
 import re
+import shlex
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_incrementing
+
+from lmkiln.console import say
 from lmkiln.errors import LmkilnError, Transient
-from lmkiln.storage import filesystems, mount
+from lmkiln.files import replacing, write_versioned
+from lmkiln.storage import filesystems
 from lmkiln.workspace.dvc_internals import default_remote, editing_config
 
 NAME = "storage"
@@ -28,6 +34,10 @@ CLIENTS = ("dvc", "dvc_objects", "fsspec", "s3fs", "botocore", "aiobotocore", "g
 SECRETS = re.compile(r"(?<=://)\S*@|\?\S*=\S+")  # a URL's user and password, or its query
 CONCURRENT_REQUESTS = 32
 TRIES = 3
+# A folder remote has this file, which tells it from the mount point of a disk that is missing.
+MARKER, MARKER_VERSION = "lmkiln-storage.json", 1
+# What DVC and lmkiln keep in a remote. One that plain DVC has filled has these, and no marker.
+ENTRIES = ("files", "results", "resume", "runs", "sources", "recipes")
 
 T = TypeVar("T")
 
@@ -40,14 +50,14 @@ def without_secrets(text: str) -> str:
     return SECRETS.sub("", text)
 
 
-def retry(work: Callable[[], object], tries: int = TRIES) -> None:
+def retry(work: Callable[[], T], tries: int = TRIES) -> T:
     """Repeat work that fails, after a longer wait each time."""
-    for tried in range(1, tries):
-        with suppress(LmkilnError):
-            work()
-            return
-        time.sleep(tried)
-    work()
+    return Retrying(
+        retry=retry_if_exception_type(LmkilnError),
+        stop=stop_after_attempt(tries),
+        wait=wait_incrementing(1, 1),
+        reraise=True,
+    )(work)
 
 
 def set_remote(root: Path, url: str, endpoint: str | None) -> str:
@@ -62,7 +72,7 @@ def set_remote(root: Path, url: str, endpoint: str | None) -> str:
     if not scheme:
         url = os.path.normpath(Path(url).expanduser().absolute())
         try:
-            mount.mark(Path(url))
+            mark(Path(url))
         except OSError as error:
             raise LmkilnError(
                 f"Cannot write to the folder {url} ({error.strerror}). Name one that you can."
@@ -138,6 +148,26 @@ class Remote:
         target.parent.mkdir(parents=True, exist_ok=True)
         self._call(lambda: self._fs.fs.get_file(self._path(path), str(target)))
 
+    def read(self, path: str) -> bytes | None:
+        """Return a file's content, or None if the storage lacks the file."""
+        if self.sizes([path]) == [None]:
+            return None
+        with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
+            self.get(path, copy := Path(folder, "file"))
+            return copy.read_bytes()
+
+    def fetch_new(self, folder: str, local: Path) -> set[str]:
+        """Copy the files of a folder that `local` lacks. Returns the names of all that it has."""
+        names = set(map(str, self.files(folder)))
+        for name in (name for name in names if not (local / name).exists()):
+            with replacing(local / name) as new:
+                self.get(f"{folder}/{name}", new)
+        return names
+
+    def put_new(self, source: Path, path: str) -> None:
+        if self.sizes([path]) == [None]:
+            self.put(source, path)
+
     def put(self, source: Path, path: str) -> None:
         """Upload a file, which appears whole or not at all."""
         self._call(lambda: filesystems.put_file(self._fs, source, self._path(path), self._progress))
@@ -182,11 +212,15 @@ class Remote:
         """Raise if a folder's disk is missing, or files would pile up unshared in its place."""
         if self.folder is None:
             return
-        if mount.is_marked(self.folder):
+        if (self.folder / MARKER).exists():
             self._seen_marker = True
         # Once seen, only the marker will do: a `dvc push` that outlives the disk makes `files`.
-        elif self._seen_marker or not mount.is_used(self.folder):
-            raise Unreachable(mount.missing_message(self.folder))
+        elif self._seen_marker or not _is_used(self.folder):
+            found = f"has no {MARKER}" if self.folder.is_dir() else "is not there"
+            raise Unreachable(
+                f"the folder {self.folder} {found}. Is its disk mounted? If the folder really is "
+                f"new, `lmkiln remote {shlex.quote(str(self.folder))}` sets it up"
+            )
 
 
 def open_remote(root: Path) -> Remote:
@@ -197,7 +231,7 @@ def open_remote(root: Path) -> Remote:
     try:
         with _guard():
             if remote.folder and remote.folder.is_dir():
-                mount.mark(remote.folder)
+                mark(remote.folder)
     finally:  # or else DVC pulls a corrupt object without a word
         with editing_config(root, "local") as config:
             config["remote"].setdefault(remote.name, {})["verify"] = "true"
@@ -213,3 +247,21 @@ def _guard() -> Iterator[None]:
         raise
     except Exception as error:  # each kind of storage has exceptions of its own
         raise Unreachable(without_secrets(f"{type(error).__name__}: {error}")) from None
+
+
+def mark(folder: Path) -> None:
+    """Make the folder if need be, and write the marker. Says so, since the disk may be missing."""
+    if (folder / MARKER).exists():
+        return
+    content = {"about": "lmkiln takes this folder for an unmounted disk if this file is missing."}
+    with suppress(OSError) if _is_used(folder) else nullcontext():  # a used one may be read-only
+        write_versioned(folder / MARKER, MARKER_VERSION, content)
+    if not _is_used(folder):
+        say(
+            f"The folder {folder} is now marked as new shared storage. If a disk should be "
+            f"mounted there, delete {MARKER} from it and mount the disk."
+        )
+
+
+def _is_used(folder: Path) -> bool:
+    return any((folder / entry).exists() for entry in ENTRIES)

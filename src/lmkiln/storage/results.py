@@ -11,10 +11,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 from lmkiln.console import warn
-from lmkiln.errors import LmkilnError
-from lmkiln.files import digest, read_versioned, replacing, write_versioned
+from lmkiln.files import digest, read_versioned, write_versioned
 from lmkiln.storage.remote import Remote
-from lmkiln.workspace import idle, paths
+from lmkiln.workspace import paths
 from lmkiln.workspace.lockfile import Entry, hashes
 from lmkiln.workspace.paths import home
 
@@ -26,10 +25,8 @@ def key_of(command: str, inputs: dict[str, str]) -> str:
     """Hash a command and its inputs into a result's key.
 
     The workload is left out: it follows from the others, and only tuning would tell its hash.
-    So is an idle stage's output, which earlier results lack.
     """
-    inputs = {path: md5 for path, md5 in inputs.items() if Path(path) != paths.WORKLOAD}
-    return _digest([command, dict(inputs.items() - idle.HASHES.items())])
+    return _digest([command, {x: md5 for x, md5 in inputs.items() if Path(x) != paths.WORKLOAD}])
 
 
 def entry_key(entry: Entry) -> str:
@@ -48,8 +45,10 @@ def _folder(root: Path, stage: str, key: str) -> Path:
     return home(root) / paths.RESULTS / _place(stage, key)
 
 
-def results_of(root: Path, stage: str, key: str) -> list[Entry]:
+def results_of(root: Path, stage: str, key: str, remote: Remote | None = None) -> list[Entry]:
     """List the results under a key, from the oldest to the current one."""
+    if remote:
+        remote.fetch_new(f"{PREFIX}/{_place(stage, key)}", _folder(root, stage, key))
     entries = []
     for path in sorted(_folder(root, stage, key).glob("*.json")):
         if entry := _read(path):
@@ -84,13 +83,6 @@ def record(root: Path, stage: str, entry: Entry) -> None:
         write_versioned(folder / f"{number:04d}-{_digest(entry)}.json", VERSION, {"entry": entry})
 
 
-def fetch_records(root: Path, remote: Remote, stage: str, key: str) -> None:
-    for name in remote.files(f"{PREFIX}/{_place(stage, key)}"):
-        if not (target := _folder(root, stage, key) / name.name).exists():
-            with replacing(target) as new:
-                remote.get(f"{PREFIX}/{_place(stage, key)}/{name}", new)
-
-
 def unpublished(root: Path, remote: Remote, stage: str, key: str) -> dict[Path, Entry]:
     """Return the records that only this machine has, the oldest first."""
     there = {name.name for name in remote.files(f"{PREFIX}/{_place(stage, key)}")}
@@ -104,15 +96,6 @@ def publish(remote: Remote, path: Path) -> None:
 
 def published_outputs(remote: Remote) -> set[str]:
     """Return the outputs of every result on the remote, whichever project made it."""
-    found = set[str]()
     with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
-        for path in remote.files(PREFIX):
-            remote.get(f"{PREFIX}/{path}", copy := Path(folder, path.name))
-            found.update(hashes(_read(copy) or {}, "outs").values())
-    return found
-
-
-def pick(entries: list[Entry], number: int, stage: str) -> Entry:
-    if not 1 <= number <= len(entries):
-        raise LmkilnError(f"{stage} has no result {number}. `lmkiln results {stage}` lists them.")
-    return entries[number - 1]
+        entries = (_read(Path(folder, name)) for name in remote.fetch_new(PREFIX, Path(folder)))
+        return {name for entry in entries for name in hashes(entry or {}, "outs").values()}

@@ -5,19 +5,20 @@ A run's name is RECIPE-CODE: a hash of its settings and data, and a hash of its 
 
 import os
 import shutil
+import time
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
 from lmkiln.checkpoint.folder import checkpoints, prune, step_of
-from lmkiln.checkpoint.progress import Progress, read_progress
-from lmkiln.data.tokenizer import INFO_FILE
+from lmkiln.checkpoint.progress import OUTLINE, SAVE_NOW, Progress, read_progress
+from lmkiln.console import say
 from lmkiln.errors import LmkilnError
-from lmkiln.files import digest, hold_lock, read_versioned, sha256, write_versioned
+from lmkiln.files import digest, hold_lock, read_versioned, write_versioned
 from lmkiln.processes import is_alive
 from lmkiln.storage.objects import in_cache
 from lmkiln.workspace import paths
@@ -29,6 +30,8 @@ VERSION = 1
 ABOUT = "run.json"
 FINISHED = "finished.json"
 ADOPT_VARIABLE = "LMKILN_ADOPT"
+LATEST = "latest"  # as a MODEL, the run that is training
+SAVE_SECONDS = 60  # to wait for a checkpoint that was asked for
 RERUN_VARIABLE = "LMKILN_RERUN"  # a stage cannot see that DVC was forced
 
 
@@ -58,7 +61,7 @@ def write_about(
 
 
 def _identity(pid: int) -> list[float] | None:
-    """Tell a process from a later one with its id. Trying the lock could turn a start away."""
+    """Tell a process from a later one with its id. Testing the lock could block a starting run."""
     with suppress(psutil.Error):
         if is_alive(process := psutil.Process(pid)):
             return [pid, round(process.create_time() - psutil.boot_time(), 1)]
@@ -79,40 +82,27 @@ def read_run(folder: Path) -> Unfinished:
     )
 
 
-def run_name(settings: Mapping[str, Any], code: Mapping[str, str], root: Path) -> str:
-    data = [
-        manifest.read_text(encoding="utf-8")
-        for shards in (paths.TRAIN_SHARDS, paths.VAL_SHARDS)
-        for manifest in sorted((root / shards).rglob("manifest.json"))  # a mixture has several
-    ]
-    if (weights := root / paths.BASE / "model.safetensors").exists():
-        data.append(sha256(weights))
-    return _name(settings, data, code)
-
-
-def chat_run_name(settings: Mapping[str, Any], code: Mapping[str, str], root: Path) -> str:
-    conversations = sorted((root / paths.CONVERSATIONS).glob("*.jsonl"))
-    model = (root / paths.MODEL / name for name in ("config.json", "model.safetensors", INFO_FILE))
-    return _name(settings, [sha256(path) for path in (*conversations, *model)], code)
-
-
-def _name(settings: Mapping[str, Any], data: list[str], code: Mapping[str, str]) -> str:
+def run_name(settings: Mapping[str, Any], data: list[str], code: object) -> str:
     recipe = [settings, data, os.environ.get(RERUN_VARIABLE, "0")]
     return f"{digest(recipe)[:12]}-{digest(code)[:8]}"
+
+
+def locked(run: Path) -> IO[bytes]:
+    """Take a run's lock, which lasts until the result is closed."""
+    try:
+        return hold_lock(run / "run.lock")
+    except BlockingIOError:
+        raise LmkilnError(f"The run {run.name} is already training on this machine.") from None
+
+
+def remove_run(run: Path) -> None:
+    with locked(run):
+        shutil.rmtree(run)
 
 
 def unfinished_runs(root: Path) -> list[Unfinished]:
     found = sorted((home(root) / paths.CHECKPOINTS).glob(f"*/{ABOUT}"))
     return [read_run(about.parent) for about in found]
-
-
-def remove_run(folder: Path) -> None:
-    try:
-        lock = hold_lock(folder / "run.lock")
-    except BlockingIOError:
-        raise LmkilnError(f"The run {folder.name} is training now. Stop it first.") from None
-    with closing(lock):
-        shutil.rmtree(folder)
 
 
 def finished_runs(root: Path) -> list[Path]:
@@ -134,3 +124,40 @@ def remove_finished(root: Path) -> None:
             prune(run, keep=0)
         else:
             remove_run(run)
+
+
+def named_run(name: str) -> Unfinished | None:
+    """Return the unfinished run that `latest`, or a run's name, means. A folder comes first."""
+    if name.startswith("hf:") or Path(name).expanduser().joinpath("config.json").exists():
+        return None
+    root = paths.enclosing_workspace(Path.cwd())
+    known = unfinished_runs(root) if root else []
+    if name == LATEST:
+        if not known:
+            raise LmkilnError(
+                f"{LATEST} is the run that is training in this workspace, and there is none. "
+                f"A finished model is in {paths.MODEL}."
+            )
+        return max(known, key=lambda run: (run.is_live, (run.folder / ABOUT).stat().st_mtime))
+    is_output = root and Path(name).resolve() in (root / paths.MODEL, root / paths.CHAT_MODEL)
+    if is_output and any(run.is_live for run in known):
+        raise LmkilnError(
+            f"{name} is not made yet. To try it as it trains, give {LATEST} as MODEL."
+        )
+    return next((run for run in known if run.folder.name == name), None)
+
+
+def fresh_checkpoint(run: Unfinished) -> Path:
+    """Return a run's newest checkpoint. One that is training is asked to take one now."""
+    if run.is_live:
+        with suppress(OSError):
+            (run.folder / SAVE_NOW).touch()
+        deadline, now = time.monotonic() + SAVE_SECONDS, run
+        while now.is_live and now.step == run.step and time.monotonic() < deadline:
+            time.sleep(0.1)
+            now = read_run(run.folder)
+    if not (found := checkpoints(run.folder)) or not (run.folder / OUTLINE).exists():
+        remedy = "Try again after its first step." if run.is_live else "`lmkiln run` resumes it."
+        raise LmkilnError(f"The run {run.folder.name} has no checkpoint to try. {remedy}")
+    say(f"Using step {step_of(found[0].name):,} of {run.steps:,} of the run {run.folder.name}.")
+    return found[0]

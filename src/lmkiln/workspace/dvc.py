@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,10 @@ def environment() -> dict[str, str]:
     return {"PATH": path, **NO_TELEMETRY}
 
 
-def ask(root: Path, *arguments: str, variables: dict[str, str] | None = None) -> str:
+def ask(root: Path, *arguments: str) -> str:
     """Run a DVC command and return its output, or raise its error."""
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with start_child(
-        [*DVC, *arguments], environment() | (variables or {}), cwd=root, **pipes
-    ) as child:
+    with start_child([*DVC, *arguments], environment(), cwd=root, **pipes) as child:
         try:
             output, errors = child.communicate()
         finally:
@@ -50,18 +48,6 @@ def allow_missing_git(root: Path) -> None:
         with dvc_internals.editing_config(root, "local") as config:
             config["core"].pop("no_scm", None)
             config["core"] |= {} if in_git else {"no_scm": True}
-
-
-def repro(
-    root: Path, *arguments: str, variables: dict[str, str] | None = None, relay: Relay | None = None
-) -> int:
-    """Run `dvc repro` in view. Returns the code of the stage that failed; 1 if it was killed."""
-    with closing(Session(root, relay)) as session:
-        try:
-            session.repro(*arguments, variables=variables)
-        except StageFailed as failed:
-            return int(failed.args[0])
-    return 0
 
 
 class Session:
@@ -100,9 +86,8 @@ class Session:
             self.close()
             # Both ends stay open here, so that its death is never taken for an answer.
             self._line, self._far_end = socket.socketpair()
-            command = [sys.executable, "-m", dvc_internals.__name__, dvc_internals.SERVE]
             self._child = Child(
-                [*command, str(self._far_end.fileno())],
+                [sys.executable, "-m", dvc_internals.__name__, str(self._far_end.fileno())],
                 environment(),
                 self._relay,
                 cwd=self._root,
@@ -118,11 +103,6 @@ class Session:
             self._child = None
 
     __del__ = close
-
-
-def status(root: Path) -> dict[str, list[Any]]:
-    """Return what `dvc status --json` would, even while a stage runs."""
-    return dvc_internals.changes(root)
 
 
 def has_remote(root: Path) -> bool:

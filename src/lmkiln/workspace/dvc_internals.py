@@ -1,11 +1,11 @@
 """The only module that imports DVC, or knows the layout of its cache and lock files.
 
-None of this is DVC's public interface, so tests/pipeline/workspace/test_dvc_internals.py holds
-each function to the installed version. DVC takes half a second to import, so that waits for a call.
+None of this is DVC's public interface, so tests/workspace/test_dvc_internals.py checks each
+function against the installed version. DVC takes half a second to import, and the `dvc` command
+would pay that for each call.
 """
 
 import gc
-import hashlib
 import inspect
 import json
 import logging
@@ -20,12 +20,11 @@ from typing import Any
 
 from lmkiln.console import EVENTS_VARIABLE, detail
 from lmkiln.errors import EXIT_VARIABLE, LmkilnError
-from lmkiln.files import replacing
+from lmkiln.files import replacing, text_md5
 from lmkiln.processes import setting_variable
 from lmkiln.workspace import paths
 
 LISTING = ".dir"  # ends the name of the object that lists a folder
-SERVE = "--serve"  # with a socket, on which each line is a command and its variables
 RUN_LOCK = Path(".dvc/tmp/rwlock")
 # How those of DVC's log messages begin that tell nothing about a run.
 CHATTER = (
@@ -86,16 +85,19 @@ def read_stages(root: Path) -> dict[str, Stage]:
 def changes(root: Path) -> dict[str, list[Any]]:
     """Return each changed stage's entry in `dvc status`. That command fails while a stage runs."""
 
-    def from_root(change: Any) -> Any:  # DVC gives paths from the working directory
+    # DVC gives paths from the working directory, if that is within the workspace.
+    start = Path.cwd() if Path.cwd().is_relative_to(root := root.resolve()) else root
+
+    def from_root(change: Any) -> Any:
         if isinstance(change, str):
             return change
         return {
-            kind: {os.path.relpath(path, root.resolve()): how for path, how in files.items()}
+            kind: {os.path.relpath(start / path, root): how for path, how in files.items()}
             for kind, files in change.items()
         }
 
-    with _repository(root.resolve()) as repository:
-        stages = repository.stage.load_all(str(root.resolve() / paths.GRAPH))
+    with _repository(root) as repository:
+        stages = repository.stage.load_all(str(root / paths.GRAPH))
         unlocked = inspect.unwrap(type(stages[0]).status)
         found = {stage.name: unlocked(stage) for stage in stages}
     return {name: [*map(from_root, *own.values())] for name, own in found.items() if own}
@@ -124,7 +126,7 @@ def folder_listing(objects: dict[str, str]) -> bytes:
 
 
 def listing_name(listing: bytes) -> str:
-    return hashlib.md5(listing, usedforsecurity=False).hexdigest() + LISTING
+    return text_md5(listing) + LISTING
 
 
 def refill_cache(root: Path, stage: str) -> None:
@@ -230,10 +232,10 @@ def _is_shown(record: logging.LogRecord) -> bool:
     return True
 
 
-def main() -> int:
-    """Run the `dvc` command without its advice, which it would repeat for every stage.
+def main() -> None:
+    """Run the `dvc` commands that arrive on a socket, each as a line of JSON.
 
-    Its `--quiet` would hide errors too.
+    DVC's advice is filtered out, as it would repeat for every stage. `--quiet` hides errors too.
     """
     gc.set_threshold(100_000)  # it is mostly imports, and collecting among them is slow
     from dvc.cli import main as dvc
@@ -243,17 +245,14 @@ def main() -> int:
         handler.addFilter(_is_shown)
     ui.enable = lambda: None  # it starts disabled, and only advises `dvc push`
     _write_lock_atomically()
-    if sys.argv[1] != SERVE:
-        return int(dvc(sys.argv[1:]))
-    with suppress(KeyboardInterrupt), socket.socket(fileno=int(sys.argv[2])) as line:
+    with suppress(KeyboardInterrupt), socket.socket(fileno=int(sys.argv[1])) as line:
         for arguments, variables in map(json.loads, line.makefile()):
             with ExitStack() as restored:
                 for name, value in variables.items():
                     restored.enter_context(setting_variable(name, value))
                 code = dvc(arguments)
             line.sendall(b"1" if code else b"0")
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

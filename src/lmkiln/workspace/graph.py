@@ -25,30 +25,25 @@ def named_stages(graph: Graph, name: str) -> list[str]:
     )
 
 
-def require_stage(graph: Graph, stage: str) -> None:
-    named_stages(graph, stage)
-
-
 def maker_of(graph: Graph, path: Path) -> str:
     """Return the stage that writes a path. lmkiln knows stages by their outputs, not by name."""
-    for name, stage in graph.items():
-        if any(_overlap(out, str(path)) for out in stage.outs):
-            return name
+    if makers := _makers(graph, path):
+        return min(makers)
     raise LmkilnError(f"No stage in {paths.GRAPH} has {path} among its outputs.")
 
 
 def machine_stages(graph: Graph) -> set[str]:
     """Return the stages that every machine runs for itself, and whose results are never shared."""
-    own = (paths.RECIPES, paths.PROBE, paths.PLAN)
-    summary = str(paths.SUMMARY / "metrics.json")  # an older dvc.yaml lacks it
-    copies = {name for name, stage in graph.items() if summary in stage.outs}
-    return {maker_of(graph, path) for path in own} | copies
+    return _makers(graph, paths.RECIPES, paths.PROBE, paths.PLAN, paths.SUMMARY)
 
 
 def training_stages(graph: Graph) -> set[str]:
     """Return the stages that train. Their results are costly, and they leave checkpoints."""
-    chat = {name for name, stage in graph.items() if str(paths.CHAT) in stage.outs}
-    return {maker_of(graph, paths.MODEL), *chat}
+    return _makers(graph, paths.MODEL, paths.CHAT)
+
+
+def _makers(graph: Graph, *outputs: Path) -> set[str]:
+    return {x for x in graph if any(_overlap(a, str(b)) for a in graph[x].outs for b in outputs)}
 
 
 def _overlap(first: str, second: str) -> bool:

@@ -1,34 +1,20 @@
 """dvc.lock: the inputs and outputs that each stage last ran with."""
 
 import copy
-import io
 from functools import lru_cache
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-
 from lmkiln.console import warn
 from lmkiln.files import digest, md5, write_text
-from lmkiln.workspace import idle, paths
-from lmkiln.workspace.dvc_internals import cache_folder, read_stages
+from lmkiln.workspace import paths
 from lmkiln.workspace.paths import recipe_path
-from lmkiln.workspace.yaml_files import parse_yaml
+from lmkiln.workspace.yaml_files import dump_yaml, parse_yaml
 
 Entry = dict[str, Any]  # one stage of dvc.lock
 
 
 def read_lock(root: Path) -> dict[str, Entry]:
-    """Read the entries. An idle stage's output is left out of `deps`, as before that stage was."""
-    stages = _read(root)
-    for reader in stages.keys() & set(chain(*idle.READERS.values())):
-        deps = stages[reader].get("deps", [])
-        deps[:] = [dep for dep in deps if (dep["path"], dep.get("md5")) not in idle.HASHES.items()]
-    return stages
-
-
-def _read(root: Path) -> dict[str, Entry]:
     path = root / paths.LOCK
     return copy.deepcopy(_parsed(path, path.read_bytes())) if path.exists() else {}
 
@@ -45,27 +31,11 @@ def install(root: Path, stage: str, entry: Entry) -> None:
 
 
 def write_lock(root: Path, stages: dict[str, Entry]) -> None:
-    write_text(root / paths.LOCK, lock_text(root, stages))
+    write_text(root / paths.LOCK, lock_text(stages))
 
 
-def lock_text(root: Path, stages: dict[str, Entry]) -> str:
-    yaml, text, stages = YAML(), io.StringIO(), dict(stages)
-    for reader, maker in _lacking_idle_deps(root, stages):
-        deps = [*stages[reader].get("deps", []), idle.output_item(maker)]
-        stages[reader] = stages[reader] | {"deps": deps}
-    yaml.dump({"schema": "2.0", "stages": stages}, text)
-    return text.getvalue()
-
-
-def _lacking_idle_deps(root: Path, stages: dict[str, Entry]) -> list[tuple[str, str]]:
-    """List each entry that lacks an idle stage's output among its `deps`, with that stage."""
-    return [
-        (reader, maker)
-        for maker, readers in idle.READERS.items()
-        if idle.knows(root / paths.GRAPH, maker)
-        for reader in readers
-        if reader in stages and str(idle.OUTPUTS[maker]) not in hashes(stages[reader], "deps")
-    ]
+def lock_text(stages: dict[str, Entry]) -> str:
+    return dump_yaml({"schema": "2.0", "stages": stages})
 
 
 def remove_if_empty(root: Path) -> None:
@@ -73,21 +43,6 @@ def remove_if_empty(root: Path) -> None:
     if (lock := root / paths.LOCK).is_file() and not lock.stat().st_size:
         lock.unlink()
         warn(f"{lock} was left empty, and is removed. Finished results will be found again.")
-
-
-def upgrade_lock(root: Path) -> None:
-    """Give a dvc.lock from before the idle stages their entries, so that its results stay fresh."""
-    if not (lacking := _lacking_idle_deps(root, _read(root))):
-        return
-    stages, graph, cache = read_lock(root), read_stages(root), cache_folder(root)
-    makers = {maker for _, maker in lacking}
-    makers |= {maker for maker, readers in idle.READERS.items() if makers & set(readers)}
-    for stage in idle.OUTPUTS:
-        if stage in graph and stage not in stages and stage in makers:
-            spec = graph[stage]
-            stages[stage] = idle.entry_of(stage, spec.command, spec.deps, output_hashes(stages))
-            idle.place_output(root, cache, stage)
-    write_lock(root, stages)
 
 
 def hashes(entry: Entry, kind: str) -> dict[str, str]:
@@ -100,22 +55,23 @@ def output_hashes(lock: dict[str, Entry]) -> dict[str, str]:
     return {path: name for entry in lock.values() for path, name in hashes(entry, "outs").items()}
 
 
+def is_chat_tuned(entry: Entry) -> bool:
+    """Return whether an entry has a chat model. With no conversations, there is one file."""
+    return any(x["path"] == str(paths.CHAT) and x["nfiles"] > 1 for x in entry.get("outs", []))
+
+
 def run_name(root: Path, lock: dict[str, Entry], *, is_whole: bool = False) -> str | None:
     """Name a run by its model, and by all that those entries made from it. None without a model.
 
-    The report has the name, and may be written before the export. So the export's recipe stands
-    for that, in any run that `is_whole`: one that gets as far as either.
+    The report shows the name, and may be written before the export. So the name takes the
+    export's recipe in place of its output, if the run `is_whole` or has reached either stage.
     """
     makers = {Path(path): stage for stage, entry in lock.items() for path in hashes(entry, "outs")}
     if paths.MODEL not in makers:
         return None
-    later = (makers[x] for x in (paths.CHAT, paths.EVAL_METRICS, paths.SAMPLES) if x in makers)
-    made = {stage: hashes(lock[stage], "outs") for stage in later}
-    rest: list[object] = [
-        [outs, recipe_hash(lock, stage)]
-        for stage, outs in made.items()
-        if not outs.items() <= idle.HASHES.items()
-    ]
+    later = [stage for stage, entry in lock.items() if is_chat_tuned(entry)]
+    later += [makers[path] for path in (paths.EVAL_METRICS, paths.SAMPLES) if path in makers]
+    rest: list[object] = [[hashes(lock[x], "outs"), recipe_hash(lock, x)] for x in later]
     export = root / recipe_path("export")
     if (is_whole or makers.keys() & {paths.EXPORT, paths.REPORT}) and export.exists():
         rest.append(md5(export))

@@ -27,6 +27,11 @@ def yaml_of(*, keep_layout: bool) -> YAML:
     return yaml
 
 
+def dump_yaml(document: Any) -> str:
+    yaml_of(keep_layout=True).dump(document, text := io.StringIO())
+    return text.getvalue()
+
+
 def parse_yaml(text: str | bytes, origin: str, *, keep_layout: bool = False) -> Any:
     try:
         has_aliases = "*" in text if isinstance(text, str) else b"*" in text

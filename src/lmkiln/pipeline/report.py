@@ -1,0 +1,54 @@
+"""Write the run's report as one HTML file."""
+
+from typing import Self
+
+from lmkiln.data.config import DataConfig, TokenizerConfig
+from lmkiln.evaluation.config import EvalConfig, SampleConfig
+from lmkiln.interop.export.config import ExportConfig
+from lmkiln.model.config import ModelConfig
+from lmkiln.recipe.params import Params
+from lmkiln.recipe.recipe import Recipe, StageSettings
+from lmkiln.recipe.sharing import shareable
+from lmkiln.recipe.sources import Files, Hashes
+from lmkiln.training.chat_config import ChatConfig
+from lmkiln.training.config import TrainSettings
+from lmkiln.workspace import paths
+from lmkiln.workspace.lockfile import present_run_name
+
+
+class Settings(StageSettings):
+    """The whole recipe, as others may see it."""
+
+    data: DataConfig
+    tokenizer: TokenizerConfig
+    model: ModelConfig
+    train: TrainSettings
+    eval: EvalConfig
+    sample: SampleConfig
+    export: ExportConfig
+    chat: ChatConfig | None = None
+    files: Hashes | None = None
+
+    @classmethod
+    def of(cls, params: Params, files: Files) -> Self:
+        params, needs = shareable(params, files)
+        return cls(
+            data=params.data.resolved(),
+            tokenizer=params.tokenizer.resolved(),
+            model=params.model.resolved(),
+            train=params.train.resolved(params.model),
+            eval=params.eval,
+            sample=params.sample,
+            export=params.export,
+            chat=params.chat if params.chat.is_on else None,
+            files=needs or None,
+        )
+
+
+def run(recipe: Recipe) -> None:
+    from lmkiln.report.reproducing import with_code
+    from lmkiln.report.writing import write_report
+
+    shown, name = with_code(recipe.settings, recipe.plugins().values()), present_run_name()
+    results = paths.MODEL, paths.TRAIN, paths.EVAL_METRICS, paths.SAMPLES
+    write_report(shown, *results, paths.REPORT, paths.DESCRIPTION, paths.CHAT, name)

@@ -1,0 +1,15 @@
+"""Continue the prompts, and have any chat model answer questions."""
+
+from lmkiln.evaluation.config import SampleConfig
+from lmkiln.recipe.recipe import Recipe, StageSettings
+from lmkiln.workspace import paths
+
+
+class Settings(StageSettings):
+    sample: SampleConfig
+
+
+def run(recipe: Recipe) -> None:
+    from lmkiln.evaluation.samples import sample
+
+    sample(recipe.read(Settings).sample, paths.MODEL, paths.SAMPLES, paths.CHAT)
