@@ -37,7 +37,7 @@ test-all: test programs
 	$(WITH_PROGRAMS) "$(BIN)/pytest" -n 2 -m "slow and not long"
 	$(MAKE) test-core VENV=.venv-cuda12 CONSTRAINTS=constraints-cuda12.txt
 
-# More ways of interrupting whole runs. CI runs as many as its time allows.
+# More ways of interrupting whole runs, for which CI has no time. Run them before a release.
 test-long: setup programs
 	$(WITH_PROGRAMS) "$(BIN)/pytest" -n 2 -m long
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from lmkiln.console import say, size
-from lmkiln.runner.workspaces import create_workspace
+from lmkiln.pipeline.setup import create_workspace
 from lmkiln.workspace import dvc, paths
 
 

@@ -6,8 +6,8 @@ from benchmarks.race import race_job, race_parser, race_workspace, run_stage, st
 from lmkiln.console import table
 from lmkiln.hardware.process import keep_freed_memory
 from lmkiln.pipeline.eject import eject_model
-from lmkiln.pipeline.recipes import workspace_plugins
 from lmkiln.recipe.params_file import load_params
+from lmkiln.recipe.recipes import workspace_plugins
 
 WARM_UP, ROUNDS = 10, 100
 

@@ -24,9 +24,9 @@ from pathlib import Path
 import psutil
 
 from lmkiln.console import say, table
+from lmkiln.pipeline.setup import create_workspace
 from lmkiln.processes import is_alive
 from lmkiln.recipe.params_file import set_params
-from lmkiln.runner.workspaces import create_workspace
 from lmkiln.storage import results, runs
 from lmkiln.storage.remote import set_remote
 from lmkiln.workspace import dvc, paths

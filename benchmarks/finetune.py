@@ -13,8 +13,8 @@ from lmkiln.console import say
 from lmkiln.data.shards.format import open_stream
 from lmkiln.evaluation.validation import score
 from lmkiln.interop.loading import open_model
+from lmkiln.pipeline.setup import create_workspace
 from lmkiln.recipe.params_file import set_params
-from lmkiln.runner.workspaces import create_workspace
 from lmkiln.workspace import paths
 
 

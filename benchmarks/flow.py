@@ -9,8 +9,8 @@ from pathlib import Path
 import httpx
 
 from lmkiln.console import say
+from lmkiln.pipeline.setup import create_workspace
 from lmkiln.recipe.params_file import set_params
-from lmkiln.runner.workspaces import create_workspace
 
 PORT = 4271
 

@@ -24,8 +24,8 @@ from lmkiln.model.architectures import Arch
 from lmkiln.model.build import build_model
 from lmkiln.model.shape import Shape
 from lmkiln.pipeline.jobs import training_job
+from lmkiln.pipeline.setup import create_workspace
 from lmkiln.recipe.params_file import load_params, parse_assignments, set_params
-from lmkiln.runner.workspaces import create_workspace
 from lmkiln.training.job import Job
 from lmkiln.training.step import Trainer
 from lmkiln.workspace import dvc

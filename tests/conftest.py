@@ -2,8 +2,6 @@ import os
 import re
 import shutil
 import tempfile
-import time
-import zlib
 from pathlib import Path
 
 import pytest
@@ -32,7 +30,6 @@ os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", str(_accented))
 os.environ.update(LMKILN_CACHE=_scratch.name, DVC_SITE_CACHE_DIR=f"{_scratch.name}/dvc")
 
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
-DEADLINE_VARIABLE = "LMKILN_TEST_DEADLINE"  # in seconds since 1970; no test starts after it
 
 
 def pytest_collection():
@@ -56,14 +53,6 @@ def pytest_collection_modifyitems(items):
         f"tests/{name}" for name in (*folders, "test_install", "test_commands", "test_manual")
     )
     items.sort(key=lambda item: not item.nodeid.startswith(whole_runs))
-    if deadline := os.environ.get(DEADLINE_VARIABLE):  # then other files come first each time
-        items.sort(key=lambda item: zlib.crc32(f"{item.path.name}{deadline}".encode()))
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup():
-    if time.time() > float(os.environ.get(DEADLINE_VARIABLE, "inf")):
-        pytest.skip("the time for tests is spent")
 
 
 def pytest_sessionfinish(session):

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import time
 from itertools import cycle, islice
+from pathlib import Path
 
 import psutil
 import torch
@@ -18,8 +19,9 @@ from lmkiln.data.corpus.demo import demo_documents
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.store import save_model
 from lmkiln.model.transformer import Transformer
-from lmkiln.runner.workspaces import create_workspace
+from lmkiln.pipeline.recipes import start_run
 from lmkiln.recipe.params_file import parse_assignments, set_params
+from lmkiln.runner.workspaces import create_workspace
 from lmkiln.workspace.dvc import environment
 
 ARCHS = ["modern", "gpt2", "llama", "speedrun", "lfm2", "speedrun2"]
@@ -37,7 +39,7 @@ TINY = [
     "hardware.precision=fp32",  # so that tolerances hold on every CPU
 ]
 # The quickest ways to prepare data, for tests that are about something else.
-FIRST_DATA = [
+QUICK_DATA = [
     "data.sampling=head",
     "data.dedup=none",
     "tokenizer.train_pattern=gpt2",
@@ -87,7 +89,7 @@ class Workspace:
         workspace = cls(root, **variables)
         pinned = "hardware.matmul=default"  # or each probe would choose
         unlimited = "train.max_epochs=none"  # runs that are to be interrupted must last
-        workspace.set(*TINY, *FIRST_DATA, pinned, unlimited, *assignments)
+        workspace.set(*TINY, *QUICK_DATA, pinned, unlimited, *assignments)
         return workspace
 
     def set(self, *assignments):
@@ -128,6 +130,18 @@ def stages_run(output):
     started = (line for line in output.splitlines() if line.startswith("Running stage '"))
     timed = re.findall(r"^(\S+) +(?:done in|failed after|stopped after) \d", output, re.MULTILINE)
     return {*(line.split("'")[1] for line in started), *timed} - {"recipe", "probe"}
+
+
+def stale_stages(workspace):
+    """Why each stale stage is so, as `lmkiln status` tells it."""
+    lines = workspace.lmkiln("status").splitlines()
+    assert any(line.startswith("train ") for line in lines)
+    return dict(map(str.strip, line.split("stale:")) for line in lines if "stale:" in line)
+
+
+def write_recipes(root):
+    with contextlib.chdir(root):
+        start_run(Path())
 
 
 def live_steps(root):

@@ -65,7 +65,7 @@ def test_init_names_the_data_as_the_workspace_will_find_it(tmp_path, data, sourc
 
 @pytest.mark.parametrize(
     ("data", "said"),
-    [("finweb", "Did you mean fineweb?"), ("hf:a b", "hf:ORG/NAME")],
+    [("finweb", "fineweb?"), ("hf:a b", "hf:ORG/NAME")],
 )
 def test_init_leaves_nothing_when_the_data_is_wrong(tmp_path, capsys, data, said):
     (tmp_path / "a.txt").write_text("Some text.")
@@ -76,11 +76,11 @@ def test_init_leaves_nothing_when_the_data_is_wrong(tmp_path, capsys, data, said
 @pytest.mark.parametrize(
     ("model", "hint"),
     [
-        ("artifacts/model", "`lmkiln run` makes it"),
-        ("artifacts/chat/model", "Set chat.source"),
+        ("artifacts/model", "`lmkiln run`"),
+        ("artifacts/chat/model", "chat.source"),
         ("run-0a1b2c-3d4", "`lmkiln runs --get run-0a1b2c-3d4`"),
-        ("openai-community/gpt2", "write hf:openai-community/gpt2"),
-        ("latest", "there is none"),
+        ("openai-community/gpt2", "hf:openai-community/gpt2"),
+        ("latest", "artifacts/model"),
     ],
 )
 def test_a_missing_model_gets_the_hint_for_its_case(model, hint, capsys):

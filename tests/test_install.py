@@ -56,7 +56,7 @@ def test_a_wheel_works_and_so_does_its_workspace_after_an_upgrade_from_git(tmp_p
         (source / name).write_text(
             text.replace("import sample", "import draw").replace(" sample(", " draw(")
         )
-    call(sys.executable, "-m", "lmkiln.recipe.code", cwd=source, PYTHONPATH="src")
+    call(sys.executable, "-m", "lmkiln.recipe.shipped", cwd=source, PYTHONPATH="src")
     for arguments in (("init", "-q"), ("add", "."), ("commit", "-qm", "Rename a function")):
         call("git", *arguments, cwd=source)
     call(*install, "--reinstall-package", "lmkiln", f"lmkiln @ git+file://{source}")

@@ -42,11 +42,13 @@ def die_with_parent(how: signal.Signals, parent: int = FIRST_PARENT) -> None:
 
 
 def watch_parent(how: signal.Signals, parent: int = FIRST_PARENT, grace: float = 0) -> None:
-    """Start a thread that sends this process the signal `grace` seconds after its parent ends."""
+    """Start a thread that sends this process a signal `grace` seconds after `parent` ends."""
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(parent)
+            while is_alive(process):
+                time.sleep(0.5)
         time.sleep(grace)
         os.kill(os.getpid(), how)
 

@@ -14,8 +14,8 @@ from lmkiln.data.shards.encoding import tokenize
 from lmkiln.data.shards.format import stored_lengths
 from lmkiln.data.tokenizer.sources import build_tokenizer
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
-from lmkiln.runner.workspaces import create_workspace
 from lmkiln.recipe.params_file import load_params
+from lmkiln.runner.workspaces import create_workspace
 
 
 def one_small_file(root):

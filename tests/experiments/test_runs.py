@@ -76,10 +76,7 @@ def test_a_teammate_with_only_the_remote_lists_compares_and_gets_every_run(made,
     assert listed(other) == runs
     assert [got(other, name) for name in (failed["name"], partial)] == weights
     said = other.lmkiln("compare")
-    assert (
-        f"A tie for the lowest loss on held-out replies: {sound['name']}, {resampled['name']}."
-        in said
-    )
+    assert f": {sound['name']}, {resampled['name']}." in said  # they tie
     assert (other.root / "compare.html").read_text().count("Loss on held-out replies") == 1
     assert "params.yaml" in other.lmkiln("compare", "--out", "params.yaml", code=2)
 

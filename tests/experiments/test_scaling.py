@@ -11,11 +11,11 @@ from lmkiln.errors import LmkilnError
 from lmkiln.experiments.scaling import Ladder
 from lmkiln.experiments.scaling_law import by_budget, fit, store_fit, stored_fit
 from lmkiln.experiments.scaling_page import summarise, write_page
-from lmkiln.experiments.sizes import Size, matmul_parameters, usual_tokens
-from lmkiln.experiments.sizes import ladder as sizes
-from lmkiln.runner.workspaces import create_workspace
+from lmkiln.experiments.sizing import Size, matmul_parameters, usual_tokens
+from lmkiln.experiments.sizing import ladder as sizes
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.params_file import load_params, with_values
+from lmkiln.runner.workspaces import create_workspace
 from tests.helpers import Workspace, stages_run
 
 PARAMS = Params(model={"arch": "lfm2"})

@@ -9,12 +9,11 @@ import pytest
 from lmkiln.cli.main import main
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.run_time import Pace, RunTime, run_time
-from lmkiln.experiments.sizes import batch_for, usual_tokens
-from lmkiln.experiments.sizing import Sizer
+from lmkiln.experiments.sizing import Sizer, batch_for, usual_tokens
 from lmkiln.hardware.plan import Plan
-from lmkiln.runner.workspaces import create_workspace
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.params_file import load_params, with_values
+from lmkiln.runner.workspaces import create_workspace
 from lmkiln.tuning.search import DoesNotFit
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import workload_of

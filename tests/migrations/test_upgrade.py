@@ -11,11 +11,12 @@ import pytest
 
 from lmkiln import files
 from lmkiln.cli.main import main
+from lmkiln.experiments.journal import list_runs
 from lmkiln.migrations.recipes import released_recipes
 from lmkiln.migrations.workspace import rekey_lock, upgrade_files, with_old_defaults
 from lmkiln.pipeline.recipes import recipe_texts
 from lmkiln.recipe.params_file import load_params, preset_values
-from lmkiln.runner.status import stale_reasons
+from lmkiln.runner import status
 from lmkiln.storage import mirror
 from lmkiln.storage.remote import Remote
 from lmkiln.workspace.template import template_folder
@@ -95,13 +96,14 @@ def test_the_files_keep_their_meaning_their_comments_and_a_copy(release, old):
     mine, shipped = (preset_values(x, root, template_folder()) for x in ("mine", "demo"))
     assert (mine["train.seed"], mine["model.layers"], shipped["model.layers"]) == (7, 4, 2)
 
-    reasons = stale_reasons(params, root, "")
+    reasons = status.stale_reasons(params, root, "")
     own = {x for x in reasons if any(not why.startswith("follows") for why in reasons[x])}
     assert own - CHEAP == CORRECTED[release], reasons
-    assert all("corrected a fault" in reasons[stage][0] for stage in CORRECTED[release])
+    assert all(reasons[stage][0].startswith(status.CORRECTED) for stage in CORRECTED[release])
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("release", [FIRST])  # which has every step
 def test_an_upgrade_that_is_interrupted_at_any_step_ends_the_same(old, monkeypatch):
     replace, written = Path.replace, []
 
@@ -155,12 +157,15 @@ def test_a_finished_workspace_is_not_trained_again(release, old):
         assert "Run again" in workspace.dvc("repro", code=255)
     assert stages_run(workspace.dvc("repro")) - CHEAP == REDONE[release]
     assert stages_run(workspace.lmkiln("run")) == set()
+    for stage in ("download", "tokenizer", "tokenize"):  # whose formats have newer versions
+        workspace.dvc("repro", "--single-item", "--force", stage)
+    assert stages_run(workspace.dvc("repro", "train")) == set()
     assert workspace.weights() == weights
     assert workspace.read("eval/metrics.json")["val_loss"] == pytest.approx(scores["val_loss"])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_lock", [True, False])
+@pytest.mark.parametrize(("release", "has_lock"), [(FIRST, True), (SECOND, False)])
 def test_a_clone_finds_the_model_in_shared_storage(old, has_lock):
     finished, clone = Workspace(old / "finished"), clone_of(old / "finished")
     if not has_lock:  # then it needs the text, to know the recipe
@@ -172,7 +177,7 @@ def test_a_clone_finds_the_model_in_shared_storage(old, has_lock):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_elsewhere", [False, True])
+@pytest.mark.parametrize(("release", "is_elsewhere"), [(FIRST, False), (SECOND, True)])
 def test_an_unfinished_run_goes_on(old, is_elsewhere):
     root, step = old / "unfinished", live_steps(old / "unfinished")
     workspace = clone_of(root) if is_elsewhere else Workspace(root)
@@ -185,8 +190,10 @@ def test_an_unfinished_run_goes_on(old, is_elsewhere):
 
 
 @pytest.mark.slow
-def test_a_finished_run_is_extended_from_where_it_ended(old):
+@pytest.mark.parametrize("release", [FIRST, pytest.param(SECOND, marks=pytest.mark.long)])
+def test_a_run_of_the_journal_is_extended_from_where_it_ended(old):
     workspace = Workspace(old / "finished")
-    workspace.lmkiln("set", "chat.source=none")
-    workspace.lmkiln("extend", "10240")
-    assert workspace.read("train/metrics.json")["resumed_from_step"] == 20
+    workspace.lmkiln("set", "train.seed=3")
+    (run,) = list_runs(workspace.root)
+    workspace.lmkiln("extend", "10240", "--from", run.name)
+    assert list_runs(workspace.root)[-1].metrics["resumed_from_step"] == 20

@@ -1,7 +1,7 @@
 """What each stage computes from one small recipe. reference_results.json has the stored values.
 
-Revision 1 is 308cee8. `python -m tests.pipeline.reference` prints today's. A stored value is
-replaced only together with a new revision of its stage, in `CORRECTIONS`.
+`python -m tests.pipeline.reference` prints today's. A stored value is
+replaced only together with a new revision of its stage, in its `Settings.corrections`.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.jobs import training_job
-from lmkiln.recipe.corrections import revision_of
+from lmkiln.pipeline.recipes import SETTINGS
 from lmkiln.recipe.params_file import load_params
 from lmkiln.training.loop import train
 from lmkiln.workspace import paths
@@ -43,6 +43,10 @@ def digest(content):
 def tensors_digest(folder):
     tensors = sorted(load_file(folder / "model.safetensors").items())
     return digest([(name, tensor.shape, digest(tensor.tobytes())) for name, tensor in tensors])
+
+
+def revision_of(stage):
+    return 1 + len(SETTINGS[stage].corrections)
 
 
 def run(*stages):
@@ -89,8 +93,6 @@ def stage_results(root):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         results = stage_results(Path(folder, "w"))
-    entries = {
-        stage: {"revision": revision_of(stage, {}), "result": r} for stage, r in results.items()
-    }
+    entries = {stage: {"revision": revision_of(stage), "result": r} for stage, r in results.items()}
     rows = (f'  "{stage}": {json.dumps(entry)}' for stage, entry in entries.items())
     print("{\n" + ",\n".join(rows) + "\n}")

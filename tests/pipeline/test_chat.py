@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from lmkiln.experiments.origin import origin_of
+from lmkiln.api.exporting import origin_of
 from lmkiln.runner.editing import change_params
 from tests.data.hub import WRITE_TOKEN, Hub
 from tests.helpers import (
@@ -15,6 +15,7 @@ from tests.helpers import (
     live_steps,
     random_model,
     stages_run,
+    stale_stages,
     stored,
     wait_until,
     write_lines,
@@ -36,10 +37,9 @@ def test_from_raw_text_to_a_published_chat_model(tmp_path):
         tmp_path / "w", "tokenizer.chat_tokens=true", "eval.tasks=[talk=talk.jsonl]"
     )
     workspace.set("export.formats=[hf, gguf]", "export.quantize=q8_0", "model.layers=2")
-    said = workspace.lmkiln("run")
-    assert "0 of 120 conversations are cut" in said and "Quantizing takes the loss" in said
+    workspace.lmkiln("run")
     metrics, scores = workspace.read("chat/metrics.json"), workspace.read("eval/metrics.json")
-    assert metrics["val_loss"] < metrics["val_loss_before"] - 1
+    assert metrics["val_loss"] < metrics["val_loss_before"] - 1 and metrics["cut"] == 0
     assert scores["chat"]["talk"]["loss"] < scores["talk"]["loss"] - 1
     assert workspace.read("chat/model/config.json")["shape"]["vocab_size"] == 300
     assert [x.get("model") for x in workspace.read("samples.json")] == [None] * 2 + ["chat"] * 3
@@ -69,8 +69,7 @@ def test_from_raw_text_to_a_published_chat_model(tmp_path):
     assert "chat" not in origin_of(workspace.root / "artifacts/model")[0]
 
     workspace.set("chat.lora_rank=2")
-    status = dict(line.split(maxsplit=1) for line in workspace.lmkiln("status").splitlines())
-    assert {stage for stage, state in status.items() if "stale" in state} == AFTER_CHAT
+    assert stale_stages(workspace).keys() == AFTER_CHAT
 
 
 @pytest.mark.slow
@@ -86,10 +85,11 @@ def test_a_published_model_is_tuned_directly_and_another_machine_takes_over(tmp_
     with first.start("lmkiln", "run") as process:
         wait_until(lambda: live_steps(first.root) > 5 or process.poll() is not None, "steps")
         process.send_signal(signal.SIGTERM)
-        assert "The same command resumes" in process.communicate()[0]
+        process.communicate()
+    assert process.returncode == 130
     second.set("hardware.processes=2")
-    said = second.lmkiln("run")
-    assert stages_run(said) == AFTER_CHAT and "Resuming from step" in said
+    assert stages_run(second.lmkiln("run")) == AFTER_CHAT
+    assert second.read("chat/metrics.json")["resumed_from_step"] > 0
     assert second.weights() == (init / "model.safetensors").read_bytes()
     assert not list((tmp_path / "storage/resume").rglob("*.json"))
     (run,) = json.loads(second.lmkiln("runs", "--json"))

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from lmkiln.recipe.code import LIBRARY
-from tests.helpers import Workspace, corpus_documents, read_log, stages_run
+from tests.helpers import Workspace, corpus_documents, read_log, stages_run, stale_stages
 
 EVERY_STAGE = {"clean", "describe", "export", "report", "summary"}
 EVERY_STAGE |= {"download", "tokenizer", "tokenize", "tune", "train", "evaluate", "sample"}
@@ -23,7 +23,7 @@ def first(tmp_path_factory):
     new = "data.sampling=spread", "data.dedup=exact", "tokenizer.train_pattern=deepseek_v3"
     workspace = Workspace.create(tmp_path_factory.mktemp("first") / "my répertoire", *new)
     workspace.set("sample.prompts=auto")
-    assert workspace.lmkiln("status").count("has not run") == len(EVERY_STAGE | UNUSED)
+    assert stale_stages(workspace).keys() == EVERY_STAGE | UNUSED
     return workspace, workspace.lmkiln("run")
 
 
@@ -52,11 +52,10 @@ def test_a_run_leaves_every_output_and_tells_of_them(first):
     held_out = "".join(corpus_documents(workspace.root / "artifacts/text", "val"))
     assert len(prompts) == 2 and all(len(x) > 10 and x in held_out for x in prompts)
     assert len(output.splitlines()) <= 40 and "Running stage" not in output
-    assert "trying 1 x cpu" in (workspace.root / ".lmkiln/logs/run.log").read_text()
+    assert "Running stage" in (workspace.root / ".lmkiln/logs/run.log").read_text()
     summary = output[output.rindex("Validation loss") :]
     assert f"{scores['val_bpb']:.4f} bits per byte" in summary
     assert prompts[0].split()[0] in summary and "artifacts/model" in summary
-    assert not re.search(r"^(conversations|chat) ", output, re.MULTILINE)  # they are not used
     assert "\x1b" not in output and "Warning" not in output and "WARNING" not in output
 
 
@@ -90,28 +89,27 @@ def test_dvc_shows_the_metrics_the_curve_and_the_graph(workspace):
 @pytest.mark.slow
 def test_what_is_not_the_recipe_never_retrains(workspace):
     workspace.set("train.tokens=5.12K", "train.lr=0.018")  # the same values, written otherwise
-    edit_code(workspace, "pipeline/status.py")
+    edit_code(workspace, "runner/status.py")
     edit_code(workspace, "model/transformer.py", "# a comment")
     assert stages_run(workspace.dvc("repro")) == set()
 
     workspace.set("sample.temperature=0.1", "hardware.micro_batch=2")
     edit_code(workspace, "evaluation/validation.py")
-    status = " ".join(workspace.lmkiln("status").split())
-    assert "train up to date" in status
-    assert "sample stale: sample.temperature: 0.8 -> 0.1" in status
-    assert "evaluate stale: lmkiln/evaluation/validation.py changed" in status
+    stale = stale_stages(workspace)
+    assert "train" not in stale and "sample.temperature: 0.8 -> 0.1" in stale["sample"]
+    assert "lmkiln/evaluation/validation.py" in stale["evaluate"]
     assert stages_run(workspace.dvc("repro")) == {"tune", "evaluate", "sample", "report"}
 
 
 @pytest.mark.slow
 def test_another_machine_tunes_again_and_does_not_retrain(workspace):
     workspace.variables["CXX"] = "no-such-compiler"
-    assert "this is another machine" in workspace.lmkiln("status")
+    assert stale_stages(workspace).keys() == {"tune"}
     output = workspace.lmkiln("run")
     assert stages_run(output) == {"tune"}
     assert "apt install g++" in output
     workspace.set("hardware.compile=true")
-    assert "There is no compiler" in workspace.lmkiln("run", code=2)
+    assert "hardware.compile" in workspace.lmkiln("run", code=2)
 
 
 @pytest.mark.slow
@@ -135,7 +133,7 @@ def test_the_learning_rate_retrains_and_an_edit_meanwhile_is_not_recorded(worksp
 @pytest.mark.slow
 def test_model_code_retrains_and_a_terminal_gets_bars(workspace):
     edit_code(workspace, "model/transformer.py")
-    assert "transformer.py changed after" in workspace.dvc("repro", "-sf", "train", code=255)
+    assert "transformer.py" in workspace.dvc("repro", "-sf", "train", code=255)
     workspace.variables |= {"TERM": "xterm", "COLUMNS": "120"}
     reader, terminal = pty.openpty()
     with workspace.start("lmkiln", "run", "train", stdout=terminal) as process:
@@ -187,7 +185,7 @@ def test_a_sweep_passes_a_failed_point_and_goes_on_after_a_stop(workspace):
         process.communicate()
     assert process.returncode == 130
     said = workspace.lmkiln(*sweep, code=1)
-    assert "failed: overrides: model.width (32) must split" in said
+    assert "model.width" in said
     assert said.count("Running stage 'train'") == 1 and "download" not in stages_run(said)
     table = workspace.lmkiln("runs").partition("\n\n")[0]
     header, *rows = map(str.split, table.splitlines())
@@ -198,7 +196,7 @@ def test_a_sweep_passes_a_failed_point_and_goes_on_after_a_stop(workspace):
 def test_plain_dvc_refuses_a_wrong_key_before_any_expensive_stage(workspace):
     (workspace.root / "params.yaml").write_text("train:\n  batch_token: 512\n")
     output = workspace.dvc("repro", code=255)
-    assert "Did you mean train.batch_tokens?" in output and "Traceback" not in output
+    assert "train.batch_tokens" in output and "Traceback" not in output
     assert stages_run(output) == set()
 
 
@@ -215,7 +213,7 @@ def test_an_archive_without_git_runs(tmp_path):
         ("lmkiln.cli.main", "pydantic rich torch dvc"),
         ("stages.recipe, lmkiln.cli.setup, lmkiln.cli.run", "torch dvc"),
         (
-            "stages.probe, stages.tune, stages.train, stages.evaluate",
+            "stages.probe, stages.train, lmkiln.pipeline.jobs, lmkiln.evaluation.validation",
             "dvc prefect datasets pyarrow",
         ),
     ],

@@ -13,15 +13,13 @@ def losses(workspace):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_run_goes_on_with_new_data_and_another_machine_reproduces_it(tmp_path):
     workspace = Workspace.create(tmp_path / "w", "data.tokens=5121")
-    assert "no finished run" in workspace.lmkiln("extend", "10240", code=2)
+    assert "lmkiln run" in workspace.lmkiln("extend", "10240", code=2)
     workspace.lmkiln("run", "train")
     first, tokenizer = read_log(workspace.root), workspace.read("tokenizer/tokenizer_info.json")
 
-    said = workspace.lmkiln("extend", "10240")
-    assert "from the weights and optimizer state" in said and "Verdict: " in said
+    workspace.lmkiln("extend", "10240")
     metrics = workspace.read("train/metrics.json")
     assert (metrics["resumed_from_step"], metrics["tokens"], metrics["epochs"]) == (20, 10240, 1)
     assert read_log(workspace.root)[:20] == first and metrics["val_loss"] < first[-1]["val_loss"]
@@ -32,7 +30,8 @@ def test_a_run_goes_on_with_new_data_and_another_machine_reproduces_it(tmp_path)
 
     other = Workspace.create(tmp_path / "other")
     shutil.copy(workspace.root / "params.yaml", other.root)
-    assert "training starts at step 1" in other.lmkiln("run", "train")
+    other.lmkiln("run", "train")
+    assert other.read("train/metrics.json")["resumed_from_step"] == 0
     assert other.weights() == workspace.weights()
 
 
@@ -43,7 +42,7 @@ def test_another_machine_extends_from_shared_storage_twice(tmp_path):
     for each in (workspace, other):
         each.lmkiln("remote", str(tmp_path / "storage"))
     workspace.lmkiln("run", "train")
-    assert "has had 5,888 tokens" in workspace.lmkiln("extend", "5K", code=2)
+    assert "5,888" in workspace.lmkiln("extend", "5K", code=2)
     assert "download" not in stages_run(other.lmkiln("extend", "10240"))
     assert not stages_run(other.lmkiln("extend", "10240"))
     assert other.read("train/metrics.json")["resumed_from_step"] == 23

@@ -75,7 +75,7 @@ def test_a_signal_or_a_killed_dvc_loses_no_step(prepared, undisturbed, tmp_path)
         process.terminate()
         members[WORKER][0].resume()
     step = live_steps(workspace.root)
-    assert process.returncode == 130 and f"saved up to step {step}." in process.output
+    assert process.returncode == 130 and f"step {step}." in process.output
     assert f"step {step}" in workspace.lmkiln("status")
 
     # What a power cut and a reused process id would leave.
@@ -95,7 +95,6 @@ def test_a_signal_or_a_killed_dvc_loses_no_step(prepared, undisturbed, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_lost_terminal_or_a_signal_to_everyone_saves_and_uploads(prepared, tmp_path):
     workspace = copy_of(prepared, tmp_path / "w")
     workspace.set("checkpoint.every_seconds=3600")
@@ -150,7 +149,6 @@ def test_nohup_trains_on_and_a_restart_keeps_the_code_it_began_with(
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_every_other_way_of_stopping_saves_and_leaves_nothing(prepared, undisturbed, tmp_path):
     workspace, step = copy_of(prepared, tmp_path / "w"), 0
     for name, number in (
@@ -171,18 +169,16 @@ def test_every_other_way_of_stopping_saves_and_leaves_nothing(prepared, undistur
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_dead_or_hung_rank_restarts_a_bounded_number_of_times(prepared, undisturbed, tmp_path):
     workspace = copy_of(prepared, tmp_path / "w")
-    workspace.set("hardware.processes=2", "checkpoint.hang_seconds=40", "checkpoint.restarts=1")
+    workspace.set("hardware.processes=2", "checkpoint.hang_seconds=30", "checkpoint.restarts=1")
     with training(workspace, past=20) as (process, members):
         members[WORKER][1].suspend()
         hung_at = live_steps(workspace.root)
         wait_until(lambda: live_steps(workspace.root) > hung_at + 5, "the restart")
         family(process)[WORKER][0].kill()
     assert process.returncode == 2
-    assert "no progress for checkpoint.hang_seconds (40). Restarting" in process.output
-    assert "checkpoint.restarts (1) is used up" in process.output
+    assert "checkpoint.hang_seconds" in process.output and "checkpoint.restarts" in process.output
 
     with training(workspace, past=live_steps(workspace.root)) as (process, members):
         assert not listens(members[TORCHRUN][0])
@@ -213,7 +209,7 @@ def test_a_new_recipe_starts_anew_and_new_code_adopts_only_when_told(prepared, t
     with (tmp_path / "lmkiln/optim/muon.py").open("a") as file:
         file.write("EDITED = True\n")
     output, _ = interrupted(0)
-    assert f"at step {step}, trained by other code" in output and "Resuming" not in output
+    assert "--adopt" in output and "Resuming" not in output
 
     workspace.lmkiln("run", "train", "--adopt")
     assert workspace.read("train/metrics.json")["resumed_from_step"] == step

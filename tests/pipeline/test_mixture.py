@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 
 from lmkiln.data.corpus.demo import demo_documents
-from tests.helpers import Workspace, stages_run
+from tests.helpers import Workspace, stages_run, stale_stages
 
 CODE = """
 def sums(config):
@@ -60,10 +60,9 @@ def test_a_mixture_is_trained_scored_and_described_by_source(mixed):
 def test_a_weight_or_a_task_prepares_nothing_again(mixed, tmp_path):
     workspace = Workspace(shutil.copytree(mixed[0].root, tmp_path / "w"))
     workspace.set("data.mix.sums.weight=5", "eval.tasks=piqa")
-    status = " ".join(workspace.lmkiln("status").split())
-    for stage in ("download", "clean", "tokenizer", "tokenize", "describe"):
-        assert f"{stage} up to date" in status
-    assert "train stale: mix.sums: [ 1.0, 1.0 ] -> [ 5.0, 5.0 ]" in status
+    stale = stale_stages(workspace)
+    assert not stale.keys() & {"download", "clean", "tokenizer", "tokenize", "describe"}
+    assert "mix.sums" in stale["train"]
 
 
 @pytest.mark.slow

@@ -1,12 +1,11 @@
-"""Recipes do not name the library's code, so these stored results are what vouches for it."""
+"""Recipes do not name the library's code, so these stored results are what checks it."""
 
 import json
 from pathlib import Path
 
 import pytest
 
-from lmkiln.recipe.corrections import revision_of
-from tests.pipeline.reference import stage_results
+from tests.pipeline.reference import revision_of, stage_results
 
 STORED = json.loads(Path(__file__).with_name("reference_results.json").read_text())
 
@@ -18,8 +17,8 @@ def computed(tmp_path_factory):
 
 @pytest.mark.parametrize("stage", STORED)
 def test_a_stage_computes_what_its_revision_always_has(stage, computed):
-    assert revision_of(stage, {}) == STORED[stage]["revision"], "store the new revision's result"
+    assert revision_of(stage) == STORED[stage]["revision"], "store the new revision's result"
     assert computed[stage] == pytest.approx(STORED[stage]["result"], abs=1e-3), (
         f"{stage} computes something else now. New mathematics needs a new key; the correction of "
-        "a wrong result needs an entry in lmkiln.recipe.corrections.CORRECTIONS."
+        "a wrong result needs an entry in its Settings.corrections."
     )

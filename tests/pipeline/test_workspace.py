@@ -1,5 +1,6 @@
 """A workspace through an upgrade, its scratch copy, and what accompanies a run."""
 
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -8,13 +9,12 @@ import pytest
 
 from lmkiln.cli.main import main
 from lmkiln.errors import LmkilnError
-from lmkiln.experiments.scratch import prepare_scratch
+from lmkiln.experiments.experiment import prepare_scratch
 from lmkiln.experiments.sweep import grid
-from lmkiln.runner import workspaces
 from lmkiln.pipeline.loggers import logged
+from lmkiln.pipeline.recipes import recipe_texts
 from lmkiln.recipe.params import LoggingConfig
 from lmkiln.recipe.params_file import load_params
-from lmkiln.pipeline.recipes import stage_settings
 from lmkiln.report.reproducing import reproducing_command
 from lmkiln.workspace import dvc, template
 from tests.helpers import Workspace
@@ -23,22 +23,24 @@ from tests.helpers import Workspace
 def test_an_upgrade_replaces_untouched_files_and_keeps_edited_ones(tmp_path, monkeypatch, capsys):
     root, newer = Workspace.create(tmp_path / "w").root, tmp_path / "newer"
     shutil.copytree(root, newer)
-    assert not workspaces.refresh(root)
     for name in ("stages/train.py", "stages/sample.py", "stages/extra.py", "params.yaml"):
         (newer / name).write_text("# newer")
     for name in ("stages/sample.py", "stages/tune.py"):
         (root / name).write_text("# mine")
     params = (root / "params.yaml").read_text()
     monkeypatch.setattr(template, "template_folder", lambda: newer)
-    assert workspaces.refresh(root) and not workspaces.refresh(root)
-    texts = [
-        (root / "stages" / n).read_text()
-        for n in ("train.py", "extra.py", "sample.py.new", "sample.py", "tune.py")
-    ]
-    assert (
-        texts == ["# newer"] * 3 + ["# mine"] * 2 and (root / "params.yaml").read_text() == params
-    )
-    assert capsys.readouterr().err.count("has your edits") == 1
+    template.update_files(root)
+    names = ("train.py", "extra.py", "sample.py.new", "sample.py", "tune.py")
+    assert [(root / "stages" / x).read_text() for x in names] == ["# newer"] * 3 + ["# mine"] * 2
+    assert (root / "params.yaml").read_text() == params
+    template.update_files(root)  # it warns until the file is merged
+    (root / "stages/sample.py.new").unlink()
+    template.update_files(root)
+    assert capsys.readouterr().err.count("stages/sample.py.new") == 2
+
+
+def reported(root):
+    return json.loads(recipe_texts(load_params(root), root)["report"])["settings"]
 
 
 def test_the_scratch_copy_shares_the_cache_and_a_relative_remote(tmp_path):
@@ -49,7 +51,7 @@ def test_the_scratch_copy_shares_the_cache_and_a_relative_remote(tmp_path):
     assert (load_params(scratch).model.width, load_params(scratch).train.lr) == (384, 0.5)
     assert Path(dvc.ask(scratch, "cache", "dir").strip()) == root / ".dvc/cache"
     assert str(tmp_path / "storage") in dvc.ask(scratch, "remote", "list").replace("\n", "")
-    with pytest.raises(LmkilnError, match=r"Did you mean train\.lr"):
+    with pytest.raises(LmkilnError, match=r"train\.lr\?"):
         prepare_scratch(root, None, {"train.lrr": 1})
     assert (root / "params.yaml").read_bytes() == before
 
@@ -69,17 +71,17 @@ def test_the_reports_command_gives_the_same_recipe(tmp_path, monkeypatch):
     first = Workspace.create(
         tmp_path / "first", "train.lr=1e-5", """sample.prompts=["it's: \\n", "true"]"""
     )
-    recipe = stage_settings(load_params(first.root), {})["report"]
+    recipe = reported(first.root)
     monkeypatch.chdir(tmp_path)
     lines = reproducing_command(recipe).replace("\\\n", "").split(" &&\n")
     assert main(shlex.split(lines[0])[1:3]) == 0
     monkeypatch.chdir("again")
     assert main(shlex.split(lines[2])[1:]) == 0
-    assert stage_settings(load_params(Path()), {})["report"] == recipe
+    assert reported(Path()) == recipe
 
 
 def test_a_failing_logger_only_warns(tmp_path, capfd):
     (tmp_path / ".lmkiln").write_text("a file, where a folder is needed")
     with logged(LoggingConfig(tensorboard=True), tmp_path, tmp_path, {}):
         pass
-    assert "Logging to tensorboard failed" in capfd.readouterr().out
+    assert "warning: Logging to tensorboard" in capfd.readouterr().out

@@ -7,20 +7,17 @@ import site
 import pytest
 
 from lmkiln.errors import LmkilnError
-from lmkiln.files import read_versioned, write_versioned
-from lmkiln.model.config import ModelConfig
+from lmkiln.files import read_versioned, text_md5, write_versioned
+from lmkiln.pipeline import sample
+from lmkiln.pipeline.recipes import SETTINGS, recipe_texts
 from lmkiln.plugins.syntax import read_source
 from lmkiln.recipe import code
-from lmkiln.recipe import code
-from lmkiln.recipe.code import changed_modules, code_hashes
-from lmkiln.recipe.corrections import CORRECTIONS, Correction
-from lmkiln.recipe.sources import dvc_hash
-from lmkiln.recipe.code import LIBRARY
+from lmkiln.recipe.code import LIBRARY, changed_modules, code_hashes
+from lmkiln.recipe.params import KEYS
 from lmkiln.recipe.params_file import load_params
-from lmkiln.pipeline.recipes import canonical, recipe_texts, write_recipes
 from lmkiln.runner.status import stale_reasons
 from lmkiln.workspace import lockfile
-from tests.helpers import Workspace
+from tests.helpers import Workspace, write_recipes
 
 # What the parsers of Python 3.11 to 3.14 disagree on.
 AWKWARD = b"""
@@ -42,7 +39,7 @@ def append(path, text):
 
 
 def test_the_list_of_shipped_code_is_up_to_date():
-    assert code.FILE.read_text() == code.listing(LIBRARY.parent), (
+    assert code.SHIPPED.read_text() == code.shipped_listing(LIBRARY.parent), (
         "lmkiln's code has changed. If its results have not, run `make hashes`. If this is an "
         "experiment of yours, do not: the difference is what keeps its results apart."
     )
@@ -91,7 +88,7 @@ def test_all_that_a_stage_imports_from_the_workspace_counts(line, files, root, m
         append(root / "unused.py", "X = 1")
         assert code_hashes("train", root) == before
         append(root / name, "X = 1")
-        assert changed_modules("train", root, before, code_hashes("train", root)) == [name]
+        assert changed_modules(before, code_hashes("train", root)) == [name]
 
 
 def test_relative_imports_are_followed_through_a_package_and_only_for_its_stage(root):
@@ -113,11 +110,11 @@ def test_relative_imports_are_followed_through_a_package_and_only_for_its_stage(
     [
         ("model/block.py", "train tune evaluate", "download tokenize"),
         ("kernels/loss_triton.py", "train", "tokenize"),
-        ("pretrained/loading.py", "base", "train"),
+        ("interop/loading.py", "base", "train"),
         ("data/tokenizer/sources.py", "base tokenizer", "train"),
-        ("pretrained/hf_weights.py", "base export", "train"),
+        ("interop/hf_weights.py", "base export", "train"),
         ("tuning/search.py", "tune", "train evaluate"),
-        ("pipeline/executor.py", "", "base tune train"),
+        ("runner/executor.py", "", "base tune train"),
     ],
 )
 def test_an_edited_library_file_counts_where_it_is_used(name, stale, fresh, root, monkeypatch):
@@ -130,26 +127,23 @@ def test_an_edited_library_file_counts_where_it_is_used(name, stale, fresh, root
     assert [s for s, hashes in before.items() if code_hashes(s, root) != hashes] == stale.split()
 
 
-def test_a_correction_makes_one_stage_stale_and_says_why(root, monkeypatch, capsys):
+def test_a_correction_makes_one_stage_stale_and_says_why(root, monkeypatch):
     params = load_params(root)
     before = recipe_texts(params, root)
-    recipe = {"path": "artifacts/recipe/sample.json", "md5": dvc_hash(before["sample"])}
+    write_recipes(root)
+    recipe = {"path": "artifacts/recipe/sample.json", "md5": text_md5(before["sample"])}
     lockfile.install(root, "sample", {"cmd": "exec python -m stages.sample", "deps": [recipe]})
-    monkeypatch.setitem(CORRECTIONS, "sample", (Correction("top_p kept one token too few"),))
+    monkeypatch.setattr(sample.Settings, "corrections", ("top_p kept one token too few",))
     after = recipe_texts(params, root)
     assert [stage for stage in before if before[stage] != after[stage]] == ["sample"]
-    write_recipes(params, root)
-    assert "sample is stale, since lmkiln has corrected a fault: top_p" in capsys.readouterr().out
-    reasons = stale_reasons(params, root, "any machine")["sample"]
-    assert "lmkiln has corrected a fault: top_p kept one token too few" in reasons
+    assert "top_p kept one" in " ".join(stale_reasons(params, root, "any machine")["sample"])
 
 
-def test_a_new_key_enters_a_recipe_only_when_it_is_set():
-    class Later(ModelConfig):
-        wobble: float = 0.0
-
-    assert canonical("model", Later()) == canonical("model", ModelConfig())
-    assert canonical("model", Later(wobble=0.1))["wobble"] == 0.1
+def test_every_key_is_written_out_for_a_stage_other_than_the_report(root):
+    Workspace(root).set("chat.source=demo")
+    texts = recipe_texts(load_params(root), root)
+    settings = [json.loads(texts[stage])["settings"] for stage in SETTINGS.keys() - {"report"}]
+    assert {f"{name}.{key}" for own in settings for name in own for key in own[name]} == set(KEYS)
 
 
 def test_an_older_format_is_migrated_step_by_step_and_a_newer_refused(tmp_path):

@@ -9,7 +9,7 @@ from prefect.client.schemas.objects import FlowRun, Worker
 from prefect.states import Cancelled, Cancelling, Completed, Crashed, Failed, Running, Scheduled
 
 from lmkiln.scheduling import submissions
-from lmkiln.scheduling.heartbeats import Silences
+from lmkiln.scheduling.submissions import Silences
 
 
 def run_in(state, worker="one"):

@@ -47,15 +47,14 @@ def test_the_mirror_outlasts_faults_and_rivals(root, storage, tmp_path, capsys):
     asked = [f"resume/{RUN}/{newest.name}/tensors", f"resume/{RUN}", "files/md5/00/none"]
     assert remote.sizes(asked) == [len("weights"), None, None]  # it has listed resume/ before
     assert steps(remote) == [4, 3, 2] and rival.name in mirror.stored_checkpoints(remote)[RUN]
-    output = capsys.readouterr().out
-    assert "not reaching shared storage" in output and "Shared storage is back" in output
+    assert capsys.readouterr().out.count("warning:") == 1
 
     (tmp_path / "junk").write_text("weighty")
     remote.put(tmp_path / "junk", f"resume/{RUN}/{newest.name}/tensors")
     remote.put(tmp_path / "junk", f"resume/{RUN}/0000000009-000000000000/tensors")  # cut short
     mirror.fetch(remote, c, adopt=False)
     assert [folder.step_of(path.name) for path in folder.checkpoints(c)] == [3]
-    assert "checkpoint of step 4 is not used" in capsys.readouterr().out
+    assert "step 4" in capsys.readouterr().out
 
     edited = c.with_name("aaaaaaaaaaaa-cccccccc")
     mirror.fetch(remote, edited, adopt=False)

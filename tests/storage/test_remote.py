@@ -10,8 +10,7 @@ from lmkiln.cli.main import main
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments import records
 from lmkiln.storage import filesystems
-from lmkiln.storage import remote
-from lmkiln.storage.remote import Remote, Unreachable, open_remote, set_remote
+from lmkiln.storage.remote import MARKER, Remote, Unreachable, mark, open_remote, set_remote
 from tests.helpers import Workspace
 
 
@@ -48,7 +47,7 @@ def assert_unreachable(remote, note, match=None):
 @pytest.mark.parametrize("storage", ["folder"], indirect=True)
 def test_an_unmounted_disk_is_an_outage(root, storage, note, capsys, monkeypatch):
     assert main(["remote", *storage.arguments]) == 0
-    assert "was empty" in capsys.readouterr().out
+    assert MARKER in capsys.readouterr().out
     remote = open_remote(root)
     remote.put(note, "results/a")
     with storage.outage():
@@ -78,12 +77,12 @@ def test_records_are_exchanged_and_one_file_is_removed(root, storage, note):
 
 
 def test_a_new_folder_is_announced_once_and_a_bad_one_refused(root, tmp_path, note, capsys):
-    remote.mark(tmp_path / "new/storage")
-    assert "did not exist, so it was made" in capsys.readouterr().out
-    remote.mark(tmp_path / "new/storage")
+    mark(tmp_path / "new/storage")
+    assert MARKER in capsys.readouterr().out
+    mark(tmp_path / "new/storage")
     assert capsys.readouterr().out == ""
     assert main(["remote", str(note / "storage")]) == 2
-    assert "Cannot write to the folder" in capsys.readouterr().err
+    assert "note/storage" in capsys.readouterr().err
 
 
 def test_a_folder_from_before_markers_works_unchanged(root, tmp_path, note):
@@ -97,13 +96,13 @@ def test_a_plain_dvc_remote_is_marked_on_first_contact_only(root, tmp_path, note
     (disk := tmp_path / "disk").mkdir()
     configure(root, disk)
     assert open_remote(root).files("results") == []
-    assert "now marked" in capsys.readouterr().out and Remote(root).verifies
-    (disk / remote.MARKER).unlink()
+    assert MARKER in capsys.readouterr().out and Remote(root).verifies
+    (disk / MARKER).unlink()
     assert_unreachable(open_remote(root), note, "mounted")
 
 
 def test_a_failing_disk_is_not_an_empty_or_a_cleared_folder(root, tmp_path, note, monkeypatch):
-    remote.mark(tmp_path / "disk")
+    mark(tmp_path / "disk")
     configure(root, tmp_path / "disk", verify="true")
     remote = Remote(root)
     remote.put(note, "results/a")

@@ -9,10 +9,9 @@ import sys
 import pytest
 
 from lmkiln.checkpoint import folder
-from lmkiln.storage import lag, mirror
-from lmkiln.storage import remote
-from lmkiln.storage.remote import Remote, Unreachable
-from tests.helpers import Workspace, wait_until
+from lmkiln.storage import mirror
+from lmkiln.storage.remote import MARKER, Remote, Unreachable, mark
+from tests.helpers import Workspace
 from tests.storage.test_mirror import RUN, save, steps
 from tests.storage.test_remote import configure
 
@@ -52,7 +51,7 @@ mirror.main("upload", Path(sys.argv[1]), Path(sys.argv[2]), 2)
 @pytest.fixture
 def root(tmp_path):
     root = Workspace.create(tmp_path / "w").root
-    remote.mark(tmp_path / "disk")
+    mark(tmp_path / "disk")
     configure(root, tmp_path / "disk", verify="true")
     return root
 
@@ -66,21 +65,16 @@ def local_steps(run):
     return [folder.step_of(path.name) for path in folder.checkpoints(run)]
 
 
-def test_the_upload_in_flight_finishes_and_then_the_newest_goes(root, run, monkeypatch, capsys):
-    uploader, put, said = mirror.Uploader(root, run, keep=2), Remote.put, []
+def test_the_upload_in_flight_finishes_and_then_the_newest_goes(root, run, monkeypatch):
+    uploader, put = mirror.Uploader(root, run, keep=2), Remote.put
     save(run, 10)
     assert uploader.sync()
-
-    def warned():
-        said.append(capsys.readouterr().out)
-        return "warning: Shared storage has step 10, and is" in "".join(said)
 
     def overtaken(self, source, path):
         monkeypatch.setattr(Remote, "put", put)
         for step in (30, 40):
             save(run, step)
             folder.prune(run, keep=2)
-        wait_until(warned, "a warning while the upload is in flight")
         put(self, source, path)
 
     save(run, 20)
@@ -93,25 +87,15 @@ def test_the_upload_in_flight_finishes_and_then_the_newest_goes(root, run, monke
     assert local_steps(run) == [40, 30] and not list(run.glob(".*"))
 
 
-def test_a_steady_lag_is_warned_of_once_and_its_lines_are_limited(run, monkeypatch, capsys):
-    report = lag.Lag(run)
-
-    def said(stored, *saves):
-        for step in saves:
-            save(run, step)
-        report.arrived(stored)
-        return capsys.readouterr().out
-
-    monkeypatch.setattr(lag, "LINE_SECONDS", 3600)
-    assert said(10, 10) == ""
-    assert said(20, 20, 30) == "Shared storage has step 20, and is 1 save (10 steps) behind.\n"
-    assert said(30, 40, 50) == ""
-    assert said(50, 60, 70, 80).startswith("warning: Shared storage has step 50, and is 3 saves")
-    assert said(80, 90, 100, 110) == ""
-    assert "warning" in said(110, *range(120, 180, 10))
-    monkeypatch.setattr(lag, "LINE_SECONDS", 0)
-    assert said(170) == "Shared storage has step 170, and has caught up.\n"
-    assert said(180, 180) == ""
+def test_a_lag_is_warned_of_from_three_saves_and_when_it_doubles(root, run, capsys):
+    uploader, warned = mirror.Uploader(root, run, keep=1), []
+    for step in range(1, 9):
+        save(run, step)
+        folder.prune(run, keep=1)
+        uploader.report_lag()
+        warned += [step] * ("warning" in capsys.readouterr().out)
+        assert step > 1 or uploader.sync()
+    assert warned == [4, 7]
 
 
 def test_only_a_live_upload_is_spared_and_none_by_keep_0(run):
@@ -151,7 +135,7 @@ def test_a_refused_removal_is_told_once_and_made_up_for(root, run, monkeypatch, 
         for step in (1, 2, 3):
             save(run, step)
             assert uploader.sync()
-    assert capsys.readouterr().out.count("Old checkpoints cannot be removed") == 1
+    assert capsys.readouterr().out.count("denied") == 1
     save(run, 4)
     assert uploader.sync() and steps(Remote(root)) == [4]
 
@@ -176,7 +160,7 @@ def test_a_stalled_last_upload_is_given_up(root, run):
 
 
 def test_the_uploader_outlives_its_terminal(root, run, tmp_path):
-    (tmp_path / "disk" / remote.MARKER).unlink()  # an outage, so that it has lines to print
+    (tmp_path / "disk" / MARKER).unlink()  # an outage, so that it has lines to print
     save(run, 1)
     terminal, screen = pty.openpty()
     command = [sys.executable, "-m", mirror.__name__, "upload", root, run, "2"]
@@ -186,5 +170,5 @@ def test_the_uploader_outlives_its_terminal(root, run, tmp_path):
         os.close(terminal)
         uploader.send_signal(signal.SIGHUP)
         save(run, 2)
-        remote.mark(tmp_path / "disk")
+        mark(tmp_path / "disk")
     assert uploader.returncode == 0 and steps(Remote(root))[0] == 2

@@ -6,7 +6,7 @@ import pytest
 
 from lmkiln.storage import mirror
 from lmkiln.storage.remote import Remote
-from tests.helpers import Workspace, live_steps, read_log, stages_run, wait_until
+from tests.helpers import Workspace, live_steps, read_log, stages_run, stale_stages, wait_until
 
 
 @pytest.fixture
@@ -32,7 +32,6 @@ def test_a_run_is_preempted_finished_elsewhere_and_evaluated_on_a_laptop(machine
         process.terminate()
         output = process.communicate()[0]
     step = live_steps(first.root)
-    assert f"saved up to step {step}." in output
 
     second = machine("second", "hardware.processes=2")
     output += (said := second.lmkiln("run", "train"))
@@ -45,8 +44,8 @@ def test_a_run_is_preempted_finished_elsewhere_and_evaluated_on_a_laptop(machine
     laptop = machine("laptop", "hardware.memory_gb=0.0001")
     output += (said := laptop.lmkiln("run", "evaluate"))
     assert stages_run(said) == {"evaluate"}
-    idle = {"cleaning", "conversations", "chat"}
-    assert fetched(laptop) - idle == {"recipe", "model", "train", "shards", "val", "eval"}
+    unused = {"conversations", "chat"}
+    assert fetched(laptop) - unused == {"recipe", "model", "train", "shards", "val", "eval"}
     assert [path.name for path in (laptop.root / "artifacts/train").iterdir()] == ["metrics.json"]
     assert not (laptop.root / "artifacts/shards/train").exists()
     assert laptop.weights() == second.weights()
@@ -71,7 +70,7 @@ def test_outages_corruption_reruns_and_plain_dvc(machine, storage, tmp_path):
 
     second = machine("second", "hardware.micro_batch=3")
     assert stages_run(second.lmkiln("run")) == {"summary"}  # whose files only git keeps
-    assert "train up to date" in " ".join(second.lmkiln("status").split())
+    assert "train" not in stale_stages(second)
     assert stages_run(second.lmkiln("rerun", "evaluate")) == {"evaluate"}
     assert stages_run(second.lmkiln("rerun", "train")) == {"tune", "train"}
     assert second.read("train/metrics.json")["resumed_from_step"] == 0

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from lmkiln.errors import LmkilnError
+from lmkiln.errors import LmkilnError, StageFailed
 from lmkiln.files import md5
 from lmkiln.workspace import dvc, dvc_internals
 from lmkiln.workspace.graph import leading_to, named_stages, read_graph
@@ -121,12 +121,14 @@ def test_a_copy_elsewhere_shares_the_cache_and_the_remote(root, tmp_path):
 
 
 def test_repro_shows_stages_and_errors_and_no_advice(root, capfd):
-    assert dvc.repro(root, "--single-item", "grid@1-a") == 0
+    (session := dvc.Session(root)).repro("--single-item", "grid@1-a")
     assert capfd.readouterr().out.strip().splitlines() == [
         "Running stage 'grid@1-a':",
         "> cp made/file grid-1a",
     ]
-    assert dvc.repro(root, "absent") == 1 and "absent" in capfd.readouterr().err
+    with pytest.raises(StageFailed):
+        session.repro("absent")
+    assert "absent" in capfd.readouterr().err
 
 
 def test_the_lock_names_the_process_that_runs_a_stage(root):
@@ -141,13 +143,14 @@ def test_the_lock_names_the_process_that_runs_a_stage(root):
 def test_a_stop_while_dvc_writes_its_lock_loses_nothing(tmp_path):
     workspace, lock = Workspace.create(tmp_path / "w"), tmp_path / "w/dvc.lock"
     lock.touch()  # as plain DVC leaves it
-    assert "was left empty" in workspace.lmkiln("run", "recipe")
+    assert "dvc.lock" in workspace.lmkiln("run", "recipe")
     before = lock.read_bytes()
     stopped = (
         "import os, sys; from dvc.utils.serialize import _yaml\n"
         "_yaml._dump = lambda *_: os._exit(9)\n"
         "from lmkiln.workspace import dvc_internals\n"
-        "sys.argv[1:] = ['repro', '-s', 'tasks']; dvc_internals.main()"
+        "from dvc.cli import main\n"
+        "dvc_internals._write_lock_atomically(); main(['repro', '-s', 'tasks'])"
     )
     assert (
         subprocess.run(

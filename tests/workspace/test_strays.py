@@ -51,7 +51,7 @@ def test_what_a_failed_stage_has_left_is_its_own(tmp_path):
     workspace = Workspace.create(tmp_path / "w")
     stage = workspace.root / "stages/base.py"
     sound = stage.read_text()
-    stage.write_text(sound.replace("paths.BASE)", "paths.BASE)\n    raise OSError('Disk full')"))
+    stage.write_text(sound.replace("its work\n", "its work\n    raise OSError('Disk full')\n"))
     workspace.dvc("repro", "base", code=255)
     assert (workspace.root / "artifacts/base/origin.json").exists()
     stage.write_text(sound)

@@ -1,19 +1,25 @@
-"""Export any model, outside the pipeline."""
+"""Export any model outside the pipeline, and find the recipe and scores for its card."""
 
 import copy
+import json
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.interop.export.config import ExportConfig, Format, Quantization
 from lmkiln.interop.loading import model_shape, open_model
+from lmkiln.recipe.code import read_plugins
+from lmkiln.recipe.recipe import VERSION
+from lmkiln.report.reproducing import with_code
+from lmkiln.workspace import lockfile, paths
 
 if TYPE_CHECKING:
     from lmkiln.model.build import Model
 
 Opened = tuple["Model", Tokenizer]
+Origin = tuple[dict[str, Any], dict[str, Any]]
 
 
 def export_to(
@@ -78,3 +84,32 @@ def _sample(path: Path) -> str:
 
     texts = load_task("text", str(path), Path(), Path()).wordings()
     return "\n\n".join(texts)
+
+
+def origin_of(model: Path) -> Origin | None:
+    """Return a model's recipe and scores, if it lies in a workspace whose report is up to date."""
+    model = model.resolve()
+    root = next((x.parent for x in model.parents if x.name == paths.ARTIFACTS.name), None)
+    if root is None or not (root / paths.EVAL_METRICS).exists():
+        return None
+    place, lock = model.relative_to(root), lockfile.read_lock(root)
+    is_export = place.parent == paths.EXPORT
+    read, made = lockfile.hashes(lock.get("report", {}), "deps"), lockfile.output_hashes(lock)
+    read |= lockfile.hashes(lock.get("export", {}), "deps") if is_export else {}
+    is_current = all(made.get(path, md5) == md5 for path, md5 in read.items())
+    stored = paths.past_recipe(root, lockfile.recipe_hash(lock, "report") or "")
+    if not (
+        is_current and stored.exists() and (is_export or place in (paths.MODEL, paths.CHAT_MODEL))
+    ):
+        return None
+    if (written := json.loads(stored.read_bytes()))["version"] != VERSION:
+        return None
+    recipe: dict[str, Any] = written["settings"]
+    recipe = with_code(recipe, read_plugins(recipe, root).values())
+    scores = json.loads((root / paths.EVAL_METRICS).read_bytes())
+    if "chat" not in recipe:
+        return recipe, scores
+    tuned = scores.pop("chat")
+    if place == paths.MODEL:
+        del recipe["chat"]
+    return recipe, tuned if "chat" in recipe else scores

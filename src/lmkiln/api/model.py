@@ -1,11 +1,13 @@
 """`lmkiln.load`, and its model. A wrong name is refused before torch is imported."""
 
+import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral, Real
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, get_args, overload
 
-from lmkiln.api.options import require_options, require_text
 from lmkiln.console import warn
 from lmkiln.data.task_items import Scoring, Task, parse_sources
 from lmkiln.data.tokenizer.template import Message
@@ -16,13 +18,46 @@ from lmkiln.interop.export.config import Format, Quantization
 from lmkiln.interop.loading import open_model
 from lmkiln.storage import runs
 
-if TYPE_CHECKING:
-    from lmkiln.inference.decoding import Sampling
-    from lmkiln.model.build import Model as Module
-
+RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (Integral, 1, sys.maxsize),
+    "temperature": (Real, 0, math.inf),
+    "top_k": (Integral, 0, math.inf),
+    "top_p": (Real, 0, 1),
+    "seed": (Integral, 0, 2**63 - 1),
+    "limit": (Integral, 1, math.inf),
+    "shots": (Integral, 0, math.inf),
+    "port": (Integral, 0, 65535),
+}
 Messages = Sequence[Mapping[str, str]]
 ROLES = ("system", "user", "assistant")
 SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 1.0, "seed": 0}
+
+
+def require_options(options: Mapping[str, Any], *, as_flags: bool = False) -> None:
+    """Check numbers before a model is loaded, and name them as their caller spells them."""
+    for name in options.keys() & RANGES.keys():
+        value, (kind, low, high) = options[name], RANGES[name]
+        spelt = f"--{name.replace('_', '-')}" if as_flags else name
+        if value is None and name in ("limit", "shots"):
+            continue
+        if not issubclass(type(value), kind):
+            number = "a whole number" if kind is Integral else "a number"
+            raise LmkilnError(f"{spelt} is {value!r}, and should be {number}.")
+        if not low <= value <= high or value == math.inf:
+            wanted = f"{low} or more" if high == math.inf else f"from {low} to {high}"
+            raise LmkilnError(f"{spelt} is {value}, and should be {wanted}.")
+
+
+def require_text(what: str, text: str) -> None:
+    if not isinstance(text, str):
+        raise LmkilnError(f"{what} should be text, and is of the type {type(text).__name__}.")
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise LmkilnError(f"{what} is not valid UTF-8.")
+
+
+if TYPE_CHECKING:
+    from lmkiln.inference.decoding import Sampling
+    from lmkiln.model.build import Model as Module
 
 
 class Options(TypedDict, total=False):
@@ -163,7 +198,7 @@ def task_items(
     """Read the tasks. `what` is their name in an error."""
     from lmkiln.data.tasks import load_tasks
 
-    require_options(limit=limit, shots=shots)
+    require_options({"limit": limit, "shots": shots})
     if scoring not in get_args(Scoring):
         raise LmkilnError(
             f"scoring is {scoring!r}, and should be {' or '.join(get_args(Scoring))}."
@@ -183,7 +218,7 @@ def _resolved(options: Options, max_tokens: int) -> tuple[int, "Sampling", list[
     stop = given.pop("stop", ())
     for name in given.keys() - Options.__optional_keys__:
         raise TypeError(f"{name} is not an option.{suggest(name, Options.__optional_keys__)}")
-    require_options(**given)
+    require_options(given)
     return given.pop("max_tokens"), Sampling(**given), [stop] if isinstance(stop, str) else [*stop]
 
 

@@ -90,7 +90,7 @@ class Workspace:
 
     def metrics(self) -> dict[str, Any]:
         """Return the last run's figures: those of training, and the scores of evaluation."""
-        files = (self._root / path for path in (paths.TRAIN / "metrics.json", paths.EVAL_METRICS))
+        files = (self._root / path for path in (paths.TRAIN_METRICS, paths.EVAL_METRICS))
         if not (found := [json.loads(path.read_bytes()) for path in files if path.exists()]):
             raise LmkilnError(f"{self.path} has no finished model. Run it first.")
         return {key: value for own in found for key, value in own.items() if key != "version"}

@@ -16,15 +16,16 @@ from lmkiln.experiments.records import Run
 from lmkiln.experiments.sweep import Outcome, Point, describe, grid, run_here, run_points
 from lmkiln.files import require_replaceable, to_json
 from lmkiln.runner.workspaces import find_workspace, ready_workspace
-from lmkiln.scheduling.server import connect
 from lmkiln.training.verdict import is_sound, told
 from lmkiln.workspace import paths
 
 
 def schedule(cron: str | None, timezone: str, port: int, pool: str | None) -> None:
+    from lmkiln.scheduling.server import connect
+
     root = ready_workspace()
     server = connect(root, port, shared=pool is not None)  # before anything imports Prefect
-    from lmkiln.scheduling.serve import serve
+    from lmkiln.scheduling.worker import serve
 
     serve(root, server, pool, cron, timezone)
 
@@ -42,6 +43,8 @@ def run_sweep(
         return run_points(
             points, partial(run_here, root, note=note, target=target, verbose=verbose)
         )
+    from lmkiln.scheduling.server import connect
+
     connect(root, 0, shared=True)
     from lmkiln.scheduling.pool import run_on_pool
 

@@ -19,7 +19,7 @@ from lmkiln.tuning.workload import workload_of
 FULL_SECONDS = 3600  # enough for a slow GPU, so that only a hang meets it
 
 
-def doctor(refresh: bool, full: bool = False, out: Path | None = None) -> int:
+def doctor(refresh: bool, full: bool, out: Path | None) -> int:
     """Check this machine. Exits with 1 if a GPU cannot be used or training is wrong."""
     if out and not full:
         raise LmkilnError("--out goes with --full.")
@@ -41,7 +41,7 @@ def doctor(refresh: bool, full: bool = False, out: Path | None = None) -> int:
 
     say("\nChecking a small model's training against the CPU reference.")
     try:
-        workload = workload_of(ModelConfig(layers=2), TrainConfig(), vocab_size=4096)
+        workload = workload_of(ModelConfig(), TrainConfig(), vocab_size=4096)
         tune(workload, HardwareConfig(tune_seconds=0), result).require_plan()
     except LmkilnError as error:
         say(f"\nThis machine cannot train. {error}")

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from lmkiln.cli.parser import build_parser as build_parser
+from lmkiln.cli.parser import build_parser
 from lmkiln.errors import EXIT_REFUSED, EXIT_STOPPED, EXIT_TRANSIENT, LmkilnError, StageFailed
-from lmkiln.processes import NO_TELEMETRY, unwind_on_signals
+from lmkiln.processes import NO_TELEMETRY
+from lmkiln.signals import unwind_on_signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,20 +1,23 @@
-"""`lmkiln evaluate`, `generate`, `chat` and `serve`."""
+"""The commands that take a model: `evaluate`, `generate`, `chat`, `serve`, `export`, `publish`."""
 
 import os
 import re
+import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import cast
+from typing import Unpack
 
-from lmkiln.api.model import Options, load, task_items
-from lmkiln.api.options import as_flag, require_options, require_text
+from lmkiln.api.exporting import export_to, exportable, history_of, origin_of
+from lmkiln.api.model import Options, load, require_options, require_text, task_items
 from lmkiln.console import encodable, printable, say, warn
 from lmkiln.data.task_items import Scoring
 from lmkiln.errors import LmkilnError
-from lmkiln.files import to_json
+from lmkiln.files import to_json, write_text
+from lmkiln.interop.export.config import ExportConfig, Format, Quantization
 from lmkiln.interop.loading import open_model
 
 KEY_VARIABLE = "LMKILN_API_KEY"
@@ -25,11 +28,11 @@ def evaluate(
     tasks: list[str],
     limit: int | None,
     as_json: bool,
-    trust_code: bool = False,
-    shots: int | None = None,
-    scoring: Scoring = "harness",
+    trust_code: bool,
+    shots: int | None,
+    scoring: Scoring,
 ) -> None:
-    require_options(as_flag, limit=limit, shots=shots)
+    require_options({"limit": limit, "shots": shots}, as_flags=True)
     with redirect_stdout(sys.stderr):  # only the scores are output
         items = task_items(tasks, limit, shots, scoring, "--task")  # first, as they may be wrong
         network, tokenizer = open_model(model, Path(), trust_code)
@@ -42,36 +45,16 @@ def evaluate(
         show_scores(scores)
 
 
-def generate(
-    model: str,
-    prompt: str,
-    max_tokens: int,
-    temperature: float,
-    top_k: int,
-    top_p: float,
-    seed: int,
-    stop: list[str],
-    trust_code: bool = False,
-) -> None:
-    options = _options(max_tokens, temperature, top_k, top_p, seed, stop)
+def generate(model: str, prompt: str, trust_code: bool, **options: Unpack[Options]) -> None:
+    require_options(options, as_flags=True)
     require_text("The prompt", prompt)
     with redirect_stdout(sys.stderr):  # only the continuation is output
         pieces = load(model, trust_code=trust_code).generate(prompt, stream=True, **options)
     _stream(pieces)
 
 
-def chat(
-    model: str,
-    max_tokens: int,
-    temperature: float,
-    top_k: int,
-    top_p: float,
-    seed: int,
-    stop: list[str],
-    system: str | None = None,
-    trust_code: bool = False,
-) -> None:
-    options = _options(max_tokens, temperature, top_k, top_p, seed, stop)
+def chat(model: str, system: str | None, trust_code: bool, **options: Unpack[Options]) -> None:
+    require_options(options, as_flags=True)
     require_text("--system", system or "")
     with redirect_stdout(sys.stderr):  # only the replies are output
         loaded = load(model, trust_code=trust_code)
@@ -131,28 +114,12 @@ def _stream(pieces: Iterable[str]) -> bool:
     return True
 
 
-def _options(
-    max_tokens: int, temperature: float, top_k: int, top_p: float, seed: int, stop: list[str]
-) -> Options:
-    """Check the options now, since loading the model takes seconds."""
-    options = Options(
-        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
-    )
-    require_options(as_flag, **cast(dict[str, float], options))
-    return {**options, "stop": stop}
-
-
 def serve(
-    model: str,
-    host: str,
-    port: int,
-    api_key: str | None,
-    trust_code: bool = False,
-    origins: Sequence[str] = (),
+    model: str, host: str, port: int, api_key: str | None, trust_code: bool, origins: list[str]
 ) -> None:
     from lmkiln.serving.listener import listen, run
 
-    require_options(as_flag, port=port)
+    require_options({"port": port}, as_flags=True)
     origins = [origin.lower().removesuffix("/") for origin in origins]
     for origin in origins:
         if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/\s*]+", origin):
@@ -165,3 +132,40 @@ def serve(
         from lmkiln.serving.app import create_app
 
         run(create_app(model, loaded.module, loaded.tokenizer, api_key, origins), listener)
+
+
+def export(model: str, kind: Format, out: Path, quantize: Quantization, text: Path | None) -> None:
+    export_to(model, kind, out, quantize, text)
+
+
+def publish(
+    model: str, repository: str, formats: list[Format], quantize: Quantization, public: bool
+) -> None:
+    from lmkiln.interop.export.upload import require_publishable, upload
+
+    require_publishable(repository)
+    config = ExportConfig(formats=list(dict.fromkeys(formats or ["hf"])), quantize=quantize)
+    if {"hf", "mlx"} <= set(config.formats):
+        raise LmkilnError("--format hf and mlx have files of the same names. Publish them apart.")
+    network, tokenizer = exportable(model, config)
+    from lmkiln.interop.export.folders import short_card
+    from lmkiln.interop.export.formats import show_files, write_format
+    from lmkiln.report.card import UNKNOWN, provenance
+
+    if (origin := origin_of(Path(model))) is None:
+        warn(
+            f"The card will lack the data, recipe and scores: {model} is not the result of a "
+            "finished `lmkiln run`, in its workspace."
+        )
+    with tempfile.TemporaryDirectory(prefix="lmkiln-") as name:
+        together, history = Path(name, "all"), history_of(model)
+        for kind in config.formats:
+            folder, own = Path(name, kind), config.quantization_of(kind)
+            cost = write_format(kind, own, network, tokenizer, history, folder)
+            show_files(folder, Path(kind), own, cost)
+            shutil.copytree(folder, together, copy_function=shutil.move, dirs_exist_ok=True)
+        library = {"hf": "transformers", "llama2c": "llama2.c"}.get(kind := config.formats[0], kind)
+        card = short_card(network, tokenizer, history, library)
+        write_text(together / "README.md", card + (provenance(*origin) if origin else UNKNOWN))
+        address = upload(together, repository, public=public)
+    say(f"Published, {'in public' if public else 'privately'}: {address}")

@@ -63,9 +63,9 @@ def build_parser() -> argparse.ArgumentParser:
     sub = staged("rerun", "run:rerun", "run one stage again on this machine")
     sub.add_argument("stage", metavar="STAGE")
 
-    command("status", "status:status", "show what is stale and why, and how unfinished runs stand")
+    command("status", "run:status", "show what is stale and why, and how unfinished runs stand")
 
-    command("data", "data:data", "prepare the data, and show its figures and samples")
+    command("data", "run:data", "prepare the data, and show its figures and samples")
 
     sub = command("remote", "storage:remote", "set shared storage")
     sub.add_argument("url", metavar="URL", help="a folder, s3://BUCKET/PATH, or any DVC remote")
@@ -91,7 +91,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--out", metavar="FILE", type=Path, help="its report; default: gpu-check.json")
 
     def machine_command(name: str, summary: str) -> argparse.ArgumentParser:
-        sub = command(name, f"{name}:{name}", summary)
+        sub = command(name, f"plan:{name}", summary)
         sub.add_argument("--for", dest="gpu", metavar="GPU", help="predict for a GPU, as rtx4090")
         sub.add_argument(
             "--gpus", "--cards", metavar="N", type=int, default=1, help="how many, with --for"
@@ -205,7 +205,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     def export_command(name: str, summary: str) -> argparse.ArgumentParser:
-        sub = command(name, f"export:{name}", summary)
+        sub = command(name, f"model:{name}", summary)
         sub.add_argument("model", metavar="MODEL", help="a model's folder, or hf:ORG/NAME")
         kinds = ["none", "f16", "q8_0", "q4_0"]
         sub.add_argument(
@@ -232,7 +232,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--public", action="store_true", help="without this, it is private")
 
-    sub = command("completion", "completion:completion", "print a shell's completion script")
+    sub = command("completion", "reference:completion", "print a shell's completion script")
     sub.add_argument("shell", choices=["bash", "zsh", "tcsh"])
     return parser
 

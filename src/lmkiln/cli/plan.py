@@ -1,32 +1,43 @@
-"""`lmkiln plan`."""
+"""`lmkiln plan` and `size`."""
 
 import math
+import re
 import shutil
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
-from lmkiln.console import count, duration, say, size, table, warn
+from lmkiln.console import count, duration, say, table, warn
+from lmkiln.console import size as in_bytes
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments import forecast
 from lmkiln.experiments.data_size import source_tokens
 from lmkiln.experiments.run_time import RunTime, run_time
+from lmkiln.experiments.scaling_law import stored_fit
+from lmkiln.experiments.sizing import MOST_LAYERS, Sizer, usual_tokens
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import Gpu, find_gpu
 from lmkiln.hardware.probe import probe
 from lmkiln.recipe.params import Params
-from lmkiln.recipe.params_file import load_params
+from lmkiln.recipe.params_file import load_params, set_params, with_values
 from lmkiln.runner.workspaces import find_workspace
-from lmkiln.training.epochs import length_notes, source_epochs
-from lmkiln.tuning.layouts import Prediction, layout_rows, why_first
-from lmkiln.tuning.trial import Trial
-from lmkiln.tuning.tune import stored_tuning, tune
+from lmkiln.training.epochs import length_notes, source_draws, source_epochs
+from lmkiln.tuning.layouts import USUAL_SHARE, Prediction, layout_rows, why_first
+from lmkiln.tuning.options import options_for
+from lmkiln.tuning.trial import Trial, measure
+from lmkiln.tuning.tune import Tuning, stored_tuning, tune
 from lmkiln.tuning.workload import Workload
 from lmkiln.workspace import paths
+
+TIMING_SECONDS = 4.0  # a forecast needs a steadier speed than a choice between plans does
+LEAST_BATCH = {"cpu": 2048, "mps": 8192, "cuda": 16_384}  # tokens that keep one device busy
+UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+PART = r"(\d+(?:\.\d+)?) ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?) ?"
 
 
 def plan(gpu: str | None, gpus: int, price: float | None) -> None:
     """Forecast the workspace's run: measured on this machine, or predicted for `gpu`."""
-    known = machine_of(gpu, gpus, price)
+    known = _named_gpu(gpu, gpus, price)
     root = find_workspace()
     params = load_params(root)
     if params.keeps_init:
@@ -39,10 +50,10 @@ def plan(gpu: str | None, gpus: int, price: float | None) -> None:
     basis = known or _measured_trial(workload, params.hardware, root)
     device = basis.plan.device if isinstance(basis, Trial) else None
     run = run_time(params, root, lengths, workload, device)
-    show_forecast(params, root, workload, lengths, run, basis, gpus, price)
+    _show_forecast(params, root, workload, lengths, run, basis, gpus, price)
 
 
-def machine_of(gpu: str | None, gpus: int, price: float | None) -> Gpu | None:
+def _named_gpu(gpu: str | None, gpus: int, price: float | None) -> Gpu | None:
     """Check the flags that describe a machine, and return the GPU that they name."""
     if price is not None and not 0 <= price < math.inf:
         raise LmkilnError(f"--price is {price}, and should be 0 or more.")
@@ -51,7 +62,7 @@ def machine_of(gpu: str | None, gpus: int, price: float | None) -> Gpu | None:
     return None if gpu is None else find_gpu(gpu)
 
 
-def show_forecast(
+def _show_forecast(
     params: Params,
     root: Path,
     workload: Workload,
@@ -76,9 +87,9 @@ def show_forecast(
     spans = {name: _span(duration(parts[name]) for parts in ends) for name in ends[0]}
     speeds = (t.tokens_per_second or 0 for t in (slow, fast))
     speed = _span(count(n) if isinstance(basis, Gpu) else f"{n:,.0f}" for n in speeds)
-    memory = f"{size(slow.memory_bytes or 0)} of tensors"
+    memory = f"{in_bytes(slow.memory_bytes or 0)} of tensors"
     if slow.process_memory_bytes:
-        memory += f", {size(slow.process_memory_bytes)} in all"
+        memory += f", {in_bytes(slow.process_memory_bytes)} in all"
     cost = "give --price"
     if price is not None:
         cost = f"{_span(f'{price * n / 3600:,.2f}' for n in seconds)} at {price:g} an hour"
@@ -94,8 +105,8 @@ def show_forecast(
             *((f"  {name}", span) for name, span in spans.items() if span != duration(0)),
             ("cost", cost),
             ("memory", f"{memory}, for each process"),
-            ("download", size(needs.download_bytes)),
-            ("disk", size(needs.disk_bytes)),
+            ("download", in_bytes(needs.download_bytes)),
+            ("disk", in_bytes(needs.disk_bytes)),
         ]
     )
     if isinstance(basis, Gpu) and slow.plan.processes > 1:
@@ -108,7 +119,7 @@ def show_forecast(
     for note in length_notes(settings, lengths, params.model, params.data.weights):
         warn(note)
     if isinstance(basis, Trial) and (free := shutil.disk_usage(root).free) < needs.disk_bytes:
-        warn(f"This disk has only {size(free)} free.")
+        warn(f"This disk has only {in_bytes(free)} free.")
 
 
 def _show_layouts(predictions: list[Prediction], gpu: Gpu) -> None:
@@ -123,7 +134,8 @@ def _epochs(params: Params, lengths: Mapping[str, float]) -> list[tuple[str, str
     epochs = source_epochs(settings, lengths, params.model.context, params.data.weights)
     if not params.data.mix:
         return [("epochs", f"{epochs['']:.2f}")]
-    total = sum((drawn := forecast.tokens_drawn(params, lengths)).values())
+    fitted = settings.fitted(lengths.values(), params.model.context)
+    total = sum((drawn := source_draws(fitted, params.model.context, params.data.weights)).values())
     return [
         ("epochs", f"{epochs[name]:.2f} of {name}, which is {drawn[name] / total:.1%} of the run")
         for name in drawn
@@ -141,3 +153,77 @@ def _measured_trial(workload: Workload, pins: HardwareConfig, root: Path) -> Tri
 def _span(ends: Iterable[str]) -> str:
     """Join the ends of a range, or give one value if they read the same."""
     return " to ".join(dict.fromkeys(ends))
+
+
+def size(
+    time: str | None,
+    cost: float | None,
+    layers: int | None,
+    gpu: str | None,
+    gpus: int,
+    price: float | None,
+    dry_run: bool,
+) -> None:
+    """Choose the recipe's size and length for a budget, show the forecast, and write them."""
+    known, seconds = _named_gpu(gpu, gpus, price), _seconds(time, cost, price)
+    if layers is not None and not 1 <= layers <= MOST_LAYERS:
+        raise LmkilnError(f"--layers is {layers}, and should be from 1 to {MOST_LAYERS}.")
+    root = find_workspace()
+    params, tunings = load_params(root), dict[str, Tuning]()
+    present, pins = forecast.planned_workload(params, root), params.hardware
+    lengths = source_tokens(params, present.shape.vocab_size, root)
+
+    def timed(workload: Workload) -> Trial:
+        if known:
+            return forecast.predicted_trial(workload, pins, known, gpus)
+        say(f"\nTiming {workload.shape.layers} layers of width {workload.shape.width}.")
+        tuning = tune(workload, pins, probe(), partial(measure, timing=TIMING_SECONDS))
+        tunings[workload.shape.model_dump_json()] = tuning
+        return tuning.chosen_trial()
+
+    options = options_for(present, pins, known.machine(gpus) if known else probe().machine)
+    device = options.base.device
+    devices = gpus if known else len(probe().machine.devices(device))
+    if known:
+        flops = gpus * known.half_flops[0]
+    else:
+        flops = USUAL_SHARE * probe().matmul_ceiling(device, options.precision[0], devices)
+    rule, loss = stored_fit(params, root) or (usual_tokens, None)
+    run = run_time(params, root, lengths, present, None if known else device)
+    sizer = Sizer(params, present, lengths, timed, run, devices * LEAST_BATCH[device], rule, loss)
+    choice = sizer.for_depth(layers) if layers else sizer.for_time(seconds, flops)
+
+    sized, before = with_values(params, choice.values), params.model_dump()
+    changes = [
+        (key, str(value), f"was {old}" if old != value else "")
+        for key, value in choice.values.items()
+        if (old := before[key.split(".")[0]][key.split(".")[1]]) != value
+        or isinstance(value, int | float)
+    ]
+    say()
+    table(changes)
+    _show_forecast(sized, root, choice.workload, lengths, run, known or choice.trial, gpus, price)
+    for limit in choice.limits:
+        say(limit)
+    if dry_run:
+        say("\nparams.yaml is unchanged.")
+        return
+    set_params(root, {key: choice.values[key] for key, *_ in changes})
+    if tuning := tunings.get(choice.workload.shape.model_dump_json()):
+        tuning.serving(choice.workload, pins).write(root / paths.PLANNED)
+    say("\nparams.yaml now has these values. `lmkiln run` trains it.")
+
+
+def _seconds(time: str | None, cost: float | None, price: float | None) -> float:
+    """Return the budget in seconds, or 0 if none is given."""
+    if cost is not None:
+        if not price or not 0 < cost < math.inf:
+            raise LmkilnError("--cost should be above 0, with a --price above 0 for each hour.")
+        return 3600 * cost / price
+    if time is None:
+        return 0
+    text = time.strip().lower()
+    seconds = sum(float(number) * UNITS[unit[0]] for number, unit in re.findall(PART, text))
+    if not re.fullmatch(f"({PART})+", text) or not seconds:
+        raise LmkilnError(f"--time is {time!r}, and should have a unit, as 90s, 10m, 2h or 1h30m.")
+    return seconds

@@ -1,14 +1,23 @@
-"""Print docs/commands.md from the parser: `make docs`."""
+"""What is made from the parser: the shells' completions, and docs/commands.md (`make docs`)."""
 
 import argparse
 
+import shtab
+
 from lmkiln.cli.parser import build_parser, subcommands
+from lmkiln.hardware.gpus import GPUS
+from lmkiln.recipe.params import KEYS
+from lmkiln.recipe.params_file import preset_files
+from lmkiln.workspace import paths
+from lmkiln.workspace.template import template_folder
+from lmkiln.workspace.yaml_files import read_yaml
 
 INTRODUCTION = """# Commands
 
 Each command exits with 2 when it refuses its input, and with 130 when it was stopped.
 `lmkiln --version` prints the version. `make docs` writes this page from the parser.
 """
+PATHS = ("DIR", "FILE", "MODEL", "PATH")  # metavars
 
 
 def reference() -> str:
@@ -39,6 +48,23 @@ def _spelling(action: argparse.Action) -> str:
 
 def _cell(text: str | None) -> str:
     return (text or "").replace("|", "\\|")
+
+
+def completion(shell: str) -> None:
+    """Print a script that completes commands, flags, paths, presets, stages and keys."""
+    parser, template = build_parser(), template_folder()
+    presets, keys = list(preset_files(template)), [f"{key}=" for key in KEYS]
+    stages = list(read_yaml(template / paths.GRAPH)["stages"])
+    words = {"STAGE": stages, "KEY=VALUE": keys, "KEY=A,B": keys, "GPU": list(GPUS)}
+    for name, command in subcommands(parser).items():
+        for action in command._actions:
+            if action.metavar in PATHS:
+                vars(action)["complete"] = shtab.FILE
+            elif action.dest == "preset" or (name, action.dest) == ("preset", "name"):
+                action.choices = presets
+            else:
+                action.choices = words.get(str(action.metavar), action.choices)
+    print(shtab.complete(parser, shell))
 
 
 if __name__ == "__main__":

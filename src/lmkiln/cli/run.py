@@ -1,4 +1,4 @@
-"""`lmkiln run`, `extend` and `rerun`."""
+"""The commands that run the pipeline, or look at it: `run`, `extend`, `rerun`, `status`, `data`."""
 
 import json
 import os
@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.api.workspace import Workspace
+from lmkiln.checkpoint.folder import step_of
 from lmkiln.config import parse_count
-from lmkiln.console import printable, say, table
+from lmkiln.console import duration, printable, say, table, warn
 from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments import journal
@@ -17,19 +18,27 @@ from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import read_runs
 from lmkiln.hardware.probe import forget_probe
 from lmkiln.recipe.params_file import load_params, set_params
+from lmkiln.report.data import rows_of, title_of, visible
 from lmkiln.report.summary import headline
 from lmkiln.runner.display import choose_display
 from lmkiln.runner.executor import Executor
+from lmkiln.runner.sharing import fetch_recipes
+from lmkiln.runner.status import stale_reasons
 from lmkiln.runner.workspaces import find_workspace, ready_workspace
+from lmkiln.storage import runs
+from lmkiln.storage.mirror import stored_checkpoints
+from lmkiln.storage.remote import Remote, Unreachable
+from lmkiln.storage.runs import LATEST, ProgressRecord, progress_records
 from lmkiln.training.verdict import told
 from lmkiln.workspace import paths
-from lmkiln.workspace.graph import maker_of, named_stages
-from lmkiln.workspace.locks import exclusive
+from lmkiln.workspace.dvc import has_remote
+from lmkiln.workspace.graph import maker_of, named_stages, read_graph
+from lmkiln.workspace.locks import exclusive, running_stages
 
 _QUOTING = textwrap.TextWrapper(96, "    ", "    ", max_lines=3, placeholder=" ...")
 
 
-def run(stage: str | None, adopt: bool, note: str | None, verbose: bool = False) -> None:
+def run(stage: str | None, adopt: bool, note: str | None, verbose: bool) -> None:
     workspace = Workspace(find_workspace())
     name = workspace.run(stage, note=note, adopt=adopt, verbose=verbose)
     leads = not nodes_from_environment().index
@@ -37,7 +46,7 @@ def run(stage: str | None, adopt: bool, note: str | None, verbose: bool = False)
         _summarise(workspace, name)
 
 
-def extend(tokens: str, start: str | None, note: str | None, verbose: bool = False) -> None:
+def extend(tokens: str, start: str | None, note: str | None, verbose: bool) -> None:
     from lmkiln.experiments.extension import extend_run, extension_values  # imports torch
 
     root = ready_workspace()
@@ -60,7 +69,7 @@ def extend(tokens: str, start: str | None, note: str | None, verbose: bool = Fal
     run(None, adopt=False, note=note, verbose=verbose)
 
 
-def rerun(stage: str, verbose: bool = False) -> None:
+def rerun(stage: str, verbose: bool) -> None:
     root = ready_workspace(stage)
     with exclusive(root):
         experiment = Experiment(root, stage, display=choose_display(root, verbose=verbose))
@@ -81,7 +90,7 @@ def _summarise(workspace: Workspace, name: str | None) -> None:
     if "verdict" in metrics:
         say(f"Verdict: {metrics['verdict']}")
     if chats:
-        say(f"Chat: {json.loads((root / paths.CHAT / 'metrics.json').read_bytes())['verdict']}")
+        say(f"Chat: {json.loads((root / paths.CHAT_METRICS).read_bytes())['verdict']}")
     say()
 
     samples = [
@@ -106,3 +115,66 @@ def _figures(metrics: dict[str, Any]) -> str:
     said += "".join(f", {k} {x}" for k, x in headline(metrics).items() if not k.startswith("val_"))
     speed = metrics["tokens_per_second"]
     return f"{said}." + f" Trained at {speed:,} tokens/s." * bool(speed)
+
+
+def data() -> None:
+    """Prepare the data as far as its shards, and describe it."""
+    root = ready_workspace()
+    stage, file = maker_of(read_graph(root), paths.DESCRIPTION), root / paths.DESCRIPTION
+    with exclusive(root):
+        experiment = Experiment(root, stage, display=choose_display(root))
+        experiment.complete(note=None)
+        if "sources" not in json.loads(file.read_bytes()):  # as an upgrade may leave it
+            experiment.rerun(stage)
+    sources = json.loads(file.read_bytes())["sources"]
+    for name, source in sources.items():
+        say(f"\n{title_of(name, source)}")
+        samples = [("sample", "|".join(map(visible, tokens))) for tokens in source["samples"]]
+        table([(f"  {label}", text) for label, text in (*rows_of(source), *samples)])
+
+
+def status() -> None:
+    root = ready_workspace()
+    _show_stages(root)
+    done = runs.finished_runs(root)
+    here = {run.folder.name: run for run in runs.unfinished_runs(root) if run.folder not in done}
+    stored: dict[str, list[str]] = {}
+    posted: dict[str, ProgressRecord] = {}
+    if has_remote(root):
+        try:
+            stored, posted = stored_checkpoints(remote := Remote(root)), progress_records(remote)
+        except Unreachable as error:
+            warn(f"Cannot list the runs in shared storage ({error}).")
+
+    live = {name for name, run in here.items() if run.is_live}
+    for name in sorted(live):
+        say(f"\nTraining here: {here[name].progress or 'starting'}.")
+        say(f"{name}: {here[name].description}. To try it: lmkiln generate {LATEST} PROMPT")
+    for name, record in posted.items():
+        if record.is_live and name not in live:
+            live.add(name)
+            as_of = f"as of {duration(record.age)} ago"
+            say(printable(f"\nTraining on {record.machine}: {record.progress}, {as_of}."))
+            say(printable(f"{name}: {record.description}."))
+
+    rows = [(name, f"step {run.step:,}", run.description) for name, run in here.items()]
+    rows += [(name, f"step {step_of(x[0]):,}", "in shared storage") for name, x in stored.items()]
+    if rows := [row for row in rows if row[0] not in live]:
+        say("\nUnfinished runs. Each resumes with its recipe; `lmkiln clean RUN` removes one.")
+        table(sorted(rows))
+
+
+def _show_stages(root: Path) -> None:
+    from lmkiln.hardware.discovery import discover  # imports torch, so only once params are valid
+
+    params = load_params(root)
+    if has_remote(root):
+        try:
+            fetch_recipes(params, root, Remote(root))
+        except Unreachable as error:
+            warn(f"Cannot look for results in shared storage ({error}).")
+    states = {
+        name: f"stale: {'; '.join(why)}" if why else "up to date"
+        for name, why in stale_reasons(params, root, discover().fingerprint).items()
+    }
+    table(list((states | dict.fromkeys(running_stages(root), "running")).items()))

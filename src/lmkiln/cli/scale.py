@@ -15,7 +15,7 @@ from lmkiln.experiments.experiment import workspace_for
 from lmkiln.experiments.scaling import DEFAULT_SHARES, LEAST_BUDGETS, Ladder
 from lmkiln.experiments.scaling_law import fit, store_fit
 from lmkiln.experiments.scaling_page import summarise, write_page
-from lmkiln.experiments.sizes import Size
+from lmkiln.experiments.sizing import Size
 from lmkiln.experiments.sweep import Point, describe
 from lmkiln.files import require_replaceable
 from lmkiln.model.shape import Shape

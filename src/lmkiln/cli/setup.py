@@ -1,7 +1,6 @@
 """`lmkiln init`, `preset`, `set` and `eject`."""
 
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
 
 from lmkiln.api.workspace import Workspace
@@ -14,8 +13,8 @@ from lmkiln.workspace.paths import enclosing_workspace
 from lmkiln.workspace.template import template_folder
 
 
-def init(folder: Path, preset: str, data: str | None = None, needs: Sequence[str] = ()) -> None:
-    require_needs(folder, list(needs))
+def init(folder: Path, preset: str, data: str | None, needs: list[str]) -> None:
+    require_needs(folder, needs)
     Workspace(folder).init(preset, data)
     say(f"Made a workspace with the {preset} preset{f', to train on {data}' * bool(data)}.")
     say(f"Next: cd {shlex.quote(str(folder))} && lmkiln run")

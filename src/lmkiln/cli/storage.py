@@ -11,9 +11,9 @@ from lmkiln.experiments.freeing import free, plan_freeing
 from lmkiln.runner.executor import Executor
 from lmkiln.runner.workspaces import find_workspace, ready_workspace
 from lmkiln.storage import mirror, runs
-from lmkiln.storage.bulletins import read_bulletins
 from lmkiln.storage.objects import Store
 from lmkiln.storage.remote import Remote, Unreachable, open_remote, set_remote
+from lmkiln.storage.runs import progress_records
 from lmkiln.workspace import dvc, paths
 from lmkiln.workspace.dvc import has_remote
 from lmkiln.workspace.graph import machine_stages, named_stages, read_graph
@@ -98,7 +98,7 @@ def _free(store: Store, keep: int, *, shared: bool, dry_run: bool, asks: bool) -
 def _remove_unfinished(root: Path, names: list[str], everything: bool, shared: bool) -> None:
     storage = open_remote(root) if shared else None
     here = {run.folder.name: run.folder for run in runs.unfinished_runs(root)}
-    there = {*mirror.stored_checkpoints(storage), *read_bulletins(storage)} if storage else ()
+    there = {*mirror.stored_checkpoints(storage), *progress_records(storage)} if storage else ()
     known = sorted({*here, *there})
     if everything == bool(names):
         raise LmkilnError(

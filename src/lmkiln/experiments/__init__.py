@@ -1,1 +1,1 @@
-"""Runs as experiments: the journal, sweeps and forecasts."""
+"""Runs as experiments: the journal, sweeps, forecasts, sizing and scaling laws."""

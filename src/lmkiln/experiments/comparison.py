@@ -64,23 +64,20 @@ def conclusion(runs: Sequence[Run]) -> str:
 
 
 def _winner(key: str, ranked: list[Run]) -> str:
-    def differ(*keys: str) -> bool:
-        return any(len({run.metrics.get(key) for run in ranked}) > 1 for key in keys)
-
     best = [run for run in reversed(ranked) if _score(key, run) == _score(key, ranked[0])]
     names = ", ".join(run.name for run in best)
     said = f"A tie for the {SCORES[key]}: {names}." if best[1:] else f"The {SCORES[key]}: {names}."
     if not all(is_sound(verdict) for run in best for verdict in run.verdicts.values()):
-        said += " Yet its verdict tells of a fault."
+        said += " But its verdict reports a fault."
     if key == "chat_loss":
-        return said + " The runs were not all scored on the same tokens." * differ(
-            "chat_val_tokens"
-        )
-    if differ("val_bytes"):
-        return f"{said} The runs were not all validated on the same text."
-    return said + " Their tokenizers differ, so their losses cannot be compared." * differ(
-        "val_tokens"
-    )
+        caveats = {"chat_val_tokens": " The runs were not all scored on the same tokens."}
+    else:
+        caveats = {
+            "val_bytes": " The runs were not all validated on the same text.",
+            "val_tokens": " Their tokenizers differ, so their losses cannot be compared.",
+        }
+    differing = (x for x in caveats if len({run.metrics.get(x) for run in ranked}) > 1)
+    return said + caveats.get(next(differing, ""), "")
 
 
 def compare(runs: Sequence[Run], out: Path) -> None:

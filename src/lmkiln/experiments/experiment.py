@@ -1,34 +1,89 @@
-"""An experiment: one run of the stages that lead to a target, and its entry in the journal."""
+"""An experiment: one run of the stages that lead to a target, and its entry in the journal.
 
+A run with overrides works in a scratch copy of the workspace. That leaves params.yaml and
+artifacts/ alone, and shares the DVC cache, the remote, the downloads and the checkpoints.
+"""
+
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from lmkiln.console import say, showing_on
+from lmkiln.errors import LmkilnError
 from lmkiln.experiments import journal
-from lmkiln.experiments.scratch import prepare_scratch
+from lmkiln.files import write_text
 from lmkiln.processes import Relay
-from lmkiln.recipe.params_file import load_params
+from lmkiln.recipe.params_file import dotted, load_params, preset_values
 from lmkiln.runner.display import STARTED, Display
+from lmkiln.runner.editing import change_params
 from lmkiln.runner.executor import Executor
-from lmkiln.storage import runs
-from lmkiln.workspace import dvc, paths
+from lmkiln.storage import results, runs
+from lmkiln.workspace import dvc, lockfile, paths
+from lmkiln.workspace.dvc_internals import share_config
 from lmkiln.workspace.graph import (
+    Graph,
     leading_to,
+    machine_stages,
     named_stages,
     read_graph,
     upstream,
 )
 from lmkiln.workspace.locks import exclusive, machine_turn
+from lmkiln.workspace.template import template_folder
 
-# Wanted, though later stages read them.
+COPIED = (paths.PARAMS, paths.GRAPH, Path(".dvcignore"))
+# The outputs that a user wants to have, even if later stages read them.
 RESULTS = {paths.MODEL, paths.CHAT, paths.EVAL_METRICS, paths.SAMPLES}
 
 
+def prepare_scratch(
+    root: Path, preset: str | None, overrides: Mapping[str, Any], params_text: str | None = None
+) -> Path:
+    overrides = dotted(overrides)
+    scratch = root / paths.SCRATCH
+    (scratch / ".dvc").mkdir(parents=True, exist_ok=True)
+    for name in COPIED:
+        if (root / name).exists():
+            shutil.copyfile(root / name, scratch / name)
+    if params_text is not None:
+        write_text(scratch / paths.PARAMS, params_text)
+    lockfile.remove_if_empty(scratch)
+    graph = read_graph(root)
+    _link_the_rest(root, scratch, graph)
+    share_config(root, scratch)
+    for stage, entry in lockfile.read_lock(root).items():  # what plain DVC has made there
+        known = results.results_of(root, stage, results.entry_key(entry))
+        if not known and stage not in machine_stages(graph):
+            results.record(root, stage, entry)
+    recipe = preset_values(preset, root, template_folder()) if preset else {}
+    try:
+        change_params(scratch, overrides, recipe, origin="overrides")
+    except LmkilnError:
+        load_params(root)  # the fault may be that of params.yaml itself
+        raise
+    return scratch
+
+
+def _link_the_rest(root: Path, scratch: Path, graph: Graph) -> None:
+    """Link the stages and the user's other files into the scratch copy, but no output."""
+    outputs = {Path(out).parts[0] for stage in graph.values() for out in stage.outs}
+    own = outputs | {str(name) for name in (*COPIED, paths.LOCK)}
+    for entry in scratch.iterdir():
+        if entry.is_symlink():
+            entry.unlink()
+    for entry in root.iterdir():
+        link = scratch / entry.name
+        if not (entry.name.startswith(".") or entry.name in own or link.exists()):
+            link.symlink_to(Path("../..", entry.name))
+
+
 class Experiment:
-    """The stages are shown on `display`; or with `relayed`, their lines are passed to `hear`; or
-    else they have the terminal. `tick` is called while one runs, and may stop it by raising."""
+    """Stages are shown on `display`, or with `relayed` passed to `on_line`, or else left to print.
+
+    `tick` is called while a stage runs, and may stop it by raising.
+    """
 
     def __init__(
         self,
@@ -40,7 +95,7 @@ class Experiment:
         display: Display | None = None,
     ) -> None:
         self.root, self._relayed, self._may_run, self._display = root, relayed, may_run, display
-        self.hear: Relay = say
+        self.on_line: Relay = say
         self.tick: Callable[[], object] = lambda: None
         self.params_text = (root / paths.PARAMS).read_bytes()
         load_params(root)
@@ -54,10 +109,7 @@ class Experiment:
         self._computed = False
 
     def advance(self, stage: str) -> bool:
-        """Bring one stage up to date.
-
-        Returns whether anything was computed, if output is relayed.
-        """
+        """Bring one stage up to date. With `relayed`, returns whether anything was computed."""
         self._computed = False
         with self._shown:
             self._started().advance(stage, wanted=stage in self.wanted)
@@ -86,7 +138,7 @@ class Experiment:
     def _relay(self, line: str) -> None:
         self._computed |= line.startswith(STARTED)
         if line:
-            self.hear(line)
+            self.on_line(line)
 
     def complete(self, note: str | None) -> str | None:
         for stage in self.stages:

@@ -1,6 +1,7 @@
 """From a finished run to the recipe that takes it further."""
 
 import json
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +19,14 @@ from lmkiln.training.length import LENGTH_KEYS, EarlierRun
 from lmkiln.workspace import lockfile, paths
 from lmkiln.workspace.graph import maker_of
 
-_UNLIKE = (
-    "{} was made from other data or code than this workspace has now, so it cannot be extended. "
-    "Bring those back; or get its model with `lmkiln runs --get`, and name that in model.init."
-)
-
 
 def extend_run(root: Path, run: Run, tokens: int, note: str | None, *, verbose: bool) -> str | None:
     """Take any run on to `tokens`, in the workspace's scratch copy. Returns the new run's name."""
     machine = load_params(root).model_dump(include=set(MACHINE_SECTIONS))
     with workspace_for(root, None, machine, params_text=run.params_text) as scratch:
         set_params(scratch, extension_values(scratch, tokens, run))
-        return Experiment(scratch, None, display=choose_display(scratch, verbose=verbose)).complete(
-            note
-        )
+        display = choose_display(scratch, verbose=verbose)
+        return Experiment(scratch, None, display=display).complete(note)
 
 
 def extension_values(root: Path, tokens: int, run: Run | None = None) -> dict[str, Any]:
@@ -39,30 +34,33 @@ def extension_values(root: Path, tokens: int, run: Run | None = None) -> dict[st
 
     `run` is the run that this should be, where params.yaml has come from a record.
     """
-    params, executor = load_params(root), Executor(root, may_run=False)
+    params, executor = load_params(root), Executor(root, may_run=bool(run))
     if params.keeps_init:
         raise LmkilnError("train.tokens is 0, so there is no run to extend. Raise it, and run.")
-    try:
-        executor.settle(executor.training)
-    except LmkilnError:
-        raise LmkilnError(
-            _UNLIKE.format(run.name)
-            if run
-            else "The recipe in params.yaml has no finished run to extend. `lmkiln run` makes one."
-        ) from None
-    known = (lockfile.hashes(entry, "outs") for entry in executor.known_results(executor.training))
+    known = []
+    with nullcontext() if run else suppress(LmkilnError):  # the data has no result either
+        known = [lockfile.hashes(x, "outs") for x in executor.known_results(executor.training)]
     if run and not any(outs.items() <= run.outputs.items() for outs in known):
-        raise LmkilnError(_UNLIKE.format(run.name))
+        raise LmkilnError(
+            f"{run.name} was made from other data or code than this workspace has now, so it "
+            "cannot be extended. Bring those back; or get its model with `lmkiln runs --get`, and "
+            "name that in model.init."
+        )
+    if not known:
+        raise LmkilnError("params.yaml has no finished run to extend. `lmkiln run` makes one.")
     executor.may_run = True  # data that is lost can be prepared again
     for stage in (maker_of(executor.graph, paths.TRAIN_SHARDS), executor.training):
         executor.advance(stage, wanted=True)
 
-    settings, lengths = (
-        params.train.resolved(params.model),
-        stored_lengths(root / paths.TRAIN_SHARDS),
-    )
+    settings = params.train.resolved(params.model)
+    lengths = stored_lengths(root / paths.TRAIN_SHARDS)
     done = settings.fitted(lengths.values(), params.model.context)
-    _require_sound(json.loads((root / paths.TRAIN / "metrics.json").read_bytes()), done.steps)
+    metrics = json.loads((root / paths.TRAIN_METRICS).read_bytes())
+    if metrics.get("kept_step", done.steps) < done.steps:
+        raise LmkilnError(
+            "The run was at its best before its end, so it cannot go on from there. Its verdict: "
+            + metrics["verdict"]
+        )
     if tokens < done.tokens + done.batch_tokens:
         raise LmkilnError(
             f"The run has had {done.tokens:,} tokens. TOKENS is the new total, and should be at "
@@ -81,14 +79,6 @@ def extension_values(root: Path, tokens: int, run: Run | None = None) -> dict[st
     longer = {"tokens": tokens, "epochs": "none", "lineage": lineage}
     settings.model_copy(update=longer).fitted(lengths.values(), params.model.context)  # or raises
     return values | {"train.lineage": [x.model_dump(exclude_defaults=True) for x in lineage]}
-
-
-def _require_sound(metrics: dict[str, Any], steps: int) -> None:
-    if metrics.get("kept_step", steps) < steps:
-        raise LmkilnError(
-            f"The run was at its best before its end, so it cannot go on from there. Its verdict: "
-            f"{metrics['verdict']}"
-        )
 
 
 def _optimizer_state(params: Params, root: Path) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """What a recipe will take, before anything is downloaded."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lmkiln.config import Auto
 from lmkiln.data.config import DataConfig
-from lmkiln.data.corpus.splits import VAL_BYTES_PER_TOKEN, wanted_bytes
+from lmkiln.data.corpus.splits import wanted_bytes
 from lmkiln.data.download import DISK_PER_BYTE
 from lmkiln.data.parts import naming_source
 from lmkiln.data.tokenizer.sources import existing_tokenizer
@@ -19,7 +18,6 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.interop.base import check_claims
 from lmkiln.pipeline.recipes import workspace_plugins
 from lmkiln.recipe.params import Params, claims_of
-from lmkiln.training.epochs import source_draws
 from lmkiln.training.validation import subset_stride, validation_interval
 from lmkiln.tuning.estimate import predict_memory
 from lmkiln.tuning.guesses import first_guesses
@@ -43,8 +41,6 @@ class Storage:
     download_bytes: float
     disk_bytes: float
     text_bytes: float  # to be read and tokenized
-    epochs: float  # over all the sources together
-    tokens: dict[str, float] = field(default_factory=dict)  # to train on, in each source
 
 
 def planned_workload(params: Params, root: Path) -> Workload:
@@ -60,16 +56,10 @@ def planned_workload(params: Params, root: Path) -> Workload:
 
 
 def storage(data: DataConfig, workload: Workload, root: Path) -> Storage:
-    texts, tokens = {}, {}
+    texts = {}
     for name, source in data.sources.items():
         with naming_source(name):
-            available = available_bytes(source, root)
-        texts[name] = min(available, wanted_bytes(source))
-        held_out = source.held_out_tokens(available / VAL_BYTES_PER_TOKEN) * (
-            source.val_source == "none"
-        )
-        limit = math.inf if source.tokens == "all" else source.tokens
-        tokens[name] = min(limit, max(1, available / VAL_BYTES_PER_TOKEN - held_out))
+            texts[name] = min(available_bytes(source, root), wanted_bytes(source))
     fetched = sum(texts[name] for name, source in data.sources.items() if source.repository)
     # Two models with the optimizer's state, and four checkpoints that also hold the best weights.
     weights = (2 * 3 + 4 * 4) * 4 * workload.shape.parameters
@@ -77,22 +67,6 @@ def storage(data: DataConfig, workload: Workload, root: Path) -> Storage:
         download_bytes=COMPRESSED * fetched,
         disk_bytes=DISK_PER_BYTE * sum(texts.values()) + weights,
         text_bytes=sum(texts[n] for n, x in data.sources.items() if not is_shards(x, root)),
-        epochs=workload.tokens / sum(tokens.values()),
-        tokens=tokens,
-    )
-
-
-def tokens_drawn(params: Params, lengths: Mapping[str, float] | None = None) -> dict[str, int]:
-    """Return the tokens that the run takes from each source. With `lengths`, epochs count."""
-    settings, context = params.train.resolved(params.model), params.model.context
-    settings = settings.fitted(lengths.values(), context) if lengths else settings
-    return source_draws(settings, context, params.data.weights)
-
-
-def validation_tokens(params: Params, lengths: Mapping[str, float]) -> int:
-    """Estimate the tokens that are held out, given each source's tokens for training."""
-    return sum(
-        source.held_out_tokens(lengths[name]) for name, source in params.data.sources.items()
     )
 
 

@@ -18,7 +18,7 @@ from lmkiln.data.task_items import read_tasks
 from lmkiln.data.tasks import load_tasks
 from lmkiln.data.tokenizer.sources import SAMPLE_BYTES
 from lmkiln.experiments.data_size import stale_stages
-from lmkiln.experiments.forecast import storage, training_seconds, validation_tokens
+from lmkiln.experiments.forecast import storage, training_seconds
 from lmkiln.recipe.params import Params
 from lmkiln.tuning.guesses import TRITON_BLOCKS, compiling
 from lmkiln.tuning.search import BUDGET_SECONDS, BUDGET_SHARE
@@ -138,7 +138,7 @@ def run_time(
     data_seconds = (imports + DATA_START * len(stale)) * pace.importing
     data_seconds += needs.download_bytes / DOWNLOAD_SPEED * ("download" in stale)
     task_tokens = _task_tokens(params, root, are_fetched="tasks" not in stale)
-    val_tokens = validation_tokens(params, lengths)
+    val_tokens = sum(x.held_out_tokens(lengths[name]) for name, x in params.data.sources.items())
     return RunTime(params, pace, val_tokens, task_tokens, data_seconds, is_tuned=bool(device))
 
 

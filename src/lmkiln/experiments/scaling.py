@@ -11,7 +11,7 @@ from typing import Any
 from lmkiln.console import count
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.scaling_law import Trained, by_budget
-from lmkiln.experiments.sizes import Size, batch_for, ladder, matmul_parameters, usual_tokens
+from lmkiln.experiments.sizing import Size, batch_for, ladder, matmul_parameters, usual_tokens
 from lmkiln.experiments.sweep import Point
 from lmkiln.model.shape import Shape
 from lmkiln.recipe.params import Params

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lmkiln.console import say, warn
-from lmkiln.experiments.sizes import Loss, Rule, usual_tokens
+from lmkiln.experiments.sizing import Loss, Rule, usual_tokens
 from lmkiln.files import digest, read_versioned, write_versioned
 from lmkiln.migrations.results import released_subject
 from lmkiln.recipe.params import Params

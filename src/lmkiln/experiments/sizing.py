@@ -1,6 +1,8 @@
 """Choose a model's size and a run's length, for a time or a depth.
 
-Nothing here touches a device or a clock. It is given the function that times a workload.
+The rules for large models follow nanochat's published ones, and those for small models are fitted
+to the grid in docs/performance.md. They only propose values for params.yaml. `Sizer` touches no
+device or clock: it is given the function that times a workload.
 """
 
 import math
@@ -9,19 +11,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from lmkiln.console import duration
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.run_time import RunTime
-from lmkiln.experiments.sizes import (
-    HEAD_SIZE,
-    Loss,
-    Rule,
-    Size,
-    batch_for,
-    ladder,
-    matmul_parameters,
-    usual_tokens,
-)
+from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import Shape
 from lmkiln.recipe.params import Params
 from lmkiln.training.epochs import SAFE_EPOCHS
@@ -30,8 +25,61 @@ from lmkiln.tuning.search import DoesNotFit
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import Workload, workload_of
 
+HEAD_SIZE = 64  # and the width for each layer
+NARROW = (16, 24, 32, 48, 64, 96)  # the widths of two layers, below that rule
+MOST_LAYERS = 64
+# By the number of parameters. It is constant beyond either end.
+TOKENS_PER_PARAMETER = {0.25e6: 3.0, 1e6: 4.5, 110e6: 12.0}
+SMALL_BATCH, SMALL_RUN = 2048, 3e6  # the batch that suits runs of up to that many tokens
+LARGE_BATCH, LARGE_RUN, LARGE_EXPONENT = 2**19, 1.32e9, 0.383
+LEAST_STEPS = 100  # a shorter run takes a smaller batch
+
+Rule = Callable[[float], float]  # from parameters to the tokens at which that size is the best
+Loss = Callable[[float, float], float]  # from parameters and FLOPs to the loss, or NaN if unknown
 MOST_TIMINGS = 3
 SPARE_SIZE = 4  # with time to spare, a model may be one that would suit that many times the data
+
+
+@dataclass(frozen=True, order=True)
+class Size:
+    width: int
+    layers: int
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        """The keys of `model` that it sets. Those that follow from the width return to `auto`."""
+        heads = -(-self.width // HEAD_SIZE)
+        following = dict.fromkeys(("kv_heads", "mlp_width", "head_size"), "auto")
+        return {"layers": self.layers, "width": self.width, "heads": heads, **following}
+
+    def of(self, model: ModelConfig) -> ModelConfig:
+        return model.model_copy(update=self.keys)
+
+
+def ladder() -> list[Size]:
+    deep = [Size(HEAD_SIZE * layers, layers) for layers in range(2, MOST_LAYERS + 1)]
+    return [Size(width, 2) for width in NARROW] + deep
+
+
+def matmul_parameters(shape: Shape) -> int:
+    """Count the weights that cost arithmetic: the blocks' and the head's."""
+    return shape.block_parameters + shape.vocab_size * shape.width
+
+
+def usual_tokens(parameters: float) -> float:
+    """Return the tokens at which a model of that many matmul parameters is the best size."""
+    sizes, ratios = (np.log([*x]) for x in (TOKENS_PER_PARAMETER, TOKENS_PER_PARAMETER.values()))
+    return parameters * math.exp(np.interp(math.log(parameters), sizes, ratios))
+
+
+def batch_for(tokens: float, context: int, least: int = 1) -> int:
+    """Return the tokens in a step: a power of two of sequences. A GPU needs `least` to be busy."""
+    between = np.interp(
+        math.log(tokens), np.log([SMALL_RUN, LARGE_RUN]), np.log([SMALL_BATCH, LARGE_BATCH])
+    )
+    batch = math.exp(between) * max(1, tokens / LARGE_RUN) ** LARGE_EXPONENT
+    batch = min(max(batch, least), tokens / LEAST_STEPS)
+    return context << max(0, round(math.log2(batch / context)))
 
 
 @dataclass(frozen=True)
@@ -89,14 +137,11 @@ class Sizer:
         """
         if (left := seconds - sum(self.run.fixed_parts.values())) <= 0:
             raise _too_short(seconds, self.run.fixed_parts)
-        sizes = (
-            [Size(self.present.shape.width, self.present.shape.layers)]
-            if self._is_fixed
-            else ladder()
-        )
+        present = Size(self.present.shape.width, self.present.shape.layers)
+        sizes = [present] if self._is_fixed else ladder()
         too_large = None
 
-        def reach(size: Size) -> float:
+        def affordable(size: Size) -> float:
             """Return the tokens that fit in the time, at the nearest timed size's FLOP/s."""
             if size in self._timed:
                 return self._tokens_within(seconds, *self._timed[size])
@@ -104,49 +149,53 @@ class Sizer:
             if not self._timed:
                 return left * flops / cost
             nearest = min(self._timed, key=lambda other: abs(math.log(other.width / size.width)))
-            return reach(nearest) * self._shape(nearest).flops_per_token / cost
+            return affordable(nearest) * self._shape(nearest).flops_per_token / cost
+
+        def misfit(size: Size) -> float:
+            """Return the log of the ratio between the tokens that a size gets and those it needs."""
+            tokens = affordable(size)
+            if tokens > self.most_tokens:  # then the spare time goes to a larger model
+                tokens = min(tokens, SPARE_SIZE * self.most_tokens)
+            return abs(math.log(tokens / self._wanted(size)))
 
         while True:
             offered = sizes if len(self._timed) < MOST_TIMINGS else list(self._timed)
-            size = min(offered, key=lambda size: self._misfit(size, reach(size)))
+            size = min(offered, key=misfit)
             if size in self._timed:
                 break
-            workload = self._workload(size, min(reach(size), self.most_tokens))
+            workload = self._workload(size, min(affordable(size), self.most_tokens))
             try:
                 self._timed[size] = workload, self.time(workload)
             except DoesNotFit:
                 too_large, sizes = size, [other for other in sizes if other < size]
                 if not sizes:
                     raise
-        size = self._larger_if_better(size, sizes, reach)
+        size = self._larger_if_better(size, sizes, affordable)
         workload, trial = self._timed[size]
-        if (steps := int(min(reach(size), self.most_tokens) // workload.batch_tokens)) < 1:
+        if (steps := int(min(affordable(size), self.most_tokens) // workload.batch_tokens)) < 1:
             shortest = workload.model_copy(update={"steps": 1})
             raise _too_short(seconds, self.run.parts(shortest, trial))
-        choice = self._choice(
-            size, workload.model_copy(update={"steps": steps}), trial, reach(size)
-        )
-        if too_large and self._misfit(too_large, reach(too_large)) < self._misfit(
-            size, reach(size)
-        ):
+        workload = workload.model_copy(update={"steps": steps})
+        choice = self._choice(size, workload, trial, affordable(size))
+        if too_large and misfit(too_large) < misfit(size):
             choice.limits.append("A larger model would be better, and does not fit in memory.")
         return choice
 
     def _larger_if_better(
-        self, size: Size, sizes: list[Size], reach: Callable[[Size], float]
+        self, size: Size, sizes: list[Size], affordable: Callable[[Size], float]
     ) -> Size:
         """Go up from the best size for the FLOPs, while a wider model's higher FLOP/s repay it."""
 
         def loss(size: Size) -> float:
-            shape, tokens = self._shape(size), min(reach(size), self.most_tokens)
+            shape, tokens = self._shape(size), min(affordable(size), self.most_tokens)
             flops = tokens * shape.flops_per_token
             return self.loss(matmul_parameters(shape), flops) if self.loss else math.nan
 
         for larger in [other for other in sizes if other > size][:MOST_TIMINGS]:
-            if math.isnan(loss(size)) or reach(size) > self.most_tokens:
+            if math.isnan(loss(size)) or affordable(size) > self.most_tokens:
                 break
             if larger not in self._timed:
-                workload = self._workload(larger, reach(larger))
+                workload = self._workload(larger, affordable(larger))
                 try:
                     self._timed[larger] = workload, self.time(workload)
                 except DoesNotFit:
@@ -155,15 +204,6 @@ class Sizer:
                 break
             size = larger
         return size
-
-    def _misfit(self, size: Size, reach: float) -> float:
-        """Return how far a size's tokens are from those that suit it, as the log of their ratio."""
-        wanted = self._wanted(size)
-        if (
-            reach > self.most_tokens
-        ):  # the data ends first, so the spare time goes to a larger model
-            return abs(math.log(min(reach, SPARE_SIZE * self.most_tokens) / wanted))
-        return abs(math.log(reach / wanted))
 
     def _tokens_within(self, seconds: float, workload: Workload, trial: Trial) -> float:
         def total(steps: int) -> float:

@@ -26,6 +26,7 @@ NAME_WIDTH = len("conversations")
 LOG_BYTES = 2**23  # a longer log is set aside when the next run starts
 RATE_EVENTS = 120  # over which the time left is estimated: a minute's worth
 LEAST_SECONDS, MOST_SECONDS, SHARE_STEP = 10, 300, 0.2  # between two plain lines of progress
+REDRAW_SECONDS, REPLOT_SECONDS = 1, 5  # in a notebook
 
 
 class Progress:
@@ -132,9 +133,6 @@ class Display:
 
     def tick(self) -> None:
         """Redraw whatever is live. Plain lines have nothing of the kind."""
-
-
-REDRAW_SECONDS, REPLOT_SECONDS = 1, 5  # in a notebook
 
 
 def choose_display(root: Path, *, verbose: bool = False) -> Display | None:

@@ -1,25 +1,35 @@
-"""The flow's deployment. It has the name of its work pool, whose workers each bring a workspace."""
+"""The flow's deployment and its schedules.
+
+It has the name of its work pool, whose workers each bring a workspace.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
 import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
-from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate
+from prefect.client.schemas.actions import (
+    DeploymentScheduleCreate,
+    DeploymentUpdate,
+    WorkPoolCreate,
+)
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import DeploymentSchedule
 from prefect.client.schemas.responses import DeploymentResponse
-from prefect.client.schemas.schedules import CronSchedule
+from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 from prefect.exceptions import MissingFlowError, ObjectAlreadyExists, ObjectNotFound, ScriptError
 from prefect.flows import Flow, load_flow_from_entrypoint
 from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
-from lmkiln.console import warn
+from lmkiln.console import duration, say, warn
 from lmkiln.errors import LmkilnError
 from lmkiln.recipe.params_file import preset_files
-from lmkiln.scheduling import failures, schedules
+from lmkiln.scheduling import failures
 from lmkiln.workspace.graph import read_graph
 from lmkiln.workspace.template import template_folder
 
@@ -27,6 +37,7 @@ FLOW = "lmkiln"
 ENTRY = "flows/pipeline.py:pipeline"
 WORKSPACE_VARIABLE = "LMKILN_WORKSPACE"
 JOB_VARIABLES = {"command": "python -m prefect.engine"}  # the default may install packages
+PAUSED_TAG = "paused-until-served"
 
 
 @contextmanager
@@ -86,7 +97,7 @@ def register(api: SyncPrefectClient, root: Path, pool: str, cron: CronSchedule |
             **code,
         )
     if cron:
-        schedules.replace(api, identity, cron)
+        _replace_schedules(api, identity, cron)
     return identity
 
 
@@ -128,3 +139,71 @@ def _update(api: SyncPrefectClient, found: DeploymentResponse, code: dict[str, A
                 f"The deployment's settings do not fit {ENTRY}, so it is not updated "
                 f"({failures.reason(error)}). Change them in the UI, and start this again."
             )
+
+
+def _replace_schedules(api: SyncPrefectClient, identity: UUID, cron: CronSchedule) -> None:
+    """Make `cron` the deployment's only schedule. One that equals it stays as the UI left it."""
+    entries = api.read_deployment_schedules(identity)
+    kept = next((entry for entry in entries if entry.schedule == cron), None)
+    if kept is None:
+        api.create_deployment_schedules(identity, [DeploymentScheduleCreate(schedule=cron)])
+    for entry in entries:
+        if entry is not kept:
+            say(f"--cron replaces the schedule {_timing(entry)}.")
+            api.delete_deployment_schedule(identity, entry.id)
+
+
+def _timing(entry: DeploymentSchedule) -> str:
+    if isinstance(entry.schedule, CronSchedule):
+        return f"at {entry.schedule.cron} ({entry.schedule.timezone or 'UTC'})"
+    if isinstance(entry.schedule, IntervalSchedule):
+        return f"every {duration(entry.schedule.interval.total_seconds())}"
+    return "by a recurrence rule"
+
+
+def describe_schedules(api: SyncPrefectClient, identity: UUID) -> str:
+    """Return when runs start, as the end of the sentence "Runs start ..."."""
+    found = api.read_deployment(identity)
+    if found.paused:
+        return "by hand, since the deployment is paused in the UI"
+    active = [_timing(entry) for entry in found.schedules if entry.active]
+    when = f"{', '.join(active)}, and by hand" if active else "by hand"
+    off = [_timing(entry) for entry in found.schedules if not entry.active]
+    return when + (f". Turned off in the UI: {', '.join(off)}" if off else "")
+
+
+def pause(api: SyncPrefectClient, identity: UUID) -> None:
+    """Pause the schedules until `resume`. A tag tells this from a pause by the user."""
+    with suppress(ObjectNotFound):  # the user has deleted it
+        found = api.read_deployment(identity)
+        if not found.paused and any(entry.active for entry in found.schedules):
+            tags = sorted({*found.tags, PAUSED_TAG})
+            api.update_deployment(identity, DeploymentUpdate(paused=True, tags=tags))
+
+
+def resume(api: SyncPrefectClient, identity: UUID) -> None:
+    """Undo `pause`, and no other pause."""
+    if PAUSED_TAG in (tags := api.read_deployment(identity).tags):
+        others = [tag for tag in tags if tag != PAUSED_TAG]
+        api.update_deployment(identity, DeploymentUpdate(paused=False, tags=others))
+
+
+def drop_missed_runs(api: SyncPrefectClient, identity: UUID) -> None:
+    """Delete the runs that a schedule made and that are overdue. Those started by hand stay."""
+    overdue = FlowRunFilter.model_validate(
+        {
+            "deployment_id": {"any_": [identity]},
+            "state": {"name": {"any_": ["Scheduled", "Late"]}},
+            "expected_start_time": {"before_": datetime.now(UTC)},
+        }
+    )
+    missed: list[UUID] = []
+    offset = 0
+    while page := api.read_flow_runs(flow_run_filter=overdue, offset=offset):
+        missed += [run.id for run in page if run.auto_scheduled and not run.run_count]
+        offset += len(page)
+    for run_id in missed:
+        with suppress(ObjectNotFound):
+            api.delete_flow_run(run_id)
+    if missed:
+        say(f"Skipping the scheduled runs that fell due while nobody served them: {len(missed):,}.")

@@ -1,6 +1,6 @@
 """The Prefect server: the one that Prefect's settings name, or one of this command's own.
 
-The commands that need no server import this module too, so it imports Prefect only when asked.
+Prefect reads its settings on import, so this module imports it only after they are set.
 """
 
 import os
@@ -8,8 +8,10 @@ import socket
 import subprocess
 import sys
 import time
-import urllib.request
+from contextlib import suppress
 from pathlib import Path
+
+import httpx
 
 from lmkiln.console import warn
 from lmkiln.errors import LmkilnError
@@ -50,19 +52,13 @@ class OwnServer:
                 stderr=output,
                 start_new_session=True,  # on Ctrl-C it must outlast the run that reports to it
             )
-        deadline = time.monotonic() + START_SECONDS
-        while not self._answers():
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                raise LmkilnError(f"The Prefect server did not start. Its log is {log}.")
+        deadline, health = time.monotonic() + START_SECONDS, f"{self.address}/api/health"
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.HTTPError):
+                httpx.get(health, trust_env=False).raise_for_status()
+                return
             time.sleep(0.2)
-
-    def _answers(self) -> bool:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            direct.open(f"{self.address}/api/health", timeout=5).close()
-        except OSError:
-            return False
-        return True
+        raise LmkilnError(f"The Prefect server did not start. Its log is {log}.")
 
     def revive(self) -> None:
         if self.process and self.process.poll() is not None:

@@ -9,12 +9,12 @@ from uuid import UUID
 import httpx
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
-from prefect.client.schemas.objects import FlowRun, StateType
+from prefect.client.schemas.objects import FlowRun, StateType, Worker, WorkerStatus
 from prefect.states import Crashed
 
 from lmkiln.console import say, warn
 from lmkiln.files import digest
-from lmkiln.scheduling import failures, heartbeats
+from lmkiln.scheduling import failures
 
 POLL_SECONDS = 2
 RESUBMISSIONS = 5
@@ -25,6 +25,9 @@ CANCELLED = "Cancelled on the pool."
 CANCELLING = (StateType.CANCELLING, StateType.CANCELLED)
 # Every parameter is given, or a default set in the UI would change what a sweep computes.
 NO_DEFAULTS = dict.fromkeys(("preset", "overrides", "target", "note"))
+MISSED_HEARTBEATS = 3  # as the server counts, to show a worker as offline
+DEFAULT_INTERVAL = 30  # Prefect's, in seconds
+LEAST_SILENCE = 20  # seconds; a busy machine can be late by several
 
 
 @dataclass
@@ -43,7 +46,7 @@ class Submissions:
     def __init__(self, api: SyncPrefectClient, pool: str, deployment: UUID) -> None:
         self._api, self._pool, self._deployment = api, pool, deployment
         self._open: list[Submission] = []
-        self._silences = heartbeats.Silences()
+        self._silences = Silences()
         self._reachable = self._staffed = True
 
     def add(self, name: str, parameters: dict[str, Any]) -> Submission:
@@ -81,11 +84,11 @@ class Submissions:
             submission.run = submission.run or self._submit(submission)
             by_run.append((submission.run, submission))
         workers = self._api.read_workers_for_work_pool(self._pool)
-        self._report_workers(any(map(heartbeats.is_online, workers)))
+        self._report_workers(any(map(is_online, workers)))
         runs = self._read([run_id for run_id, _ in by_run])
         for run_id, submission in by_run:
             if (run := runs.get(run_id)) and self._silences.lost(run, workers, POLL_SECONDS):
-                worker = heartbeats.worker_of(run) or "that claimed it"
+                worker = worker_of(run) or "that claimed it"
                 # Not forced, so that the server keeps an end or a cancellation that came first.
                 crashed: Any = Crashed(message=f"The worker {worker} has stopped answering.")
                 self._api.set_flow_run_state(run_id, crashed)
@@ -149,3 +152,44 @@ class Submissions:
         elif staffed and not self._staffed:
             say(f"A worker of the pool {self._pool} is online.")
         self._staffed = staffed
+
+
+def is_online(worker: Worker) -> bool:
+    return worker.status == WorkerStatus.ONLINE
+
+
+def is_claimed(run: FlowRun) -> bool:
+    return run.state_type in (StateType.PENDING, StateType.RUNNING)
+
+
+def worker_of(run: FlowRun) -> str | None:
+    """Return the name of the run's worker, which labels the run a moment after claiming it."""
+    name = run.labels.get("prefect.worker.name")
+    return str(name) if name else None
+
+
+class Silences:
+    """For how long each claimed run's worker has sent no heartbeat.
+
+    The server's own verdict will not do: after an outage it shows every worker as offline.
+    So this counts only the time in which the server was seen to answer.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[object, float]] = {}  # by run: last heartbeat, seconds since
+
+    def lost(self, run: FlowRun, workers: Sequence[Worker], seconds: float) -> bool:
+        """Count `seconds` more, and return whether the run's worker is to be taken for dead."""
+        if not is_claimed(run):
+            return False
+        worker = next((worker for worker in workers if worker.name == worker_of(run)), None)
+        latest = (run.state_id, worker and worker.last_heartbeat_time)
+        before, silence = self._seen.get(str(run.id), (None, 0.0))
+        silence = silence + seconds if latest == before else 0.0
+        self._seen[str(run.id)] = (latest, silence)
+        interval = (worker and worker.heartbeat_interval_seconds) or DEFAULT_INTERVAL
+        return silence >= max(MISSED_HEARTBEATS * interval, LEAST_SILENCE)
+
+    def excuse(self, seconds: float) -> None:
+        """Start counting again after an outage, and allow `seconds` for workers to reconnect."""
+        self._seen = {run: (latest, -seconds) for run, (latest, _) in self._seen.items()}

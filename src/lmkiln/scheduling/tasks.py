@@ -4,12 +4,9 @@ import logging
 import os
 import signal
 import threading
-import time
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
-import psutil
 from prefect import State, Task, get_run_logger
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
@@ -18,7 +15,7 @@ from prefect.states import Cancelled, Completed, Failed
 
 from lmkiln.errors import EXIT_REFUSED, EXIT_STOPPED, LmkilnError, StageFailed, Transient
 from lmkiln.experiments.experiment import Experiment
-from lmkiln.processes import is_alive
+from lmkiln.processes import watch_parent
 from lmkiln.scheduling.artifacts import publish
 
 RETRY_SECONDS: list[float] = [5, 30, 120]
@@ -30,21 +27,14 @@ WORKER_VARIABLE = "LMKILN_WORKER_PID"
 def _stop_with_worker(pid: int) -> None:
     """Have this flow save and stop if its worker is killed, as a sweep will run it elsewhere."""
 
-    def watch() -> None:
-        with suppress(psutil.NoSuchProcess):
-            worker = psutil.Process(pid)
-            while is_alive(worker):
-                time.sleep(0.5)
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    threading.Thread(target=watch, daemon=True).start()
+    watch_parent(signal.SIGTERM, pid)
     if threading.current_thread() is threading.main_thread():
         # A hangup reaches the whole process group. The worker answers it, with SIGTERM.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
-def _may_pass(task: Any, run: Any, state: State[Any]) -> bool:
-    """Return whether a failure may pass by itself, as a dead rank or a network fault may."""
+def _is_transient(task: Any, run: Any, state: State[Any]) -> bool:
+    """Return whether a retry may succeed, as after a dead rank or a network fault."""
     error = state.data
     if isinstance(error, StageFailed):
         return error.args[0] not in (EXIT_REFUSED, EXIT_STOPPED)
@@ -77,13 +67,13 @@ def stage_task(experiment: Experiment, stage: str) -> Task[[], State[Any]]:
         _stop_with_worker(int(worker))
     last = ""
 
-    def hear(line: str) -> None:
+    def log(line: str) -> None:
         nonlocal last
         get_run_logger().log(LEVELS.get(line.partition(":")[0].lower(), logging.INFO), line)
         last = line
 
     def run() -> State[Any]:
-        experiment.hear, experiment.tick = hear, _stop_if_suspended
+        experiment.on_line, experiment.tick = log, _stop_if_suspended
         try:
             computed = experiment.advance(stage)
         except (StageFailed, LmkilnError) as error:  # returned, as raising logs a traceback
@@ -104,6 +94,6 @@ def stage_task(experiment: Experiment, stage: str) -> Task[[], State[Any]]:
         persist_result=False,
         retries=len(RETRY_SECONDS),
         retry_delay_seconds=RETRY_SECONDS,
-        retry_condition_fn=_may_pass,
+        retry_condition_fn=_is_transient,
     )
     return task

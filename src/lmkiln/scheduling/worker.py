@@ -1,9 +1,16 @@
-"""A Prefect worker that takes one run at a time, outlasts its server, and stops its run cleanly."""
+"""`lmkiln schedule`: register the deployment, and work for its pool until stopped.
+
+The worker takes one run at a time, outlasts its server, and lets its run save before it stops.
+"""
 
 import asyncio
+import hashlib
 import os
+import re
+import secrets
 import select
 import signal
+import socket
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,16 +18,59 @@ from uuid import UUID
 
 import psutil
 from prefect.exceptions import ObjectNotFound
+from prefect.settings import get_current_settings
 from prefect.states import Crashed
 from prefect.workers.process import ProcessWorker
 
-from lmkiln.console import warn
+from lmkiln.console import say, warn
+from lmkiln.errors import LmkilnError
 from lmkiln.processes import is_alive
-from lmkiln.scheduling import failures, heartbeats
+from lmkiln.scheduling import deployment, failures, submissions
 from lmkiln.scheduling.server import OwnServer
 from lmkiln.scheduling.tasks import WORKER_VARIABLE
+from lmkiln.storage.remote import without_secrets
 
 POLL_SECONDS = 2
+
+
+def serve(
+    root: Path, server: OwnServer | None, pool: str | None, cron: str | None, timezone: str
+) -> None:
+    schedule = None if cron is None else deployment.cron_schedule(cron, timezone)
+    if pool is not None and (not re.fullmatch(r"\w[\w.-]*", pool) or pool.startswith("prefect")):
+        raise LmkilnError(
+            f"--pool is {pool}. Choose a plain word that does not begin with prefect."
+        )
+    place = hashlib.sha256(f"{socket.gethostname()}:{root}".encode()).hexdigest()[:6]
+    own_name = "ws-" + re.sub(r"[^\w.-]+", "-", f"{root.name}-{place}")
+    name = pool or own_name
+    os.environ[deployment.WORKSPACE_VARIABLE] = str(root)
+    settings = get_current_settings()
+    try:
+        if server:
+            say("Starting a Prefect server.")
+            server.start()
+        else:
+            say(f"Using the Prefect server at {without_secrets(settings.api.url or '')}.")
+        with deployment.client() as api:
+            identity = deployment.register(api, root, name, schedule)
+            online = filter(submissions.is_online, api.read_workers_for_work_pool(name))
+            if all(other.name.startswith(own_name) for other in online):
+                deployment.drop_missed_runs(api, identity)
+            deployment.resume(api, identity)
+            when = deployment.describe_schedules(api, identity)
+        say(f"Serving {deployment.FLOW}/{name}. Runs start {when}. Ctrl-C stops.")
+        ui = without_secrets(settings.ui_url or "")
+        say(f"The UI is at {ui}/deployments/deployment/{identity}")
+        # A new name at each start, or its heartbeats would hide that the last worker's run died.
+        with suppress(KeyboardInterrupt):  # from a signal that comes before it takes them over
+            work(name, f"{own_name}-{secrets.token_hex(3)}", server)
+        if not (pool or server):  # the server stays up, and nobody else serves this deployment
+            with deployment.client() as api:
+                deployment.pause(api, identity)
+    finally:
+        if server:
+            server.stop()
 
 
 def work(pool: str, name: str, server: OwnServer | None) -> None:
@@ -93,7 +143,7 @@ async def _close_if_unreported(worker: ProcessWorker, run_id: UUID) -> None:
     """Mark as crashed a run that ended here while the server was down, and so shows as running."""
     with suppress(ObjectNotFound):
         run = await worker.client.read_flow_run(run_id)
-        if heartbeats.is_claimed(run) and heartbeats.worker_of(run) == worker.name:
+        if submissions.is_claimed(run) and submissions.worker_of(run) == worker.name:
             message = "It ended while its worker could not reach the server."
             await worker.client.set_flow_run_state(run_id, Crashed(message=message))
 

@@ -21,7 +21,7 @@ from lmkiln.console import duration, say, warn
 from lmkiln.errors import LmkilnError
 from lmkiln.processes import run_child, start_child
 from lmkiln.signals import stop_signals
-from lmkiln.storage import bulletins
+from lmkiln.storage import runs
 from lmkiln.storage.remote import Remote, Unreachable, open_remote, retry
 from lmkiln.workspace.dvc import has_remote
 
@@ -61,19 +61,19 @@ def mirrored(root: Path, run: Path, keep: int, former: str, *, adopt: bool) -> I
 
 def stored_checkpoints(remote: Remote) -> dict[str, list[str]]:
     """List each run's checkpoints that have a manifest, which is uploaded last; newest first."""
-    runs = defaultdict(list)
+    found = defaultdict(list)
     for path in sorted(remote.files(PREFIX), reverse=True):
         if (
             len(path.parts) == 3
             and path.name == folder.MANIFEST
             and folder.NAME.fullmatch(path.parts[1])
         ):
-            runs[path.parts[0]].append(path.parts[1])
-    return dict(runs)
+            found[path.parts[0]].append(path.parts[1])
+    return dict(found)
 
 
 def remove_run(remote: Remote, name: str) -> None:
-    for prefix in (PREFIX, bulletins.PREFIX):
+    for prefix in (PREFIX, runs.PROGRESS):
         remote.remove(f"{prefix}/{name}")
 
 
@@ -225,7 +225,7 @@ def keep_uploading(uploader: Uploader) -> None:
     supervisor = threading.Thread(target=wait_for_end, daemon=True)
     supervisor.start()
     arguments = (uploader.root, uploader.run, ended)
-    poster = threading.Thread(target=bulletins.keep_posting, args=arguments, daemon=True)
+    poster = threading.Thread(target=runs.keep_posting, args=arguments, daemon=True)
     poster.start()
     while not ended.wait(min(30, 0.2 * 2 ** min(uploader.failures, 8))):
         uploader.sync()

@@ -5,10 +5,13 @@ A run's name is RECIPE-CODE: a hash of its settings and data, and a hash of its 
 
 import os
 import shutil
+import socket
+import tempfile
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +24,7 @@ from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, hold_lock, read_versioned, write_versioned
 from lmkiln.processes import is_alive
 from lmkiln.storage.objects import in_cache
+from lmkiln.storage.remote import Remote
 from lmkiln.workspace import paths
 from lmkiln.workspace.dvc import has_remote
 from lmkiln.workspace.dvc_internals import cache_folder
@@ -33,6 +37,9 @@ ADOPT_VARIABLE = "LMKILN_ADOPT"
 LATEST = "latest"  # as a MODEL, the run that is training
 SAVE_SECONDS = 60  # to wait for a checkpoint that was asked for
 RERUN_VARIABLE = "LMKILN_RERUN"  # a stage cannot see that DVC was forced
+PROGRESS = "progress"  # the folder of the remote in which running jobs post their progress
+POST_SECONDS = 15
+SILENT_SECONDS = 120  # after which a run is no longer taken to be training
 
 
 @dataclass(frozen=True)
@@ -161,3 +168,48 @@ def fresh_checkpoint(run: Unfinished) -> Path:
         raise LmkilnError(f"The run {run.folder.name} has no checkpoint to try. {remedy}")
     say(f"Using step {step_of(found[0].name):,} of {run.steps:,} of the run {run.folder.name}.")
     return found[0]
+
+
+@dataclass(frozen=True)
+class ProgressRecord:
+    machine: str
+    description: str
+    progress: Progress
+    stopped: bool
+    needs: Sequence[str] = ()  # the outputs that the run trains from
+
+    @property
+    def age(self) -> float:
+        return max(0, time.time() - self.progress.at)
+
+    @property
+    def is_live(self) -> bool:
+        return not self.stopped and self.age < SILENT_SECONDS
+
+
+def keep_posting(root: Path, run: Path, ended: threading.Event) -> None:
+    """Post until training has ended, then once more. The mirror reports any outage."""
+    remote, wait, stopped = None, 1, False
+    while not stopped:
+        stopped = ended.wait(wait)
+        with suppress(LmkilnError, OSError):
+            if progress := (state := read_run(run)).progress:
+                wait, remote = POST_SECONDS, remote or Remote(root)
+                record = ProgressRecord(
+                    socket.gethostname(), state.description, progress, stopped, state.needs
+                )
+                with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
+                    write_versioned(file := Path(folder, "file"), VERSION, asdict(record))
+                    remote.put(file, f"{PROGRESS}/{run.name}/bulletin.json")
+
+
+def progress_records(remote: Remote) -> dict[str, ProgressRecord]:
+    """Return each run's latest progress record, by the run's name."""
+    found = {}
+    with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
+        for path in map(Path, remote.fetch_new(PROGRESS, Path(folder))):
+            with suppress(LmkilnError, TypeError, KeyError):  # damaged, or of a later release
+                fields = read_versioned(folder / path, VERSION)
+                fields["progress"] = Progress(**fields["progress"])
+                found[path.parts[0]] = ProgressRecord(**fields)
+    return found

@@ -11,8 +11,8 @@ from lmkiln.data.corpus.tally import Tally
 from lmkiln.data.corpus.walk import IGNORED, OUTSIDE, PRIVATE
 from lmkiln.data.download import download
 from lmkiln.errors import LmkilnError
-from lmkiln.runner.workspaces import GITIGNORE, create_workspace
-from lmkiln.storage.remote import MARKER
+from lmkiln.pipeline.setup import GITIGNORE, create_workspace
+from lmkiln.storage.mount import MARKER
 from lmkiln.workspace import paths
 from tests.helpers import corpus_documents
 
