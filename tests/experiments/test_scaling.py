@@ -118,6 +118,15 @@ def test_the_command_runs_a_ladder_once(tmp_path):
     assert "Iso-FLOP curves" in (workspace.root / "scaling.html").read_text()
 
 
-def test_a_new_key_leaves_a_stored_fit_in_force(found, tmp_path):
-    store_fit(found, Params(), tmp_path)
-    assert json.loads((tmp_path / "scaling.json").read_text())["subject"] == "3289aa5c0c541714"
+def test_a_fit_of_an_earlier_release_or_from_before_a_key_is_used(found, tmp_path):
+    old = Params(
+        data={"sampling": "head", "dedup": "none"},
+        tokenizer={"train_pattern": "gpt2", "chat_tokens": False},
+        model={"arch": "modern"},
+    )
+    store_fit(found, old, tmp_path)
+    stored = json.loads((file := tmp_path / "scaling.json").read_text())
+    del stored["subject"]["data.seed"]
+    for content in (stored, stored | {"version": 1, "subject": "3289aa5c0c541714"}):
+        file.write_text(json.dumps(content))
+        assert stored_fit(old, tmp_path) and not stored_fit(Params(), tmp_path)

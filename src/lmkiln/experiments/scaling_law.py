@@ -9,15 +9,17 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lmkiln.console import say, warn
 from lmkiln.experiments.sizing import Loss, Rule, usual_tokens
-from lmkiln.files import digest, read_versioned, write_versioned
+from lmkiln.files import read_versioned, write_versioned
 from lmkiln.migrations.results import released_subject
 from lmkiln.recipe.params import Params
+from lmkiln.recipe.params_file import recipe_values
 from lmkiln.workspace import paths
 
 VERSION = 2
@@ -143,12 +145,12 @@ def _law(frontier: Sequence[Optimum]) -> Law:
     return Law(float(floors[best]), math.exp(starts[best]), -float(slopes[best]), *lines)
 
 
-def _subject(params: Params) -> str:
-    """Hash what a fit holds for: the text, the tokenizer, the architecture and the optimizer."""
-    data = params.data.model_dump(exclude={"tokens", "val_tokens"})
-    model = params.model.model_dump(include={"arch", "context"})
-    tokenizer = params.tokenizer.resolved().model_dump()
-    return digest([data, tokenizer, model, params.train.optimizer])[:16]
+def _subject(params: Params) -> dict[str, Any]:
+    """Return what a fit holds for: the text, the tokenizer, the architecture and the optimizer."""
+    values = recipe_values(params.model_copy(update={"tokenizer": params.tokenizer.resolved()}))
+    keys = ("data.", "tokenizer.", "model.arch", "model.context", "train.optimizer")
+    lengths = ("data.tokens", "data.val_tokens")
+    return {key: x for key, x in values.items() if key.startswith(keys) and key not in lengths}
 
 
 def store_fit(found: Fit, params: Params, root: Path) -> None:
@@ -164,7 +166,9 @@ def stored_fit(params: Params, root: Path) -> tuple[Rule, Loss] | None:
     stored = read_versioned(root / paths.SCALING, VERSION)
     law, budgets = Law(**stored["law"]), [run["flops"] for run in stored["runs"]]
     (slope, start), unused = law.size_line, f"The fit in {paths.SCALING} is not used"
-    if stored["subject"] not in (_subject(params), released_subject(params)):
+    subject = stored["subject"]  # a key that is newer than the fit does not count against it
+    is_same = isinstance(subject, dict) and subject.items() <= _subject(params).items()
+    if not is_same and subject != released_subject(params):
         warn(f"{unused}: it is of other data, or another tokenizer, architecture or optimizer.")
         return None
     if not SIZE_EXPONENTS[0] <= slope <= SIZE_EXPONENTS[1]:

@@ -152,7 +152,7 @@ class Sizer:
             return affordable(nearest) * self._shape(nearest).flops_per_token / cost
 
         def misfit(size: Size) -> float:
-            """Return the log of the ratio between the tokens that a size gets and those it needs."""
+            """Return the log of the ratio between the tokens that a size gets and needs."""
             tokens = affordable(size)
             if tokens > self.most_tokens:  # then the spare time goes to a larger model
                 tokens = min(tokens, SPARE_SIZE * self.most_tokens)
