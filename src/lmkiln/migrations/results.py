@@ -99,21 +99,23 @@ def keep_released_files(stage: str) -> None:
 
     They differ only in their format version, and that alone must not make the model stale.
     """
-    locked = lockfile.read_lock(paths.home()).get(stage)
-    entries = [*filter(None, [locked]), *results.every_result(Path(), stage)] * (stage in VERSIONED)
-    store = Store(Path())
-    for output in VERSIONED.get(stage, []):
+    if stage not in VERSIONED:
+        return
+    locked, store = lockfile.read_lock(paths.home()).get(stage), Store(root := Path())
+    entries, texts = (
+        [*filter(None, [locked]), *results.every_result(root, stage)],
+        written_recipes(root),
+    )
+    if all(fault_of(stage, entry, texts, root) is None for entry in entries):
+        store.remote = None  # an outage should fail the stage only if the model depends on this
+    for output in VERSIONED[stage]:
         files = {x.relative_to(output).as_posix(): x for x in output.rglob("*") if x.is_file()}
         size = sum(file.stat().st_size for file in files.values())
-        earlier = (
-            item for entry in entries for item in entry["outs"] if item["path"] == str(output)
-        )
+        earlier = (x for entry in entries for x in entry["outs"] if x["path"] == str(output))
         alike = (x for x in earlier if x["nfiles"] == len(files) and abs(x["size"] - size) < 1000)
-        for name in dict.fromkeys(item["md5"] for item in alike):
-            if old := _older_versions(store, store.listing(name), files):
-                for path, content in old.items():
-                    write_bytes(path, content)
-                break
+        found = (_older_versions(store, store.listing(x["md5"]), files) for x in alike)
+        for path, content in next(filter(None, found), {}).items():
+            write_bytes(path, content)
 
 
 def _older_versions(
@@ -122,14 +124,13 @@ def _older_versions(
     """Return the files of a listing that differ from these, if they do only in their version."""
     if listing.keys() != files.keys():
         return {}
-    older = {}
-    for name in sorted(files, key=lambda name: not name.endswith(".json")):  # the small ones first
-        if md5(file := files[name]) != listing[name]:
-            content = file.suffix == ".json" and store.content(listing[name])
-            if not content or _meaning(file, content) != _meaning(file, file.read_bytes()):
-                return {}
-            older[file] = content
-    return older
+    manifests = {name for name in files if name.endswith(".json")}
+    changed = (name for name in manifests if md5(files[name]) != listing[name])
+    older = {files[name]: store.content(listing[name]) or b"{}" for name in changed}
+    is_same = older and all(_meaning(x, older[x]) == _meaning(x, x.read_bytes()) for x in older)
+    if is_same and all(md5(files[name]) == listing[name] for name in files.keys() - manifests):
+        return older
+    return {}
 
 
 def _meaning(file: Path, content: bytes) -> dict[str, Any]:
