@@ -1,27 +1,21 @@
-from itertools import chain
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lmkiln.data.config import DataConfig
-from lmkiln.data.corpus.splits import read_groups
 from lmkiln.data.download import download
 from lmkiln.data.shards.encoding import tokenize
 from lmkiln.data.shards.format import open_stream
 from lmkiln.data.tokenizer.sources import gpt2_tokenizer, train_tokenizer
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.errors import LmkilnError
-
-
-def documents(folder, split):
-    return list(chain.from_iterable(read_groups(folder, split)))
+from tests.helpers import corpus_documents as documents
 
 
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo") / "text"
-    download(DataConfig(tokens=50_000, val_tokens=20_000), folder)
+    download(DataConfig(tokens=50_000, val_tokens=20_000, sampling="head"), folder)
     return folder
 
 
@@ -31,7 +25,7 @@ def tokenizer(text):
 
 
 def test_validation_does_not_depend_on_the_amount_and_is_never_trained_on(text, tmp_path):
-    download(DataConfig(val_tokens=20_000), tmp_path / "all")
+    download(DataConfig(val_tokens=20_000, sampling="head"), tmp_path / "all")
     val, train = documents(tmp_path / "all", "val"), documents(tmp_path / "all", "train")
     assert val == documents(text, "val")
     assert len(val) + len(train) == 249

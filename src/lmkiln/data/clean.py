@@ -14,13 +14,7 @@ import numpy as np
 
 from lmkiln.console import progress, say, size, warn
 from lmkiln.data.cleaning.copies import Scan, mark_duplicates, mark_validation_copies
-from lmkiln.data.cleaning.scan import (
-    BYTES,
-    VERDICT,
-    Scanner,
-    scan_groups,
-    task_ngrams,
-)
+from lmkiln.data.cleaning.scan import BYTES, VERDICT, Scanner, scan_groups, task_ngrams
 from lmkiln.data.config import DataConfig
 from lmkiln.data.corpus import splits
 from lmkiln.data.corpus.edits import NOT_VALIDATED, REASONS, VERSION, Verdict
@@ -43,23 +37,18 @@ def clean(
     workers: int = 1,
     reuse: Reuse = always_make,
 ) -> None:
-    """Write to `folder` what `config`'s cleaning keys make of the corpus in `text`."""
+    """Clean the corpus in `text` as `config` says, and write the verdicts to `folder`."""
     with replacing_folder(folder) as new:
         write_versioned(new / splits.MANIFEST, VERSION, {})
         if not config.cleans:
             return
-        plugin = None
+        plugin = (plugins or {}).get(config.filter)
         if config.filter != "none":
-            plugin = require_plugin(
-                "data.filter", config.filter, (plugins or {}).get(config.filter)
-            )
+            plugin = require_plugin("data.filter", config.filter, plugin)
         wordings = [wording for task in (tasks or {}).values() for wording in task.wordings()]
         scanner = Scanner(config, plugin, task_ngrams(wordings))
-        rules = [
-            scanner.width,
-            digest(wordings),
-            plugin and [plugin.entry, plugin.digest, plugin.custom],
-        ]
+        code = plugin and [plugin.entry, plugin.digest, plugin.custom]
+        rules = [scanner.width, digest(wordings), code]
         scans = {}
         for name in splits.source_names(text):
             manifest = splits.read_manifest(text / name)
@@ -109,7 +98,7 @@ def _scan(scanner: Scanner, text: Path, folder: Path, workers: int) -> None:
 
 
 def _store(scan: Scan, text: Path, folder: Path) -> None:
-    """Write one source's verdicts and an account of them, and refuse if a split is left empty."""
+    """Write one source's verdicts and their summary. Refuse if a split is left empty."""
     source, verdicts, held = scan.source, scan.verdicts, scan.held
     sizes, leaves_validation = np.array(scan.records[:, BYTES]), np.isin(verdicts, NOT_VALIDATED)
     np.save(folder / "val.npy", verdicts[:held])
@@ -139,9 +128,8 @@ def _store(scan: Scan, text: Path, folder: Path) -> None:
     changes = (x for path in folder.glob("*.parquet") for g in splits.row_groups(path) for x in g)
     if rewritten := sum(change is not None for change in changes):
         say(f"{source}: the filter rewrote {rewritten:,} documents")
-    content = digest(
-        [sha256(p) for p in sorted(folder.iterdir()) if p.suffix in (".npy", ".parquet")]
-    )
+    stored = [path for path in sorted(folder.iterdir()) if path.suffix in (".npy", ".parquet")]
+    content = digest([*map(sha256, stored)])
     summary = {"train": train, "val": val, "dropped": dropped, "rewritten": rewritten}
     write_versioned(folder / splits.MANIFEST, VERSION, summary | {"content": content})
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from lmkiln.console import say, warn
 from lmkiln.errors import LmkilnError, Transient
@@ -27,7 +29,7 @@ class CoreTask:
 
 TASKS = {
     "hellaswag_zeroshot": CoreTask("hellaswag.jsonl", 0, 0.25),
-    "jeopardy": CoreTask("jeopardy_all.jsonl", 10, 0, ANSWER),
+    "jeopardy": CoreTask("jeopardy_all.jsonl", 10, 0.0, ANSWER),
     "bigbench_qa_wikidata": CoreTask("bigbench_qa_wikidata.jsonl", 10),
     "arc_easy": CoreTask("arc_easy.jsonl", 10, 0.25, ANSWER),
     "arc_challenge": CoreTask("arc_challenge.jsonl", 10, 0.25, ANSWER),
@@ -63,18 +65,10 @@ def core_files(source: Path | None, downloads: Path) -> dict[str, tuple[CoreTask
         raise LmkilnError(f"The folder of task core, {source}, is not on this machine.")
     listed = min(folder.rglob("core.yaml"), default=None)
     tasks = _listed_tasks(listed) if listed else TASKS
-    paths = {
-        x: min(
-            folder.rglob(
-                x.file,
-            ),
-            default=None,
-        )
-        for x in tasks.values()
-    }
+    paths = {task: min(folder.rglob(task.file), default=None) for task in tasks.values()}
     found = {name: (task, path) for name, task in tasks.items() if (path := paths[task])}
     if not found:
-        raise LmkilnError(f"{folder} has no file of CORE's, such as copa.jsonl or squad.jsonl.")
+        raise LmkilnError(f"{folder} has none of CORE's files, such as copa.jsonl or squad.jsonl.")
     if missing := [name for name in TASKS if name not in found]:
         warn(
             f"{folder} lacks {len(missing)} of CORE's {len(TASKS)} tasks, such as {missing[0]}. "
@@ -84,10 +78,7 @@ def core_files(source: Path | None, downloads: Path) -> dict[str, tuple[CoreTask
 
 
 def _listed_tasks(listing: Path) -> dict[str, CoreTask]:
-    """Read a bundle's own list of tasks, and its table of what a guess scores."""
-    from ruamel.yaml import YAML
-    from ruamel.yaml.error import YAMLError
-
+    """Read a bundle's own list of tasks, and the accuracy of a random guess on each."""
     try:
         table = listing.with_name("eval_meta_data.csv").read_text(encoding="utf-8-sig")
         chance = {x["Eval Task"]: x["Random baseline"] for x in csv.DictReader(table.splitlines())}
@@ -132,5 +123,5 @@ def _unzip(archive: Path, folder: Path) -> Path:
             with replacing_folder(folder) as new:
                 shutil.unpack_archive(archive, new, "zip")
         except (shutil.ReadError, zipfile.BadZipFile):
-            raise LmkilnError(f"{archive.name} is damaged, or is no zip file.") from None
+            raise LmkilnError(f"{archive.name} is damaged, or is not a zip file.") from None
     return folder

@@ -21,7 +21,7 @@ CHUNK = 2**24  # tokens
 def describe(
     text: Path, edits: Path, tokenizer: Tokenizer, train: Path, val: Path
 ) -> dict[str, Any]:
-    """Describe each source by its shards and manifests. A corpus that is no mixture is named ""."""
+    """Describe each source from its shards and manifests. A single source is named ""."""
     sources = {}
     for name in source_names(text):
         manifest, cleaning = read_manifest(text / name), read_summary(edits / name)
@@ -68,7 +68,7 @@ def _figures(stream: TokenStream, end_of_text: int) -> dict[str, Any]:
 
 
 def _samples(stream: TokenStream, tokenizer: Tokenizer) -> list[list[str]]:
-    """Return the text of each token, at evenly spaced places: from a document's start, if near."""
+    """Return each token's text at evenly spaced places, from a document's start if one is near."""
     samples = []
     for place in range(SAMPLES):
         ids = stream.read(place * len(stream) // SAMPLES, 2**14).tolist()

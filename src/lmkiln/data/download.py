@@ -43,29 +43,28 @@ def download(
     plugins: Mapping[str, Plugin] | None = None,
     reuse: Reuse = always_make,
 ) -> None:
-    """Write the training and validation text to `folder`; a mixture's, to a subfolder a source.
+    """Write the training and validation text to `folder`. A mixture has a subfolder a source.
 
-    `base` is where relative paths start. `hashes` is what the recipe says the files are.
+    Relative paths start at `base`. `hashes` are the recipe's hashes of the local files.
     """
 
-    def job(source: SourceConfig, into: Path, prefix: str) -> _Download:
-        keys = ("source", "val_source") if hashes is not None else ()
-        listed = {key: files_under(prefix + key, hashes or {}) for key in keys}
+    def job(source: SourceConfig, into: Path, prefix: str = "") -> _Download:
+        listed = {key: files_under(prefix + key, hashes or {}) for key in ("source", "val_source")}
         return _Download(source, into, base, downloads, listed, (plugins or {}).get(source.source))
 
     with replacing_folder(folder) as new:
         if not config.mix:
-            job(config, new, "").write()
+            job(config, new).write()
             return
         for source in config.mix:
             own = job(source, new / source.name, f"mix.{source.name}.")
             code = own.plugin and [own.plugin.digest, own.plugin.custom]
             with naming_source(source.name):
                 inputs = [source.canonical() | {"name": None}, own.hashes, code]
-                reuse(inputs, own.folder, partial(own.write, as_part=True))
+                reuse(inputs, own.folder, partial(own.write, in_mixture=True))
         names = list(config.sources)
         if config.val_source != "none":
-            job(config, new / OWN_VALIDATION, "").write_validation_alone()
+            job(config, new / OWN_VALIDATION).write(in_mixture=True, only_validation=True)
             names.append(OWN_VALIDATION)
         splits.write_manifest(new, {"sources": names})
 
@@ -78,7 +77,7 @@ def text_bytes(sizes: dict[str, int]) -> float:
 
 @dataclass
 class _Download:
-    """One source on its way to a folder."""
+    """The download of one source into one folder."""
 
     config: SourceConfig
     folder: Path
@@ -89,50 +88,47 @@ class _Download:
     tally: Tally = field(default_factory=Tally)
     stack: ExitStack = field(default_factory=ExitStack)  # temporary files
 
-    def write(self, *, as_part: bool = False) -> None:
-        config = self.config
-        self.folder.mkdir(exist_ok=True)
+    def write(self, *, in_mixture: bool = False, only_validation: bool = False) -> None:
+        config, folder = self.config, self.folder
+        folder.mkdir(exist_ok=True)
         with self.stack:
-            if config.repository:
-                manifest = self._from_hub(config.repository)
-            elif is_plugin(config.source):  # it may have no end, so it is not shuffled
-                manifest = self._write_text(self._plugin_documents(), math.inf)
-            elif config.is_local:
-                manifest = self._from_files()
-            else:
-                manifest = self._write_spread(demo.demo_documents(), demo.TEXT_BYTES)
-            if config.val_source != "none" and manifest["kind"] == "tokens":
-                shutil.rmtree(self.folder / "val")
-                manifest["val"] = self._write_own_validation()
-        self._finish({"source": config.source, **manifest}, as_part)
-
-    def write_validation_alone(self) -> None:
-        self.folder.mkdir()
-        with self.stack:
-            manifest = {"kind": "text", "val": self._write_own_validation()}
-        self._finish({"source": self.config.val_source, **manifest}, as_part=True)
-
-    def _finish(self, manifest: Manifest, as_part: bool) -> None:
+            manifest: Manifest = {"source": config.val_source, "kind": "text"}
+            if not only_validation:
+                manifest = {"source": config.source, **self._write_source()}
+            if only_validation or (config.val_source != "none" and manifest["kind"] == "tokens"):
+                shutil.rmtree(folder / "val", ignore_errors=True)
+                manifest["val"] = splits.write_validation(
+                    self._validation(), config.val_source, folder
+                )
         manifest["notes"] = {what: vars(item) for what, item in self.tally.items.items()}
-        if as_part:  # later stages know a part by its manifest, and have no other word of its limit
-            files = sorted(path for path in self.folder.rglob("*") if path.is_file())
-            manifest |= {"limit": self.config.tokens, "content": digest([*map(sha256, files)])}
-        splits.write_manifest(self.folder, manifest)
+        if in_mixture:  # later stages identify the source, and find its limit, by this manifest
+            files = sorted(path for path in folder.rglob("*") if path.is_file())
+            manifest |= {"limit": config.tokens, "content": digest([*map(sha256, files)])}
+        splits.write_manifest(folder, manifest)
         self.tally.show()
+
+    def _write_source(self) -> Manifest:
+        if self.config.repository:
+            return self._from_hub(self.config.repository)
+        if is_plugin(self.config.source):  # it may be endless, so it is not shuffled
+            return self._write_text(self._plugin_documents(), math.inf)
+        if self.config.is_local:
+            return self._from_files()
+        return self._write_shuffled(demo.demo_documents(), demo.TEXT_BYTES)
 
     def _write_text(
         self, documents: Iterator[str], available: float, validation: Iterator[str] | None = None
     ) -> Manifest:
         if self.config.val_source != "none":
-            validation = self._own_validation()
+            validation = self._validation()
         return splits.write_corpus(
             documents, self.config, available, self.folder, self.tally, validation
         )
 
-    def _write_spread(
+    def _write_shuffled(
         self, documents: Iterator[str], available: float, validation: Iterator[str] | None = None
     ) -> Manifest:
-        """Write text that is all at hand: shuffled first, if the recipe spreads its choice."""
+        """Write text that is all on this machine. With `spread` it is shuffled first."""
         config = self.config
         if config.sampling == "spread":
             ample = 2 * (splits.wanted_bytes(config) + splits.LOOK_AHEAD_BYTES)
@@ -143,11 +139,8 @@ class _Download:
                 validation = iter(self.stack.enter_context(chosen))
         return self._write_text(documents, available, validation)
 
-    def _own_validation(self) -> Iterator[str]:
+    def _validation(self) -> Iterator[str]:
         yield from read_files(self._unpacked(self._find("val_source")), self.config, self.tally)
-
-    def _write_own_validation(self) -> Manifest:
-        return splits.write_validation(self._own_validation(), self.config.val_source, self.folder)
 
     def _plugin_documents(self) -> Iterator[str]:
         source = self.config.source
@@ -161,7 +154,7 @@ class _Download:
     def _find(self, key: str) -> Files:
         source = getattr(self.config, key)
         if (files := find_files(source, self.base, self.tally)) is None:
-            names = list(self.hashes.get(key, ()))
+            names = list(self.hashes[key])
             more = f", and {len(names) - 5:,} more" if names[5:] else ""
             raise LmkilnError(
                 f"data.{key} {source} is not on this machine, and no stored result was made "
@@ -192,8 +185,8 @@ class _Download:
             is_validated = val and config.val_source == "none"
             validation = read_files(val, config, self.tally) if is_validated else None
             documents = read_files(train, config, self.tally)
-            manifest = self._write_spread(documents, available, validation)
-        hashes = self.hashes.get("source") or {k: sha256(x) for k, x in used_files(files).items()}
+            manifest = self._write_shuffled(documents, available, validation)
+        hashes = self.hashes["source"] or {k: sha256(x) for k, x in used_files(files).items()}
         return manifest | {"files": hashes}
 
     def _from_hub(self, repository: str) -> Manifest:
@@ -206,16 +199,14 @@ class _Download:
             held = sum(path.stat().st_size for path in (downloads / repository).rglob("*"))
             self._require_disk(available, held)
             if all(format_of(file.path) == SHARD_FORMAT for file in files):
-                copies = {file: reading.local_copy(file, downloads) for file in files}
-                fetchers = {f.path: partial(transfer.fetch_whole, f, copies[f]) for f in files}
+                fetchers = {f.path: partial(transfer.fetch_whole, f, downloads) for f in files}
                 manifest = import_shards(fetchers, config, self.folder)
             else:
                 for file in [file for file in files if format_of(file.path) == SHARD_FORMAT]:
                     self.tally.note("files of other formats skipped", file.path, file.size)
                     files.remove(file)
                 wanted = splits.wanted_bytes(config)
-                with closing(
-                    reading.read_documents(files, config, wanted, downloads, self.tally)
-                ) as documents:
+                documents = reading.read_documents(files, config, wanted, downloads, self.tally)
+                with closing(documents):
                     manifest = self._write_text(documents, available)
         return manifest | {"repository": repository, "revision": files[0].commit}

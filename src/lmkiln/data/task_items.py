@@ -1,17 +1,19 @@
-"""Evaluation tasks as they are named in params.yaml, and as the tasks stage stores them."""
+"""Evaluation tasks: their names in params.yaml, their items, and the file that stores them."""
 
 import random
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, ValidationInfo
 
 from lmkiln.config import Config
 from lmkiln.errors import suggest
 from lmkiln.files import read_versioned, write_versioned
 
-VERSION = 2  # the same as 1, with more kinds of item and ways to score them
-REVISIONS = {  # so that scores stay comparable whatever becomes of a repository
+VERSION = 2
+REVISIONS = {  # pinned, so that scores stay comparable
     "Rowan/hellaswag": "218ec52e09a7e7462a5400043bb9a69a41d06b76",
     "EleutherAI/lambada_openai": "900124bf3b8235c6daf21033af9948b3f07346c4",
     "allenai/ai2_arc": "210d026faf9955653af8916fad021475a3f00453",
@@ -25,35 +27,42 @@ HUB_TASKS = {  # repository, subset and split
     "piqa": ("baber/piqa", "auto", "validation"),
 }
 CORE = "core"  # the name of DCLM's 22 tasks together
-TAKEN = ("version", "val_loss", "val_bpb", "val_tokens", "val_bytes")  # in eval/metrics.json
+RESERVED = ("version", "val_loss", "val_bpb", "val_tokens", "val_bytes")  # in eval/metrics.json
 
 
 Scoring = Literal["harness", "core"]
-FIRST_FIELDS = {"choices", "passages", "texts"}  # of a task, in version 1
 KINDS = ("choices", "schemas", "continuations", "passages", "texts", "conversations")
+Answer = Annotated[str, Field(min_length=1)]
+
+
+def _gold_is_an_option(gold: int, item: ValidationInfo) -> int:
+    options = item.data.get("choices") or item.data.get("context_options")
+    if options and gold not in range(len(options)):
+        raise ValueError(f"it is {gold}, and should be 0 to {len(options) - 1}")
+    return gold
 
 
 class Choice(Config):
     query: str
-    choices: list[str]
-    gold: int
+    choices: Annotated[list[Answer], Field(min_length=2)]
+    gold: Annotated[int, AfterValidator(_gold_is_an_option)]
 
 
 class Schema(Config):
-    """Which of several contexts suits one continuation."""
+    """A Winograd schema: which of several contexts suits one continuation."""
 
-    context_options: list[str]
-    continuation: str
-    gold: int
+    context_options: Annotated[list[str], Field(min_length=2)]
+    continuation: Answer
+    gold: Annotated[int, AfterValidator(_gold_is_an_option)]
 
 
 class Continuation(Config):
     context: str
-    continuation: str
+    continuation: Answer
 
 
 class Task(Config):
-    """One of the lists has its items."""
+    """A task's items, which are all in one of the lists, and how they are scored."""
 
     choices: list[Choice] = []
     passages: list[str] = []  # whose last word is to be predicted
@@ -62,7 +71,7 @@ class Task(Config):
     continuations: list[Continuation] = []
     conversations: list[list[dict[str, str]]] = []  # for the loss on the assistant's tokens
     scoring: Scoring = "harness"
-    shots: int = 0  # solved items that are yet to be put before each
+    shots: int = 0  # solved examples that `first` will put before each item
     delimiter: str = " "  # between a question and its answer
     chance: float | None = None  # the accuracy of a guess, for one of CORE's tasks
 
@@ -70,11 +79,9 @@ class Task(Config):
         return sum(len(getattr(self, kind)) for kind in KINDS)
 
     def wordings(self) -> list[str]:
-        """Return the items as a page might have them: each question with each of its choices."""
+        """Return the items as a web page might have them: each question with each choice."""
         joined = [f"{item.query} {choice}" for item in self.choices for choice in item.choices]
-        joined += [
-            f"{x} {item.continuation}" for item in self.schemas for x in item.context_options
-        ]
+        joined += [f"{text} {x.continuation}" for x in self.schemas for text in x.context_options]
         joined += [f"{item.context} {item.continuation}" for item in self.continuations]
         joined += [turn["content"] for turns in self.conversations for turn in turns]
         return joined + self.passages + self.texts
@@ -123,10 +130,8 @@ def parse_sources(entries: Iterable[str]) -> dict[str, str | None]:
         if not equals and name not in (known := (*HUB_TASKS, CORE)):
             hint = suggest(name, known).replace(" Did", " (did").replace("?", "?)")
             raise ValueError(f"should be {', '.join(known)} or NAME=FILE{hint}")
-        if not re.fullmatch(r"\w[\w-]*", name) or name in TAKEN or (equals and not source):
-            raise ValueError(
-                f"should be NAME=FILE, with a plain word other than {', '.join(TAKEN)}"
-            )
+        if not re.fullmatch(r"\w[\w-]*", name) or name in RESERVED or (equals and not source):
+            raise ValueError(f"should be NAME=FILE, with a word other than {', '.join(RESERVED)}")
         if name in sources:
             raise ValueError(f"should be tasks of different names, and has {name} twice")
         sources[name] = source or None
@@ -134,13 +139,7 @@ def parse_sources(entries: Iterable[str]) -> dict[str, str | None]:
 
 
 def write_tasks(tasks: Mapping[str, Task], path: Path) -> None:
-    """Write them, as version 1 if that can hold them, so that its results stay fresh."""
-    stored = {
-        name: task.model_dump(include=FIRST_FIELDS) | task.model_dump(exclude_defaults=True)
-        for name, task in tasks.items()
-    }
-    is_first = all(task.keys() == FIRST_FIELDS for task in stored.values())
-    write_versioned(path, 1 if is_first else VERSION, {"tasks": stored})
+    write_versioned(path, VERSION, {"tasks": {name: x.model_dump() for name, x in tasks.items()}})
 
 
 def read_tasks(path: Path) -> dict[str, Task]:

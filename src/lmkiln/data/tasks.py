@@ -1,4 +1,4 @@
-"""Evaluation items, from the hub or a file, worded as lm-evaluation-harness words them."""
+"""Load evaluation tasks from the hub or a file, worded as lm-evaluation-harness words them."""
 
 import random
 import re
@@ -8,12 +8,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from lmkiln.console import detail
 from lmkiln.data.chat.layouts import is_conversation
 from lmkiln.data.chat.reading import file_conversations
-from lmkiln.data.config import DataConfig
-from lmkiln.data.corpus.formats.columns import find_column
-from lmkiln.data.corpus.layout import TEXT_FORMATS, format_of
+from lmkiln.data.config import SourceConfig
+from lmkiln.data.corpus.formats.records import Located, find_column
+from lmkiln.data.corpus.layout import COLUMNAR_FORMATS, JSON_FORMATS, TEXT_FORMATS, format_of
+from lmkiln.data.corpus.local import Files
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.data.task_items import (
     CORE,
@@ -28,8 +31,12 @@ from lmkiln.data.task_items import (
 )
 from lmkiln.errors import LmkilnError
 
-RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet")
-Record = tuple[Any, str]  # and where it stands
+ITEM_FORMATS = (*JSON_FORMATS, *COLUMNAR_FORMATS)  # a CSV cannot hold a list of choices
+ITEMS: dict[str, type[Choice | Schema | Continuation]] = {
+    "choices": Choice,
+    "schemas": Schema,
+    "continuations": Continuation,
+}
 
 
 def prepare_tasks(
@@ -52,186 +59,137 @@ def load_tasks(
     scoring: Scoring = "harness",
     shots: int | None = None,
 ) -> dict[str, Task]:
-    """Load tasks by name. CORE gives one for each of its own, which has its number of `shots`."""
-    tasks = {}
+    """Load tasks by name. CORE expands to its 22 tasks, each with its own number of shots."""
+    tasks: dict[str, Task] = {}
     for name, source in sources.items():
         path = base / Path(source).expanduser() if source else None
         if name == CORE and not (path and format_of(path.name) in TEXT_FORMATS):
-            own = _core(path, downloads)
+            tasks |= _core(path, downloads)
         else:
-            own = {
-                name: load_task(name, source, base, downloads).model_copy(
-                    update={"scoring": scoring}
-                )
-            }
-        for label, task in own.items():
-            if shots is not None and not (task.texts or task.conversations):
-                task = task.model_copy(update={"shots": shots})
-            if task.shots >= len(task):
-                raise LmkilnError(
-                    f"Task {label} has {len(task)} items, too few for {task.shots} shots. The "
-                    "examples are drawn from its other items."
-                )
-            tasks[label] = task
+            task = load_task(name, source, base, downloads)
+            tasks[name] = task.model_copy(update={"scoring": scoring})
+    for name, task in tasks.items():
+        if shots is not None and not (task.texts or task.conversations):
+            tasks[name] = task = task.model_copy(update={"shots": shots})
+        if task.shots >= len(task):
+            raise LmkilnError(
+                f"Task {name} has {len(task)} items, too few for {task.shots} shots. The "
+                "examples are drawn from its other items."
+            )
     return tasks
 
 
 def _core(source: Path | None, downloads: Path) -> dict[str, Task]:
-    from lmkiln.data.core_tasks import core_files
+    from lmkiln.data.core_tasks import core_files  # slow to import
 
     tasks = {}
     for label, (about, path) in core_files(source, downloads).items():
         task = load_task(label := f"{CORE}/{label}", str(path.absolute()), Path(), downloads)
-        for items in (task.choices, task.schemas, task.continuations):
-            random.Random(1337).shuffle(items)  # as nanochat does, so that the examples agree
-        settings = {
-            "shots": about.shots,
-            "delimiter": about.delimiter,
-            "chance": float(about.chance),
-        }
+        for kind in ITEMS:
+            random.Random(1337).shuffle(getattr(task, kind))  # as nanochat does: the same shots
+        settings = {"shots": about.shots, "delimiter": about.delimiter, "chance": about.chance}
         tasks[label] = task.model_copy(update=settings | {"scoring": "core"})
     return tasks
 
 
 def load_task(name: str, source: str | None, base: Path, downloads: Path) -> Task:
-    """Load a task. A known name fixes its kind; under any other, the file's content decides."""
+    """Load a task. A known name fixes its kind of item. Otherwise the file's content decides."""
+    from lmkiln.data.corpus.formats.documents import read_file  # slow to import
+
     files = {source: base / Path(source).expanduser()} if source else _fetch(name, downloads)
-    tally = Tally()
     for label, path in files.items():
         if not path.is_file():
             raise LmkilnError(f"The file of task {name}, {label}, is not on this machine.")
         if format_of(label) not in TEXT_FORMATS:
             raise LmkilnError(f"The file of task {name} should end in {', '.join(TEXT_FORMATS)}.")
-    if name.startswith("lambada") and name in HUB_TASKS:
-        task = Task(passages=_documents(files, tally))
-    elif name in HUB_TASKS or (kind := _kind(files)) == "choices":
-        task = Task(choices=[_choice(name, *record) for record in _records(files, tally)])
-    elif kind == "schemas":
-        task = Task(schemas=[_schema(*record) for record in _records(files, tally)])
-    elif kind == "continuations":
-        task = Task(continuations=[_continuation(*record) for record in _records(files, tally)])
-    elif kind == "conversations":
-        found = (
-            x for label, path in files.items() for x, _ in file_conversations(path, label, tally)
-        )
-        task = Task.model_validate({"conversations": list(found)})
-    else:
-        task = Task(texts=_documents(files, tally))
+    kind, tally, items = _kind(name, files), Tally(), list[object]()
+    for label, path in files.items():
+        if kind in ITEMS:
+            items += [_item(name, kind, *record) for record in _records(path, label, tally)]
+        elif kind == "conversations":
+            items += [turns for turns, _ in file_conversations(path, label, tally)]
+        else:
+            items += read_file(path, label, SourceConfig(), tally)
     tally.show()
-    if not len(task):
+    if not items:
         raise LmkilnError(f"Task {name} has no items in {', '.join(files)}.")
-    return task
+    return Task.model_validate({kind: items})
 
 
-def _fetch(name: str, downloads: Path) -> dict[str, Path]:
-    from lmkiln.data.corpus.hub.failures import hub_errors  # slow to import
-    from lmkiln.data.corpus.hub.listing import list_files
-    from lmkiln.data.corpus.hub.reading import local_copy
-    from lmkiln.data.corpus.hub.transfer import fetch_whole
+def _fetch(name: str, downloads: Path) -> Files:
+    from lmkiln.data.corpus.hub.transfer import fetch_records  # slow to import
 
     repository, subset, split = HUB_TASKS[name]
-    config = DataConfig(
-        source=f"hf:{repository}", subset=subset, split=split, revision=REVISIONS[repository]
-    )
-    with hub_errors(repository, f"You can give the task as a file: {name}=PATH."):
-        files = list_files(config, repository)
-        return {file.path: fetch_whole(file, local_copy(file, downloads)) for file in files}
+    revision = REVISIONS[repository]
+    config = SourceConfig(source=f"hf:{repository}", subset=subset, split=split, revision=revision)
+    return dict(fetch_records(config, downloads, f"You can give the task as a file: {name}=PATH."))
 
 
-def _documents(files: dict[str, Path], tally: Tally) -> list[str]:
-    from lmkiln.data.corpus.formats.documents import read_file
+def _records(path: Path, name: str, tally: Tally) -> Iterator[Located]:
+    from lmkiln.data.corpus.formats.documents import read_records  # slow to import
 
-    return [t for name, path in files.items() for t in read_file(path, name, DataConfig(), tally)]
-
-
-def _records(files: dict[str, Path], tally: Tally) -> Iterator[Record]:
-    from lmkiln.data.corpus.formats.documents import read_records
-
-    for name, path in files.items():
-        if format_of(name) not in RECORD_FORMATS:
-            raise LmkilnError(f"{name} should be JSON Lines, JSON or parquet, to hold choices.")
-        for record, where in read_records(path, name, tally):
-            if isinstance(record, dict):
-                record = {key.strip().lower(): value for key, value in record.items()}
-            yield record, where
+    if format_of(name) not in ITEM_FORMATS:
+        raise LmkilnError(f"{name} should be JSON Lines, JSON or parquet, to hold choices.")
+    for record, where in read_records(path, name, tally, "choices", "query"):
+        fields = record if isinstance(record, dict) else {}
+        yield {key.strip().lower(): value for key, value in fields.items()}, where
 
 
-def _kind(files: dict[str, Path]) -> str:
-    """Tell which of a task's lists the items are for, by the keys of the first of them."""
-    if format_of(next(iter(files))) not in RECORD_FORMATS:
-        return "texts"
-    records = [x for x, _ in islice(_records(files, Tally()), 100) if isinstance(x, dict)]
-    keys = {key for record in records for key in record}
+def _kind(task: str, files: Files) -> str:
+    """Tell which of a task's lists the items belong in, by the keys of the first 100."""
+    if task in HUB_TASKS:
+        return "passages" if task.startswith("lambada") else "choices"
+    name, path = next(iter(files.items()))
+    records = islice(_records(path, name, Tally()), 100) if format_of(name) in ITEM_FORMATS else ()
+    keys = {key: None for record, _ in records for key in record}
     if "context_options" in keys:
         return "schemas"
-    if keys & {"choices", "gold"}:
+    if "choices" in keys or "gold" in keys:
         return "choices"
     if find_column(list(keys), "auto"):
         return "texts"
     if "continuation" in keys:
         return "continuations"
-    return "conversations" if any(map(is_conversation, records)) else "texts"
+    return "conversations" if is_conversation(keys) else "texts"
 
 
-def _schema(record: Any, where: str) -> Schema:
-    with suppress(KeyError, TypeError, ValueError):
-        options, gold = record["context_options"], float(record["gold"])
-        item = Schema(context_options=options, continuation=record["continuation"], gold=int(gold))
-        if item.continuation and options[1:] and gold in range(len(options)):
-            return item
-    raise LmkilnError(
-        f"{where}: an item should have two or more context_options, a continuation, and gold, "
-        "which counts the options from 0."
-    )
-
-
-def _continuation(record: Any, where: str) -> Continuation:
-    with suppress(KeyError, TypeError, ValueError):
-        item = Continuation(context=record["context"], continuation=record["continuation"])
-        if item.continuation:
-            return item
-    raise LmkilnError(f"{where}: an item should have a context and a continuation, both as text.")
-
-
-def _choice(name: str, record: Any, where: str) -> Choice:
+def _item(task: str, kind: str, record: dict[str, Any], where: str) -> object:
+    """Convert a record to an item of that kind, or say what is wrong with it."""
+    names = list(ITEMS[kind].model_fields)
     try:
-        query, choices, gold = _fields(name, record)
-    except KeyError as error:
-        raise LmkilnError(
-            f"{where}: there is no {error}. An item has query, choices and gold."
-        ) from None
-    except (AttributeError, TypeError, ValueError):
-        raise LmkilnError(f"{where}: an item should have query, choices and gold.") from None
-    if not isinstance(query, str):
-        raise LmkilnError(f"{where}: query should be text.")
-    if not (
-        isinstance(choices, list)
-        and len(choices) > 1
-        and all(isinstance(choice, str) and choice for choice in choices)
-    ):
-        raise LmkilnError(f"{where}: choices should be two or more texts, none of them empty.")
-    if isinstance(gold, str):  # as HellaSwag's labels are
-        with suppress(ValueError):
-            gold = int(gold)
-    if isinstance(gold, bool) or gold not in range(len(choices)):
-        raise LmkilnError(f"{where}: gold is {gold!r}, and should be 0 to {len(choices) - 1}.")
-    if name in HUB_TASKS and query.startswith("Question:") and "\nAnswer:" not in query:
-        query = query.rstrip() + "\nAnswer:"
-    return Choice(query=query, choices=choices, gold=int(gold))
+        record = _from_hub_layout(task, record) if task in HUB_TASKS else record
+        fields = {name: record[name] for name in names}
+        if isinstance(gold := fields.get("gold"), str | float):  # HellaSwag's labels are text
+            with suppress(ValueError):
+                fields["gold"] = int(gold) if float(gold).is_integer() else gold
+        return ITEMS[kind].model_validate(fields)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        fault = ": ".join([*map(str, error["loc"][:1]), error["msg"].removeprefix("Value error, ")])
+    except KeyError as key:
+        fault = f"there is no {key}"
+    except (AttributeError, TypeError, ValueError) as error:
+        fault = f"it is not in the layout of {task} ({error})"
+    raise LmkilnError(f"{where}: {fault}. An item has {', '.join(names)}.")
 
 
-def _fields(name: str, record: Any) -> tuple[Any, Any, Any]:
-    """Return an item's query, choices and answer, from lmkiln's layout or the hub's."""
-    if "query" in record or name not in HUB_TASKS:
-        return record["query"], record["choices"], record["gold"]
-    if name == "hellaswag":
+def _from_hub_layout(task: str, record: dict[str, Any]) -> dict[str, Any]:
+    """Word a known task's item as the harness does. It may be in lmkiln's layout already."""
+    if "query" in record:
+        query, choices, gold = record["query"], record["choices"], record["gold"]
+    elif task == "hellaswag":
         query = f"{record['activity_label']}: {record['ctx_a']} {record['ctx_b'].capitalize()}"
-        return _unmarked(query), list(map(_unmarked, record["endings"])), record["label"]
-    if name == "piqa":
-        return f"Question: {record['goal']}", [record["sol1"], record["sol2"]], record["label"]
-    choices = record["choices"]
-    gold = choices["label"].index(record["answerkey"])
-    return f"Question: {record['question']}", choices["text"], gold
+        query, choices = _unmarked(query), list(map(_unmarked, record["endings"]))
+        gold = record["label"]
+    elif task == "piqa":
+        query, choices = f"Question: {record['goal']}", [record["sol1"], record["sol2"]]
+        gold = record["label"]
+    else:
+        query, choices = f"Question: {record['question']}", record["choices"]["text"]
+        gold = record["choices"]["label"].index(record["answerkey"])
+    if query.startswith("Question:") and "\nAnswer:" not in query:
+        query = query.rstrip() + "\nAnswer:"
+    return {"query": query, "choices": choices, "gold": gold}
 
 
 def _unmarked(text: str) -> str:

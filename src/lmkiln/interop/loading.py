@@ -63,10 +63,12 @@ def locate(name: str, base: Path, patterns: tuple[str, ...]) -> Path:
         return base / Path(name).expanduser()
     from huggingface_hub import snapshot_download
 
-    from lmkiln.data.corpus.hub.failures import asked, hub_errors
+    from lmkiln.data.corpus.hub.failures import hub_errors, with_retries
 
     with hub_errors(name[3:], "A folder on this machine needs no network."):
-        return Path(asked(lambda: snapshot_download(name[3:], allow_patterns=list(patterns))))
+        return Path(
+            with_retries(lambda: snapshot_download(name[3:], allow_patterns=list(patterns)))
+        )
 
 
 def _why_not(folder: Path, name: str) -> str:

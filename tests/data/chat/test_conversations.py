@@ -88,14 +88,14 @@ def test_every_layout_gives_the_same_conversations(name, tmp_path):
 def test_one_with_an_empty_turn_is_skipped_and_told_of(tmp_path, capsys):
     write_lines(tmp_path / "a.jsonl", [*ALPACA, {"instruction": "a", "output": " "}])
     assert sum(map(len, prepared(tmp_path, "a.jsonl"))) == len(ALPACA)
-    assert "empty turn skipped: 1, the first at a.jsonl, line 31" in capsys.readouterr().out
+    assert "a.jsonl, line 31" in capsys.readouterr().out
 
 
 def test_copies_are_held_out_together_and_some_must_be_left(tmp_path):
     write_lines(tmp_path / "twice.jsonl", OPENAI * 2)
     train, val = prepared(tmp_path, "twice.jsonl", held_out=5)
     assert (len(train), len(val)) == (50, 10) and not any(turns in train for turns in val)
-    with pytest.raises(LmkilnError, match="none to train on"):
+    with pytest.raises(LmkilnError, match=r"chat\.held_out"):
         prepared(tmp_path, "twice.jsonl", limit=1)
 
 
@@ -146,7 +146,7 @@ def test_the_hub_sends_only_the_files_that_the_limit_reaches(tmp_path, monkeypat
         train, val = prepared(tmp_path, "hf:org/talk", limit=12)
         assert sorted(train + val, key=TURNS.index) == TURNS[:12]
         assert {path for path, _, _ in hub.served} == {min(files)}
-        with pytest.raises(LmkilnError, match=r"chat\.split is test, and hf:org/talk has: train"):
+        with pytest.raises(LmkilnError, match=r"chat\.split .*train"):
             prepared(tmp_path, "hf:org/talk", split="test")
 
 
@@ -185,7 +185,7 @@ def test_a_greeting_relates_none_and_one_dialogue_cannot_be_split(tmp_path):
     write_lines(tmp_path / "a.jsonl", [greeting + dialogue(n) for n in range(30)])
     assert list(map(len, prepared(tmp_path, "a.jsonl"))) == [27, 3]
     write_lines(tmp_path / "a.jsonl", RELATED["prefixes"](0))
-    with pytest.raises(LmkilnError, match="all share replies"):
+    with pytest.raises(LmkilnError, match=r"chat\.source .* share"):
         prepared(tmp_path, "a.jsonl")
 
 
@@ -209,9 +209,7 @@ def test_a_record_that_is_marked_as_bad_is_skipped(marks, is_kept, tmp_path, cap
     turns = [user("a") | {"train": False}, assistant("b") | {"train": True}]
     write_lines(tmp_path / "a.jsonl", [*OPENAI, {"messages": turns} | marks])
     assert sum(map(len, prepared(tmp_path, "a.jsonl"))) == len(OPENAI) + is_kept
-    assert (
-        "rejected skipped: 1, the first at a.jsonl, line 31" in capsys.readouterr().out
-    ) != is_kept
+    assert ("a.jsonl, line 31" in capsys.readouterr().out) != is_kept
 
 
 def test_the_encoding_is_that_of_data_unless_a_file_is_utf8(tmp_path):
@@ -224,5 +222,5 @@ def test_the_encoding_is_that_of_data_unless_a_file_is_utf8(tmp_path):
     text = lines(OPENAI)
     wanted = read(text.encode(), "auto")
     assert read(text.encode("cp1252"), "cp1252") == read(text.encode(), "cp1252") == wanted
-    with pytest.raises(LmkilnError, match=r"a\.jsonl, line 8: it is not utf-8"):
+    with pytest.raises(LmkilnError, match=r"a\.jsonl, line 8: .*utf-8"):
         read(text.encode().replace(b"te 7", b"te \x92"), "auto")

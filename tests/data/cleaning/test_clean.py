@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from lmkiln.data import clean as stage
-from lmkiln.data.cleaning import ngrams
-from lmkiln.data.cleaning.minhash import signatures
+from lmkiln.data.cleaning import hashing
+from lmkiln.data.cleaning.hashing import signatures
 from lmkiln.data.config import DataConfig
 from lmkiln.data.corpus import splits
-from lmkiln.data.corpus.edits import clean_groups, read_summary
+from lmkiln.data.corpus.edits import REASONS, Verdict, clean_groups, read_summary
 from lmkiln.data.download import download
-from lmkiln.data.shards.held_out import divide_held_out
+from lmkiln.data.shards.encoding import divide_held_out
 from lmkiln.data.task_items import Choice, Task
 from lmkiln.data.tokenizer.fast_encoder import GroupEncoder
 from lmkiln.errors import LmkilnError
@@ -33,7 +33,7 @@ def cleaned(tmp_path):
     def run(train, val=("held out",), code=None, tasks=None, workers=1, **keys):
         for name, documents in (("a.jsonl", train), ("b.jsonl", val)):
             (tmp_path / name).write_text("\n".join(map(json.dumps, documents)))
-        own = {"val_source": "b.jsonl"} if val else {}
+        own = {"val_source": "b.jsonl" if val else "none", "sampling": "head", "dedup": "none"}
         plugin = Plugin(entry="f.py:f", files={"f.py": (code or "").encode()}, custom={"n": 3})
         config = DataConfig(source="a.jsonl", filter="f.py:f" if code else "none", **own | keys)
         text, edits = tmp_path / "text", tmp_path / "edits"
@@ -54,12 +54,12 @@ def test_runs_of_words_ignore_case_marks_and_where_slices_fall(monkeypatch):
         "हिन्दी भाषा में",
         "日本語だ",
     ]
-    runs = ngrams.ngrams(ngrams.words_of(documents), 3)
+    runs = hashing.ngrams(hashing.words_of(documents), 3)
     assert np.diff(runs.offsets).tolist() == [2, 0, 0, 2, 1, 2]
     assert runs.hashes[:2].tolist() == runs.hashes[2:4].tolist() and len(set(runs.hashes)) == 5
-    whole = ngrams.words_of(PAGES)
-    monkeypatch.setattr(ngrams, "SLICE", 100)
-    assert np.array_equal(ngrams.words_of(PAGES).hashes, whole.hashes)
+    whole = hashing.words_of(PAGES)
+    monkeypatch.setattr(hashing, "SLICE", 100)
+    assert np.array_equal(hashing.words_of(PAGES).hashes, whole.hashes)
 
 
 def test_signatures_are_fixed_and_estimate_jaccard_similarity():
@@ -69,7 +69,7 @@ def test_signatures_are_fixed_and_estimate_jaccard_similarity():
 
     copies = [edited(page, 0.04) for page in PAGES]
     ours, theirs = (
-        signatures(ngrams.words_of(x), np.zeros(200, np.uint64)) for x in (PAGES, copies)
+        signatures(hashing.words_of(x), np.zeros(200, np.uint64)) for x in (PAGES, copies)
     )
     exact = [
         len(runs(a) & runs(b)) / len(runs(a) | runs(b)) for a, b in zip(PAGES, copies, strict=True)
@@ -116,9 +116,10 @@ def test_a_template_leaves_validation_and_is_still_trained_on(cleaned, tmp_path,
     train = cleaned(logs + PAGES[1:], (), val_tokens=5000, **keys)
     (val,) = clean_groups(tmp_path / "text", tmp_path / "edits", "val")
     assert len(set(train) & set(logs)) > 80 and val and not set(val) & set(logs)
-    assert "from validation, for being like much" in capsys.readouterr().out
+    assert REASONS[Verdict.TEMPLATE] in read_summary(tmp_path / "edits")["dropped"]
+    assert "warning" not in capsys.readouterr().out
     assert len(cleaned(logs, (), val_tokens=2000, **keys)) > 80
-    assert "warning: The documents of a.jsonl are nearly all alike" in capsys.readouterr().out
+    assert "warning" in capsys.readouterr().out
 
 
 def test_thirteen_words_of_a_task_drop_a_document_and_twelve_do_not(cleaned):

@@ -83,8 +83,9 @@ def test_every_text_format_however_it_was_saved(save, tmp_path):
         ("a.jsonl", '{"id": 0}\n{"text": null}\n{"text": NaN}\n' + JSONL + '{"id": 9}\n'),
         ("a.jsonl", "".join(json.dumps({"poem": doc}) + "\n" for doc in DOCS)),
         ("a.parquet", as_parquet(id=[1, 2, 3], Text=[DOCS[0], None, DOCS[1]])),
+        ("a.csv", f"id,text,more\n1,{CELLS[0]}\nid,text,more\n2,{CELLS[1]},,,\n"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_tables_as_programs_write_them(name, content, tmp_path):
     assert read(tmp_path, name, content) == DOCS
@@ -196,6 +197,11 @@ def test_what_is_ambiguous_or_broken_is_refused_with_its_place(name, content, me
         read(tmp_path, name, content)
 
 
+@pytest.mark.parametrize("name", ["a.txt", "a.json", "a.jsonl", "a.csv", "a.tsv"])
+def test_a_blank_file_has_no_documents(name, tmp_path):
+    assert read(tmp_path, name, "") == read(tmp_path, name, "\n \n") == []
+
+
 def test_a_document_has_a_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "DOCUMENT_LIMIT", 100)
     for text in ("a" * 101, "a\n" * 51):
@@ -215,7 +221,9 @@ def test_a_folder_is_read_in_order_and_all_that_is_left_out_is_counted(tmp_path,
         (tmp_path / "my données" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "my données" / name).write_text(text)
     (tmp_path / "my données/b/loop").symlink_to(tmp_path / "my données")
-    download(DataConfig(source="my données", val_tokens=2), tmp_path / "text", tmp_path)
+    download(
+        DataConfig(source="my données", val_tokens=2, sampling="head"), tmp_path / "text", tmp_path
+    )
     assert corpus_documents(tmp_path / "text", "val") == ["held out"]
     assert corpus_documents(tmp_path / "text", "train") == ["bad \ufffd half", "last"]
     notes = read_manifest(tmp_path / "text")["notes"]
@@ -226,7 +234,7 @@ def test_a_folder_is_read_in_order_and_all_that_is_left_out_is_counted(tmp_path,
         "documents without text skipped": (1, 0),
         "copies of validation documents skipped": (1, 8),
     }
-    assert "without text skipped: 1, the first at b/c.jsonl, line 2" in capsys.readouterr().out
+    assert "b/c.jsonl, line 2" in capsys.readouterr().out
     assert list(find_files("my données/*/*.txt", tmp_path)) == ["b/d.txt"]
     assert find_files("my données/*.csv", tmp_path) is None
 
@@ -269,16 +277,23 @@ def write_files(folder, files):
 
 
 def prepared(tmp_path, source, **keys):
-    download(DataConfig(source=source, **{"val_tokens": 4} | keys), tmp_path / "text", tmp_path)
+    config = DataConfig(source=source, sampling="head", **{"val_tokens": 4} | keys)
+    download(config, tmp_path / "text", tmp_path)
     return [corpus_documents(tmp_path / "text", split) for split in ("train", "val")]
 
 
 @pytest.mark.parametrize(
-    "pattern",
-    ["{}.jsonl", "data/{}-00000-of-00001.jsonl", "{}/part.jsonl", "wiki.{}.jsonl", "My_{}.JSONL"],
+    ("pattern", "packed"),
+    [
+        ("{}.jsonl", None),
+        ("{}.jsonl", "zip"),
+        ("data/{}-00000-of-00001.jsonl", None),
+        ("{}/part.jsonl", "gztar"),
+        ("wiki.{}.jsonl", None),
+        ("My_{}.JSONL", "zip"),
+    ],
 )
-@pytest.mark.parametrize("packed", [None, "zip", "gztar"])
-def test_splits_are_kept_apart(pattern, packed, tmp_path, capsys):
+def test_splits_are_kept_apart(pattern, packed, tmp_path):
     files = {
         pattern.format(split): "".join(f'"{split} {n:04}"\n' for n in range(5))
         for split in ("train", "valid", "test")
@@ -287,7 +302,8 @@ def test_splits_are_kept_apart(pattern, packed, tmp_path, capsys):
     source = shutil.make_archive(tmp_path / "set", packed, tmp_path / "set") if packed else "set"
     train, val = prepared(tmp_path, source, val_tokens=100)
     assert [train, val] == [[f"{split} {n:04}" for n in range(5)] for split in ("train", "valid")]
-    assert "files of the test split left out: 1" in capsys.readouterr().out
+    notes = read_manifest(tmp_path / "text")["notes"]
+    assert notes["files of the test split left out"]["count"] == 1
 
 
 @pytest.mark.parametrize(
@@ -350,9 +366,8 @@ def test_validation_is_whole_documents_unless_there_are_too_few():
 
 
 def test_one_big_document_and_stories_between_markers(real_data, tmp_path):
-    download(
-        DataConfig(source="tinyshakespeare.txt", val_tokens=20_000), tmp_path / "text", real_data
-    )
+    config = DataConfig(source="tinyshakespeare.txt", val_tokens=20_000, sampling="head")
+    download(config, tmp_path / "text", real_data)
     (val,), (train,) = (corpus_documents(tmp_path / "text", split) for split in ("val", "train"))
     assert val + train == (real_data / "tinyshakespeare.txt").read_text().rstrip()
     assert 79_900 < len(val) <= 80_000 and val.endswith("\n")

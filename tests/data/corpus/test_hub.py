@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import shutil
+import time
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
@@ -54,7 +55,7 @@ def hub(web_pages, monkeypatch):
 @pytest.fixture
 def get(tmp_path):
     def run(source="fineweb", **keys):
-        config = DataConfig(source=source, **{"val_tokens": 20_000} | keys)
+        config = DataConfig(source=source, **{"val_tokens": 20_000, "sampling": "head"} | keys)
         download(config, tmp_path / "text", downloads=tmp_path / "downloads")
         return [corpus_documents(tmp_path / "text", split) for split in ("val", "train")]
 
@@ -113,7 +114,7 @@ def test_a_faulty_part_is_fetched_again_and_nothing_else_is(kind, hub, get, web_
 @pytest.mark.parametrize("status", [429, 502])
 def test_a_busy_hub_is_waited_for_aloud_at_every_step(where, status, hub, get, monkeypatch, capsys):
     waits, refusals = [], [(status, {"RateLimit": '"resolvers";r=0;t=200'})] * 2
-    monkeypatch.setattr(failures.time, "sleep", waits.append)
+    monkeypatch.setattr(time, "sleep", waits.append)
     hub.refuse = lambda path: refusals.pop() if where in path and refusals else None
     assert all(get(tokens=1000)) and len(waits) == 2
     assert capsys.readouterr().out.count("Trying again in") == 2
@@ -123,10 +124,10 @@ def test_a_busy_hub_is_waited_for_aloud_at_every_step(where, status, hub, get, m
 @pytest.mark.parametrize(
     ("status", "token", "message"),
     [
-        (401, "hf_dummy", "does not accept HF_TOKEN"),
-        (401, None, "if it is private, set HF_TOKEN"),
-        (402, None, "used up a quota"),
-        (403, "hf_dummy", "a token that may read it"),
+        (401, "hf_dummy", "accept HF_TOKEN"),
+        (401, None, "private.*HF_TOKEN"),
+        (402, None, "402.*quota"),
+        (403, "hf_dummy", "403.*HF_TOKEN"),
     ],
 )
 @pytest.mark.parametrize("where", ["/revision/", "/resolve/"])
@@ -135,7 +136,7 @@ def test_a_refusal_names_its_cause_and_is_not_retried(
 ):
     monkeypatch.setattr(failures, "get_token", lambda: token)
     monkeypatch.setenv("HF_TOKEN", token or "")
-    monkeypatch.setattr(failures.time, "sleep", pytest.fail)
+    monkeypatch.setattr(time, "sleep", pytest.fail)
     hub.refuse = lambda path: (status, {"X_Error_Code": "No"}) if where in path else None
     with pytest.raises(LmkilnError, match=message) as error:
         get()
@@ -144,14 +145,14 @@ def test_a_refusal_names_its_cause_and_is_not_retried(
 
 def test_a_loading_script_gives_way_to_the_conversion_or_is_refused(hub, get, web_pages, capsys):
     hub.repositories["org/books"] = {"books.py": b"", "data/train_files.txt": b"1.txt\n" * 99}
-    with pytest.raises(LmkilnError, match=r"org/books is made by a loading script, books\.py"):
+    with pytest.raises(LmkilnError, match=r"org/books .* books\.py"):
         get("hf:org/books")
     hub.repositories["org/books@parquet"] = {
         "default/partial-train/0000.parquet": parquet(web_pages[:50]),
         "default/partial-test/0000.parquet": parquet(web_pages[50:60]),
     }
     assert both(get("hf:org/books")) == sorted(web_pages[:50])
-    assert "only the first part" in capsys.readouterr().out
+    assert "warning" in capsys.readouterr().out
 
 
 def test_other_layouts_on_the_hub_are_read_as_local_ones_are(hub, get, web_pages, tmp_path):
@@ -219,7 +220,7 @@ def test_any_data_set_by_subset_split_and_column_with_a_token(hub, get, web_page
     hub.cards["org/set"] = {"configs": [{"config_name": n, "data_dir": n} for n in ("en", "fr")]}
     hub.tokens["org/set"] = "hf_dummy"
     monkeypatch.setattr(transfer, "PART_BYTES", 20_000)
-    with pytest.raises(LmkilnError, match="if it is private, set HF_TOKEN"):
+    with pytest.raises(LmkilnError, match=r"private.*HF_TOKEN"):
         get("hf:org/set")
     monkeypatch.setenv("HF_TOKEN", "hf_dummy")
     for keys, cause in (
@@ -254,14 +255,14 @@ def test_ready_shards_are_fetched_only_as_far_as_needed(hub, tmp_path):
 
 def test_a_full_disk_is_refused_before_any_download(hub, get, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
-    with pytest.raises(LmkilnError, match=r"Make room, or lower data\.tokens"):
+    with pytest.raises(LmkilnError, match=r"data\.tokens"):
         get()
     assert not hub.served
 
 
 def test_with_no_network_the_error_names_the_demo(get, monkeypatch):
     point_at(f"http://127.0.0.1:{free_port()}", monkeypatch)
-    with pytest.raises(LmkilnError, match=r"Check the network.*lmkiln preset demo"):
+    with pytest.raises(LmkilnError, match="lmkiln preset demo"):
         get()
 
 

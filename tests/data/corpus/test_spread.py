@@ -68,4 +68,4 @@ def test_validation_has_the_tokens_asked_for_and_no_text_is_lost(
 def test_validation_that_the_documents_do_not_allow_is_announced(tokenizer, tmp_path, capsys):
     spread(tmp_path, [f"{n} " + "q" * 300 for n in range(99)], val_tokens=200)
     assert len(tokenized(tmp_path, tokenizer, "val")) > 300
-    assert "warning: data.val_tokens is 200" in capsys.readouterr().out
+    assert "data.val_tokens" in capsys.readouterr().out

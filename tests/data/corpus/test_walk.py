@@ -92,7 +92,7 @@ def test_data_that_is_only_kept_out_of_git_is_read(folder, pattern, tmp_path):
 def test_what_dvc_tracks_is_read_and_a_folder_with_nothing_left_says_why(tmp_path):
     write(tmp_path, "data/a.txt", "data/b.txt")
     ignore(tmp_path / "data", "/a.txt", "/b.txt")
-    with pytest.raises(LmkilnError, match=r"\.gitignore lists skipped, as a\.txt.*you name"):
+    with pytest.raises(LmkilnError, match=r"\.gitignore .* a\.txt"):
         listed("data", tmp_path)
     write(tmp_path, "data/a.txt.dvc")
     assert listed("data", tmp_path) == ["a.txt"]

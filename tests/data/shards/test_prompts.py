@@ -29,4 +29,4 @@ def test_a_prompt_begins_a_sentence_of_the_validation_text(tokenizer, documents,
 
 
 def test_a_model_from_an_earlier_release_starts_a_document_and_says_why(tmp_path, capsys):
-    assert read_prompts(tmp_path) == [""] and "earlier release" in capsys.readouterr().out
+    assert read_prompts(tmp_path) == [""] and "sample.prompts" in capsys.readouterr().out

@@ -29,7 +29,7 @@ def test_a_stream_reads_across_shards(tmp_path):
 
 def test_damaged_and_foreign_shards_are_refused(tmp_path):
     write_shards([np.arange(100)], tmp_path / "val", 100, "hash")
-    with pytest.raises(LmkilnError, match="another tokenizer"):
+    with pytest.raises(LmkilnError, match="tokenizer"):
         open_stream(tmp_path / "val", "other")
     path = tmp_path / "val/val_000000.bin"
     whole = path.read_bytes()

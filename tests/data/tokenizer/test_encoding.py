@@ -47,25 +47,25 @@ def test_a_million_of_one_character_lose_nothing(run, tokenizer, encoder):
     assert np.array_equal(encoder([text]), ids) and encoder.use_fast
 
 
-def test_a_fast_encoder_that_differs_or_panics_is_set_aside(tokenizer, web_pages, capsys):
+def test_a_fast_encoder_that_differs_or_panics_is_turned_off(tokenizer, web_pages, capsys):
     def off_by_one(tokenizer):
         return lambda pieces: [ids + 1 for ids in gigatoken_encoder(tokenizer)(pieces)]
 
     def panics(_):
         raise BaseException("panicked")
 
-    for faulty, reason in ((off_by_one, "its ids differ"), (panics, "panicked")):
+    for faulty, reason in ((off_by_one, "tiktoken's"), (panics, "panicked")):
         ids = GroupEncoder(tokenizer, faulty)(web_pages[:20])
         assert np.array_equal(ids, by_reference(tokenizer, web_pages[:20]))
-        assert f"gigatoken is set aside ({reason}" in capsys.readouterr().out
+        assert reason in capsys.readouterr().out
 
 
 def test_shards_are_the_same_for_any_number_of_threads(tokenizer, tmp_path):
     tokenizer.save(tmp_path)
     download(DataConfig(tokens=500_000), tmp_path / "text")
     script = (
-        "from pathlib import Path as P; from lmkiln.data import encoding as e, tokenizer as t; "
-        "e.tokenize(P('text'), 'train', t.load_tokenizer(P()), P('train'))"
+        "from pathlib import Path as P; from lmkiln.stage import load_tokenizer, tokenize; "
+        "tokenize(P('text'), 'train', load_tokenizer(P()), P('train'))"
     )
     digests = set()
     for threads in ("1", "5"):
@@ -99,11 +99,11 @@ def test_nanogpts_files_are_checked_against_the_tokenizer(tokenizer, tmp_path):
     assert (len(val), val.text_bytes, len(train), train.read(0, 1)[0]) == (50, 49, 700, 0)
 
     np.arange(2001, dtype="<u2").tofile(tmp_path / "bins/train.bin")
-    with pytest.raises(LmkilnError, match="the id 2,000, and the tokenizer has only 2,000"):
+    with pytest.raises(LmkilnError, match=r"2,000.*tokenizer\.source"):
         prepare()
     write_shards([np.arange(9)], tmp_path / "wide", 70_000, "")
     (tmp_path / "wide/wide_000000.bin").replace(tmp_path / "bins/train.bin")
-    with pytest.raises(LmkilnError, match="mixes shards of 16 and 32 bits"):
+    with pytest.raises(LmkilnError, match="16 and 32 bits"):
         prepare()
 
 

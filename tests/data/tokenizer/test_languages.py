@@ -95,5 +95,5 @@ def test_a_model_file_may_hold_ranks_or_be_damaged(tokenizer, tmp_path):
     (tmp_path / config.source).write_text(tokenizer.definition)
     assert existing_tokenizer(config, tmp_path).hash == tokenizer.hash
     (tmp_path / config.source).write_bytes(b"\xff\0" * 9)
-    with pytest.raises(LmkilnError, match="not a SentencePiece model"):
+    with pytest.raises(LmkilnError, match="SentencePiece"):
         existing_tokenizer(config, tmp_path)

@@ -8,7 +8,7 @@ from lmkiln.data.tokenizer.special import CHAT_TOKENS, SpecialTokens
 from lmkiln.data.tokenizer.template import ChatTemplate, token_names, with_chatml
 from lmkiln.data.tokenizer.tokenizers import JsonTokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError
-from lmkiln.interop.export.modelfile import go_template
+from lmkiln.interop.export.gguf_file import go_template
 from lmkiln.interop.export.tokenizer import tokenizer_json
 from tests.helpers import assistant, user
 

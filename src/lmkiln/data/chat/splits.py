@@ -1,20 +1,80 @@
 """Read a source's conversations into one layout, and hold some out for validation."""
 
 import json
+from array import array
 from collections import Counter
-from itertools import islice
+from collections.abc import Iterator
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from lmkiln.console import detail, warn
 from lmkiln.data.chat.config import ConversationsConfig
+from lmkiln.data.chat.layouts import Conversation
 from lmkiln.data.chat.reading import source_conversations
-from lmkiln.data.chat.related import Relations
 from lmkiln.data.chat.stored import SPLITS, VERSION
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, replacing_folder, write_versioned
+
+DISTINCTIVE = 64  # bytes; a shorter reply, such as "Yes", is shared only with its question
+COMMON = 6  # a reply next to this many different ones is a greeting, and relates no conversations
+
+
+class Relations:
+    """Finds the conversations that share a reply, which must all be in the same split.
+
+    Examples are a dialogue's prefixes, the branches of a tree, and one answer to two questions.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._owners = array("Q")  # pairs: a key, and the conversation that has it
+        self._adjacent = array("Q")  # pairs: the key of a reply, and that of one next to it
+
+    def add(self, conversation: Conversation) -> None:
+        replies = list(_reply_keys(conversation))
+        for key in (*replies, xxh3_64_intdigest(array("Q", replies))):  # the whole always counts
+            self._owners.extend((key, self._count))
+        for earlier, later in pairwise(replies):
+            self._adjacent.extend((earlier, later, later, earlier))
+        self._count += 1
+
+    def groups(self) -> list[int]:
+        """Label each conversation with the first one that a chain of shared replies leads to."""
+        adjacent = np.unique(_pairs(self._adjacent), axis=0)
+        keys, neighbours = np.unique(adjacent[:, 0], return_counts=True)
+        held = _pairs(self._owners)
+        held = held[~np.isin(held[:, 0], keys[neighbours >= COMMON])]
+        _, first, inverse = np.unique(held[:, 0], return_index=True, return_inverse=True)
+        links = np.stack((held[:, 1], held[first[inverse], 1]), axis=1)
+        parents = list(range(self._count))
+
+        def root(number: int) -> int:
+            while parents[number] != number:
+                parents[number] = parents[parents[number]]
+                number = parents[number]
+            return number
+
+        for link in links[links[:, 0] != links[:, 1]].tolist():
+            low, high = sorted(map(root, link))
+            parents[high] = low
+        return list(map(root, range(self._count)))
+
+
+def _pairs(values: "array[int]") -> NDArray[np.uint64]:
+    return np.array(values, np.uint64).reshape(-1, 2)
+
+
+def _reply_keys(conversation: Conversation) -> Iterator[int]:
+    texts = ("".join(turn["content"].split()).encode() for turn in conversation)
+    for turn, (question, reply) in zip(conversation[1:], pairwise(texts), strict=True):
+        if turn["role"] == "assistant":
+            yield xxh3_64_intdigest(reply if len(reply) >= DISTINCTIVE else question + b" " + reply)
+
 
 MOST_HELD_OUT, HELD_OUT_SHARE = 500, 0.1  # unless chat.held_out says otherwise
 
@@ -24,7 +84,7 @@ def prepare_conversations(
 ) -> None:
     """Write train.jsonl and val.jsonl, in OpenAI's layout.
 
-    Those with the lowest hashes are held out, each with all that are related to it.
+    The conversations with the lowest hashes are held out, each with all that share its replies.
     """
     with replacing_folder(out) as new:
         if not config.is_on:
@@ -34,7 +94,7 @@ def prepare_conversations(
         hashes, relations = [], Relations()
         read = source_conversations(config, base, downloads, tally, encoding)
         with (everything := new / "all.jsonl").open("w", encoding="utf-8") as file:
-            for messages, _ in islice(read, limit):
+            for messages in islice(read, limit):
                 file.write(json.dumps({"messages": messages}, ensure_ascii=False) + "\n")
                 hashes.append(int(digest(messages)[:15], 16))
                 relations.add(messages)
@@ -55,7 +115,7 @@ def prepare_conversations(
 def _held_out_groups(
     config: ConversationsConfig, hashes: list[int], groups: list[int]
 ) -> list[int]:
-    """Choose groups that have `held_out` different conversations at most, or else the smallest."""
+    """Choose groups with at most `held_out` distinct conversations, or else the smallest group."""
     distinct, room = dict(sorted(zip(hashes, groups, strict=True))), config.held_out
     if room == "auto":
         room = max(1, min(MOST_HELD_OUT, int(HELD_OUT_SHARE * len(distinct))))

@@ -1,4 +1,4 @@
-"""Conversations as their stage stores them: a JSON Lines file for each split, and a manifest."""
+"""Read the conversations that their stage stored: a JSON Lines file a split, and a manifest."""
 
 import json
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
-"""Cleaning's second pass, over the records alone: duplicates, and copies of validation text.
+"""Cleaning's second pass, over the hashes alone: find duplicates and copies of validation text.
 
-Duplicates are sought within a source, so that none can empty another. Copies of validation text
-are sought in all.
+Duplicates are found within a source, so that one source cannot empty another. Copies of validation
+text are found across all sources.
 """
 
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lmkiln.console import warn
-from lmkiln.data.cleaning.minhash import Rows, first_matches
+from lmkiln.data.cleaning.hashing import Rows, first_matches
 from lmkiln.data.cleaning.scan import DIGEST, SIGNATURE, Records
 from lmkiln.data.corpus.edits import Verdict
 
 NEAR = 0.7  # Jaccard similarity of five-word runs: about one word in thirty differs
 NEAR_VALIDATION = 0.55  # lower, to allow for the estimate's error of 0.04
-# A held-out document is a template, as a log is, if that much of a source is like it.
+# A validation document is a template, as a log is, if it resembles that much of a source.
 TEMPLATE_SHARE, TEMPLATE_COPIES = 0.1, 10
 
 
@@ -43,7 +43,7 @@ class Scan:
 
 
 def mark_duplicates(scan: Scan, *, near: bool) -> None:
-    """Mark all but the first of each group of like training documents."""
+    """Mark all but the first of each group of identical or similar training documents."""
     searches = [(Verdict.DUPLICATE, scan.records[:, DIGEST:SIGNATURE], 1.0)]
     searches += [(Verdict.NEAR_DUPLICATE, scan.signatures, NEAR)] * near
     for verdict, keys, threshold in searches:
@@ -52,21 +52,21 @@ def mark_duplicates(scan: Scan, *, near: bool) -> None:
 
 
 def mark_validation_copies(scans: Sequence[Scan]) -> None:
-    """Mark the training documents that are like a validation document.
+    """Mark the training documents that resemble a validation document.
 
-    A template gives way instead and leaves validation, or else the model would never see its kind.
+    A validation document that resembles over 10% of a source is removed from validation instead.
+    Otherwise the model would never see that kind of text.
     """
     held_out = [scan.validation() for scan in scans]
     reference = np.concatenate(
         [x.signatures[rows] for x, rows in zip(scans, held_out, strict=True)]
     )
-    groups = _like_groups(reference)
+    groups = _similar_groups(reference)
     searched = [x for x in scans if len(x.records) > 2]  # one document, cut in two, is no copy
-    copies, share = [], np.zeros(len(reference))  # the most of any source that is like each group
+    copies, share = [], np.zeros(len(reference))  # the largest share that resembles each group
     for scan in searched:
-        matches = first_matches(
-            scan.signatures, rows := scan.training(), NEAR_VALIDATION, reference
-        )
+        rows = scan.training()
+        matches = first_matches(scan.signatures, rows, NEAR_VALIDATION, reference)
         counts = np.bincount(groups[matches[matches >= 0]], minlength=len(reference))
         share = np.maximum(share, counts * (counts >= TEMPLATE_COPIES) / max(1, len(rows)))
         copies.append(rows[matches >= 0])
@@ -83,19 +83,18 @@ def mark_validation_copies(scans: Sequence[Scan]) -> None:
             guarded[own] = False
             warn(
                 f"The documents of {scan.source} are nearly all alike, so none can be held out "
-                "that has no near copy in training. Its validation loss will flatter the model."
+                "that has no near copy in training. Its validation loss will be too low."
             )
     for scan, rows in zip(searched, copies, strict=True):
         matches = first_matches(scan.signatures, rows, NEAR_VALIDATION, reference[guarded])
         scan.verdicts[rows[matches >= 0]] = Verdict.VALIDATION_COPY
 
 
-def _like_groups(signatures: Records) -> Rows:
-    """Label each document with the first of a chain of like ones, which may be itself."""
+def _similar_groups(signatures: Records) -> Rows:
+    """Label each document with the first of a chain of similar ones, which may be itself."""
     own = np.arange(len(signatures))
-    groups = np.where(
-        (earlier := first_matches(signatures, own, NEAR_VALIDATION)) < 0, own, earlier
-    )
+    earlier = first_matches(signatures, own, NEAR_VALIDATION)
+    groups = np.where(earlier < 0, own, earlier)
     while not np.array_equal(groups, groups[groups]):
         groups = groups[groups]
     return groups

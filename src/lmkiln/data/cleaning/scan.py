@@ -1,4 +1,4 @@
-"""Cleaning's first pass, over each document alone: the filter, the tasks, and its fingerprints."""
+"""Cleaning's first pass, over each document alone: filter it, check it against tasks, hash it."""
 
 import inspect
 import signal
@@ -16,8 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from lmkiln.data.cleaning.minhash import BANDS, signatures
-from lmkiln.data.cleaning.ngrams import Hashes, Runs, ngrams, words_of
+from lmkiln.data.cleaning.hashing import BANDS, Hashes, Ngrams, ngrams, signatures, words_of
 from lmkiln.data.config import DataConfig
 from lmkiln.data.corpus.edits import Verdict
 from lmkiln.data.corpus.formats.documents import checked
@@ -77,8 +76,8 @@ class Scanner:
             records[:, DIGEST] = [xxh3_64_intdigest(document.encode()) for document in documents]
             records[:, SIGNATURE:] = signatures(words, records[:, DIGEST])
 
-    def _overlapping(self, runs: Runs) -> NDArray[np.int64]:
-        """Return the documents that have one of the tasks' runs of words."""
+    def _overlapping(self, runs: Ngrams) -> NDArray[np.int64]:
+        """Return the documents that share an n-gram with a task."""
         likely = np.flatnonzero(self._task_prefixes[runs.hashes >> np.uint64(40)])
         places = np.searchsorted(self.task_hashes, runs.hashes[likely]) % len(self.task_hashes)
         found = likely[self.task_hashes[places] == runs.hashes[likely]]
@@ -86,7 +85,7 @@ class Scanner:
 
     @cached_property
     def _task_prefixes(self) -> NDArray[np.bool_]:
-        """Whether any task has a hash with those first 24 bits. It spares most of the searches."""
+        """Whether any task's hash starts with those 24 bits. It avoids most of the searches."""
         present = np.zeros(2**24, bool)
         present[self.task_hashes >> np.uint64(40)] = True
         return present
@@ -112,7 +111,7 @@ class Scanner:
 
 
 def scan_groups(scanner: Scanner, groups: Sequence[Group], workers: int) -> Iterator[Scanned]:
-    """Scan row groups in order, each in one of several processes. Few results wait at a time."""
+    """Scan row groups in several processes, and yield the results in order, with few in memory."""
     if min(workers, len(groups)) < 2:
         yield from (scanner.scan(*group) for group in groups)
         return
@@ -139,7 +138,7 @@ def _start_worker(scanner: Scanner) -> None:
     parent = parent_process()
     assert parent and parent.pid
     die_with_parent(signal.SIGKILL, parent.pid)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers for all
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
     _worker.append(scanner)
 
 

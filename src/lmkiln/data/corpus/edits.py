@@ -1,6 +1,6 @@
-"""What cleaning made of a corpus: a verdict on each document, and the text of those rewritten.
+"""The result of cleaning: a verdict on each document, and the text of those that were rewritten.
 
-It is stored in place of a second copy of the text. Each source has `SPLIT.npy`, one byte a
+It is stored instead of a second copy of the text. Each source has `SPLIT.npy`, one byte a
 document, and with a filter `SPLIT.parquet`, which is null where the text is unchanged.
 """
 
@@ -35,13 +35,13 @@ REASONS = {
     Verdict.VALIDATION_COPY: "as near copies of validation text",
     Verdict.DUPLICATE: "as duplicates",
     Verdict.NEAR_DUPLICATE: "as near duplicates",
-    Verdict.TEMPLATE: "from validation, for being like much of the training text",
+    Verdict.TEMPLATE: "from validation, for resembling much of the training text",
 }
-NOT_VALIDATED = (Verdict.FILTERED, Verdict.TEMPLATE)  # any other only keeps it from training
+NOT_VALIDATED = (Verdict.FILTERED, Verdict.TEMPLATE)  # the others only exclude it from training
 
 
 def read_summary(edits: Path | None) -> dict[str, Any]:
-    """Return one source's account of its cleaning, which is empty if there was none."""
+    """Return the summary of one source's cleaning, which is empty if it was not cleaned."""
     if edits is None or not (edits / MANIFEST).exists():
         return {}
     return read_versioned(edits / MANIFEST, VERSION)

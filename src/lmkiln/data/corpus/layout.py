@@ -1,16 +1,15 @@
-"""What the names and sizes of a source's files tell: their formats, and which split each is."""
+"""Tell a file's format and split from the names and sizes of a source's files."""
 
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Literal
 
-ARROW_FORMATS = (".arrow", ".feather")
-TEXT_FORMATS = (
-    *(".txt", ".md", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"),
-    *ARROW_FORMATS,
-)
-RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
+JSON_FORMATS = (".jsonl", ".ndjson", ".json")
+CSV_FORMATS = (".csv", ".tsv")
+COLUMNAR_FORMATS = (".parquet", ".arrow", ".feather")
+RECORD_FORMATS = (*JSON_FORMATS, *CSV_FORMATS, *COLUMNAR_FORMATS)
+TEXT_FORMATS = (".txt", ".md", *RECORD_FORMATS)
 ARCHIVE_FORMATS = (".zip", ".tar", ".tgz")
 SHARD_FORMAT = ".bin"
 DATA_FORMATS = (*TEXT_FORMATS, *ARCHIVE_FORMATS, SHARD_FORMAT)
@@ -39,7 +38,7 @@ def is_card(name: str) -> bool:
 
 
 def not_text(sizes: Mapping[str, int]) -> dict[str, str]:
-    """Return the files that only accompany the text, each with what it is."""
+    """Return the files that only accompany the text, each with a description."""
     found: dict[str, str] = {}
     if any(format_of(name) == ".arrow" for name in sizes):
         saved = (name for name in sizes if _SAVED_BESIDE.fullmatch(PurePosixPath(name).name))
@@ -51,10 +50,10 @@ def not_text(sizes: Mapping[str, int]) -> dict[str, str]:
 
 
 def split_roles(sizes: Mapping[str, int]) -> dict[str, Role]:
-    """Tell training, validation and test files apart. A name that tells nothing is training.
+    """Tell training, validation and test files apart. A file is for training by default.
 
-    A word such as `test` counts if a sibling has `train` in its place, and such files are most of
-    the text; or if it is the whole name of a file at the top. So "blood test.txt" is an essay.
+    A word such as `test` counts if a sibling has `train` in its place and such files are most of
+    the text, or if it is the whole name of a top-level file. So "blood test.txt" is an essay.
     """
     words = {name: list(_split_words(name)) for name in sizes}
     trained = {start for found in words.values() for start, role in found if role == "train"}
@@ -76,7 +75,7 @@ def split_roles(sizes: Mapping[str, int]) -> dict[str, Role]:
 
 
 def _split_words(name: str) -> Iterator[tuple[str, Role]]:
-    """Yield each word of a path that may name a split, with all that stands before it."""
+    """Yield each word of a path that may name a split, with the text before it."""
     name = name.lower()
     roles: tuple[Role, ...] = ("train", "val", "test")
     for word in _SPLIT_WORD.finditer(name):

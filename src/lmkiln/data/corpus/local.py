@@ -1,4 +1,4 @@
-"""Which files a path, folder or glob of the user's names."""
+"""Find the files that a user's path, folder or glob names."""
 
 import codecs
 import glob
@@ -28,10 +28,10 @@ Files = dict[str, Path]
 
 
 def find_files(source: str, base: Path, tally: Tally | None = None) -> dict[str, Path] | None:
-    """Find a source's files, by name, in one order on every system. None if it is not here.
+    """Find a source's files, in the same order on every system. None if it is not on this machine.
 
-    A folder with shards in it is read as shards alone. One with only the files of tools, as a clone
-    without the data has, is not here.
+    A folder with shards in it is read as shards alone. A folder with only tools' files, as in a
+    clone without the data, counts as absent.
     """
     own, path = Tally(), base / Path(source).expanduser()
     if path.is_dir():
@@ -39,7 +39,7 @@ def find_files(source: str, base: Path, tally: Tally | None = None) -> dict[str,
     elif path.is_file():
         files = _readable({_name(path, path.parent): path}, own)
     elif path.exists():
-        raise LmkilnError(f"{path} is no ordinary file. Save its content in one.")
+        raise LmkilnError(f"{path} is not an ordinary file. Save its content in one.")
     else:
         matches = glob.glob(str(Path(source).expanduser()), root_dir=base, recursive=True)  # noqa: PTH207
         top = next(parent for parent in path.parents if parent.is_dir())
@@ -62,8 +62,8 @@ def readable_files(
 ) -> Files:
     """List the files that hold text or tokens, at or under the paths `found` within `top`.
 
-    Where a README at most is left, the data itself was kept out of git, or is all links. Then
-    those rules give way.
+    If no more than a README is left, the data itself is ignored by git or is all links. Then
+    those rules are relaxed.
     """
     top, tries = top.resolve(), []
     for follows_links, hides_data in product((False, not is_archive), (True, False)):

@@ -46,7 +46,7 @@ class Shuffle:
         for bucket in range(self._kept):
             previous, later = None, (self._kept - bucket - 1) * BUCKET_KEYS
             for place, (key, text) in enumerate(sorted(self._pop(bucket))):
-                if text == previous and later:  # copies side by side would teach a model to copy
+                if text == previous and later:  # adjacent duplicates would teach a model to copy
                     ahead = xxh3_64_intdigest(place.to_bytes(8), key) % later
                     self._add((bucket + 1) * BUCKET_KEYS + ahead, text)
                 else:

@@ -1,4 +1,4 @@
-"""Text on disk: val.parquet and train.parquet, one document a row, and a manifest."""
+"""A corpus on disk: val.parquet and train.parquet, one document a row, and a manifest."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,12 +16,9 @@ from lmkiln.data.corpus.tally import Tally
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_versioned
 
-VERSION = 1
-# Version 2 adds mixtures, which list `sources`, and validation text that tokenizing chooses from.
-# A corpus with neither is still written as version 1, so that its hash stays what it was.
-LATEST_VERSION = 2
+VERSION = 2
 MANIFEST = "manifest.json"
-# Text is measured before any tokenizer exists, so that every tokenizer is validated on the same.
+# Text is measured in bytes, since no tokenizer exists yet when it is fetched.
 VAL_BYTES_PER_TOKEN = 4  # typical of English
 MOST_BYTES_PER_TOKEN = 8  # as in Hindi or Russian, with a vocabulary of its own
 TRAIN_BYTES_PER_TOKEN = 6  # generous, so that tokenizing does not run short
@@ -38,8 +35,8 @@ def wanted_bytes(config: SourceConfig) -> float:
     return train + config.held_out_tokens() * VAL_BYTES_PER_TOKEN
 
 
-def held_out_bytes(config: SourceConfig, available: float) -> int:
-    """Return how much text to hold out: with `spread`, ample, if that is a tenth of it at most."""
+def _held_out_bytes(config: SourceConfig, available: float) -> int:
+    """Return how much text to hold out. `spread` takes extra, up to a tenth of the source."""
     tokens = config.held_out_tokens(available / VAL_BYTES_PER_TOKEN)
     least, most = (tokens * n for n in (VAL_BYTES_PER_TOKEN, MOST_BYTES_PER_TOKEN))
     return int(max(least, min(most, available / 10))) if config.sampling == "spread" else least
@@ -53,9 +50,9 @@ def write_corpus(
     tally: Tally,
     validation: Iterator[str] | None = None,
 ) -> dict[str, Any]:
-    """Write both splits, and return their part of the manifest. `available` is rough bytes.
+    """Write both splits, and return their part of the manifest.
 
-    `validation` is text that is never trained on. Without it, the first documents are held out.
+    `available` estimates the source's bytes. Without `validation`, the first documents are used.
     """
     passed_over: list[str] = []
     uncut: list[str] = []
@@ -67,13 +64,13 @@ def write_corpus(
     val_tokens = config.held_out_tokens(math.inf if validation else available / VAL_BYTES_PER_TOKEN)
     config = config.model_copy(update={"val_tokens": val_tokens})
     known = available if available < math.inf else 0
-    val_bytes = held_out_bytes(config, math.inf if validation else known)
+    val_bytes = _held_out_bytes(config, math.inf if validation else known)
     if validation and config.val_source != "none":
         held_out, choice = list(validation), {"own": True}
     else:
         held_out, too_large = split_validation(validation or documents, val_bytes)
         passed_over = [] if validation else too_large
-        if held_out and passed_over:  # they may be one document, whose copies are still whole
+        if held_out and passed_over:  # if a document was cut, its uncut copies must go too
             uncut = [held_out[-1] + passed_over[0]]
         if config.sampling == "spread":
             held_out = list(dict.fromkeys(held_out))
@@ -89,7 +86,7 @@ def write_corpus(
         where = " in its validation split" if validation else ""
         raise LmkilnError(f"data.source {config.source} holds no text{where}.")
     if validation and not train["documents"]:
-        raise LmkilnError(f"data.source {config.source} holds no text but that of validation.")
+        raise LmkilnError(f"data.source {config.source} holds only validation text.")
     if not train["documents"]:
         raise LmkilnError(
             f"data.val_tokens ({val_tokens:,}) takes all {size(val['bytes'])} of "
@@ -110,9 +107,9 @@ def write_validation(documents: Iterator[str], source: str, folder: Path) -> dic
 
 
 def split_validation(documents: Iterator[str], n_bytes: int) -> tuple[list[str], list[str]]:
-    """Return the first whole documents of about `n_bytes`, and those passed over as too large.
+    """Return the first whole documents of about `n_bytes`, and those skipped as too large.
 
-    Only where whole ones do not make half of it is a document cut, at a line's or a word's end.
+    A document is cut, at the end of a line or word, only if whole ones give less than half.
     """
     held_out: list[str] = []
     passed_over: list[str] = []
@@ -177,22 +174,21 @@ def _write(
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    return read_versioned(folder / MANIFEST, LATEST_VERSION)
+    return read_versioned(folder / MANIFEST, VERSION)
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    is_new = "sources" in manifest or manifest["val"].keys() & {"own", "spare"}
-    write_versioned(folder / MANIFEST, LATEST_VERSION if is_new else VERSION, manifest)
+    write_versioned(folder / MANIFEST, VERSION, manifest)
 
 
 def source_names(folder: Path, split: Split = "val") -> list[str]:
-    """List the subfolders that have a split. A corpus that is no mixture is its own, named ""."""
+    """List the sources that have this split. Without a mixture there is one, named ""."""
     names = read_manifest(folder).get("sources", [""])
     return [name for name in names if split in read_manifest(folder / name)]
 
 
 def text_file(folder: Path, split: Split) -> Path | None:
-    """Return the file of one source's split, or None if that is tokens already, or absent."""
+    """Return the file of one source's split, or None if that split is ready shards or absent."""
     return path if (path := folder / f"{split}.parquet").exists() else None
 
 
@@ -231,7 +227,7 @@ def text_writer(path: Path) -> pq.ParquetWriter:
 
 
 def write_group(writer: pq.ParquetWriter, documents: Sequence[str | None]) -> None:
-    # Built from buffers: given Python's objects, pyarrow imports pandas to see if they are its.
+    # Built from buffers, since pyarrow imports pandas (slowly) when it is given Python objects.
     texts = [(document or "").encode() for document in documents]
     present = np.packbits([document is not None for document in documents], bitorder="little")
     buffers = present, np.cumsum([0, *map(len, texts)], dtype=np.int64), b"".join(texts)

@@ -1,4 +1,4 @@
-"""An account of what was skipped or mended while reading, so that nothing is lost in silence."""
+"""Counts of what was skipped or repaired while reading, so that nothing is lost silently."""
 
 from dataclasses import dataclass, field
 

@@ -1,17 +1,109 @@
-"""Walk a user's folder, and leave out what is not theirs to train on.
+"""Walk a user's folder, leaving out tools' files, what .gitignore lists, and credentials.
 
 A path that the user names is always read. The rules apply to what lies below it.
 """
 
+import codecs
+import io
 import os
+import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
-from lmkiln.data.corpus.gitignore import Ignored
-from lmkiln.data.corpus.private import is_private
+from lmkiln.data.corpus.layout import COMPRESSIONS, DATA_FORMATS, format_of
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.errors import LmkilnError
+
+KEY_FILE_BYTES = 2**15  # a larger file with a key in it is a corpus, or a manual
+
+_NAME = re.compile(
+    r"""
+      id_(rsa|dsa|ecdsa|ed25519)([-_.].*)?
+    | .*\.(env|pem|key|ppk|p8|p12|pfx|jks|keystore|kdbx|tfvars|tfstate|kubeconfig)
+    | .*\.env\.(local|dev|development|test|staging|prod|production|bak)
+    | (.*[-_.])?(credentials?|secrets?)\.(json|ya?ml|toml|ini|cfg|conf|xml|properties)
+    | (.*[-_.])?(credentials|accesskeys)\.csv
+    | (credentials|passwords?|api[-_]?keys?)\.(txt|csv)
+    | (client[-_]secret|service[-_]?account).*\.json
+    | credentials | kubeconfig | _?netrc | htpasswd | (token|kaggle)\.json
+    """,
+    re.VERBOSE,
+)
+# A PEM header followed by the key or a field. Prose may quote the header alone.
+_KEY = re.compile(
+    rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY( BLOCK)?-----(\s|\\[nr]){1,20}([\w+/]{40}|[\w-]{1,20}: )"
+)
+
+
+def is_private(path: Path) -> bool:
+    """Return whether a file is a key or credential, which a model would memorize."""
+    if not path.is_file():
+        return False
+    name = Path(path.name.lower())
+    if _NAME.fullmatch(name.stem if name.suffix in COMPRESSIONS else name.name):
+        return True
+    try:
+        return path.stat().st_size <= KEY_FILE_BYTES and bool(_KEY.search(path.read_bytes()))
+    except OSError as error:
+        raise LmkilnError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+if TYPE_CHECKING:
+    from dulwich.ignore import Pattern
+
+ANY_NAME = "\x01"  # only a pattern that matches every name matches this
+
+
+@dataclass(frozen=True)
+class Ignored:
+    """The .gitignore files that apply in a folder. Git's other lists differ between clones.
+
+    Without `hides_data`, patterns such as `*` and `*.jsonl` do not count.
+    """
+
+    hides_data: bool
+    files: tuple[tuple[Path, list["Pattern"]], ...] = ()  # by their folders, the deepest first
+
+    def entering(self, folder: Path, named: Path | None = None) -> Self:
+        """Add a folder's .gitignore, without the patterns that hide all of the `named` folder."""
+        if not (file := folder / ".gitignore").is_file():
+            return self
+        patterns = _read_patterns(file)
+        if named:
+            anything = _relative(named / ANY_NAME, folder)
+            patterns = [x for x in patterns if not (x.is_exclude and x.matches(anything, True))]
+        if not self.hides_data:
+            patterns = [x for x in patterns if not (x.is_exclude and _hides_a_data_format(str(x)))]
+        return replace(self, files=((folder, patterns), *self.files))
+
+    def __contains__(self, path: Path) -> bool:
+        """The last pattern that matches decides. The path's parents are not checked."""
+        for folder, patterns in self.files:
+            name, is_folder = _relative(path, folder), path.is_dir() and not path.is_symlink()
+            for pattern in reversed(patterns):
+                if pattern.matches(name, is_folder):
+                    return pattern.is_exclude
+        return False
+
+
+def _read_patterns(file: Path) -> list["Pattern"]:
+    from dulwich.ignore import IgnoreFilter, read_ignore_patterns  # a bare GPU node may lack it
+
+    lines = io.BytesIO(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+    return IgnoreFilter(read_ignore_patterns(lines), path=str(file)).patterns
+
+
+def _relative(path: Path, folder: Path) -> bytes:
+    return os.fsencode(path.relative_to(folder).as_posix())
+
+
+def _hides_a_data_format(pattern: str) -> bool:
+    name = pattern.rpartition("/")[2]
+    is_any = name in ("*", "**", "*.*", *(f"*{suffix}" for suffix in COMPRESSIONS))
+    return is_any or (name.startswith("*") and format_of(name) in DATA_FORMATS)
+
 
 # What lmkiln, DVC and the loggers keep at the top of a workspace.
 WORKSPACE_NAMES = (
@@ -37,7 +129,7 @@ class Walk:
     top: Path  # resolved
     hides_data: bool = True  # as in `Ignored`
     follows_links: bool = False  # that lead out of `top`
-    is_archive: bool = False  # then the folders above it have no say
+    is_archive: bool = False  # then the .gitignore files above it do not apply
     tally: Tally = field(default_factory=Tally)
     _ignored: dict[Path, Ignored] = field(default_factory=dict)
 
@@ -57,7 +149,9 @@ class Walk:
         if path.is_file():
             yield path
         elif not path.is_dir():
-            raise LmkilnError(f"{path} is a broken link, or no ordinary file. Mend or remove it.")
+            raise LmkilnError(
+                f"{path} is a broken link, or not an ordinary file. Fix or remove it."
+            )
         elif (real := os.path.realpath(path)) not in above:  # a link may lead back up
             if _is_workspace(path):
                 self.tally.note(WORKSPACES, self._name(path))
@@ -74,7 +168,7 @@ class Walk:
         return reason is not None
 
     def _reason(self, path: Path, is_matched: bool = False) -> str | None:
-        """Say why a path is left out. A glob matches a name with a dot only if it spells it out."""
+        """Say why a path is left out. A glob matches a hidden name only if it has the dot."""
         name, is_folder = path.name, path.is_dir()
         is_dotted = name.startswith(".") and not is_matched
         if (is_dotted or name in WORKSPACE_NAMES) and _is_workspace(path.parent):
@@ -90,7 +184,7 @@ class Walk:
         return PRIVATE if is_private(path) else None
 
     def _link_reason(self, link: Path) -> str | None:
-        """A link within the folder fares as its target does."""
+        """A link within the folder is left out if its target is."""
         target = Path(os.path.realpath(link))
         if is_private(target):
             return PRIVATE

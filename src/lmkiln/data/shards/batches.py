@@ -18,7 +18,7 @@ HeldOut = TokenStream | PackedRows
 
 
 def inputs_and_targets(tokens: Tensor) -> Batch:
-    """Part what an order has read: windows of text, or rows that have targets of their own."""
+    """Split a batch into inputs and targets. Packed conversations carry their own targets."""
     return (tokens[:, :-1], tokens[:, 1:]) if tokens.ndim == 2 else (tokens[:, 0], tokens[:, 1])
 
 

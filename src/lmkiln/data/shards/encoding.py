@@ -1,29 +1,84 @@
-"""From a split of the corpus to its shards."""
+"""The tokenize stage: choose the validation documents, and encode each split as shards."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
+
 from lmkiln.console import count, detail, progress, say, size, warn
-from lmkiln.data.corpus.edits import clean_groups, read_summary
-from lmkiln.data.corpus.splits import Split, read_manifest, source_names, text_file
+from lmkiln.data.corpus.edits import (
+    NOT_VALIDATED,
+    Verdict,
+    clean_groups,
+    judged_groups,
+    read_summary,
+)
+from lmkiln.data.corpus.splits import Split, last_break, read_manifest, source_names, text_file
 from lmkiln.data.parts import Reuse, always_make, naming_source
 from lmkiln.data.shards.format import (
-    MIXTURE_VERSION,
+    VERSION,
     Ids,
     open_stream,
-    read_cuts,
     record_cuts,
     write_shards,
 )
-from lmkiln.data.shards.held_out import TOLERANCE, divide_held_out
 from lmkiln.data.shards.passages import Cut, Passages
 from lmkiln.data.shards.ready import UNKNOWN_TOKENIZER
 from lmkiln.data.tokenizer.fast_encoder import GroupEncoder
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.files import replacing_folder, write_versioned
+
+TOLERANCE = 0.2  # of data.val_tokens
+LONG = 2048  # tokens; training's windows would cut such a document anyway
+
+
+def divide_held_out(
+    text: Path, edits: Path | None, encode: GroupEncoder
+) -> tuple[list[str], list[str]]:
+    """Count the held-out text's tokens, and return what validation needs and what is spare."""
+    about, end = read_manifest(text)["val"], encode.tokenizer.end_of_text
+    held_out: list[tuple[str, int]] = []
+    lengths: list[int] = []
+    for group in judged_groups(text, edits, "val"):
+        if group := [item for item in group if item[1] not in NOT_VALIDATED]:
+            ids = encode([document for document, _ in group])
+            lengths += np.diff(np.flatnonzero(ids == end), append=len(ids)).tolist()
+            held_out += group
+    ends = _choose([document for document, _ in held_out], lengths, about["tokens"])
+    val = [document[:end] for (document, _), end in zip(held_out, ends, strict=True) if end]
+    spare = [
+        document[end:]
+        for (document, verdict), end in zip(held_out, ends, strict=True)
+        if about["spare"] and verdict == Verdict.KEPT and end < len(document)
+    ]
+    return val, spare
+
+
+def _choose(documents: Sequence[str], lengths: Sequence[int], wanted: int) -> list[int]:
+    """Return how many characters of each document to take.
+
+    If whole ones fall short, a long one is cut, or else the shortest is added if that comes nearer.
+    """
+    ends, total = [], 0
+    for document, length in zip(documents, lengths, strict=True):
+        fits = total < wanted and total + length <= (1 + TOLERANCE / 2) * wanted
+        ends.append(len(document) * fits)
+        total += length * fits
+    left = sorted((length, index) for index, length in enumerate(lengths) if not ends[index])
+    if total >= (1 - TOLERANCE) * wanted or not left:
+        return ends
+    (length, index), lacking = left[0], wanted - total
+    if length - lacking > TOLERANCE * wanted and (left[-1][0] >= LONG or len(documents) == 1):
+        length, index = left[-1]
+        end = max(1, len(documents[index]) * lacking // length)
+        cut = last_break(documents[index][:end])
+        ends[index] = cut if cut >= (1 - TOLERANCE / 2) * end else end
+    elif length - lacking < lacking or not total:
+        ends[index] = len(documents[index])
+    return ends
 
 
 def tokenize(
@@ -35,10 +90,10 @@ def tokenize(
     edits: Path | None = None,
     reuse: Reuse = always_make,
 ) -> None:
-    """Write the split's documents in order, as cleaning's `edits` leave them, up to `limit` tokens.
+    """Encode a split's documents in order, after cleaning's `edits`, up to `limit` tokens.
 
-    Each source of a mixture gets a subfolder, and has its own limit. Training text loses the
-    passages that any source's validation has. That is done here, where validation is final.
+    Each source of a mixture gets a subfolder, and has its own limit. Passages that any source's
+    validation text has are cut out of the training text here, once validation is final.
     """
     encode = GroupEncoder(tokenizer)
     sources = {x: _Source(text / x, edits and edits / x, encode) for x in source_names(text)}
@@ -57,11 +112,11 @@ def tokenize(
             inputs = [manifest, source.cleaning.get("content"), split, tokenizer.hash, *cuts]
             with naming_source(name):
                 reuse(inputs, new / name, write)
-        write_versioned(new / "manifest.json", MIXTURE_VERSION, {"sources": names})
+        write_versioned(new / "manifest.json", VERSION, {"sources": names})
 
 
 class _Source:
-    """One source's text, as cleaning and the choice of validation leave it."""
+    """One source's text, after cleaning and the choice of validation documents."""
 
     def __init__(self, text: Path, edits: Path | None, encode: GroupEncoder) -> None:
         self.text, self.edits, self.encode = text, edits, encode
@@ -83,45 +138,18 @@ class _Source:
     def write(
         self, split: Split, folder: Path, limit: int | None, passages: Passages, label: str
     ) -> None:
+        tokenizer, cuts, source = self.encode.tokenizer, list[Cut](), self.manifest["source"]
         if text_file(self.text, split):
-            tokens = self._write_text(split, folder, limit, passages, label)
+            documents, text_bytes = self._size(split, limit)
+            groups = self.groups(split)
+            groups = passages.without(groups, cuts) if split == "train" else groups
+            pieces = _encode(groups, documents, self.encode, limit, label, cuts)
         else:
-            tokens = self._write_tokens(split, folder)
-        detail(f"{label}: {tokens:,} tokens")
-        if limit is not None and tokens < limit:
-            cause = " after cleaning" * bool(self.cleaning.get("dropped") or read_cuts(folder))
-            asked = f"data.tokens asks for {count(limit)}"
-            warn(f"{asked}, and the data has only {count(tokens)}{cause}.")
-        if split == "val" and (wanted := self.wanted) and abs(tokens / wanted - 1) > TOLERANCE:
-            warn(f"data.val_tokens is {wanted:,}, and the text that is held out gives {tokens:,}.")
-
-    def _write_tokens(self, split: Split, folder: Path) -> int:
-        tokenizer, text_bytes = self.encode.tokenizer, None
-        pieces = partial(_fitting, self.text / split, tokenizer)
-        if split == "val":  # its first token is never a target
-            ids = [i for piece in pieces() for i in piece.tolist()][1:]
-            text_bytes = len(tokenizer.decode_bytes([i for i in ids if i != tokenizer.end_of_text]))
-        return write_shards(
-            pieces(), folder, tokenizer.vocab_size, tokenizer.hash, text_bytes=text_bytes
-        )
-
-    def _write_text(
-        self, split: Split, folder: Path, limit: int | None, passages: Passages, label: str
-    ) -> int:
-        tokenizer, (val, spare) = self.encode.tokenizer, self._held_out
-        kept = self.cleaning.get(split, self.manifest[split])
-        documents, text_bytes = kept["documents"], kept["bytes"]
-        if split == "val" and self.wanted:
-            documents, text_bytes = len(val), sum(len(x.encode()) for x in val)
-        elif spare or limit is not None:
-            documents, text_bytes = documents + len(spare), None
-        groups, cuts = self.groups(split), list[Cut]()
-        groups = passages.without(groups, cuts) if split == "train" else groups
-        pieces = _encode(groups, documents, self.encode, limit, label, cuts)
+            pieces = _ready_tokens(self.text / split, tokenizer)
+            text_bytes = _text_bytes(self.text / split, tokenizer) if split == "val" else None
         tokens = write_shards(
             pieces, folder, tokenizer.vocab_size, tokenizer.hash, text_bytes=text_bytes
         )
-        source = self.manifest["source"]
         if not tokens:
             raise LmkilnError(
                 f"All the training text of {source} is validation text too. Add other text, or "
@@ -131,10 +159,23 @@ class _Source:
             total = sum(cut.bytes for cut in cuts)
             record_cuts(folder, {"passages": len(cuts), "bytes": total, "first": cuts[0].start})
             say(f"{source}: cut out {len(cuts):,} ({size(total)}) passages that validation has too")
-        return tokens
+        detail(f"{label}: {tokens:,} tokens")
+        if limit is not None and tokens < limit:
+            cause = " after cleaning" if cuts or self.cleaning.get("dropped") else ""
+            asked = f"data.tokens asks for {count(limit)}"
+            warn(f"{asked}, and the data has only {count(tokens)}{cause}.")
+        if split == "val" and (wanted := self.wanted) and abs(tokens / wanted - 1) > TOLERANCE:
+            warn(f"data.val_tokens is {wanted:,}, and the text that is held out gives {tokens:,}.")
+
+    def _size(self, split: Split, limit: int | None) -> tuple[int, int | None]:
+        """Return the split's documents, and its bytes if they are known before it is encoded."""
+        kept, (val, spare) = self.cleaning.get(split, self.manifest[split]), self._held_out
+        if split == "val" and self.wanted:
+            return len(val), sum(len(document.encode()) for document in val)
+        return kept["documents"] + len(spare), None if spare or limit else kept["bytes"]
 
 
-def _fitting(folder: Path, tokenizer: Tokenizer) -> Iterator[Ids]:
+def _ready_tokens(folder: Path, tokenizer: Tokenizer) -> Iterator[Ids]:
     for ids in open_stream(folder, UNKNOWN_TOKENIZER).shards:
         if (largest := int(ids.max())) >= tokenizer.vocab_size:
             raise LmkilnError(
@@ -142,6 +183,12 @@ def _fitting(folder: Path, tokenizer: Tokenizer) -> Iterator[Ids]:
                 f"{tokenizer.vocab_size:,}. Set tokenizer.source to the one that made them."
             )
         yield ids
+
+
+def _text_bytes(folder: Path, tokenizer: Tokenizer) -> int:
+    """Count the bytes that ready shards decode to. Their first token is never a target."""
+    ids = [i for piece in _ready_tokens(folder, tokenizer) for i in piece.tolist()][1:]
+    return len(tokenizer.decode_bytes([i for i in ids if i != tokenizer.end_of_text]))
 
 
 def _encode(
@@ -152,7 +199,7 @@ def _encode(
     label: str,
     cuts: list[Cut],
 ) -> Iterator[Ids]:
-    """Yield the ids. Text is read ahead, so the `cuts` beyond the limit are taken back."""
+    """Yield the ids. Text is read ahead, so `cuts` beyond the limit are removed from that list."""
     documents = tokens = 0
     with ThreadPoolExecutor(1) as reader, progress(f"tokenize {label}", total) as report:
         ahead = reader.submit(next, groups, None)

@@ -16,9 +16,7 @@ from lmkiln.data.corpus.local import SHARD_MAGIC
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, replacing_folder, write_versioned
 
-VERSION = 1
-MIXTURE_VERSION = 2  # a manifest that lists `sources`, each a folder of shards
-CUTS_VERSION = 3  # one that counts the `cuts` of validation's passages
+VERSION = 3  # of the manifest, which lists shards, or a mixture's `sources`
 SHARD_TOKENS = 100_000_000
 HEADER_BYTES = 1024
 FORMATS: dict[tuple[int, int], np.dtype[Any]] = {  # by magic number and version
@@ -40,7 +38,7 @@ def write_shards(
 ) -> int:
     """Write the pieces as one stream, in the narrowest format that fits. Returns its length.
 
-    `text_bytes` is how much text its targets stand for, if that is known.
+    `text_bytes` is the size of the text that its targets decode to, if that is known.
     """
     magic, dtype = next((m, d) for m, d in FORMATS.items() if vocab_size <= np.iinfo(d).max + 1)
     shards: dict[str, dict[str, Any]] = {}
@@ -59,15 +57,13 @@ def write_shards(
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
-    return read_versioned(folder / "manifest.json", CUTS_VERSION)
+    return read_versioned(folder / "manifest.json", VERSION)
 
 
 def record_cuts(folder: Path, cuts: dict[str, Any]) -> None:
-    """Add an account of the passages that were cut out of the shards' text."""
-    kept = {key: _manifest(folder)[key] for key in ("tokenizer", "shards")}
-    write_versioned(
-        folder / "manifest.json", CUTS_VERSION, kept | {"text_bytes": None, "cuts": cuts}
-    )
+    """Add a summary of the passages that were cut out of the shards' text."""
+    manifest = _manifest(folder) | {"text_bytes": None, "cuts": cuts}
+    write_versioned(folder / "manifest.json", VERSION, manifest)
 
 
 def read_cuts(folder: Path) -> dict[str, Any]:
@@ -75,7 +71,7 @@ def read_cuts(folder: Path) -> dict[str, Any]:
 
 
 def _regroup(pieces: Iterable[Ids], length: int, dtype: np.dtype[Any]) -> Iterator[Ids]:
-    """Yield the ids in runs of `length`, each valid until the next is asked for."""
+    """Yield the ids in arrays of `length`. They share one buffer."""
     buffer, filled = np.empty(length, dtype), 0
     for piece in pieces:
         while len(piece):
@@ -156,7 +152,7 @@ def open_stream(folder: Path, tokenizer_hash: str, *, scattered: bool = False) -
 def open_streams(
     folder: Path, tokenizer_hash: str, *, scattered: bool = False
 ) -> dict[str, TokenStream]:
-    """Open each source of a mixture by name. Shards of no mixture are one source, named ""."""
+    """Open each source of a mixture by name. Without a mixture there is one, named ""."""
     names = _manifest(folder).get("sources", [""])
     return {name: open_stream(folder / name, tokenizer_hash, scattered=scattered) for name in names}
 

@@ -1,8 +1,4 @@
-"""Which source each sequence of a mixture comes from: a pure function of its number.
-
-Nothing is drawn at random. Sources take turns so that, at any point of the run, each has supplied
-its share to within a few sequences. Within a source, the order is that of `DataOrder`.
-"""
+"""The order of a mixture's sequences."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +13,7 @@ Weights = Mapping[str, tuple[float, float]]  # by source: before the decay, and 
 
 
 def apportion(sequences: int, weights: Sequence[float]) -> list[int]:
-    """Share out sequences by weight. One more sequence adds to one source, and takes from none."""
+    """Divide sequences by weight. One more sequence adds to one source, and takes from none."""
     exact, counts = [Fraction(str(weight)) for weight in weights], []  # the same on any machine
     remaining = sum(exact)
     for weight in exact:
@@ -27,7 +23,7 @@ def apportion(sequences: int, weights: Sequence[float]) -> list[int]:
 
 
 def sequences_drawn(total: int, weights: Weights, decay_from: int) -> dict[str, int]:
-    """Count each source's part of the first `total` sequences. The decay starts at a sequence."""
+    """Count each source's part of the first `total` sequences. The decay starts at `decay_from`."""
     early, late = zip(*weights.values(), strict=True)
     counts = apportion(min(total, decay_from), early), apportion(max(0, total - decay_from), late)
     return {name: sum(both) for name, *both in zip(weights, *counts, strict=True)}
@@ -35,6 +31,12 @@ def sequences_drawn(total: int, weights: Weights, decay_from: int) -> dict[str, 
 
 @dataclass(frozen=True)
 class MixtureOrder:
+    """Which source each sequence comes from. Within a source, the order is `DataOrder`'s.
+
+    Nothing is random. Sources take turns, so at any step each has supplied its share to within a
+    few sequences.
+    """
+
     orders: Mapping[str, DataOrder]
     weights: Weights
     sequences: int  # in a step, over all ranks

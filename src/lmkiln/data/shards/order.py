@@ -52,8 +52,8 @@ class DataOrder:
     sequences: int  # in a step, over all ranks
     seed: int
     shifted: bool = False  # whether each epoch after the first cuts its windows at another offset
-    # Of a run whose data was enlarged on the way: the order on the stream's first part, and the
-    # sequences that were drawn from it.
+    # For a run that was extended with more data: the order on the stream's first part, and how
+    # many sequences were drawn from it.
     earlier: "tuple[DataOrder, int] | None" = None
 
     def __post_init__(self) -> None:

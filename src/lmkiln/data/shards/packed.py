@@ -20,7 +20,7 @@ UNSCORED = -1  # the loss kernels' IGNORE
 
 @dataclass
 class Packing:
-    """What became of the conversations."""
+    """Counts of the conversations that were packed, cut and dropped."""
 
     conversations: int = 0
     cut: int = 0  # at the context
@@ -68,10 +68,10 @@ def write_rows(
 
 
 def fill_rows(lengths: Sequence[int], context: int) -> list[list[int]]:
-    """Group the items into rows: the longest that is left, and those that fill the rest best.
+    """Group the items into rows: each takes the longest item left, and those that fill it best.
 
-    Best-fit would leave up to an eighth of a row empty when items are of like lengths. Items of
-    one length are taken in a fixed shuffle, so that a file's neighbours are parted.
+    Best-fit packing would leave up to an eighth of a row empty when lengths are similar. Items of
+    one length are taken in a fixed shuffle, which separates a file's neighbours.
     """
     numbers = np.arange(len(lengths), dtype=np.uint64)
     shuffled = permute(numbers, len(lengths), "packing").tolist() if lengths else []
@@ -90,7 +90,7 @@ def fill_rows(lengths: Sequence[int], context: int) -> list[list[int]]:
 
 
 def _fullest_row(waiting: Mapping[int, list[int]], context: int) -> Counter[int]:
-    """Return one row's lengths, by subset sum. Long items are tried first, to save the short."""
+    """Return one row's lengths, by subset sum. Long items are tried first, to keep short ones."""
     longest = next(iter(waiting))
     room, sums = context - longest, 1  # bit n of `sums` says whether some items add up to n
     tried = []  # each item's length, and the sums before it

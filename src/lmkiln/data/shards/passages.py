@@ -1,7 +1,7 @@
-"""Cut out of training documents the passages that validation has too.
+"""Cut out of training documents the passages that the validation text has too.
 
-Text is compared as UTF-8 without its white space. Every window of the validation text is hashed,
-so the training text is only sampled, as sparsely as lets no passage slip through.
+Text is compared as UTF-8 without white space. Every window of the validation text is hashed, so the
+training text only needs sampling, at the widest stride that cannot miss a passage.
 """
 
 from collections import deque
@@ -20,7 +20,7 @@ EXCERPT = 100  # characters
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _SLICE = 2**16  # bytes, for the same reason as `BATCH`
-_APART = b"\xff"  # between documents. It is in no UTF-8, and the index has another
+_APART = b"\xff"  # between documents. UTF-8 never has it, and the index uses another
 _WIDE = (0x85, 0xA0, 0x1680, *range(0x2000, 0x200B), 0x2028, 0x2029, 0x202F, 0x205F, 0x3000)
 _WIDE_SPACES = [int.from_bytes(chr(code).encode()) for code in _WIDE]
 
@@ -34,7 +34,7 @@ class Cut(NamedTuple):
 
 
 class Passages:
-    """The validation documents, to be sought in others."""
+    """An index of the validation documents."""
 
     def __init__(self, documents: Iterable[str]) -> None:
         self._documents = dict.fromkeys(_squeeze(documents).split(_APART))
@@ -43,7 +43,7 @@ class Passages:
         self._short = _Windows((x for x in self._documents if QUOTED <= len(x) < PASSAGE), QUOTED)
 
     def without(self, groups: Iterable[list[str]], cuts: list[Cut]) -> Iterator[list[str]]:
-        """Yield the documents, of which a cut makes two, and add each cut to `cuts`."""
+        """Yield the documents, split where a passage is cut out, and add each cut to `cuts`."""
         place = 0
         for group in groups:
             kept, spans = list[str](), self._find(_squeeze(group))
@@ -88,7 +88,7 @@ class _Windows:
         text, self.least = b"\n".join(documents), least
         self._count = count = max(0, len(text) - WINDOW + 1)
         self._hashes = np.full(count + BOILERPLATE, 2**64 - 1, np.uint64)  # padded for `_has`
-        bits = min(27, count.bit_length() + 5)  # a table of hashes' first bits spares most searches
+        bits = min(27, count.bit_length() + 5)  # a table of hashes' first bits avoids most searches
         self._shift, self._prefixes = np.uint64(64 - bits), np.zeros(2**bits, bool)
         for start in range(0, count, BATCH):
             places = slice(start, min(count, start + BATCH))
@@ -117,7 +117,7 @@ class _Windows:
     def _has(self, hashes: NDArray[np.uint64]) -> NDArray[np.intp]:
         """Return the indices of the hashes that are among these, other than as boilerplate."""
         likely = np.flatnonzero(self._prefixes[hashes >> self._shift])
-        likely = likely[hashes[likely].argsort()]  # searching in order is kinder to the cache
+        likely = likely[hashes[likely].argsort()]  # searching in order suits the CPU's cache
         places = self._hashes.searchsorted(wanted := hashes[likely])
         is_rare = self._hashes[places + BOILERPLATE - 1] != wanted
         return np.sort(likely[(self._hashes[places] == wanted) & is_rare])
@@ -153,7 +153,7 @@ def _squeeze(documents: Iterable[str]) -> bytes:
 
 
 def _divide(document: str, spans: Sequence[Span]) -> Iterator[str]:
-    """Yield by turns what lies outside the spans and within them. They count no white space."""
+    """Yield in turn the text outside the spans and within them. Spans do not count white space."""
     text, start = document.encode(), 0
     seen = np.zeros(len(text) + 1, np.int32)  # the visible bytes before each place
     np.cumsum(_is_visible(text), out=seen[1:])

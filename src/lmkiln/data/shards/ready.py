@@ -20,7 +20,7 @@ UNKNOWN_TOKENIZER = "unknown"
 def import_shards(
     files: Mapping[str, Callable[[], Path]], config: SourceConfig, folder: Path
 ) -> dict[str, Any]:
-    """Copy as many tokens as are wanted. A file is asked for only once it is needed.
+    """Copy as many tokens as are wanted. A file is fetched only once it is needed.
 
     Files with `val` in their name are validation. If there is none, the first tokens are.
     """

@@ -1,4 +1,4 @@
-"""Many documents at once: by gigatoken where it agrees with the reference, or else on threads."""
+"""Encode many documents at once: with gigatoken if it agrees with tiktoken, or else on threads."""
 
 import tempfile
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from lmkiln.data.tokenizer.tokenizers import (
 
 AWKWARD = "It's  <|endoftext|> naïve हिन्दी 日本語 🙂\r\n\n   1234567 we'LL\t\xa0_end "
 CHECKED_CHARACTERS = 20_000  # of each group
-CACHE_BYTES = 2**31  # of text, after which its cache of words is let go
+CACHE_BYTES = 2**31  # of text, after which its cache of words is cleared
 
 EncodePieces = Callable[[list[str]], list[Encoded]]
 
@@ -60,8 +60,8 @@ class GroupEncoder:
                 return self._quickly(documents)
             except KeyboardInterrupt:
                 raise
-            except BaseException as error:  # a panic in Rust is no Exception
-                warn(f"gigatoken is set aside ({error}). Going on with tiktoken, which is slower.")
+            except BaseException as error:  # a panic in Rust is not an Exception
+                warn(f"gigatoken is turned off ({error}). Going on with tiktoken, which is slower.")
                 self.use_fast = False
         with ThreadPoolExecutor() as pool:
             return np.concatenate(list(pool.map(self.tokenizer.encode_document, documents)))

@@ -1,4 +1,4 @@
-"""Obtaining a tokenizer: training one, fetching a published one, or reading the user's file."""
+"""Obtain a tokenizer: train one, fetch a published one, or read the user's file."""
 
 import base64
 import codecs
@@ -13,14 +13,8 @@ from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 
 from lmkiln.console import detail, say
 from lmkiln.data.config import GPT2_VOCAB_SIZE, TokenizerConfig
+from lmkiln.data.corpus import splits
 from lmkiln.data.corpus.edits import Verdict, clean_groups, judged_groups
-from lmkiln.data.corpus.splits import (
-    TRAIN_BYTES_PER_TOKEN,
-    read_groups,
-    read_manifest,
-    source_names,
-    take,
-)
 from lmkiln.data.tokenizer.sentencepiece import train_sentencepiece
 from lmkiln.data.tokenizer.special import CHAT_TOKENS, read_special_tokens
 from lmkiln.data.tokenizer.tokenizers import (
@@ -56,7 +50,7 @@ def build_tokenizer(
     edits: Path | None = None,
     data_tokens: int | None = None,
 ) -> None:
-    """Train a tokenizer on the text as cleaning's `edits` leave it, or load the one named.
+    """Train a tokenizer on the text after cleaning's `edits`, or load the one that is named.
 
     With `data_tokens`, it is trained only on the text that this smaller `data.tokens` would give.
     """
@@ -80,22 +74,21 @@ def build_tokenizer(
 def _sample(text: Path, edits: Path | None, vocab_size: int) -> Iterator[str]:
     """Yield as much of each source as the smallest has, or enough for the vocabulary if more.
 
-    A mixture's weights have no say, so that they can change without a new tokenizer.
+    A mixture's weights are ignored, so that they can change without a new tokenizer.
     """
-    names = source_names(text, "train")
-    smallest = min(read_manifest(text / name)["train"].get("bytes", 0) for name in names)
+    names = splits.source_names(text, "train")
+    smallest = min(splits.read_manifest(text / name)["train"].get("bytes", 0) for name in names)
     share = min(SAMPLE_BYTES / len(names), max(smallest, SAMPLE_BYTES_PER_TOKEN * vocab_size))
     share = share if names[1:] else SAMPLE_BYTES  # a filter may have lengthened the text
     for name in names:
         groups = clean_groups(text / name, edits and edits / name, "train")
-        yield from take(chain.from_iterable(groups), share)
+        yield from splits.take(chain.from_iterable(groups), share)
 
 
 def _documents_within(text: Path, edits: Path | None, data_tokens: int) -> int:
     """Count the documents that are fetched for that `data.tokens`, and that cleaning keeps."""
-    fetched = take(
-        chain.from_iterable(read_groups(text, "train")), data_tokens * TRAIN_BYTES_PER_TOKEN
-    )
+    documents = chain.from_iterable(splits.read_groups(text, "train"))
+    fetched = splits.take(documents, data_tokens * splits.TRAIN_BYTES_PER_TOKEN)
     judged = chain.from_iterable(judged_groups(text, edits, "train"))
     return sum(verdict == Verdict.KEPT for _, (_, verdict) in zip(fetched, judged, strict=False))
 
@@ -171,19 +164,18 @@ def gpt2_tokenizer() -> BpeTokenizer:
 def _from_gpt2_files(paths: list[Path]) -> BpeTokenizer:
     # tiktoken would keep a second copy by path, and serve it in place of the verified file.
     with setting_variable("TIKTOKEN_CACHE_DIR", ""):
-        return BpeTokenizer(
-            data_gym_to_mergeable_bpe_ranks(str(paths[0]), str(paths[1])), GPT2_PATTERN
-        )
+        ranks = data_gym_to_mergeable_bpe_ranks(str(paths[0]), str(paths[1]))
+    return BpeTokenizer(ranks, GPT2_PATTERN)
 
 
 def _fetch(repository: str, name: str) -> Path | None:
     from huggingface_hub import hf_hub_download  # slow to import, and seldom needed
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    from lmkiln.data.corpus.hub.failures import asked, hub_errors
+    from lmkiln.data.corpus.hub.failures import hub_errors, with_retries
 
     with hub_errors(repository, OFFLINE), suppress(RemoteEntryNotFoundError):
-        return Path(asked(lambda: hf_hub_download(repository, name)))
+        return Path(with_retries(lambda: hf_hub_download(repository, name)))
     return None
 
 
@@ -199,9 +191,8 @@ def _from_ranks(path: Path, pattern: str) -> BpeTokenizer:
         ranks = parse_ranks(path.read_bytes().removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise LmkilnError(f"{path} should hold lines of base64 and a rank ({error}).") from None
-    if sorted(ranks.values()) != list(range(len(ranks))) or any(
-        bytes([b]) not in ranks for b in range(256)
-    ):
+    has_bytes = all(bytes([byte]) in ranks for byte in range(256))
+    if not has_bytes or sorted(ranks.values()) != list(range(len(ranks))):
         raise LmkilnError(f"{path} should have every single byte, and ranks from 0 with no gap.")
     try:
         tokenizer = BpeTokenizer(ranks, PATTERNS.get(pattern, pattern))
@@ -219,10 +210,9 @@ def _from_json(path: Path, settings: Path | None) -> JsonTokenizer:
         added = [token["content"] for token in json.loads(definition)["added_tokens"]]
         declared = json.loads(settings.read_bytes()).get("eos_token") if settings else None
         declared = declared["content"] if isinstance(declared, dict) else declared
-        if name := next(
-            (n for n in (*END_OF_TEXT_NAMES[:2], declared, *END_OF_TEXT_NAMES) if n in added), None
-        ):
-            return JsonTokenizer(definition, name)
+        for name in (*END_OF_TEXT_NAMES[:2], declared, *END_OF_TEXT_NAMES):
+            if name and name in added:
+                return JsonTokenizer(definition, name)
     except Exception as error:  # the tokenizers library raises the bare class
         raise LmkilnError(
             f"{path} is neither a .tiktoken or .model file nor a tokenizer.json: {error}"

@@ -14,7 +14,7 @@ TEMPLATE_FILE = "chat_template.jinja"
 
 
 class SpecialTokens(Config):
-    """No field changes how a text is split, so none is part of the tokenizer's hash."""
+    """How a model uses its special tokens. No field changes text's ids, so none is in the hash."""
 
     begin: int | None = None  # the token that leads every text
     stops: list[int] = []  # those that end generation, besides end-of-text
@@ -26,7 +26,7 @@ class SpecialTokens(Config):
 def read_special_tokens(
     folder: Path, definition: str, ids: dict[str, int], end_of_text: int
 ) -> SpecialTokens:
-    """Read them from a transformers folder. `definition` is its tokenizer.json."""
+    """Read the special tokens of a transformers folder. `definition` is its tokenizer.json."""
     settings, config = (_read(folder / name) for name in ("tokenizer_config.json", "config.json"))
     named = {role: settings.get(role) for role in ROLES}
     named = {role: x["content"] if isinstance(x, dict) else x for role, x in named.items()}

@@ -31,8 +31,8 @@ TRANSCRIPT = (
 TRANSCRIPT_STOPS = ("\nUser:", "\nSystem:", "\nAssistant:")
 TODAY = date(2025, 1, 1)  # for templates that tell the date, so that tokens never depend on it
 
-# Unicode keeps these for a program's own use. Through rendering, the first two mark a reply, and
-# the third breaks any special token's name in a message.
+# Unicode noncharacters. During rendering, the first two mark a reply, and the third breaks up any
+# special token's name in a message.
 _OPEN, _CLOSE, _BREAK = _MARKS = "\ufdd0\ufdd1\ufdd2"
 _WITHOUT_MARKS = dict.fromkeys(map(ord, _MARKS))
 
@@ -75,7 +75,7 @@ class ChatTemplate:
         self.stop_strings = () if source else TRANSCRIPT_STOPS
         names = sorted(tokenizer.special_ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, names))})")
-        # A template comes with a model, so it is a stranger's code. These are transformers' rules.
+        # A template comes with a model, so it is untrusted code. The settings are transformers'.
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -109,13 +109,12 @@ class ChatTemplate:
             content = self._plain(message["content"])
             if message["role"] == "assistant":  # within any spaces, which a template may trim
                 start, end = len(content) - len(content.lstrip()), len(content.rstrip())
-                content = (
-                    content[:start]
-                    + _OPEN
-                    + content[start:end]
-                    + _CLOSE
-                    + content[max(start, end) :]
+                before, said, after = (
+                    content[:start],
+                    content[start:end],
+                    content[max(start, end) :],
                 )
+                content = f"{before}{_OPEN}{said}{_CLOSE}{after}"
             marked.append(Message(role=message["role"], content=content))
         *turns, rest = self.render(marked).split(_CLOSE)
         return self._encode(_CLOSE.join([*map(self._opened_at_header, turns), rest]))
@@ -135,7 +134,7 @@ class ChatTemplate:
         return self.render(question, reply=True).removeprefix(self.render(question))
 
     def _opened_at_header(self, turn: str) -> str:
-        """Move a reply's start back to its header: all that follows that is the model's to say."""
+        """Move a reply's start back to its header: the model generates all that follows it."""
         before, mark, reply = turn.partition(_OPEN)
         if self._header and self._header in before:
             start = before.rindex(self._header) + len(self._header)

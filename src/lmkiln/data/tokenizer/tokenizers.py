@@ -1,4 +1,4 @@
-"""A tokenizer as it travels with shards and models, identified by the hash of its definition."""
+"""The kinds of tokenizer. One is stored with every model, and identified by a hash."""
 
 import base64
 import copy
@@ -20,9 +20,7 @@ from lmkiln.data.tokenizer.special import END_OF_TEXT, SpecialTokens
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_text, write_versioned
 
-VERSION = 1
-SENTENCEPIECE_VERSION = 2  # the same, with a third kind of file
-SPECIAL_VERSION = 3  # with reserved tokens, or with what a model uses its special ones for
+VERSION = 3
 # Trained tokenizers split text in one of two published ways, which inference runtimes know.
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 # DeepSeek-V3's keeps combining marks with their letters, where GPT-2's cuts Hindi at every vowel.
@@ -63,10 +61,9 @@ def safe_pieces(text: str) -> Iterator[str]:
 
 
 class Tokenizer(ABC):
-    """No text encodes to end-of-text, not even that token's name."""
+    """No text encodes to the end-of-text token, not even that token's name."""
 
     file: str  # where `definition` is stored
-    version = VERSION
     special_ids: dict[str, int]  # by name
     special = SpecialTokens()
 
@@ -106,7 +103,7 @@ class Tokenizer(ABC):
         return np.array(list(dict.fromkeys((self.end_of_text, *self.begin))), np.uint32)
 
     def encode_between(self, text: str, *, first: bool) -> list[int]:
-        """Encode text that lies between special tokens, or `first` before any, to none of them."""
+        """Encode the text between special tokens, or `first` before any. It gives no special id."""
         return self.encode(text)
 
     def encode(self, text: str) -> list[int]:
@@ -126,12 +123,9 @@ class Tokenizer(ABC):
             "vocab_size": self.vocab_size,
             "end_of_text": self.end_of_text,
             "hash": self.hash,
+            "special": self.special.model_dump(exclude_defaults=True),
         }
-        special = self.special.model_dump(exclude_defaults=True)
-        version = SPECIAL_VERSION if special or "reserved" in self.setting else self.version
-        write_versioned(
-            folder / INFO_FILE, version, info | ({"special": special} if special else {})
-        )
+        write_versioned(folder / INFO_FILE, VERSION, info)
 
 
 class BpeTokenizer(Tokenizer):
@@ -189,13 +183,13 @@ class JsonTokenizer(Tokenizer):
 
     @cached_property
     def _later_backend(self) -> Any:
-        """Some tokenizers put a space before a text's first part alone."""
+        """A backend for text after a special token: some add a space only before the first part."""
         later, changes = re.subn(r'("prepend_scheme":\s*)"first"', r'\1"never"', self.definition)
         return _json_backend(later) if changes else self._backend
 
     @cached_property
     def _markers(self) -> list[int]:
-        """The special ids, but for the one that stands for an unknown character."""
+        """The special ids, except the one for an unknown character."""
         model = json.loads(self.definition)["model"]
         unknown = model.get("unk_id", self.special_ids.get(model.get("unk_token")))
         return [n for n in self.special_ids.values() if n != unknown or n == self.end_of_text]
@@ -210,9 +204,8 @@ class JsonTokenizer(Tokenizer):
         if len(text) == 1:
             raise LmkilnError(f"tokenizer.source has no token for {text!r}. Choose another.")
         cut = min(len(text) - 1, max(1, (start + end) // 2)) if len(text) < 256 else len(text) // 2
-        return np.concatenate(
-            [self._encode(part, backend, banned) for part in (text[:cut], text[cut:])]
-        )
+        halves = text[:cut], text[cut:]
+        return np.concatenate([self._encode(half, backend, banned) for half in halves])
 
     def decode_bytes(self, ids: list[int]) -> bytes:
         return str(self._backend.decode(ids, skip_special_tokens=False)).encode()
@@ -232,7 +225,6 @@ class SentencePieceTokenizer(Tokenizer):
     """A tokenizer.model, run by its own library. An end token is added if it has none."""
 
     file = "tokenizer.model.base64"
-    version = SENTENCEPIECE_VERSION
 
     def __init__(self, definition: str) -> None:
         import sentencepiece
@@ -274,7 +266,7 @@ def parse_ranks(listing: bytes) -> dict[bytes, int]:
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    info = read_versioned(folder / INFO_FILE, SPECIAL_VERSION)
+    info = read_versioned(folder / INFO_FILE, VERSION)
     kind = {kind.file: kind for kind in (BpeTokenizer, SentencePieceTokenizer)}.get(info["file"])
     path = folder / (kind or JsonTokenizer).file
     definition = path.read_bytes() if path.exists() else b""

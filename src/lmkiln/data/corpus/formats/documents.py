@@ -1,154 +1,171 @@
-"""Any supported file as documents."""
+"""Read any supported file: as documents of text, or as the records of conversations and tasks."""
 
 import re
 from collections.abc import Iterable, Iterator
-from functools import partial
-from itertools import chain, islice
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lmkiln.data.config import SourceConfig
-from lmkiln.data.corpus.formats.columns import NoColumn, chat_pointer, require_column
-from lmkiln.data.corpus.formats.packed import read_arrow
-from lmkiln.data.corpus.formats.plain import MARKER, read_plain, read_whole
 from lmkiln.data.corpus.formats.records import (
     Located,
+    NoColumn,
     json_records,
-    line_records,
-    read_json,
-    read_json_lines,
+    not_documents,
+    record_texts,
+    require_column,
 )
-from lmkiln.data.corpus.formats.streams import (
-    NotText,
-    filled_lines,
-    open_text,
-    reopen_text,
-    require_size,
+from lmkiln.data.corpus.formats.streams import NotText, TextFile, require_size
+from lmkiln.data.corpus.formats.tables import Table
+from lmkiln.data.corpus.layout import (
+    COLUMNAR_FORMATS,
+    CSV_FORMATS,
+    JSON_FORMATS,
+    TEXT_FORMATS,
+    format_of,
 )
-from lmkiln.data.corpus.formats.tables import is_quoted, read_table, table_records
-from lmkiln.data.corpus.layout import ARROW_FORMATS, TEXT_FORMATS, format_of
 from lmkiln.data.corpus.local import Files
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.errors import LmkilnError
 
-SETTINGS_BYTES = 2**20  # a .json or table among source files is no larger, unless it is data
-
+MARKER = "<|endoftext|>"  # separates the documents of a .txt or .md file
+SETTINGS_BYTES = 2**20  # among source code, a larger .json or table is data
+BATCH_ROWS = 256
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_files(files: Files, config: SourceConfig, tally: Tally) -> Iterator[str]:
-    """Yield the files' documents. In a folder of code, package.json and its like are code too."""
+    """Yield the files' documents. In a folder of code, package.json and the like are code too."""
     is_code = 2 * sum(format_of(name) not in TEXT_FORMATS for name in files) > len(files)
     for name, path in files.items():
-        is_settings = (
-            is_code
-            and config.text_column == "auto"
-            and format_of(name) in (".json", ".csv", ".tsv")
-            and path.stat().st_size <= SETTINGS_BYTES
-        )
-        if is_settings and not _has_documents(path, name, config):
+        if is_code and _is_settings(path, name, config):
             tally.note("files with no text column, read whole like the code beside them", name)
-            with open_text(path, name, config.encoding, tally) as file:
-                yield from checked(read_whole(file, name), tally)
+            text = TextFile.detect(path, name, config.encoding, tally).read()
+            yield from checked([(text, name)], tally)
         else:
             yield from read_file(path, name, config, tally)
 
 
-def _has_documents(path: Path, name: str, config: SourceConfig) -> bool:
-    try:
-        return bool(list(read_file(path, name, config, Tally())))
-    except LmkilnError:
+def _is_settings(path: Path, name: str, config: SourceConfig) -> bool:
+    if config.text_column != "auto" or format_of(name) not in (".json", *CSV_FORMATS):
         return False
+    try:
+        is_small = path.stat().st_size <= SETTINGS_BYTES
+        return is_small and not list(read_file(path, name, config, Tally()))
+    except LmkilnError:
+        return True
 
 
 def read_file(path: Path, name: str, config: SourceConfig, tally: Tally) -> Iterator[str]:
     try:
-        yield from checked(_values(path, name, config, tally), tally)
+        with _naming_file(name):
+            yield from checked(_texts(path, name, config, tally), tally)
     except NotText:
         if format_of(name) in TEXT_FORMATS:
             raise
         tally.note("binary files skipped", name, path.stat().st_size)
-    except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
-        raise LmkilnError(f"Cannot read {name}: {error}") from None
 
 
-def _values(path: Path, name: str, config: SourceConfig, tally: Tally) -> Iterator[Located]:
-    kind, column = format_of(name), config.text_column
-    if kind in (".parquet", *ARROW_FORMATS):
-        yield from (_read_parquet if kind == ".parquet" else read_arrow)(path, name, column)
+def _texts(path: Path, name: str, config: SourceConfig, tally: Tally) -> Iterator[Located]:
+    kind, wanted = format_of(name), config.text_column
+    if kind in COLUMNAR_FORMATS:
+        yield from _columnar_rows(path, name, wanted)
         return
-    with open_text(path, name, config.encoding, tally) as file:
-        reopen = partial(reopen_text, path, name, file.encoding)
-        if kind in (".jsonl", ".ndjson"):
-            with reopen() as start:  # a JSON list is often saved under this name
-                kind = ".json" if next(filled_lines(start, name), "").startswith("[") else kind
-        if kind in (".csv", ".tsv"):
-            delimiter, quoted = "," if kind == ".csv" else "\t", config.quoted
-            if quoted == "auto":
-                quoted = is_quoted(reopen, name, column, delimiter, tally)
-            yield from read_table(file, name, column, delimiter, tally, quoted)
-        elif kind == ".json":
-            yield from read_json(file, name, column)
-        elif kind in (".jsonl", ".ndjson"):
-            yield from read_json_lines(file, name, column)
-        else:
-            for text, where in (read_plain if kind in TEXT_FORMATS else read_whole)(file, name):
-                if markers := text.count(MARKER):
-                    tally.note("end-of-text markers kept as text", where, count=markers)
-                yield text, where
+    file = TextFile.detect(path, name, config.encoding, tally)
+    if kind in JSON_FORMATS:
+        yield from record_texts(json_records(file, wanted), wanted)
+    elif kind in CSV_FORMATS and any(map(str.strip, file.lines())):
+        table = Table(file, wanted)
+        for row, where in table.rows(tally, config.quoted):
+            yield row.get(table.column), where
+    else:
+        for text, where in (
+            _marked_documents(file) if kind in TEXT_FORMATS else [(file.read(), name)]
+        ):
+            if markers := text.count(MARKER):
+                tally.note("end-of-text markers kept as text", where, count=markers)
+            yield text, where
 
 
 def read_records(
-    path: Path,
-    name: str,
-    tally: Tally,
-    keys: tuple[str, str] = ("choices", "query"),
-    encoding: str = "auto",
+    path: Path, name: str, tally: Tally, list_key: str, column: str, encoding: str = "auto"
 ) -> Iterator[Located]:
-    """Yield the records of any of RECORD_FORMATS, each with its location.
+    """Yield the records of any of RECORD_FORMATS.
 
-    `keys` are a list that a JSON file of one record would have, and a column of a table's header.
+    A JSON object with `list_key` is one record. A table's header is the line that has `column`.
     """
-    try:
-        if (kind := format_of(name)) in (".parquet", ".arrow"):
-            is_arrow = kind == ".arrow"
-            batches = (
-                pa.ipc.open_stream(path) if is_arrow else pq.ParquetFile(path).iter_batches(256)
-            )
-            rows = (row for batch in batches for row in batch.to_pylist())
-            yield from ((row, f"{name}, row {n}") for n, row in enumerate(rows, start=1))
+    with _naming_file(name):
+        if (kind := format_of(name)) in COLUMNAR_FORMATS:
+            yield from _columnar_rows(path, name)
             return
-        with open_text(path, name, encoding, tally) as file:
-            if kind in (".csv", ".tsv"):
-                yield from table_records(
-                    file, name, keys[1], "," if kind == ".csv" else "\t", tally
-                )
-                return
-            with reopen_text(path, name, file.encoding) as start:  # a list, under any name
-                first, second = islice(chain(filled_lines(start, name), ("", "")), 2)
-            is_list = first.startswith("[") and not (first.endswith("]") and second)
-            if kind == ".json" or is_list:
-                yield from json_records(file, name, keys[0], with_lines=True)
-            else:
-                yield from line_records(file, name)
-    except NoColumn:
-        raise LmkilnError(f"{name} has no header with the column {keys[1]}.") from None
+        file = TextFile.detect(path, name, encoding, tally)
+        if kind in JSON_FORMATS:
+            yield from json_records(file, list_key, with_lines=True)
+        elif any(map(str.strip, file.lines())):
+            try:
+                rows = Table(file, column).rows(tally)
+            except NoColumn:
+                raise LmkilnError(f"{name} has no header with the column {column}.") from None
+            yield from ((row, where) for row, where in rows if "".join(row.values()).strip())
+
+
+@contextmanager
+def _naming_file(name: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
         raise LmkilnError(f"Cannot read {name}: {error}") from None
 
 
-def _read_parquet(path: Path, name: str, wanted: str) -> Iterator[Located]:
-    if not name.lower().endswith(".parquet"):
-        raise LmkilnError(
-            f"{name}: parquet is compressed within, and cannot be read from an archive."
+def _columnar_rows(path: Path, name: str, wanted: str | None = None) -> Iterator[Located]:
+    """Yield the rows of a parquet or Arrow file, or only their `wanted` column."""
+    if not name.lower().endswith(COLUMNAR_FORMATS):
+        raise LmkilnError(f"{name}: parquet and Arrow cannot be read compressed. Decompress it.")
+    with pa.memory_map(str(path)) as file:
+        if format_of(name) == ".parquet":
+            parquet = pq.ParquetFile(path, page_checksum_verification=True)
+            column = wanted and require_column(parquet.schema_arrow.names, wanted, name)
+            batches = parquet.iter_batches(BATCH_ROWS, columns=column and [column])
+        else:
+            is_stream = file.read_at(6, 0) != b"ARROW1"  # as `save_to_disk` writes it
+            table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file).read_all()
+            column = wanted and require_column(table.schema.names, wanted, name)
+            batches = table.to_batches(BATCH_ROWS)
+        rows = (
+            row for batch in batches for row in (batch[column] if column else batch).to_pylist()
         )
-    with pq.ParquetFile(path, page_checksum_verification=True) as file:
-        column, row = require_column(file.schema_arrow.names, wanted, name), 0
-        for batch in file.iter_batches(256, columns=[column]):
-            for row, value in enumerate(batch[0].to_pylist(), start=row + 1):  # noqa: B020
-                yield value, f"{name}, row {row}"
+        yield from ((row, f"{name}, row {n}") for n, row in enumerate(rows, start=1))
+
+
+def _marked_documents(file: TextFile) -> Iterator[tuple[str, str]]:
+    """Yield the text between end-of-text markers, without the blank lines around it."""
+    parts: list[str] = []
+    name, length, start, any_found = file.name, 0, 1, False
+    for number, line in enumerate(file.lines(), start=1):
+        for part in _around_markers(line) if MARKER in line else (line,):
+            if part is None:
+                if parts:
+                    yield "".join(parts).rstrip(), f"{name}, line {start}"
+                parts, length = [], 0
+            elif parts or part.strip():
+                start = start if parts else number
+                parts.append(part)
+                length, any_found = length + len(part), True
+                require_size(length, name)
+    if parts or not any_found:
+        yield "".join(parts).rstrip(), f"{name}, line {start}"
+
+
+def _around_markers(line: str) -> list[str | None]:
+    """Return a line's text, with None for each marker that separates documents.
+
+    Markers count only on a line that begins or ends with one. Other text may mention them.
+    """
+    if not (line.lstrip().startswith(MARKER) or line.rstrip().endswith(MARKER)):
+        return [line]
+    return [part for text in line.split(MARKER) for part in (None, text)][1:]
 
 
 def checked(values: Iterable[Located], tally: Tally) -> Iterator[str]:
@@ -160,7 +177,7 @@ def checked(values: Iterable[Located], tally: Tally) -> Iterator[str]:
         if isinstance(value, list) and any(
             isinstance(x, dict) and {"role", "from"} & {*x} for x in value
         ):
-            raise chat_pointer(where)
+            raise not_documents(where)
         if not isinstance(value, str):
             raise LmkilnError(
                 f"{where}: the text is {repr(value)[:40]}, not a string. Check data.text_column."

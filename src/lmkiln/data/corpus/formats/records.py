@@ -1,59 +1,86 @@
-"""JSON and JSON Lines. A record is a string, or an object with the text under one key."""
+"""JSON and JSON Lines as records, and which key or column of a record holds the text."""
 
-import io
 import json
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain, count
-from typing import Any, TextIO
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import count, islice
+from typing import Any
 
-from lmkiln.data.corpus.formats.columns import find_column, require_column
-from lmkiln.data.corpus.formats.streams import DOCUMENT_LIMIT, lines, require_size
-from lmkiln.errors import LmkilnError
+from lmkiln.data.corpus.formats.streams import TextFile
+from lmkiln.data.corpus.layout import format_of
+from lmkiln.errors import LmkilnError, suggest
 
+USUAL_NAMES = ("text", "content", "body", "document", "story")
+CHAT_NAMES = ("messages", "conversations", "instruction")
 NESTING_LIMIT = 100
-_GAP = re.compile(r"[\s,:]*")  # between values
+_GAP = re.compile(r"[\s,:]*")  # between JSON values
 
-Located = tuple[Any, str]  # a value, and where it stands
-
-
-def read_json_lines(file: TextIO, name: str, wanted: str) -> Iterator[Located]:
-    return _texts(line_records(file, name), wanted)
+Located = tuple[Any, str]  # a value, and its place in a file
 
 
-def read_json(file: TextIO, name: str, wanted: str) -> Iterator[Located]:
-    return _texts(json_records(file, name, wanted), wanted)
+def find_column(names: Sequence[str], wanted: str) -> str | None:
+    """Find the wanted column, or for `auto` the first usual one, ignoring case and spaces."""
+    for candidate in USUAL_NAMES if wanted == "auto" else (wanted,):
+        alike = [name for name in names if name.strip().lower() == candidate.strip().lower()]
+        if alike:
+            return candidate if candidate in alike else alike[0]
+    return None
 
 
-def line_records(file: TextIO, name: str) -> Iterator[Located]:
-    return _each_line(lines(file, name), name)
+def require_column(names: Sequence[str], wanted: str, where: str) -> str:
+    if (name := find_column(names, wanted)) is not None:
+        if names.count(name) > 1:
+            raise LmkilnError(f"{where}: two columns are named {name}. Rename one.")
+        return name
+    if wanted == "auto" and len(names) == 1:
+        return names[0]
+    raise no_column(names, wanted, where)
 
 
-def json_records(
-    file: TextIO, name: str, wanted: str, *, with_lines: bool = False
-) -> Iterator[Located]:
-    """Yield the records of a JSON list, an object that wraps a list, one record, or JSON Lines."""
-    source, head, filled = lines(file, name), io.StringIO(), list[str]()
-    while len(filled) < 2 and (line := next(source, "")):
-        require_size(head.tell(), name)
-        head.write(line)
-        filled += [line] * (not line.isspace())
-    if filled[1:] and _is_whole(filled[0]):
-        head.seek(0)
-        return _each_line(chain(head, source), name)
+class NoColumn(LmkilnError):
+    """A table lacks the column that was sought."""
 
-    text = head.getvalue() + file.read(DOCUMENT_LIMIT + 1)
-    require_size(len(text), name)
-    content = _parse(text, name, first_line=1) if text.strip() else None
+
+def not_documents(where: str) -> LmkilnError:
+    return NoColumn(
+        f"{where}: these are conversations, not documents. Tune on them with `lmkiln set "
+        "chat.source=...`, or name a column of plain text in data.text_column."
+    )
+
+
+def no_column(names: Sequence[str], wanted: str, where: str) -> LmkilnError:
+    if wanted == "auto" and any(name.strip().lower() in CHAT_NAMES for name in names):
+        return not_documents(where)
+    sought = " or ".join(USUAL_NAMES) if wanted == "auto" else wanted
+    hint = "" if wanted == "auto" else suggest(wanted, names)
+    return NoColumn(
+        f"{where}: no column is named {sought}.{hint} Set data.text_column to one of: "
+        f"{', '.join(repr(name[:40]) for name in names[:20])}."
+    )
+
+
+def json_records(file: TextFile, wanted: str, *, with_lines: bool = False) -> Iterator[Located]:
+    """Yield the records of JSON Lines, a JSON list, an object that wraps a list, or one object.
+
+    An object that has the key `wanted` is a record. `with_lines` parses a list a second time, to
+    find the line of each item.
+    """
+    if _is_json_lines(file):
+        for number, line in enumerate(file.lines(), start=1):
+            if line := line.lstrip("\ufeff").strip():  # concatenated files keep their marks
+                yield _parse(line, file.name, number), f"{file.name}, line {number}"
+        return
+    text = file.read()
+    content = _parse(text, file.name, first_line=1) if text.strip() else None
     if isinstance(content, dict) and _column(content, wanted) is None:
         lists = [value for value in content.values() if isinstance(value, list)]
         content = lists[0] if len(lists) == 1 else content
-    records = content if isinstance(content, list) else [content]
-    places = (f"{name}, record {n}" for n in count(1))
+    places = (f"{file.name}, record {n}" for n in count(1))
     if with_lines and isinstance(content, list):
         numbered = enumerate(_item_lines(text), start=1)
-        places = (f"{name}, line {line} (record {n})" for n, line in numbered)
-    return zip(records, places, strict=False)
+        places = (f"{file.name}, line {line} (record {n})" for n, line in numbered)
+    yield from zip(content if isinstance(content, list) else [content], places, strict=False)
 
 
 def _item_lines(text: str) -> Iterator[int]:
@@ -73,18 +100,16 @@ def _item_lines(text: str) -> Iterator[int]:
         start = next_value(decoder.raw_decode(text, start)[1])
 
 
-def _is_whole(line: str) -> bool:
-    try:
-        json.loads(line, strict=False)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _each_line(source: Iterable[str], name: str) -> Iterator[Located]:
-    for number, line in enumerate(source, start=1):
-        if line := line.lstrip("\ufeff").strip():  # joined files keep their marks
-            yield _parse(line, name, number), f"{name}, line {number}"
+def _is_json_lines(file: TextFile) -> bool:
+    """Decide by the first two lines: people save either kind of JSON under either extension."""
+    head = list(islice(filter(None, map(str.strip, file.lines())), 2))
+    if format_of(file.name) != ".json" and not "".join(head).startswith("["):
+        return True
+    with suppress(ValueError, RecursionError):
+        if len(head) == 2:
+            json.loads(head[0], strict=False)
+            return True
+    return False
 
 
 def _parse(text: str, name: str, first_line: int) -> Any:
@@ -111,7 +136,7 @@ def _column(record: dict[str, Any], wanted: str) -> str | None:
     return find_column(list(record), wanted) or find_column(list(record), wanted.split(".")[0])
 
 
-def _texts(records: Iterable[Located], wanted: str) -> Iterator[Located]:
+def record_texts(records: Iterable[Located], wanted: str) -> Iterator[Located]:
     """Yield each record's text. `wanted` may be a path into nested objects, as `article.body`."""
     column: str | None = None
     unnamed: list[Located] = []  # records before the first that shows which key is meant

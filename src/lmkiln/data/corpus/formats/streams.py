@@ -1,12 +1,13 @@
-"""From a file's bytes to its characters: compression, byte-order marks, encodings and line ends."""
+"""From a file's bytes to its text: compression, byte-order marks, encodings and line ends."""
 
 import codecs
 import io
 import lzma
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import Self, TextIO
 
 import pyarrow as pa
 
@@ -18,19 +19,71 @@ DOCUMENT_LIMIT = 2**28  # characters; also of a line, and of a whole .json file
 EXPANSION_LIMIT, ALWAYS_ALLOWED = 200, 2**26  # text compresses about 3 times, and logs 20
 CHUNK = 2**20
 CODECS = ("gzip", "zstd", "xz", "bz2", "lz4")
-
-MARKED = ("UTF-8-SIG", "UTF-16", "UTF-32")  # as chardet names a file with a byte-order mark
+WITH_BOM = ("UTF-8-SIG", "UTF-16", "UTF-32")  # as chardet names a file with a byte-order mark
 
 
 class NotText(LmkilnError):
     """A file is binary."""
 
 
+@dataclass(frozen=True)
+class TextFile:
+    """A file that is known to be valid in its encoding. Every line end is read as \\n."""
+
+    path: Path
+    name: str
+    encoding: str
+
+    @classmethod
+    def detect(cls, path: Path, name: str, encoding: str, tally: Tally) -> Self:
+        """Find a file's encoding. `encoding` is the user's, for files that are not Unicode."""
+        non_ascii = (chunk for chunk in _chunks(path, name) if not chunk.isascii())
+        sample = next(non_ascii, None) or next(_chunks(path, name), b"")
+        found = (guess := detect_encoding(sample, _chunks(path, name))) or "utf-8"
+        is_utf8 = found.upper().startswith("UTF-8")
+        if encoding == "auto" or found in WITH_BOM:
+            encoding = found
+            if not is_utf8:
+                tally.note(f"files read as {encoding}", name)
+        elif is_utf8 and not sample.isascii() and not _first_bad_line(path, name, found):
+            encoding = found
+        if line := _first_bad_line(path, name, encoding):
+            raise (LmkilnError if guess else NotText)(
+                f"{name}, line {line}: it is not {encoding}. Fix that line. If the whole file has "
+                "another encoding, save it as UTF-8, or set data.encoding, for example to cp1252."
+            )
+        return cls(path, name, encoding)
+
+    def open(self) -> TextIO:
+        content = io.BufferedReader(_Bytes(self.path, self.name), CHUNK)
+        return io.TextIOWrapper(content, self.encoding)
+
+    def read(self) -> str:
+        with self.open() as file:
+            text = file.read(DOCUMENT_LIMIT + 1)
+        require_size(len(text), self.name)
+        return text
+
+    def lines(self) -> Iterator[str]:
+        with self.open() as file:
+            for number, line in enumerate(iter(partial(file.readline, DOCUMENT_LIMIT + 1), ""), 1):
+                require_size(len(line), f"{self.name}, line {number}")
+                yield line
+
+
+def require_size(length: int, where: str) -> None:
+    if length > DOCUMENT_LIMIT:
+        raise LmkilnError(
+            f"{where}: a document may have at most {DOCUMENT_LIMIT:,} characters. Split it: into "
+            "files, into JSON Lines, or in a .txt file with lines that hold only <|endoftext|>."
+        )
+
+
 def _compression(path: Path) -> str | None:
-    """Have `datasets` name a file's compression. Its own zstd would not notice a cut file."""
+    """Name a file's compression. `datasets` only detects it: its zstd accepts a truncated file."""
     with path.open("rb") as file:
         start = file.read(512)
-    if start.isascii() and b"\0" not in start:  # then the import's two seconds can be saved
+    if start.isascii() and b"\0" not in start:  # plain text: skip a two-second import
         return None
     from datasets.utils.extract import Extractor
 
@@ -59,7 +112,7 @@ class _Bytes(io.RawIOBase):
         if self.allowance < 0:
             raise LmkilnError(
                 f"{self.name} expands to more than {EXPANSION_LIMIT} times its size, which real "
-                "text does not. If it is sound, decompress it first."
+                "text does not. If the file is valid, decompress it first."
             )
         return length
 
@@ -75,31 +128,6 @@ def _chunks(path: Path, name: str) -> Iterator[bytes]:
             yield chunk
 
 
-def open_text(path: Path, name: str, encoding: str, tally: Tally) -> TextIO:
-    """Open a file as text, with every line end as \\n. `encoding` is for what is not Unicode."""
-    telling = (chunk for chunk in _chunks(path, name) if not chunk.isascii())
-    sample = next(telling, None) or next(_chunks(path, name), b"")
-    found = (guess := detect_encoding(sample, _chunks(path, name))) or "utf-8"
-    is_utf8 = found.upper().startswith("UTF-8")
-    if encoding == "auto" or found in MARKED:
-        encoding = found
-        if not is_utf8:
-            tally.note(f"files read as {encoding}", name)
-    elif is_utf8 and not sample.isascii() and not _first_bad_line(path, name, found):
-        encoding = found
-    if line := _first_bad_line(path, name, encoding):
-        raise (LmkilnError if guess else NotText)(
-            f"{name}, line {line}: it is not {encoding}. Mend that line. If the whole file has "
-            "another encoding, save it as UTF-8, or name that in data.encoding, such as cp1252."
-        )
-    return reopen_text(path, name, encoding)
-
-
-def reopen_text(path: Path, name: str, encoding: str) -> TextIO:
-    """Open a file whose encoding `open_text` has settled."""
-    return io.TextIOWrapper(io.BufferedReader(_Bytes(path, name), CHUNK), encoding)
-
-
 def _first_bad_line(path: Path, name: str, encoding: str) -> int | None:
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
     try:
@@ -108,28 +136,6 @@ def _first_bad_line(path: Path, name: str, encoding: str) -> int | None:
         decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
         return line + error.object.count(b"\n", 0, error.start)
-    except UnicodeError:  # utf-16, named for a file that has no mark
+    except UnicodeError:  # the user named utf-16, and the file has no byte-order mark
         return line
     return None
-
-
-def lines(file: TextIO, name: str) -> Iterator[str]:
-    """Yield the file's lines, refusing one that is longer than the limit."""
-    number = 0
-    while line := file.readline(DOCUMENT_LIMIT + 1):
-        number += 1
-        require_size(len(line), f"{name}, line {number}")
-        yield line
-
-
-def filled_lines(file: TextIO, name: str) -> Iterator[str]:
-    """Yield the lines that are not blank, without the space around them."""
-    return filter(None, map(str.strip, lines(file, name)))
-
-
-def require_size(length: int, where: str) -> None:
-    if length > DOCUMENT_LIMIT:
-        raise LmkilnError(
-            f"{where}: a document may have at most {DOCUMENT_LIMIT:,} characters. Split it: into "
-            "files, into JSON Lines, or in a .txt file with lines that hold only <|endoftext|>."
-        )

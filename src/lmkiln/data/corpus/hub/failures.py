@@ -1,15 +1,15 @@
-"""The hub's failures: which to wait out, for how long, and what to say of the rest."""
+"""Retry the hub's temporary failures, and explain the permanent ones."""
 
 import logging
 import os
 import re
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from huggingface_hub import constants, get_token
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from tenacity import RetryCallState, Retrying, wait_exponential
 
 from lmkiln.console import duration, say
 from lmkiln.data.task_items import REVISIONS
@@ -23,37 +23,41 @@ LONGEST_WAIT = 600  # seconds; the hub counts requests in windows of 300
 BUSY = (408, 429, 500, 502, 503, 504)
 
 
-def retried(fetch: Callable[[bool], T], *, connected: bool = True) -> T:
-    """Call `fetch` until it succeeds, telling it whether this is its last try. Waits are announced.
+def with_retries(call: Callable[[], T], *, connected: bool = False) -> T:
+    """Call the hub until it succeeds, and announce each wait.
 
-    Unless the hub is known to be `connected`, a missing network is not waited for.
+    A network error is retried only if an earlier call has `connected`.
     """
-    tried = 0
-    while True:
-        tried += 1
-        try:
-            return fetch(tried >= TRIES)
-        except LmkilnError:
-            raise
-        except Exception as error:
-            response = _response(error)
-            if tried >= _tries(error, response, connected):
-                raise
-            wait = _asked_wait(response) if response is not None else None
-            wait = min(LONGEST_WAIT, 0.25 * 2 ** (tried - 1) if wait is None else wait)
-            cause = f"answered {response.status_code}" if response is not None else "failed"
-            after = f"in {duration(wait)}" if wait >= 1 else "now"
-            say(f"The hub {cause} ({_cause(error)}). Trying again {after}.")
-            time.sleep(wait)
+
+    def gives_up(state: RetryCallState) -> bool:
+        return state.attempt_number >= _tries(_error(state), connected)
+
+    return Retrying(stop=gives_up, wait=_wait, before_sleep=_announce_retry, reraise=True)(call)
 
 
-def asked(call: Callable[[], T]) -> T:
-    """Make a first call to the hub, and wait for it if it is busy."""
-    return retried(lambda last: call(), connected=False)
+def _error(state: RetryCallState) -> BaseException:
+    error = state.outcome.exception() if state.outcome else None
+    assert error
+    return error
 
 
-def _tries(error: Exception, response: Any, connected: bool) -> int:
-    if response is None:
+def _wait(state: RetryCallState) -> float:
+    """Return the seconds that the hub asks for, or else back off exponentially."""
+    headers = getattr(_response(_error(state)), "headers", {})
+    reset = re.search(r"r=0;\s*t=(\d+)", headers.get("RateLimit", ""))
+    seconds = reset[1] if reset else headers.get("Retry-After", "")
+    return min(LONGEST_WAIT, float(seconds) if seconds.isdigit() else wait_exponential(0.25)(state))
+
+
+def _announce_retry(state: RetryCallState) -> None:
+    when = f"in {duration(state.upcoming_sleep)}" if state.upcoming_sleep >= 1 else "now"
+    say(f"A request to the hub failed ({_cause(_error(state))}). Trying again {when}.")
+
+
+def _tries(error: BaseException, connected: bool) -> int:
+    if isinstance(error, LmkilnError):
+        return 1
+    if (response := _response(error)) is None:
         is_network = type(error).__module__.startswith(("httpx", "httpcore"))
         return (PATIENT_TRIES if is_network else TRIES) if connected else 1
     if response.status_code == 403 and "/api/" not in response.url.path:
@@ -68,21 +72,16 @@ def _response(error: BaseException | None) -> Any:
     return getattr(error, "response", None)
 
 
-def _asked_wait(response: Any) -> float | None:
-    reset = re.search(r"r=0;\s*t=(\d+)", response.headers.get("RateLimit", ""))
-    seconds = reset[1] if reset else response.headers.get("Retry-After", "")
-    return float(seconds) if seconds.isdigit() else None
-
-
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     if (response := _response(error)) is not None:
-        return str(response.headers.get("X-Error-Message") or response.reason_phrase)
+        message = response.headers.get("X-Error-Message") or response.reason_phrase
+        return f"{response.status_code}: {message}"
     line = str(error).strip().partition("\n")[0].partition("?")[0]  # a signed address is a secret
     return f"{type(error).__name__}: {line}"
 
 
 def _announce_wait(record: logging.LogRecord) -> bool:
-    """Of the client's own log, show only that it waits. The rest repeats what is then raised."""
+    """Show the client's own waits. The rest of its log repeats the error that it raises."""
     if wait := re.search(r"(?:Retrying in|Waiting) ([\d.]+)s", record.getMessage()):
         say(f"The hub is busy or out of reach. Trying again in {duration(float(wait[1]))}.")
     return False
@@ -90,7 +89,7 @@ def _announce_wait(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def hub_errors(repository: str, remedy: str, section: str = "data") -> Iterator[None]:
-    """Turn the client's errors, and its HTTP library's, into ones that say what to do."""
+    """Turn the errors of the hub's client into messages that say what to do."""
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     (retries := logging.getLogger("huggingface_hub.utils._http")).setLevel(logging.WARNING)
     retries.addFilter(_announce_wait)
@@ -102,12 +101,11 @@ def hub_errors(repository: str, remedy: str, section: str = "data") -> Iterator[
         response = _response(error)
         if refusal := _refusal(error, response, repository, remedy, section):
             raise LmkilnError(refusal) from None
-        status = f"{response.status_code} " if response is not None else ""
         advice = "Check the network and run again." if response is None else "Run again later."
-        if status == "429 " and not get_token():
+        if getattr(response, "status_code", None) == 429 and not get_token():
             advice += " With HF_TOKEN set, the hub allows more requests."
         raise Transient(
-            f"Cannot get {repository} from {constants.ENDPOINT} ({status}{_cause(error)}). "
+            f"Cannot get {repository} from {constants.ENDPOINT} ({_cause(error)}). "
             f"{advice} {remedy}"
         ) from None
 
@@ -115,7 +113,7 @@ def hub_errors(repository: str, remedy: str, section: str = "data") -> Iterator[
 def _refusal(
     error: Exception, response: Any, repository: str, remedy: str, section: str
 ) -> str | None:
-    """Explain an answer that would only come again."""
+    """Explain an answer that a retry would not change."""
     status = getattr(response, "status_code", None)
     token = "HF_TOKEN" if os.environ.get("HF_TOKEN") else "the token of `hf auth login`"
     if isinstance(error, GatedRepoError):
@@ -125,21 +123,19 @@ def _refusal(
         return f"{repository} has no such revision. {advice}"
     if status == 401 and get_token():  # to a valid token, the hub answers 404 for what it lacks
         return (
-            f"The hub does not accept {token} for {repository} (401: {_cause(error)}). It may be "
+            f"The hub does not accept {token} for {repository} ({_cause(error)}). It may be "
             "mistyped, expired or revoked. Replace it; public data needs none."
         )
     if isinstance(error, RepositoryNotFoundError) or status == 401:
         return f"The hub has no {repository}. Check the name; if it is private, set HF_TOKEN."
-    if status == 402 or (
-        response is not None and "Egress" in response.headers.get("X-Error-Code", "")
-    ):
+    if status == 402 or (status and "Egress" in response.headers.get("X-Error-Code", "")):
         return (
-            f"The hub will not send {repository} ({status}: {_cause(error)}). The account has used "
+            f"The hub will not send {repository} ({_cause(error)}). The account has used "
             "up a quota, or needs a paid plan. See its billing page."
         )
     if status == 403 and not response.history:
         return (
-            f"The hub forbids reading {repository} (403: {_cause(error)}). Set HF_TOKEN to a token "
+            f"The hub forbids reading {repository} ({_cause(error)}). Set HF_TOKEN to a token "
             "that may read it."
         )
     return None

@@ -1,6 +1,6 @@
-"""A hub data set's documents: from its head, or spread over its files and their row groups.
+"""Read a hub data set's documents: from its start, or spread over its files and row groups.
 
-Either order is fixed by the files and the seed. So a larger budget goes on where a smaller ended.
+The files and the seed fix the order, so a larger budget continues where a smaller one ended.
 """
 
 from collections import deque
@@ -18,8 +18,7 @@ from lmkiln.data.config import SourceConfig
 from lmkiln.data.corpus.formats.documents import checked, read_files
 from lmkiln.data.corpus.formats.packed import unpacked
 from lmkiln.data.corpus.hub.listing import HubFile
-from lmkiln.data.corpus.hub.row_groups import RowGroups
-from lmkiln.data.corpus.hub.transfer import fetch_whole
+from lmkiln.data.corpus.hub.transfer import RowGroups, fetch_whole
 from lmkiln.data.corpus.layout import ARCHIVE_FORMATS, COMPRESSIONS
 from lmkiln.data.corpus.local import by_split
 from lmkiln.data.corpus.shuffle import shuffled
@@ -29,7 +28,7 @@ from lmkiln.data.corpus.tally import Tally
 CONNECTIONS = 8
 REQUEST_BYTES = 2**26  # of text, at most. The hub allows 3,000 requests in 5 minutes.
 GROWTH = 16  # when spreading, a request is this many times smaller than all before it
-OPEN_FILES = 64  # that take turns when spreading; each holds its footer in memory
+OPEN_FILES = 64  # files that take turns when spreading; each holds its footer in memory
 FIRST_PARTS, FIRST_BYTES = 16, 2**26  # validation is drawn from that many parts, or that much text
 
 
@@ -39,11 +38,6 @@ class Part:
 
     names: list[str]
     fetch: Callable[[], list[Path]]  # a file for each name
-
-
-def local_copy(file: HubFile, downloads: Path) -> Path:
-    """Return where a file is kept: by content, so a later commit fetches only what is new."""
-    return downloads / file.repository / (file.sha256 or file.git_hash).replace("/", "")
 
 
 def read_documents(
@@ -92,14 +86,13 @@ class _Parts:
                 turns.extend(islice(waiting, 1))
 
     def of(self, file: HubFile) -> Iterator[Part]:
-        copy, name = local_copy(file, self.downloads), file.path.lower()
+        name = file.path.lower()
         if not name.endswith(".parquet"):
-            self.listed += file.size * (
-                3 if name.endswith((*COMPRESSIONS, *ARCHIVE_FORMATS)) else 1
-            )
-            yield Part([file.path], lambda: [fetch_whole(file, copy)])
+            is_compressed = name.endswith((*COMPRESSIONS, *ARCHIVE_FORMATS))
+            self.listed += file.size * (3 if is_compressed else 1)
+            yield Part([file.path], lambda: [fetch_whole(file, self.downloads)])
             return
-        groups = RowGroups(file, self.config, copy)
+        groups = RowGroups(file, self.config, self.downloads)
         left, spreads = set(range(len(groups.spans))), self.config.sampling == "spread"
         seed = xxh3_64_intdigest(name.encode(), self.config.seed)
         for first in spread_order(len(left), seed) if spreads and left else sorted(left):
@@ -118,7 +111,7 @@ class _Parts:
 def _read(
     parts: Iterator[Part], state: _Parts, tally: Tally, *, whole: bool = False
 ) -> Iterator[str]:
-    """Yield the parts' documents. They are fetched ahead as far as the budget, or `whole`."""
+    """Yield the parts' documents. They are prefetched up to the budget, or all if `whole`."""
     queue: deque[tuple[Part, Future[list[Path]]]] = deque()
     pool = ThreadPoolExecutor(CONNECTIONS)
     try:

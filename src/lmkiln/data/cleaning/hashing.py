@@ -1,6 +1,10 @@
-"""Hash the runs of words in many documents at once, with no loop over the words.
+"""Hash the word n-grams of many documents at once, and find similar documents with MinHash.
 
 Case, punctuation and spacing make no difference. Each Chinese or Japanese character is a word.
+
+A signature is the low 16 bits of each of 128 minima, so a band of four is one 64-bit number. Two
+documents that agree in any band are compared in all 128, which estimates their Jaccard similarity.
+At a similarity of 0.6, 99% of pairs share a band.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,6 +14,7 @@ from unicodedata import ucd_3_2_0  # the one version of Unicode that every Pytho
 
 import numpy as np
 from numpy.typing import NDArray
+from rensa import RMinHash
 
 Hashes = NDArray[np.uint64]
 Offsets = NDArray[np.int64]
@@ -18,22 +23,26 @@ SLICE = 2**16  # characters at a time, so that the arrays stay in the CPU's cach
 ODD = 0x9E3779B97F4A7C15
 ALONE = 2**31  # marks a character that is a word by itself
 IDEOGRAPHS = ((0x3040, 0x3100), (0x3400, 0xA000), (0xF900, 0xFB00), (0x20000, 0x40000))
+WORDS, SLOTS, BANDS, SEED = 5, 128, 32, 0
+COMPARED = 2**16  # pairs at a time
+
+Rows = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Runs:
+class Ngrams:
     hashes: Hashes
     offsets: Offsets  # document n has hashes[offsets[n] : offsets[n + 1]]
 
 
-def words_of(documents: Sequence[str]) -> Runs:
+def words_of(documents: Sequence[str]) -> Ngrams:
     text = "\n".join(documents)
     hashes, starts = map(np.concatenate, zip(*_hash_slices(text), strict=True))
     document_starts = np.cumsum([0, *(len(document) + 1 for document in documents)])
-    return Runs(hashes, np.searchsorted(starts, document_starts))
+    return Ngrams(hashes, np.searchsorted(starts, document_starts))
 
 
-def ngrams(words: Runs, n: int) -> Runs:
+def ngrams(words: Ngrams, n: int) -> Ngrams:
     """Hash every n words in a row. A document with fewer has none."""
     count = max(0, len(words.hashes) - n + 1)
     hashes = words.hashes[:count].copy()
@@ -44,7 +53,7 @@ def ngrams(words: Runs, n: int) -> Runs:
     crossing = (words.offsets[:, None] - np.arange(1, n)).ravel()
     within[crossing[(crossing >= 0) & (crossing < count)]] = False
     lengths = np.maximum(0, np.diff(words.offsets) - n + 1)
-    return Runs(hashes[within], np.concatenate(([0], np.cumsum(lengths))))
+    return Ngrams(hashes[within], np.concatenate(([0], np.cumsum(lengths))))
 
 
 def _hash_slices(text: str) -> Iterator[tuple[Hashes, Offsets]]:
@@ -85,3 +94,43 @@ def _folding() -> NDArray[np.uint32]:
         elif kind == "Lu":
             table[code] = ord(chr(code).lower()[0])
     return table
+
+
+def signatures(words: Ngrams, digests: Hashes) -> Hashes:
+    """Return [documents, BANDS]. A document of under five words matches only its exact copies."""
+    runs = ngrams(words, WORDS)
+    short = np.diff(runs.offsets) == 0
+    hashes = np.insert(runs.hashes, runs.offsets[:-1][short], digests[short])
+    offsets = runs.offsets + np.concatenate(([0], np.cumsum(short)))
+    minima = RMinHash.digest_matrix_from_flat_token_hashes(
+        hashes, offsets.astype(np.uint64), SLOTS, SEED
+    )
+    return np.array(minima.to_rows(), np.uint32).astype("<u2").view("<u8")
+
+
+def first_matches(
+    keys: Hashes, rows: Rows, threshold: float, reference: Hashes | None = None
+) -> Rows:
+    """For each of those rows of `keys`, find a row that is at least that similar, or else -1.
+
+    The match is a row of `reference`, or without one an earlier row. `keys` may be memory-mapped:
+    only one column is loaded at a time.
+    """
+    matches = np.full(len(rows), -1)
+    for band in range(keys.shape[1] if reference is None or len(reference) else 0):
+        column = keys[rows, band]
+        if reference is None:
+            _, first, bucket = np.unique(column, return_index=True, return_inverse=True)
+            others = rows[first[bucket]]
+            candidates = others != rows
+        else:
+            values, first = np.unique(reference[:, band], return_index=True)
+            bucket = np.searchsorted(values, column) % len(values)
+            others, candidates = first[bucket], values[bucket] == column
+        found = np.flatnonzero(candidates & (matches < 0))
+        for part in np.split(found, range(COMPARED, len(found), COMPARED)):
+            ours = keys[rows[part]]
+            theirs = (keys if reference is None else reference)[others[part]]
+            part = part[(ours.view("<u2") == theirs.view("<u2")).mean(axis=1) >= threshold]
+            matches[part] = others[part]
+    return matches
