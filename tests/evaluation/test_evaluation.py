@@ -1,3 +1,4 @@
+import json
 import math
 
 import numpy as np
@@ -8,10 +9,10 @@ from lmkiln.data.shards.format import TokenStream
 from lmkiln.data.tokenizer.tokenizers import BpeTokenizer
 from lmkiln.evaluation import validation
 from lmkiln.evaluation.config import SampleConfig
-from lmkiln.evaluation.samples import continuation
+from lmkiln.evaluation.samples import sample
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
-from tests.helpers import plain_log_probabilities, random_model
+from tests.helpers import plain_log_probabilities, random_model, stored
 
 TOKENIZER = BpeTokenizer({bytes([i]): i for i in range(256)} | {b"ab": 256}, r"(?s).+")
 
@@ -46,10 +47,16 @@ def test_every_token_is_scored_once_at_any_batch_size(batch_tokens, monkeypatch)
     assert metrics["val_loss"] == pytest.approx(nats.item() / 139, rel=1e-6)
 
 
-def test_samples_follow_their_seed_and_take_any_prompt(capsys):
-    model, config = random_model("modern", 258), SampleConfig(max_tokens=10)
-    first, again, other = (continuation(model, TOKENIZER, "", config, seed) for seed in (0, 0, 1))
-    assert first == again != other
-    long, cut = (continuation(model, TOKENIZER, "x" * n, config, 1) for n in (100, 32))
-    assert long == cut != ""
-    assert "The model sees its last 32" in capsys.readouterr().out
+def test_samples_follow_their_seed_and_take_any_prompt(tmp_path, capsys):
+    folder = stored(random_model("modern", 258), TOKENIZER, tmp_path / "model")
+
+    def texts(*prompts, seed=0):
+        config = SampleConfig(prompts=list(prompts), max_tokens=10, seed=seed)
+        sample(config, folder, tmp_path / "samples.json")
+        return [x["text"] for x in json.loads((tmp_path / "samples.json").read_text())]
+
+    first, second = texts("", "")
+    assert first != second and texts("", seed=1) == [second]
+    assert texts("x" * 32, seed=1) != [""] and "warning" not in capsys.readouterr().out
+    assert texts("x" * 100, seed=1) == texts("x" * 32, seed=1)
+    assert "warning" in capsys.readouterr().out

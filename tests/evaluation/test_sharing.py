@@ -13,9 +13,8 @@ from lmkiln.data.task_items import Choice, Task
 from lmkiln.errors import LmkilnError
 from lmkiln.evaluation import checking, validation
 from lmkiln.evaluation.likelihood import Requests
-from lmkiln.evaluation.parallel import on_every_rank
 from lmkiln.evaluation.planning import evaluation_plan
-from lmkiln.evaluation.scoring import score_parts
+from lmkiln.evaluation.scoring import on_every_rank, score_parts
 from lmkiln.hardware.machine import Device, Machine
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig

@@ -110,14 +110,16 @@ def test_items_are_worded_as_the_harness_words_them(tmp_path, name, record, quer
 @pytest.mark.parametrize(
     ("record", "said"),
     [
-        (ITEM | {"gold": 2}, "gold is 2.0, and should be 0 to 1"),
-        (ITEM | {"gold": -1}, "gold is -1"),
-        (ITEM | {"gold": True}, "gold is True"),
-        (ITEM | {"choices": "We"}, "choices should be"),
-        (ITEM | {"choices": ["We", ""]}, "none of them empty"),
-        (ITEM | {"query": None}, "query should be text"),
-        ({"query": "Who?", "gold": 0}, "there is no 'choices'"),
-        ("Who?", "should have query"),
+        (ITEM | {"gold": 2}, "gold:.* 0 to 1"),
+        (ITEM | {"gold": -1}, "gold:"),
+        (ITEM | {"gold": 0.5}, "gold:"),
+        (ITEM | {"gold": True}, "gold:"),
+        (ITEM | {"choices": "We"}, "choices:"),
+        (ITEM | {"choices": ["We"]}, "choices:"),
+        (ITEM | {"choices": ["We", ""]}, "choices:"),
+        (ITEM | {"query": None}, "query:"),
+        ({"query": "Who?", "gold": 0}, "'choices'"),
+        ("Who?", "'query'"),
     ],
 )
 def test_a_bad_item_is_refused_by_line(tmp_path, record, said):
@@ -135,10 +137,10 @@ def test_the_command_prints_only_json(tmp_path, tokenizer, capsys):
     assert (scores["mine"]["count"], scores["lambada"]["count"]) == (2, 1)
     assert scores["lambada"]["perplexity"] > 1 and "acc_norm" in scores["mine"]
     for arguments, said in (
-        ([str(folder), "--task=helaswag"], "did you mean hellaswag?"),
-        ([str(folder), "--task=mine=nowhere.jsonl"], "nowhere.jsonl, is not on this machine"),
-        ([str(folder), tasks[0], "--limit=0"], "--limit is 0"),
-        ([str(tmp_path), tasks[0]], "it has no config.json"),
+        ([str(folder), "--task=helaswag"], "hellaswag?"),
+        ([str(folder), "--task=mine=nowhere.jsonl"], "nowhere.jsonl"),
+        ([str(folder), tasks[0], "--limit=0"], "--limit"),
+        ([str(tmp_path), tasks[0]], "config.json"),
     ):
         assert main(["evaluate", *arguments]) == 2
         assert said in capsys.readouterr().err

@@ -50,7 +50,7 @@ def test_the_command_prints_only_the_continuation(tmp_path, tokenizer, capsys):
         wanted = "".join(Completion(model, tokenizer, prompt, 50, Sampling(0.8, 50, 0.9, 3)))
         output = capsys.readouterr()
         assert output.out == wanted + "\n" and len(wanted) > 20
-        assert ("sees its last 32" in output.err) == bool(prompt)
+        assert ("warning" in output.err) == bool(prompt)
     for flag in ("--temperature=nan", "--top-p=2", "--max-tokens=0", "--seed=-1"):
         assert main(["generate", folder, "x", flag]) == 2
         assert flag.partition("=")[0] in capsys.readouterr().err

@@ -3,7 +3,7 @@ from itertools import islice
 import pytest
 import torch
 
-from lmkiln.inference.decoding import Decoder, Sampling, choose, generate
+from lmkiln.inference.decoding import Decoder, Sampling, generate, sample
 from tests.helpers import random_model
 
 
@@ -45,9 +45,9 @@ def test_padding_ids_are_never_sampled():
 def test_temperature_and_top_k_shape_the_draw():
     logits, generator = torch.tensor([1.0, 4.0, 2.0, 8.0]).log(), torch.Generator().manual_seed(0)
     assert (
-        choose(logits, Sampling(0), generator) == choose(logits, Sampling(1e-300), generator) == 3
+        sample(logits, Sampling(0), generator) == sample(logits, Sampling(1e-300), generator) == 3
     )
-    draws = torch.tensor([choose(logits, Sampling(0.5, 2), generator) for _ in range(2000)])
+    draws = torch.tensor([sample(logits, Sampling(0.5, 2), generator) for _ in range(2000)])
     assert (draws.bincount() / 2000).tolist() == pytest.approx([0, 0.2, 0, 0.8], abs=0.03)
 
 
@@ -56,4 +56,4 @@ def test_temperature_and_top_k_shape_the_draw():
 )
 def test_top_p_keeps_the_fewest_tokens_that_make_up_its_share(top_p, drawn):
     logits, generator = torch.tensor([1.0, 4.0, 2.0, 8.0]).log(), torch.Generator().manual_seed(0)
-    assert {choose(logits, Sampling(top_p=top_p), generator) for _ in range(200)} == drawn
+    assert {sample(logits, Sampling(top_p=top_p), generator) for _ in range(200)} == drawn

@@ -1,11 +1,11 @@
 """Half precision and compiled code are used only where they agree with plain fp32."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from lmkiln.distributed.ranks import Rank
-from lmkiln.evaluation.parts import Part, Scores
 from lmkiln.hardware.execution import execution_of
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.build import Model
@@ -13,6 +13,55 @@ from lmkiln.model.transformer import PLAIN, Execution
 
 # In nats. A mean of n losses may differ from fp32's by BIAS + NOISE / sqrt(n).
 BIAS, NOISE = 0.003, 0.1
+
+
+@dataclass
+class Score:
+    """How likely the model finds one continuation, or the part of it that one rank has scored."""
+
+    log_probabilities: list[float] = field(default_factory=list)  # of each token, in no order
+    greedy: bool = True  # whether each was the likeliest
+
+    @property
+    def total(self) -> float:
+        return sum(self.log_probabilities)
+
+
+Scores = list[list[Score]]  # for each request, for each of its continuations
+
+
+class Part(Protocol):
+    """The validation text, or one task. It must pickle."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def tokens(self) -> int:
+        """About how many tokens pass through the model."""
+
+    @property
+    def compiles(self) -> bool:
+        """Whether its batches all have one shape, so that compiled code can serve them."""
+
+    def first_losses(self, model: Model, execution: Execution) -> tuple[list[float], int]:
+        """Return the losses of a first batch, and the number of tokens that each is the mean of."""
+
+    def score(
+        self, model: Model, execution: Execution, rank: Rank, advance: Callable[[float], None]
+    ) -> Scores:
+        """Score the rank's share. `advance` is told the fraction of that share that is done."""
+
+
+def merge(shares: Iterable[Scores]) -> Scores:
+    """Join the ranks' scores of one part."""
+    return [
+        [
+            Score([x for s in pieces for x in s.log_probabilities], all(s.greedy for s in pieces))
+            for pieces in zip(*request, strict=True)
+        ]
+        for request in zip(*shares, strict=True)
+    ]
 
 
 def checked_scores(
@@ -23,7 +72,7 @@ def checked_scores(
     advance: Callable[[float], None],
     warn: Callable[[str], None],
 ) -> Scores:
-    """Score the rank's share in the fastest way that proves right, and warn of each one dropped."""
+    """Score the rank's share in the fastest way that agrees with fp32, and warn of any other."""
     for candidate in _fast_plans(plan.but(compile=plan.compile and part.compiles)):
         execution = execution_of(candidate, model.shape.context, rank.device)
         execution = replace(execution, attention=PLAIN.attention)  # PyTorch picks the kernel

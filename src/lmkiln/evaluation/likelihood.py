@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lmkiln.console import Report
 from lmkiln.distributed.ranks import Rank
-from lmkiln.evaluation.parts import Score, Scores
+from lmkiln.evaluation.checking import Score, Scores
 from lmkiln.kernels.attention import Attend, inference_attention
 from lmkiln.kernels.shifts import gathered
 from lmkiln.model.build import Model

@@ -1,8 +1,4 @@
-"""The plan for an evaluation: how many GPUs, which precision, and whether to compile.
-
-Nothing is timed, as most evaluations are shorter than a trial. The figures here are rough guesses,
-and a wrong one costs only time.
-"""
+"""Plan an evaluation from the model's size and the GPUs' generation."""
 
 from lmkiln.hardware.machine import Device, Machine
 from lmkiln.hardware.plan import Plan
@@ -14,7 +10,11 @@ COMPILING_SECONDS, COMPILING_SAVES = 60, 0.35  # when cold; and the share of the
 
 
 def evaluation_plan(machine: Machine, shape: Shape, tokens: int, val_tokens: int) -> Plan:
-    """Plan the scoring of `tokens`. Only the `val_tokens` among them can use compiled code."""
+    """Choose how many GPUs to use, which precision, and whether to compile.
+
+    Nothing is timed, since most evaluations are shorter than a trial, and a wrong guess costs only
+    time. Of the `tokens`, only the `val_tokens` can use compiled code.
+    """
     if not (gpus := machine.accelerators):
         return Plan()
     weakest = min(gpus, key=lambda gpu: (gpu.native_bf16, gpu.capability or 0))

@@ -1,6 +1,6 @@
-"""Continuations of the recipe's prompts, and a chat model's replies to its questions."""
+"""The sample stage: continuations of the recipe's prompts, and a chat model's replies."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from lmkiln.console import detail, printable, warn
@@ -15,53 +15,46 @@ from lmkiln.inference.device import inference_rank
 from lmkiln.model.build import Model
 from lmkiln.model.store import load_model
 
-VERSION = 1  # of questions.json
+VERSION, FILE = 1, "questions.json"
 QUESTIONS = 3  # that are taken from the held-out conversations
 
 
 def sample(config: SampleConfig, model_folder: Path, out: Path, chat: Path | None = None) -> None:
-    tokenizer = load_tokenizer(model_folder)
-    model = load_model(model_folder, tokenizer.hash, inference_rank().device)
-    samples = []
+    """Write the model's continuations of the prompts, and any chat model's replies."""
+    model, tokenizer = _load(model_folder)
+    samples, length = [], config.max_tokens
     prompts = read_prompts(model_folder) if config.prompts == "auto" else config.prompts
     for index, prompt in enumerate(prompts):
-        text = continuation(model, tokenizer, prompt, config, config.seed + index)
+        text = _text(Completion(model, tokenizer, prompt, length, _sampling(config, index)))
         samples.append({"prompt": prompt, "text": text})
         detail(f"\n{printable(prompt + text)}")
     if chat and (chat / "model").exists():
-        samples += _replies(config, chat)
+        model, tokenizer = _load(chat / "model")
+        questions = config.questions or read_versioned(chat / FILE, VERSION)["questions"]
+        for index, question in enumerate(questions):
+            template, asked = ChatTemplate(tokenizer), [Message(role="user", content=question)]
+            text = _text(reply(model, template, asked, length, _sampling(config, index)))
+            samples.append({"prompt": question, "text": text, "model": "chat"})
+            detail(f"\n> {printable(question)}\n{printable(text)}")
     write_text(out, to_json(samples))
 
 
 def write_questions(conversations: Iterable[list[Message]], chat: Path) -> None:
-    """Keep each conversation's first question, for a recipe that has none of its own."""
+    """Store each conversation's first question, for a recipe that has none of its own."""
     asked = ([x["content"] for x in turns if x["role"] == "user"][:1] for turns in conversations)
-    write_versioned(
-        chat / "questions.json", VERSION, {"questions": [x for own in asked for x in own]}
-    )
+    write_versioned(chat / FILE, VERSION, {"questions": [x for own in asked for x in own]})
 
 
-def _replies(config: SampleConfig, chat: Path) -> Iterator[dict[str, str]]:
-    template = ChatTemplate(tokenizer := load_tokenizer(chat / "model"))
-    model = load_model(chat / "model", tokenizer.hash, inference_rank().device)
-    questions = config.questions or read_versioned(chat / "questions.json", VERSION)["questions"]
-    for index, question in enumerate(questions):
-        sampling = Sampling(config.temperature, config.top_k, config.top_p, config.seed + index)
-        asked = [Message(role="user", content=question)]
-        completion = reply(model, template, asked, config.max_tokens, sampling)
-        if completion.cut_notice:
-            warn(completion.cut_notice)
-        text = "".join(completion)
-        detail(f"\n> {printable(question)}\n{printable(text)}")
-        yield {"prompt": question, "text": text, "model": "chat"}
+def _load(folder: Path) -> tuple[Model, Tokenizer]:
+    tokenizer = load_tokenizer(folder)
+    return load_model(folder, tokenizer.hash, inference_rank().device), tokenizer
 
 
-def continuation(
-    model: Model, tokenizer: Tokenizer, prompt: str, config: SampleConfig, seed: int
-) -> str:
-    """Continue the prompt, up to `max_tokens` or the end of the document."""
-    sampling = Sampling(config.temperature, config.top_k, config.top_p, seed)
-    completion = Completion(model, tokenizer, prompt, config.max_tokens, sampling)
+def _sampling(config: SampleConfig, index: int) -> Sampling:
+    return Sampling(config.temperature, config.top_k, config.top_p, config.seed + index)
+
+
+def _text(completion: Completion) -> str:
     if completion.cut_notice:
         warn(completion.cut_notice)
     return "".join(completion)

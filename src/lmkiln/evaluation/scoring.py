@@ -1,22 +1,81 @@
 """Score the parts of an evaluation on this machine: in this process, or shared between GPUs."""
 
-from collections.abc import Sequence
+import pickle
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from lmkiln.console import Report, detail, progress, warn
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
-from lmkiln.evaluation.checking import checked_scores
-from lmkiln.evaluation.parallel import on_every_rank
-from lmkiln.evaluation.parts import Part, Scores, merge
+from lmkiln.evaluation.checking import Part, Scores, checked_scores, merge
 from lmkiln.evaluation.planning import deadline, evaluation_plan
+from lmkiln.hardware.isolation import Failure, run_isolated
 from lmkiln.hardware.memory import is_out_of_memory
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import use_compiler_cache
 from lmkiln.inference.device import inference_machine
 from lmkiln.model.build import Model
+
+T = TypeVar("T")
+
+
+def on_every_rank(
+    work: Callable[[Rank, Report], T], plan: Plan, deadline: float, report: Report
+) -> list[T]:
+    """Run the work on every rank and return their results. `report` gets their summed progress."""
+    with tempfile.TemporaryDirectory(prefix="lmkiln-") as name:
+        folder = Path(name)
+        # As an argument, the work would go through a pipe, so that the ranks would start one after
+        # another, and its tensors through /dev/shm, which is small in a container.
+        with (folder / "work").open("wb") as file:
+            pickle.dump(work, file)
+        done = np.memmap(folder / "done", np.int64, "w+", shape=plan.processes)
+        try:
+            with _polling(lambda: report(int(done.sum()))):
+                return run_isolated(partial(_run_rank, folder), plan, deadline)
+        except Failure as failure:
+            raise LmkilnError(
+                f"One of {plan.processes} evaluating processes gave no result ({failure.kind}: "
+                f"{failure.reason}). To leave a GPU out, list the others in CUDA_VISIBLE_DEVICES."
+            ) from None
+
+
+def _run_rank(folder: Path, rank: Rank) -> Any:
+    with (folder / "work").open("rb") as file:
+        work = pickle.load(file)
+    counts = np.memmap(folder / "done", np.int64, "r+")
+
+    def report(done: int, note: str = "") -> None:
+        counts[rank.index] = done
+
+    return work(rank, report)
+
+
+@contextmanager
+def _polling(poll: Callable[[], None]) -> Iterator[None]:
+    """Call `poll` twice a second from a thread, and once more at the end."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while not ended.wait(0.5):
+            poll()
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+    poll()
 
 
 def score_parts(model: Model, parts: Sequence[Part], plan: Plan | None = None) -> list[Scores]:

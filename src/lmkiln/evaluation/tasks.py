@@ -1,21 +1,83 @@
-"""Scores on tasks, by lm-evaluation-harness's conventions or by CORE's."""
+"""Score tasks, by lm-evaluation-harness's conventions or by CORE's."""
 
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
+from typing import cast
 
 from lmkiln.console import progress, table
 from lmkiln.data.task_items import CORE, Task
+from lmkiln.data.tokenizer.template import ChatTemplate, Message, shared_start
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
-from lmkiln.evaluation.likelihood import Requests, likelihoods
-from lmkiln.evaluation.parts import Score, Scores
-from lmkiln.evaluation.requests import item_requests
+from lmkiln.evaluation.checking import Score, Scores
+from lmkiln.evaluation.likelihood import Request, Requests, likelihoods
 from lmkiln.evaluation.scoring import score_parts
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.build import Model
 
 Metrics = dict[str, float]
+
+
+def task_requests(tokenizer: Tokenizer, name: str, task: Task) -> Requests:
+    """Tokenize a task's items, in order. A schema gives one request for each of its contexts."""
+    task = task.first(None)
+    item_requests = _core_requests if task.scoring == "core" else _harness_requests
+    requests = list(item_requests(tokenizer, task))
+    for text in task.texts:
+        requests.append((tokenizer.begin or [tokenizer.end_of_text], [tokenizer.encode(text)]))
+    if conversations := cast(list[list[Message]], task.conversations):
+        for whole in map(ChatTemplate(tokenizer).tokenize, conversations):
+            requests += [
+                (whole.ids[: x.start], [whole.ids[x.start : x.stop]]) for x in whole.replies
+            ]
+    return Requests(name, requests)
+
+
+def _continuations(task: Task) -> list[tuple[str, str]]:
+    """Return contexts and their answers. A passage's answer is its last word."""
+    pairs = [(item.context, item.continuation) for item in task.continuations]
+    return pairs + [passage.rpartition(" ")[::2] for passage in task.passages]
+
+
+def _harness_requests(tokenizer: Tokenizer, task: Task) -> Iterator[Request]:
+    """As lm-evaluation-harness does: encode both parts together, and cut after the context."""
+
+    def request(context: str, answers: Sequence[str]) -> Request:
+        encode, endings = tokenizer.encode, [task.delimiter + answer for answer in answers]
+        ids = encode(context.rstrip())  # trailing spaces go to the continuation
+        cut = [encode(context + text)[len(ids) :] or encode(text) for text in endings]
+        return tokenizer.begin + ids or [tokenizer.end_of_text], cut
+
+    yield from (request(item.query, item.choices) for item in task.choices)
+    for schema in task.schemas:
+        yield from (request(context, [schema.continuation]) for context in schema.context_options)
+    yield from (request(context, [answer]) for context, answer in _continuations(task))
+
+
+def _core_requests(tokenizer: Tokenizer, task: Task) -> Iterator[Request]:
+    """As nanochat does: encode whole texts after a leading token, and cut where they differ."""
+    start = tokenizer.begin or [tokenizer.end_of_text]
+
+    def encode(context: str, answer: str) -> list[int]:
+        return start + tokenizer.encode(context + task.delimiter + answer)
+
+    for item in task.choices:
+        cut = _cut(texts := [encode(item.query, choice) for choice in item.choices])
+        yield texts[0][:cut], [ids[cut:] for ids in texts]
+    for schema in task.schemas:
+        texts = [encode(context, schema.continuation) for context in schema.context_options]
+        length = _cut([ids[::-1] for ids in texts])
+        yield from ((ids[:-length], [ids[-length:]]) for ids in texts)
+    for context, answer in _continuations(task):
+        question = start + tokenizer.encode((context.strip() + task.delimiter).strip())
+        cut = _cut([[*question, -1], whole := encode(context.strip(), answer)])
+        yield whole[:cut], [whole[cut:]]
+
+
+def _cut(texts: list[list[int]]) -> int:
+    """Count the leading tokens that all have in common, leaving one at least on either side."""
+    return max(1, min(shared_start(*texts), min(map(len, texts)) - 1))
 
 
 def score_tasks(
@@ -31,10 +93,6 @@ def score_task(model: Model, tokenizer: Tokenizer, name: str, task: Task) -> Met
     requests = task_requests(tokenizer, name, task).requests
     with progress(name, len(requests)) as report:
         return task_metrics(task, likelihoods(model, requests, report))
-
-
-def task_requests(tokenizer: Tokenizer, name: str, task: Task) -> Requests:
-    return Requests(name, list(item_requests(tokenizer, task.first(None))))
 
 
 def all_metrics(tasks: Mapping[str, Task], scores: Iterable[Scores]) -> dict[str, Metrics]:
@@ -65,7 +123,7 @@ def task_metrics(task: Task, scores: Scores) -> Metrics:
 
 
 def _accuracies(task: Task, scores: Iterator[Score]) -> Metrics:
-    """Return how often the right option is likeliest, by each way of allowing for its length."""
+    """Return how often the right option is likeliest, under each length normalization."""
     right: dict[str, list[bool]] = {}
     items = [(x.choices, x.gold) for x in task.choices]
     for options, gold in items or [(x.context_options, x.gold) for x in task.schemas]:

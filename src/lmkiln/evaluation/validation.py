@@ -1,4 +1,4 @@
-"""Loss and bits per byte on the validation text, stored with the tasks' scores."""
+"""The evaluate stage: loss and bits per byte on the validation text, and the tasks' scores."""
 
 import math
 import statistics
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from lmkiln.console import detail, progress
+from lmkiln.console import detail
 from lmkiln.data.config import OWN_VALIDATION
 from lmkiln.data.shards.batches import Batch, count_windows, validation_batches
 from lmkiln.data.shards.format import TokenStream, open_streams, validated_on
@@ -19,8 +19,8 @@ from lmkiln.data.task_items import Task
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
+from lmkiln.evaluation.checking import Score, Scores
 from lmkiln.evaluation.config import HELD_OUT
-from lmkiln.evaluation.parts import Score, Scores
 from lmkiln.evaluation.scoring import score_parts
 from lmkiln.evaluation.tasks import Metrics, all_metrics, show_scores, task_requests
 from lmkiln.files import read_versioned, write_versioned
@@ -83,7 +83,7 @@ def _score_model(
 
 
 def _together(parts: list[Metrics]) -> Metrics:
-    """Return the metrics of several texts as one. No weight enters, so that mixtures compare."""
+    """Return the metrics of several texts as one. It is unweighted, so that mixtures compare."""
     if len(parts) == 1:
         return parts[0]
     columns = {key: [part[key] for part in parts] for key in parts[0]}
@@ -98,11 +98,7 @@ def _together(parts: list[Metrics]) -> Metrics:
 def score(model: Model, stream: TokenStream, end_of_text: int | None = None) -> Metrics:
     """Score the validation text in fp32, on the model's own device."""
     text = ValidationText(stream, end_of_text)
-    with progress("evaluate", text.tokens) as report:
-        scores = text.score(
-            model, PLAIN, Rank(model.device), lambda done: report(int(done * text.tokens))
-        )
-    return text.metrics(scores)
+    return text.metrics(text.score(model, PLAIN, Rank(model.device), lambda done: None))
 
 
 @dataclass(frozen=True)
@@ -119,7 +115,7 @@ class ValidationText:
 
     def __post_init__(self) -> None:
         if not self.stream.text_bytes or self.tokens < 1:
-            raise LmkilnError("The validation tokens stand for no text. Raise data.val_tokens.")
+            raise LmkilnError("The validation tokens decode to no text. Raise data.val_tokens.")
 
     @property
     def tokens(self) -> int:
@@ -135,9 +131,8 @@ class ValidationText:
         self, model: Model, execution: Execution, rank: Rank, advance: Callable[[float], None]
     ) -> Scores:
         count = count_windows(self.stream, model.shape.context)
-        batches = self._batches(
-            model, execution, share(count, rank.index, rank.world_size), advance
-        )
+        windows = share(count, rank.index, rank.world_size)
+        batches = self._batches(model, execution, windows, advance)
         end = model.shape.vocab_size - 1 if self.end_of_text is None else self.end_of_text
         sums = [torch.zeros(2, device=model.device)]
         for inputs, targets in batches:
@@ -157,11 +152,7 @@ class ValidationText:
         }
 
     def _batches(
-        self,
-        model: Model,
-        execution: Execution,
-        windows: range,
-        advance: Callable[[float], None],
+        self, model: Model, execution: Execution, windows: range, advance: Callable[[float], None]
     ) -> Iterator[Batch]:
         context, device = model.shape.context, model.device
         size = max(1, (GPU_BATCH_TOKENS if device.type == "cuda" else BATCH_TOKENS) // context)

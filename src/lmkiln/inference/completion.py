@@ -1,4 +1,4 @@
-"""A prompt's continuation as a stream of text. Sampling, `generate` and the server all use it."""
+"""A prompt's continuation, or a chat's reply, as a stream of text."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
@@ -16,7 +16,7 @@ LOOK_BACK = 8  # tokens decoded again with each new one: some drop the space bef
 
 
 class Completion:
-    """Iterating yields once for each token: the text that is now certain, which may be none."""
+    """Iterating yields once for each token: the text that is now final, which may be empty."""
 
     def __init__(
         self,
@@ -45,19 +45,19 @@ class Completion:
         return f"The prompt has {length:,} tokens. The model sees its last {context:,}."
 
     def __iter__(self) -> Iterator[str]:
-        held = ""  # it may yet turn out to begin a stop string
+        held = ""  # text that may be the start of a stop string
         for text in self._characters():
             held += text
             if found := [held.index(stop) for stop in self.stop if stop in held]:
                 self.finish_reason = "stop"
                 yield held[: min(found)]
                 return
-            certain = next(
+            final = next(
                 (n for n in range(len(held)) if any(s.startswith(held[n:]) for s in self.stop)),
                 len(held),
             )
-            yield held[:certain]
-            held = held[certain:]
+            yield held[:final]
+            held = held[final:]
         yield held
 
     def _characters(self) -> Iterator[str]:

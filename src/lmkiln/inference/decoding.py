@@ -1,4 +1,4 @@
-"""Token-by-token generation with a key-value cache."""
+"""Generate tokens: `prefill` reads a prompt, `decode` appends to it, and `sample` draws one."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -42,10 +42,10 @@ class _LayerCache:
 
 
 class _ShiftCache:
-    """A shift that keeps the last position of each tensor that one forward pass shifts."""
+    """A token shift that keeps the last position of each tensor that a forward pass shifts."""
 
     def __init__(self) -> None:
-        self.last: deque[Tensor] = deque()  # in the order in which the next pass will ask
+        self.last: deque[Tensor] = deque()  # in the order in which the next pass needs them
         self.continues = False
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -53,49 +53,60 @@ class _ShiftCache:
         self.last.append(x[:, -1:])
         return torch.cat((first, x[:, :-1]), dim=1)
 
-    def begin_pass(self, continues: bool) -> None:
-        self.continues = continues
-        if not continues:
-            self.last.clear()
+
+class Cache:
+    """What a model has computed for the tokens of one sequence."""
+
+    def __init__(self, model: Model) -> None:
+        self.tokens: list[int] = []
+        self.layers, self.shift = [], _ShiftCache()
+        self.custom: object = None  # whatever a user's `cached_forward` returns
+        if isinstance(model, Transformer):
+            self.layers = [_LayerCache(model, window) for window in model.windows]
+
+
+def prefill(model: Model, tokens: Sequence[int]) -> tuple[Tensor, Cache]:
+    """Start a sequence, and return the logits [vocab_size] of its next token, on the CPU."""
+    return decode(model, cache := Cache(model), tokens), cache
+
+
+@torch.no_grad()
+def decode(model: Model, cache: Cache, tokens: Sequence[int]) -> Tensor:
+    """Append tokens that fit in the context, and return the next one's logits, on the CPU."""
+    start, new = len(cache.tokens), torch.tensor([tokens], device=model.device)
+    cache.tokens += tokens
+    if isinstance(model, Transformer):
+        cache.shift.continues, places = start > 0, slice(start, len(cache.tokens))
+        hidden = model(new, positions=places, attends=cache.layers, shift=cache.shift)
+    elif hasattr(model.module, "cached_forward"):
+        logits, cache.custom = model.module.eval().cached_forward(new, cache.custom)
+        return torch.as_tensor(logits)[0, -1].float().cpu()
+    else:
+        hidden = model(torch.tensor([cache.tokens], device=model.device))
+    return model.logits(hidden[0, -1]).cpu()
 
 
 class Decoder:
-    """One growing sequence. When the context is full, it starts over from the last half."""
+    """One sequence of any length. When the context is full, it restarts from the last half."""
 
     def __init__(self, model: Model) -> None:
-        self.model = model
-        self.caches = (
-            [_LayerCache(model, w) for w in model.windows] if isinstance(model, Transformer) else []
-        )
-        self.seen: list[int] = []
-        self._shift = _ShiftCache()
-        self._custom_cache: object = None
+        self.model, self.cache = model, Cache(model)
 
-    @torch.no_grad()
+    @property
+    def seen(self) -> list[int]:
+        return self.cache.tokens
+
     def feed(self, tokens: Sequence[int]) -> Tensor:
         """Append tokens, and return the logits [vocab_size] of the next one, on the CPU."""
-        model, shape, start = self.model, self.model.shape, len(self.seen)
-        self.seen += tokens
-        keep = len(self.seen)
-        if keep > shape.context:
+        shape, whole = self.model.shape, [*self.seen, *tokens]
+        if (keep := len(whole)) > shape.context:
             keep = min(shape.context, max(len(tokens), shape.context // 2))
         if shape.architecture.documents and shape.end_of_text in tokens:  # a new document
-            keep = min(keep, self.seen[::-1].index(cast(int, shape.end_of_text)) + 1)
-        if keep < len(self.seen):
-            self.seen, start, self._custom_cache = self.seen[-keep:], 0, None
-            for cache in self.caches:
-                cache.length = 0
-        new = torch.tensor([self.seen[start:]], device=model.device)
-        if isinstance(model, Transformer):
-            self._shift.begin_pass(continues=start > 0)
-            places = slice(start, keep)
-            hidden = model(new, positions=places, attends=self.caches, shift=self._shift)
-        elif hasattr(model.module, "cached_forward"):
-            logits, self._custom_cache = model.module.eval().cached_forward(new, self._custom_cache)
-            return torch.as_tensor(logits)[0, -1].float().cpu()
-        else:
-            hidden = model(torch.tensor([self.seen], device=model.device))
-        return model.logits(hidden[0, -1]).cpu()
+            keep = min(keep, whole[::-1].index(cast(int, shape.end_of_text)) + 1)
+        if keep == len(whole):
+            return decode(self.model, self.cache, tokens)
+        logits, self.cache = prefill(self.model, whole[-keep:])
+        return logits
 
 
 @dataclass(frozen=True)
@@ -106,7 +117,7 @@ class Sampling:
     seed: int = 0
 
 
-def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     """Draw a token. The draw is made on the CPU, so a seed means the same on every device."""
     if sampling.temperature == 0:
         return int(logits.argmax())
@@ -129,13 +140,13 @@ def generate(
 ) -> Iterator[int]:
     """Continue a non-empty prompt for as long as the caller reads.
 
-    `vocab_size` is the tokenizer's: a pretrained model's tables may have spare rows. `watch` is
-    shown each token with the logits that it was drawn from.
+    `vocab_size` is the tokenizer's, since a pretrained model's embedding may have unused rows.
+    `watch` is called with each token and the logits that it was drawn from.
     """
     decoder, generator = Decoder(model), torch.Generator().manual_seed(sampling.seed)
     logits = decoder.feed(prompt)
     while True:
-        token = choose(logits[:vocab_size], sampling, generator)
+        token = sample(logits[:vocab_size], sampling, generator)
         if watch:
             watch(logits, token)
         yield token

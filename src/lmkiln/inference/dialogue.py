@@ -13,6 +13,8 @@ from lmkiln.model.build import Model
 
 
 class Dialogue:
+    """A conversation that goes on turn by turn, and forgets what no longer fits."""
+
     def __init__(
         self,
         model: Model,
@@ -29,13 +31,13 @@ class Dialogue:
         self._replies = 0
 
     def resume(self, messages: Sequence[Message]) -> None:
-        """Take up a conversation, so that the next reply is drawn as if it had been had here."""
+        """Continue a conversation. The next reply gets the seed that it would have had here."""
         self.opening = [x for x in messages[:1] if x["role"] == "system"]
         self.turns = list(messages[len(self.opening) :])
         self._replies = sum(turn["role"] == "assistant" for turn in self.turns)
 
     def ask(self, question: str) -> Iterator[str]:
-        """Yield the reply as it is made. If the caller breaks off, what was said is remembered."""
+        """Yield the reply as it is generated. If the caller stops early, that much is kept."""
         self.turns.append(Message(role="user", content=question))
         self._make_room()
         sampling = replace(self.sampling, seed=self.sampling.seed + self._replies)
