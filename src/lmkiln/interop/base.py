@@ -37,6 +37,7 @@ def values_from(name: str, context: int, root: Path) -> dict[str, Any]:
 
 
 def check_claims(claims: Mapping[str, Any], tokenizer: TokenizerConfig, root: Path) -> Shape:
+    """Refuse the `model` keys of params.yaml that contradict `model.init`, and return its shape."""
     name = claims["init"]
     shape = model_shape(name, root)
     if shape.is_custom:  # its code must be named, since the folder's own is never run
@@ -58,6 +59,7 @@ def check_claims(claims: Mapping[str, Any], tokenizer: TokenizerConfig, root: Pa
 
 
 def store_base(claims: Mapping[str, Any], config: TokenizerConfig, root: Path, out: Path) -> None:
+    """The base stage: store the model that `model.init` names in lmkiln's format."""
     with replacing_folder(out) as new:
         write_versioned(new / "origin.json", VERSION, {"init": claims["init"]})
         if claims["init"] == "scratch":

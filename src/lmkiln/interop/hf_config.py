@@ -1,4 +1,4 @@
-"""A shape as transformers' config.json states it, in both directions."""
+"""Convert between a shape and transformers' config.json."""
 
 from typing import Any
 
@@ -59,7 +59,7 @@ _NONE_SUPPORTED = ("quantization_config", "auto_map", "sliding_window", "pruned_
 
 
 def stated_context(shape: Shape, max_length: int | None) -> int:
-    """Return the context that an export states. Tuning a rotary model on less does not cut it."""
+    """Return an export's context. Tuning a rotary model on a shorter one does not reduce it."""
     return max(shape.context, max_length or 0) if shape.architecture.rotation else shape.context
 
 

@@ -1,4 +1,4 @@
-"""The model's weights under transformers' names. They are views, so they serve to save and load."""
+"""The model's weights under transformers' names, as views that can be saved or loaded into."""
 
 from pathlib import Path
 
@@ -87,7 +87,7 @@ def hf_weights(model: Transformer) -> dict[str, Tensor]:
 
 def load_hf(folder: Path, shape: Shape) -> Transformer:
     if not (files := sorted(folder.glob("model*.safetensors"))):
-        raise LmkilnError(f"{folder} has no model.safetensors, and lmkiln opens no pickle.")
+        raise LmkilnError(f"{folder} has no model.safetensors, and lmkiln does not load pickles.")
     found = {
         name.removeprefix("transformer."): weight
         for file in files

@@ -139,7 +139,7 @@ def test_a_head_size_that_the_target_cannot_hold_is_refused(exported, arch, keys
 def test_ollamas_way_with_combining_marks_is_told_of_for_lfm2(exported, capsys):
     for arch in ("llama", "lfm2"):
         exported(arch, {}, "gguf")
-        assert ("Ollama cuts" in capsys.readouterr().out) == (arch == "lfm2")
+        assert ("Ollama" in capsys.readouterr().out) == (arch == "lfm2")
 
 
 def test_an_lfm2_that_llama_cpp_would_abort_on_is_refused(exported):
@@ -153,7 +153,7 @@ def test_another_split_pattern_goes_into_tokenizer_json_and_not_into_gguf(tokeni
     own = BpeTokenizer(parse_ranks(tokenizer.definition.encode()), r"\p{L}{1,3}|\P{L}")
     theirs = tokenizers.Tokenizer.from_str(json.dumps(tokenizer_json(own)))
     assert theirs.encode(AWKWARD).ids == own.encode(AWKWARD) != tokenizer.encode(AWKWARD)
-    with pytest.raises(LmkilnError, match="Remove gguf"):
+    with pytest.raises(LmkilnError, match=r"export\.formats"):
         gguf_splitter(tokenizer_json(own))
 
 

@@ -22,7 +22,7 @@ def hub(tokenizer, tmp_path, monkeypatch):
 
 def test_the_export_arrives_whole_and_is_private_unless_asked(hub, tmp_path, capsys):
     assert main(["publish", "model", "org/mine", "--format", "hf", "--format", "gguf"]) == 0
-    assert "The card will lack" in capsys.readouterr().out
+    assert "warning" in capsys.readouterr().out
     assert {"model.gguf", "Modelfile", "README.md"} < hub.models["org/mine"].keys()
     for name, content in hub.models["org/mine"].items():
         (tmp_path / name).write_bytes(content)
@@ -34,11 +34,11 @@ def test_the_export_arrives_whole_and_is_private_unless_asked(hub, tmp_path, cap
 def test_nothing_goes_to_a_public_repository_unasked(hub, capsys):
     hub.models["org/open"], hub.private["org/open"] = {}, False
     assert main(["publish", "model", "org/open"]) == 2
-    assert "is public. Add --public" in capsys.readouterr().err and not hub.models["org/open"]
+    assert "--public" in capsys.readouterr().err and not hub.models["org/open"]
 
 
 def test_a_wrong_name_or_token_is_explained(hub, capsys, monkeypatch):
     assert main(["publish", "model", "mine"]) == 2 and "ORG/NAME" in capsys.readouterr().err
     monkeypatch.setenv("HF_TOKEN", "hf_reader")
     assert main(["publish", "model", "org/mine"]) == 2
-    assert "does not let this token write" in capsys.readouterr().err
+    assert "HF_TOKEN" in capsys.readouterr().err

@@ -18,6 +18,14 @@ POSSIBLE: dict[str, tuple[Format, ...]] = {
     "modern": ("hf", "mlx"),
     "lfm2": ("hf", "gguf", "mlx"),
 }
+# The runtimes of these formats take the size of a head to be width / heads.
+DERIVE_HEAD_SIZE: dict[str, tuple[Format, ...]] = {
+    "gpt2": ("hf", "gguf"),
+    "llama": ("llama2c",),
+    "qwen2": ("gguf",),
+    "modern": ("mlx",),
+    "lfm2": ("hf", "mlx"),
+}
 QUANTIZED: dict[Format, tuple[Quantization, ...]] = {
     "hf": ("f16",),
     "gguf": ("f16", "q8_0", "q4_0"),
@@ -33,47 +41,40 @@ class ExportConfig(Config):
         return self.quantize if self.quantize in QUANTIZED.get(name, ()) else "none"
 
     def tokenizer_problem(self, tokenizer: TokenizerConfig) -> str | None:
-        has_bytes = tokenizer.source == "gpt2" or (tokenizer.source, tokenizer.kind) == (
-            "train",
-            "bytes",
-        )
-        if "llama2c" in self.formats and has_bytes:
+        trains_bytes = tokenizer.source == "train" and tokenizer.kind == "bytes"
+        if "llama2c" in self.formats and (trains_bytes or tokenizer.source == "gpt2"):
             return f"export.formats has llama2c, which needs SentencePiece. {FOR_LLAMA2C}"
         return None
 
     def problem(self, arch: str, pattern: str = "gpt2", shape: Shape | None = None) -> str | None:
         """Say why such a model cannot be written in these formats, if it cannot."""
         possible, model = POSSIBLE.get(arch, ()), f"model.arch {arch}"
-        if shape and shape.heads * shape.head_size != shape.width and not shape.is_custom:
-            # These derive the size of a head, and transformers' Llama insists that they could.
-            unable: dict[str, tuple[str, ...]] = {
-                "gpt2": ("hf", "gguf"),
-                "lfm2": ("hf", "mlx"),
-                "qwen2": ("gguf",),
-            }
-            unable["llama"] = ("llama2c", *["hf"] * bool(shape.width % shape.heads))
-            possible = tuple(name for name in possible if name not in unable.get(arch, ("mlx",)))
-            model += " with heads of that model.head_size"
-        if shape and arch == "lfm2" and shape.attention_layers == shape.layers:
-            possible = tuple(name for name in possible if name != "gguf")  # llama.cpp would abort
-            model += " with no convolution among its model.layers"
-        if (
-            shape
-            and "llama2c" in possible
-            and (shape.rotary_scaling or shape.architecture.rotary_base != 1e4)
-        ):
-            possible = tuple(name for name in possible if name != "llama2c")  # run.c has it fixed
-            model += " with a rotary base other than 10,000" * ("llama2c" in self.formats)
+        for cause, names in _obstacles(shape).items() if shape and possible else ():
+            model += f" with {cause}" if set(names) & set(self.formats) & set(possible) else ""
+            possible = tuple(name for name in possible if name not in names)
         if impossible := [name for name in self.formats if name not in possible]:
             return (
                 f"export.formats has {', '.join(impossible)}, which {model} cannot be written as. "
                 f"Set export.formats to [{', '.join(possible)}]."
             )
         if "gguf" in self.formats and pattern not in ("gpt2", "deepseek_v3"):
-            return (
-                "export.formats has gguf, which needs a tokenizer.pattern of gpt2 or deepseek_v3."
-            )
+            return "export.formats has gguf, which needs tokenizer.pattern gpt2 or deepseek_v3."
         if self.quantize != "none" and self.quantize not in map(self.quantization_of, self.formats):
             able = " or ".join(name for name, kinds in QUANTIZED.items() if self.quantize in kinds)
             return f"export.quantize is {self.quantize}, which needs {able} in export.formats."
         return None
+
+
+def _obstacles(shape: Shape) -> dict[str, tuple[Format, ...]]:
+    """Return what is unusual about a shape, and the formats that each rules out."""
+    found: dict[str, tuple[Format, ...]] = {}
+    if shape.heads * shape.head_size != shape.width:
+        unable = DERIVE_HEAD_SIZE.get(shape.arch, ())
+        if shape.arch == "llama" and shape.width % shape.heads:  # transformers refuses this
+            unable += ("hf",)
+        found["heads of that model.head_size"] = unable
+    if shape.arch == "lfm2" and shape.attention_layers == shape.layers:
+        found["no convolution among its model.layers"] = ("gguf",)  # llama.cpp would abort
+    if shape.rotary_scaling or shape.architecture.rotary_base != 1e4:
+        found["a rotary base other than 10,000"] = ("llama2c",)  # it is fixed in run.c
+    return found

@@ -85,7 +85,7 @@ def write_mlx(model: Transformer, tokenizer: Tokenizer, history: str, folder: Pa
 
 
 def _nanochat_weights(model: Transformer) -> dict[str, Tensor]:
-    """Return them for mlx-lm. Its norms' epsilon is fixed, so they are scaled to suit."""
+    """Return the weights for mlx-lm's NanoChat, scaled to suit its norms' fixed epsilon."""
     scale = (MLX_NORM_EPS / model.architecture.norm_eps) ** 0.5
     weights: dict[str, Tensor] = {
         name: weight * scale if name.split(".")[-2] in ("wte", "c_q", "c_k") else weight
@@ -111,13 +111,14 @@ def _write_settings(
     config |= {"pad_token_id": ids["pad_token_id"]} if "pad_token" in special.names else {}
     config[KEYS[shape.arch]["context"]] = context
     others = [name for name in tokenizer.special_ids if name not in names.values()]
+    if set(stops[1:]) - {tokenizer.end_of_text}:  # naming only the first would lose these
+        config["eos_token_id"] = stops
+    generation = {"eos_token_id": stops if stops[1:] else stops[0], "max_length": context}
+    processor = {"post_processor": _post_processor(tokenizer)}
     files = {
-        "config.json": config
-        | ({"eos_token_id": stops} if _hides_a_stop(stops, tokenizer) else {}),
-        "generation_config.json": ids
-        | {"eos_token_id": stops if stops[1:] else stops[0], "max_length": context},
-        "tokenizer.json": tokenizer_json(tokenizer)
-        | {"post_processor": _post_processor(tokenizer)},
+        "config.json": config,
+        "generation_config.json": ids | generation,
+        "tokenizer.json": tokenizer_json(tokenizer) | processor,
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
             **names,
@@ -151,13 +152,8 @@ def _stop_ids(tokenizer: Tokenizer) -> set[int]:
     return {tokenizer.end_of_text, *tokenizer.special.stops}
 
 
-def _hides_a_stop(stops: list[int], tokenizer: Tokenizer) -> bool:
-    """Return whether naming only the first would lose one that is not end-of-text."""
-    return bool(set(stops[1:]) - {tokenizer.end_of_text})
-
-
 def _post_processor(tokenizer: Tokenizer) -> dict[str, Any] | None:
-    """Return what adds the beginning token. Training added no other to a text, so nothing may."""
+    """Return the step that adds the beginning token. It adds nothing that training did not."""
     if not tokenizer.begin:
         return None
     name = token_names(tokenizer)["bos_token"]

@@ -1,4 +1,4 @@
-"""Write a model in other runtimes' formats, and say what each file weighs and what it has lost."""
+"""The export stage: write each format, and report each file's size and quantization loss."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -13,16 +13,8 @@ from lmkiln.interop.export.config import ExportConfig, Format, Quantization
 from lmkiln.interop.export.folders import write_hf, write_mlx
 from lmkiln.interop.export.gguf_file import NAMES, write_gguf
 from lmkiln.interop.export.llama2c import write_llama2c
-from lmkiln.interop.export.quantizing import (
-    Cost,
-    Kind,
-    quantizing_cost,
-    rounded,
-    tensor_kind,
-    writable_copy,
-)
+from lmkiln.interop.export.quantizing import Cost, quantizing_cost, rounded_copy
 from lmkiln.interop.export.tokenizer import require_tokenizer
-from lmkiln.interop.hf_weights import hf_weights, renamed
 from lmkiln.model.build import Model
 from lmkiln.model.store import load_model
 from lmkiln.model.transformer import Transformer
@@ -67,11 +59,7 @@ def write_format(
     if quantization == "none":
         WRITERS[name](model, tokenizer, history, folder)
         return None
-    after = writable_copy(model)
-    views = renamed(after, NAMES[model.shape.arch]) if name == "gguf" else hf_weights(after)
-    for key, view in views.items():
-        kind = tensor_kind(key, view, quantization) if name == "gguf" else Kind.F16
-        view.copy_(rounded(key, view, kind))
+    after = rounded_copy(model, NAMES[model.shape.arch] if name == "gguf" else None, quantization)
     (write_gguf if name == "gguf" else write_hf)(model, tokenizer, history, folder, quantization)
     return quantizing_cost(model, after, tokenizer, text)
 

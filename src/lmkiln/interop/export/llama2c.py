@@ -8,8 +8,7 @@ from torch import Tensor
 
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.interop.export.gguf_file import gguf_weights
-from lmkiln.interop.export.pieces import SPACE, UNMERGED, scored_pieces
-from lmkiln.interop.export.tokenizer import tokenizer_json
+from lmkiln.interop.export.tokenizer import SPACE, UNMERGED, scored_pieces, tokenizer_json
 from lmkiln.model.transformer import Transformer
 
 NORM_EPS = 1e-5  # fixed in run.c

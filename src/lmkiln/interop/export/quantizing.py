@@ -15,6 +15,7 @@ from lmkiln.data.corpus.demo import demo_documents
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.interop.export.config import Quantization
+from lmkiln.interop.hf_weights import hf_weights, renamed
 from lmkiln.model.transformer import Transformer
 
 Kind = gguf.GGMLQuantizationType
@@ -35,34 +36,32 @@ def tensor_kind(name: str, weight: Tensor, quantization: Quantization) -> Kind:
 
 def quantized(name: str, weight: Tensor, kind: Kind) -> NDArray[Any]:
     if kind != Kind.F32 and weight.abs().max() > torch.finfo(torch.float16).max:
-        raise LmkilnError(
-            f"{name} has weights too large for {kind.name}. Export without quantizing."
-        )
+        raise LmkilnError(f"{name} has weights too large for {kind.name}. Do not quantize it.")
     return gguf.quantize(weight.detach().contiguous().numpy(), kind)
 
 
-def rounded(name: str, weight: Tensor, kind: Kind) -> Tensor:
-    """Return the values that a runtime reads back."""
-    return torch.from_numpy(np.array(gguf.dequantize(quantized(name, weight, kind), kind)))
-
-
 @torch.no_grad()
-def writable_copy(model: Transformer) -> Transformer:
-    """Copy a model so that each exported tensor is a view: LFM2's norm is folded into its table."""
+def rounded_copy(
+    model: Transformer, gguf_names: dict[str, str] | None, quantization: Quantization
+) -> Transformer:
+    """Return the model as a runtime reads it back: from a GGUF file, or else all in f16."""
     model = copy.deepcopy(model)
-    if model.shape.arch == "lfm2":
+    if model.shape.arch == "lfm2":  # fold its norm in, so that each exported tensor is a view
         model.embedding.copy_(model.embedding_norm(model.embedding))
         model.embedding_norm = torch.nn.Identity()
+    for name, view in (renamed(model, gguf_names) if gguf_names else hf_weights(model)).items():
+        kind = tensor_kind(name, view, quantization) if gguf_names else Kind.F16
+        view.copy_(torch.from_numpy(np.array(gguf.dequantize(quantized(name, view, kind), kind))))
     return model
 
 
 @dataclass(frozen=True)
 class Cost:
-    """In nats a token."""
+    """What quantizing loses, in nats a token."""
 
     loss_before: float
     loss: float
-    divergence: float  # Kullback-Leibler's, from the original's predictions; it has far less noise
+    divergence: float  # KL from the original's predictions, which is far less noisy
     tokens: int
 
 

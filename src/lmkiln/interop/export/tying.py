@@ -1,9 +1,9 @@
-"""An LFM2 with a head of its own, as a wider one whose head is its embedding.
+"""Rewrite an LFM2 with an untied head as a wider one with a tied head, which mlx-lm requires.
 
-mlx-lm's LFM2 always ties the two. So the residual stream gets a second half, which the model's
-layers neither read nor write. There the table holds the head, too faint to alter any norm. One more
-layer copies the normalised first half into the second, so strongly that the final norm sees nothing
-else. The logits are the same to fp32's rounding, for about three times the blocks' arithmetic.
+The residual stream gets a second half, which the model's layers neither read nor write. There the
+embedding holds the head, scaled too small to alter any norm. One more layer copies the normalised
+first half into the second, scaled so large that the final norm sees nothing else. The logits are
+the same within fp32's rounding, for about three times the blocks' arithmetic.
 """
 
 from typing import Any

@@ -1,7 +1,5 @@
 """Put a folder on the Hugging Face hub, as a model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi, constants, get_token
@@ -16,13 +14,9 @@ def require_publishable(repository: str) -> None:
         validate_repo_id(repository)
         repository.index("/")
     except (HFValidationError, ValueError):
-        raise LmkilnError(
-            f"{repository!r} should be ORG/NAME, in letters, digits and -_."
-        ) from None
+        raise LmkilnError(f"{repository!r} should be ORG/NAME: letters, digits and -_.") from None
     if not get_token():
-        raise LmkilnError(
-            "Publishing needs a token that may write. Set HF_TOKEN, or `hf auth login`."
-        )
+        raise LmkilnError("Publishing needs a write token. Set HF_TOKEN, or run `hf auth login`.")
 
 
 def upload(folder: Path, repository: str, *, public: bool) -> str:
@@ -31,25 +25,12 @@ def upload(folder: Path, repository: str, *, public: bool) -> str:
     An existing repository keeps its other files, and is never made more or less visible.
     """
     api = HfApi()
-    with _explained(repository):
-        api.create_repo(repository, private=not public, exist_ok=True)
-        if (is_public := not api.model_info(repository).private) != public:
-            raise LmkilnError(
-                f"{repository} exists, and is {'public' if is_public else 'private'}. "
-                f"{'Add' if is_public else 'Leave out'} --public, or choose another name."
-            )
-        files = [CommitOperationAdd(path.name, path) for path in sorted(folder.iterdir())]
-        api.create_commit(repository, files, commit_message="Upload a model made with lmkiln")
-    return f"{constants.ENDPOINT}/{repository}"
-
-
-@contextmanager
-def _explained(repository: str) -> Iterator[None]:
     try:
-        yield
-    except LmkilnError:
-        raise
-    except Exception as error:  # the client, and its HTTP library, have many
+        api.create_repo(repository, private=not public, exist_ok=True)
+        if (is_public := not api.model_info(repository).private) == public:
+            files = [CommitOperationAdd(path.name, path) for path in sorted(folder.iterdir())]
+            api.create_commit(repository, files, commit_message="Upload a model made with lmkiln")
+    except Exception as error:  # the client and its HTTP library share no base class
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
         if status in (401, 403):
             raise LmkilnError(
@@ -58,6 +39,12 @@ def _explained(repository: str) -> Iterator[None]:
             ) from None
         cause = status or type(error).__name__
         raise LmkilnError(
-            f"Cannot upload to {repository} at {constants.ENDPOINT} ({cause}). The same command "
-            "tries again, and skips the files that have arrived."
+            f"Cannot upload to {repository} at {constants.ENDPOINT} ({cause}). Run the command "
+            "again: it skips the files that have arrived."
         ) from None
+    if is_public != public:
+        raise LmkilnError(
+            f"{repository} exists, and is {'public' if is_public else 'private'}. "
+            f"{'Add' if is_public else 'Leave out'} --public, or choose another name."
+        )
+    return f"{constants.ENDPOINT}/{repository}"
