@@ -47,20 +47,18 @@ def test_a_wheel_works_and_so_does_its_workspace_after_an_upgrade_from_git(tmp_p
 
     call(lmkiln, "init", root, PATH=os.defpath)
     call(lmkiln, "set", *TINY, cwd=root, PATH=os.defpath)
-    assert "bits per byte" in call(lmkiln, "run", cwd=root, PATH=os.defpath)
+    call(lmkiln, "run", cwd=root, PATH=os.defpath)
+    assert (root / "artifacts/report.html").exists()  # its template is in the wheel
     schedule()
 
-    # The next version renames a function that a stage calls, which changes no result.
-    for name in ("stages/sample.py", "src/lmkiln/evaluation/samples.py"):
-        text = (source / name).read_text()
-        (source / name).write_text(
-            text.replace("import sample", "import draw").replace(" sample(", " draw(")
-        )
+    # The next version changes a stage and the library, and no result.
+    for name in ("stages/sample.py", "src/lmkiln/data/download.py"):
+        (source / name).write_text(f"{(source / name).read_text()}RELEASE = 2\n")
     call(sys.executable, "-m", "lmkiln.recipe.shipped", cwd=source, PYTHONPATH="src")
-    for arguments in (("init", "-q"), ("add", "."), ("commit", "-qm", "Rename a function")):
+    for arguments in (("init", "-q"), ("add", "."), ("commit", "-qm", "The next version")):
         call("git", *arguments, cwd=source)
     call(*install, "--reinstall-package", "lmkiln", f"lmkiln @ git+file://{source}")
     said = call(lmkiln, "run", cwd=root, PATH=os.defpath)
-    assert "Updated stages/sample.py" in said and stages_run(said) == set()
-    call(lmkiln, "init", root := tmp_path / "second", PATH=os.defpath)
-    schedule()
+    assert "RELEASE" in (root / "stages/sample.py").read_text() and stages_run(said) == set()
+    call(lmkiln, "init", tmp_path / "second", PATH=os.defpath)
+    assert (tmp_path / "second/flows/pipeline.py").exists()

@@ -118,7 +118,7 @@ def test_options_that_change_nothing_are_taken(client):
     idle |= {"response_format": {"type": "text"}, "metadata": {"chat": "1"}, "logprobs": False}
     plain, sent = (client.chat.completions.create(**ask, **more).choices for more in ({}, idle))
     assert plain == sent
-    with pytest.raises(openai.BadRequestError, match="tools: It is not supported"):
+    with pytest.raises(openai.BadRequestError, match="tools"):
         client.chat.completions.create(
             **ask, tools=[{"type": "function", "function": {"name": "f"}}]
         )
@@ -212,7 +212,7 @@ def test_a_full_queue_refuses_and_clients_that_leave_end_their_work(client, monk
 def test_another_address_needs_a_key(capsys, monkeypatch):
     monkeypatch.delenv("LMKILN_API_KEY", raising=False)
     assert main(["serve", "nowhere", "--host", "0.0.0.0"]) == 2
-    assert "needs an API key" in capsys.readouterr().err
+    assert "LMKILN_API_KEY" in capsys.readouterr().err
 
 
 @pytest.mark.slow

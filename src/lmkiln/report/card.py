@@ -16,16 +16,15 @@ Its data, recipe and scores are not known: it was not published from the workspa
 
 
 def provenance(recipe: Mapping[str, Any], scores: Mapping[str, Any]) -> str:
-    """Return the sections in Markdown. The recipe's values are the user's, so they are fenced."""
+    """Return a model card's sections, in Markdown. The user's values go in code fences."""
     sources = [f"text: {x['source']}" for x in recipe["data"].get("mix") or [recipe["data"]]]
     data = [
         *([f"starting model: {init}"] if (init := recipe["model"]["init"]) != "scratch" else []),
         *(sources if recipe["train"]["tokens"] else []),
         *([f"conversations: {recipe['chat']['source']}"] if "chat" in recipe else []),
     ]
-    sections = (
-        f"{name}: {json.dumps(recipe[name], ensure_ascii=False)}" for name in _trained(recipe)
-    )
+    names = [name for name in ("data", "tokenizer", "model", "train", "chat") if name in recipe]
+    sections = (f"{name}: {json.dumps(recipe[name], ensure_ascii=False)}" for name in names)
     rows = (
         f"| {task} | {metric} | {value:.4f} | {f'{error:.4f}' if error else ''} | {count:,} |"
         for task, metric, value, error, count in score_rows(scores, mixed="mix" in recipe["data"])
@@ -38,7 +37,3 @@ def provenance(recipe: Mapping[str, Any], scores: Mapping[str, Any]) -> str:
         "How to reproduce it": fenced(reproducing_command(recipe), "sh"),
     }
     return "".join(f"\n## {title}\n\n{text}\n" for title, text in parts.items())
-
-
-def _trained(recipe: Mapping[str, Any]) -> list[str]:
-    return [name for name in ("data", "tokenizer", "model", "train", "chat") if name in recipe]

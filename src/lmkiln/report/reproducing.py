@@ -7,9 +7,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lmkiln.data.config import DataConfig, TokenizerConfig
 from lmkiln.plugins.plugin import Plugin
-from lmkiln.training.config import TrainConfig
 
 Row = Mapping[str, Any]
 
@@ -33,15 +31,9 @@ def with_code(recipe: Mapping[str, Row], plugins: Iterable[Plugin]) -> dict[str,
 def reproducing_command(recipe: Mapping[str, Row], plan: Row | None = None) -> str:
     """Return one shell command, which stops at its first failure.
 
-    It sets every key, so that it outlasts a change of defaults, and pins `plan` if that is given.
+    It sets every key of the recipe, so it survives a change of defaults, and pins any `plan`.
     """
-    # A recipe leaves out a later key at its old value, where `lmkiln init` writes another.
-    old = {"data": DataConfig(), "tokenizer": TokenizerConfig(), "train": TrainConfig()}
-    sections = [
-        _assignments(name, (old[name].model_dump() if name in old else {}) | dict(section))
-        for name, section in recipe.items()
-        if name != "files"
-    ]
+    sections = [_assignments(name, keys) for name, keys in recipe.items() if name != "files"]
     needs = recipe.get("files", {}).items()
     commands = [
         ["lmkiln init again", *(shlex.quote(f"--needs={name}={own}") for name, own in needs)],
@@ -57,7 +49,7 @@ def reproducing_command(recipe: Mapping[str, Row], plan: Row | None = None) -> s
 
 
 def without_paths(text: str) -> str:
-    """Leave out each absolute path, which would tell others of this machine's files."""
+    """Replace each absolute path, which would reveal this machine's files."""
     return re.sub(r"""(?<![^\s"'(=])~?/[^\s"'/]+/[^\s"']*""", "PATH", text)
 
 

@@ -1,4 +1,4 @@
-"""One HTML file that tells of a run, and needs no network."""
+"""The report stage: one HTML page about a run."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.model.shape import read_shape
 from lmkiln.report.curves import loss_plot, speed_plot
 from lmkiln.report.data import rows_of, title_of, visible
-from lmkiln.report.page import PAGE, template
+from lmkiln.report.page import TEMPLATES, render
 from lmkiln.report.reproducing import reproducing_command, without_paths
 from lmkiln.training.verdict import advising_on
 
@@ -29,37 +29,36 @@ def write_report(
     name: str | None = None,
 ) -> None:
     log, scored, mixed = _log(train), _read(scores), "mix" in recipe["data"]
-    tuned = None
+    stages, launches = {"train": _read(train / "metrics.json")}, _read(train / "plans.json")
+    plans, tuned, plots = launches["plans"], None, {}
     if chat and "chat" in recipe:
+        stages["chat"] = _read(chat / "metrics.json")
+        plans = plans + _read(chat / "plans.json")["plans"]
         tuned = {
-            "training": _read(chat / "metrics.json"),
+            "training": stages["chat"],
             "scores": score_rows(scored.pop("chat", {}), mixed=mixed),
             "plot": loss_plot(_log(chat), "loss on replies", from_scratch=False),
             "segments": _segments(chat),
         }
-    training = _read(train / "metrics.json")
-    stages = {"train": training} | (
-        {"chat": _read(chat / "metrics.json")} if chat and tuned else {}
-    )
-    plots = {}
     if log:
         is_new = recipe["model"]["init"] == "scratch"
         plots = {"Loss": loss_plot(log, from_scratch=is_new), "Throughput": speed_plot(log)}
-    launches = _read(train / "plans.json")
-    plans = launches["plans"] + (_read(chat / "plans.json")["plans"] if chat and tuned else [])
     distinct = {_plan(plan) for plan in plans}
     pins = distinct.pop().model_dump() if len(distinct) == 1 else None
     described = _read(description) if description and description.exists() else {}
-    page = template(
-        PAGE, plan=_plan, rows=rows_of, visible=visible, without_paths=without_paths
-    ).render(
+    page = render(
+        TEMPLATES / "report.html.jinja",
+        plan=_plan,
+        rows_of=rows_of,
+        visible=visible,
+        without_paths=without_paths,
         name=name,
         date=launches.get("finished", "")[:16].replace("T", " "),
         recipe=recipe,
         text=", ".join(x["source"] for x in recipe["data"].get("mix") or [recipe["data"]]),
         data=_data(described, recipe["data"]),
         shape=read_shape(model),
-        training=training,
+        training=stages["train"],
         verdicts={k: advising_on(x["verdict"], name) for k, x in stages.items() if "verdict" in x},
         scores=scored,
         score_rows=score_rows(scored, mixed=mixed),

@@ -1,4 +1,4 @@
-"""A request's completions, and the shapes in which they are sent."""
+"""A request's completions and log-probabilities, as OpenAI's responses and streamed events."""
 
 import json
 import secrets
@@ -7,15 +7,65 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.inference.completion import Completion
+from lmkiln.model.build import Model
 from lmkiln.serving.engine import Reply
-from lmkiln.serving.logprobs import LogProbs
-from lmkiln.serving.protocol import Ask, ChatAsk, Refusal, TextAsk
+from lmkiln.serving.protocol import ApiError, ChatOptions, Options, TextOptions
+
+LOGIT_ROWS = 256
+
+
+class LogProbs:
+    """The log-probabilities of a completion's tokens, before any temperature."""
+
+    def __init__(self, tokenizer: Tokenizer, alternatives: int) -> None:
+        self.tokenizer, self.alternatives = tokenizer, alternatives
+        self._names = {n: name for name, n in tokenizer.special_ids.items()}
+        self._entries: list[tuple[str, float | None, dict[str, float] | None, int]] = []
+        self._offset = 0
+
+    @torch.no_grad()
+    def add_prompt(self, model: Model, ids: Sequence[int]) -> None:
+        """Add a prompt's tokens. Nothing predicts its first."""
+        self._append(ids[0], None, None)
+        if len(ids) > 1:
+            hidden = model(torch.tensor([ids[:-1]], device=model.device))[0]
+            rows = (row for part in hidden.split(LOGIT_ROWS) for row in model.logits(part).cpu())
+            for logits, token in zip(rows, ids[1:], strict=True):
+                self.add(logits, token)
+
+    def add(self, logits: Tensor, token: int) -> None:
+        values = logits.log_softmax(-1)
+        likeliest = values[: self.tokenizer.vocab_size].topk(self.alternatives).indices.tolist()
+        top: dict[str, float] = {}
+        for other in (*likeliest, token):  # partial characters collide: keep the likeliest
+            top.setdefault(self._text(other), float(values[other]))
+        self._append(token, float(values[token]), top)
+
+    def take(self) -> dict[str, list[Any]]:
+        """Return what has been added since the last call."""
+        entries, self._entries = self._entries, []
+        keys = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        return {key: [entry[n] for entry in entries] for n, key in enumerate(keys)}
+
+    def _append(self, token: int, value: float | None, top: dict[str, float] | None) -> None:
+        self._entries.append((text := self._text(token), value, top, self._offset))
+        self._offset += 0 if token in self._names else len(text)
+
+    def _text(self, token: int) -> str:
+        if token in self._names:
+            return self._names[token]
+        anchor = self.tokenizer.encode("a")  # some drop the space before a first word
+        return self.tokenizer.decode([*anchor, token]).removeprefix(self.tokenizer.decode(anchor))
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A part of one choice. Its last has a reason."""
+    """A part of one choice. The last part has a finish reason."""
 
     index: int
     text: str = ""
@@ -24,28 +74,28 @@ class Piece:
 
 
 class Answer:
-    def __init__(self, ask: Ask, completions: Sequence[Completion]) -> None:
-        self.ask, self.completions = ask, completions
-        self.is_chat = isinstance(ask, ChatAsk)
-        chat_object = "chat.completion.chunk" if ask.stream else "chat.completion"
+    def __init__(self, options: Options, completions: Sequence[Completion]) -> None:
+        self.options, self.completions = options, completions
+        self.is_chat = isinstance(options, ChatOptions)
+        chat_object = "chat.completion.chunk" if options.stream else "chat.completion"
         self.head = {
             "id": f"{'chatcmpl' if self.is_chat else 'cmpl'}-{secrets.token_hex(12)}",
             "object": chat_object if self.is_chat else "text_completion",
             "created": int(time.time()),
-            "model": ask.model,
+            "model": options.model,
         }
 
     def pieces(self) -> Iterator[Piece]:
         """Generate the choices one after another. This runs in the engine's thread."""
         for index, completion in enumerate(self.completions):
             scores = None
-            if isinstance(ask := self.ask, TextAsk) and ask.logprobs is not None:
-                scores = LogProbs(completion.tokenizer, ask.logprobs)
+            if isinstance(options := self.options, TextOptions) and options.logprobs is not None:
+                scores = LogProbs(completion.tokenizer, options.logprobs)
                 completion.watch = scores.add
-            if isinstance(ask, TextAsk) and ask.echo:
+            if isinstance(options, TextOptions) and options.echo:
                 if scores:
                     scores.add_prompt(completion.model, completion.prompt_ids)
-                prompt = ask.prompts()[index]
+                prompt = options.prompts()[index]
                 text = prompt if isinstance(prompt, str) else completion.tokenizer.decode(prompt)
                 yield Piece(index, text, scores.take() if scores else None)
             for text in completion:
@@ -66,10 +116,10 @@ class Answer:
             async for piece in reply:
                 if piece.text or piece.finish_reason or (piece.logprobs or {}).get("tokens"):
                     yield _event(self.head | {"choices": [self._choice(piece)]})
-        except Refusal as refusal:
-            yield _event(refusal.body)
+        except ApiError as error:
+            yield _event(error.body)
             return
-        if self.ask.stream_options.include_usage:
+        if self.options.stream_options.include_usage:
             yield _event(self.head | {"choices": []} | self._usage())
         yield "data: [DONE]\n\n"
 
@@ -77,7 +127,7 @@ class Answer:
         message = ({"role": "assistant"} if opens else {}) | {"content": piece.text}
         said: dict[str, Any] = {"text": piece.text}
         if self.is_chat:
-            said = {"delta" if self.ask.stream else "message": message}
+            said = {"delta" if self.options.stream else "message": message}
         ending = {"logprobs": piece.logprobs, "finish_reason": piece.finish_reason}
         return {"index": piece.index, **said, **ending}
 

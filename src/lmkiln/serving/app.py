@@ -1,10 +1,14 @@
-"""The routes."""
+"""The server: OpenAI's routes, and a chat page."""
 
 import asyncio
+import base64
+import hashlib
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -21,8 +25,7 @@ from lmkiln.inference.decoding import Sampling
 from lmkiln.model.build import Model
 from lmkiln.serving.answers import Answer
 from lmkiln.serving.engine import Engine, Reply
-from lmkiln.serving.page import PAGE, POLICY
-from lmkiln.serving.protocol import BODY_LIMIT, Ask, ChatAsk, Refusal, TextAsk
+from lmkiln.serving.protocol import BODY_LIMIT, ApiError, ChatOptions, Options, TextOptions
 
 
 def create_app(
@@ -41,56 +44,60 @@ def create_app(
     async def authorise(request: Request) -> None:
         given = request.headers.get("authorization", "").encode("latin-1")
         if api_key and not secrets.compare_digest(given, f"Bearer {api_key}".encode()):
-            raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
+            raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
 
     def require_model(asked: str) -> None:
         if asked != name:
-            raise Refusal(
+            raise ApiError(
                 404, f"This server has only the model {name}.", "model", "model_not_found"
             )
 
-    def completions_of(ask: Ask) -> list[Completion]:
-        require_model(ask.model)
-        seed = secrets.randbits(63) if ask.seed is None else ask.seed
-        options = (ask.length(), Sampling(ask.temperature, max(0, ask.top_k), ask.top_p, seed))
-        if isinstance(ask, ChatAsk):
+    def completions_of(options: Options) -> list[Completion]:
+        require_model(options.model)
+        seed = secrets.randbits(63) if options.seed is None else options.seed
+        settings = (
+            options.length(),
+            Sampling(options.temperature, max(0, options.top_k), options.top_p, seed),
+        )
+        if isinstance(options, ChatOptions):
             try:
-                return [reply(model, template, ask.conversation(), *options, ask.stop)]
+                return [reply(model, template, options.conversation(), *settings, options.stop)]
             except LmkilnError as error:
-                raise Refusal(400, str(error), "messages") from None
-        assert isinstance(ask, TextAsk)
-        return [Completion(model, tokenizer, x, *options, ask.stop) for x in ask.prompts()]
+                raise ApiError(400, str(error), "messages") from None
+        assert isinstance(options, TextOptions)
+        return [Completion(model, tokenizer, x, *settings, options.stop) for x in options.prompts()]
 
-    def prepare(ask: Ask) -> Answer:
-        param = "messages" if isinstance(ask, ChatAsk) else "prompt"
-        for completion in (completions := completions_of(ask)):
+    def prepare(options: Options) -> Answer:
+        param = "messages" if isinstance(options, ChatOptions) else "prompt"
+        for completion in (completions := completions_of(options)):
             if (length := len(completion.prompt_ids)) > model.shape.context:
                 message = f"The prompt has {length} tokens, and the context {model.shape.context}."
-                raise Refusal(400, message, param, "context_length_exceeded")
+                raise ApiError(400, message, param, "context_length_exceeded")
             if (largest := max(completion.prompt_ids)) >= tokenizer.vocab_size:
-                raise Refusal(400, f"The model has no token {largest}.", param)
-        return Answer(ask, completions)
+                raise ApiError(400, f"The model has no token {largest}.", param)
+        return Answer(options, completions)
 
-    async def answer(request: Request, kind: type[Ask]) -> Response:
-        shaped = await asyncio.to_thread(prepare, kind.parse(await _body(request)))
-        made = engine.submit(shaped.pieces())
-        watchers.add(watcher := asyncio.create_task(_abandon_on_disconnect(request, made)))
+    async def respond(request: Request, kind: type[Options]) -> Response:
+        answer = await asyncio.to_thread(prepare, kind.parse(await _body(request)))
+        pieces = engine.submit(answer.pieces())
+        watchers.add(watcher := asyncio.create_task(_abandon_on_disconnect(request, pieces)))
         watcher.add_done_callback(watchers.discard)
-        if shaped.ask.stream:
-            return StreamingResponse(shaped.events(made), media_type="text/event-stream")
-        return JSONResponse(await shaped.whole(made))
+        if answer.options.stream:
+            return StreamingResponse(answer.events(pieces), media_type="text/event-stream")
+        return JSONResponse(await answer.whole(pieces))
 
     app = FastAPI(openapi_url=None, lifespan=lifespan, dependencies=[Depends(authorise)])
     if origins:
         app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], allow_headers=["*"])
-    # A plain route, which needs no key: the page holds nothing, and asks for one.
-    app.add_route("/", lambda _: HTMLResponse(PAGE, headers={"Content-Security-Policy": POLICY}))
+    # A plain route, which needs no key: the page has no data, and prompts for the key.
+    app.add_route("/", _chat_page)
 
-    @app.exception_handler(Refusal)
+    @app.exception_handler(ApiError)
     @app.exception_handler(HTTPException)
-    async def refuse(_: Request, error: Refusal | HTTPException) -> Response:
-        refusal = error if isinstance(error, Refusal) else Refusal(error.status_code, error.detail)
-        return JSONResponse(refusal.body, refusal.status)
+    async def refuse(_: Request, error: ApiError | HTTPException) -> Response:
+        if isinstance(error, HTTPException):
+            error = ApiError(error.status_code, error.detail)
+        return JSONResponse(error.body, error.status)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -103,17 +110,27 @@ def create_app(
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await answer(request, TextAsk)
+        return await respond(request, TextOptions)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await answer(request, ChatAsk)
+        return await respond(request, ChatOptions)
 
     return app
 
 
+def _chat_page(_: Request) -> Response:
+    """Send the page, with a policy that allows only its own script and style."""
+    page = Path(__file__).with_name("chat.html").read_text(encoding="utf-8")
+    policy = "default-src 'none'; connect-src 'self'; frame-ancestors 'none'"
+    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
+        digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+        policy += f"; {tag}-src 'sha256-{digest}'"
+    return HTMLResponse(page, headers={"Content-Security-Policy": policy})
+
+
 async def _body(request: Request) -> bytes:
-    too_large = Refusal(413, f"The body may have at most {BODY_LIMIT} bytes.")
+    too_large = ApiError(413, f"The body may have at most {BODY_LIMIT} bytes.")
     if int(request.headers.get("content-length", 0)) > BODY_LIMIT:
         raise too_large
     body = bytearray()
@@ -123,12 +140,12 @@ async def _body(request: Request) -> bytes:
             if len(body) > BODY_LIMIT:
                 raise too_large
     except ClientDisconnect:
-        raise Refusal(400, "The body was cut short.") from None
+        raise ApiError(400, "The body was cut short.") from None
     return bytes(body)
 
 
-async def _abandon_on_disconnect(request: Request, made: Reply[Any]) -> None:
+async def _abandon_on_disconnect(request: Request, pieces: Reply[Any]) -> None:
     """Mark the reply abandoned when the client disconnects, as it also does after the answer."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    made.abandoned = True
+    pieces.abandoned = True

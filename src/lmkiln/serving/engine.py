@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from lmkiln.console import warn
 from lmkiln.plugins.plugin import describe_error
-from lmkiln.serving.protocol import Refusal
+from lmkiln.serving.protocol import ApiError
 
 ACTIVE_LIMIT = 8  # each has a key-value cache
 QUEUE_LIMIT = 64  # active and waiting together
@@ -26,29 +26,28 @@ class Reply(Generic[T]):
 
     def __init__(self, pieces: Iterable[T]) -> None:
         self._pieces, self._loop = iter(pieces), asyncio.get_running_loop()
-        self._made: asyncio.Queue[T | Refusal | None] = asyncio.Queue()
+        self._made: asyncio.Queue[T | ApiError | None] = asyncio.Queue()
         self.abandoned = False
 
     def step(self) -> bool:
         """Generate one piece, and return whether there is more to do."""
-        piece: T | Refusal | None
+        piece: T | ApiError | None
         try:
             piece = None if self.abandoned else next(self._pieces, None)
         except Exception as error:  # such as a lack of memory; other replies go on
             warn(message := f"Generation failed: {type(error).__name__}: {error}")
             if description := describe_error(error):  # for the console alone
                 warn(description)
-            piece = Refusal(500, message)
+            piece = ApiError(500, message)
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._made.put_nowait, piece)
-        return not isinstance(piece, Refusal | None)
+        return not isinstance(piece, ApiError | None)
 
     async def __aiter__(self) -> AsyncIterator[T]:
         while (piece := await self._made.get()) is not None:
-            if isinstance(piece, Refusal):
+            if isinstance(piece, ApiError):
                 raise piece
-            if piece:
-                yield piece
+            yield piece
 
 
 class Engine:
@@ -61,7 +60,7 @@ class Engine:
 
     def submit(self, pieces: Iterable[T]) -> Reply[T]:
         if not self._places.acquire(blocking=False):
-            raise Refusal(429, f"{QUEUE_LIMIT} requests are in hand already.", code="queue_full")
+            raise ApiError(429, f"{QUEUE_LIMIT} requests are queued already.", code="queue_full")
         self._waiting.put(reply := Reply(pieces))
         return reply
 

@@ -1,4 +1,4 @@
-"""The server's socket, opened before the model is loaded so that a refusal is quick."""
+"""The server's socket, opened before the model is loaded so that a error is quick."""
 
 import ipaddress
 import socket

@@ -1,6 +1,6 @@
-"""The part of OpenAI's requests that is supported. Any other option or value is refused.
+"""The supported part of OpenAI's requests. Any other option or value is refused.
 
-Clients send many options unasked. Of those, the value that changes nothing is taken.
+Clients send many options by default. Of those, the value that changes nothing is accepted.
 """
 
 import json
@@ -23,7 +23,9 @@ Off = Annotated[bool, Field(le=0)]
 Ids = list[Annotated[int, Field(ge=0)]]
 
 
-class Refusal(Exception):
+class ApiError(Exception):
+    """An error, as OpenAI's clients expect it."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
@@ -32,7 +34,7 @@ class Refusal(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class _Options(Config):
+class _Model(Config):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, content: Any) -> Any:
@@ -41,12 +43,12 @@ class _Options(Config):
         return content
 
 
-class StreamOptions(_Options):
+class StreamOptions(_Model):
     include_usage: bool = False
     include_obfuscation: Off = False
 
 
-class Ask(_Options):
+class Options(_Model):
     model: str
     max_tokens: Tokens = 16
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
@@ -80,7 +82,7 @@ class Ask(_Options):
     def parse(cls, body: bytes) -> Self:
         try:
             content = json.loads(body)
-            json.dumps(content, ensure_ascii=False).encode()  # half of a surrogate pair is no text
+            json.dumps(content, ensure_ascii=False).encode()  # a lone surrogate is not text
             return cls.model_validate(content)
         except ValidationError as invalid:
             error = invalid.errors()[0]
@@ -88,23 +90,15 @@ class Ask(_Options):
             param, reason = ".".join(map(str, place)) or None, error["msg"]
             if error["type"] == "extra_forbidden" or error.get("ctx", {}).get("max_length") == 0:
                 reason = "It is not supported"
-            raise Refusal(400, f"{param or 'The body'}: {reason}.", param) from None
+            raise ApiError(400, f"{param or 'The body'}: {reason}.", param) from None
         except (ValueError, RecursionError):
-            raise Refusal(400, "The body is not valid JSON in UTF-8.") from None
-
-    def text(self) -> str:
-        """Return the request as the plain text that a base model would continue."""
-        raise NotImplementedError
-
-    def stops(self) -> list[str]:
-        """Return the strings at which that text ends."""
-        return self.stop
+            raise ApiError(400, "The body is not valid JSON in UTF-8.") from None
 
     def length(self) -> int:
         return self.max_tokens
 
 
-class TextAsk(Ask):
+class TextOptions(Options):
     prompt: str | list[str | Ids] = ""
     max_tokens: Annotated[int, Field(ge=0, le=TOKEN_LIMIT)] = 16
     echo: bool = False
@@ -118,7 +112,7 @@ class TextAsk(Ask):
         if isinstance(prompt, list) and all(type(item) is int for item in prompt):
             return [prompt]
         if isinstance(prompt, list) and len(prompt) > PROMPT_LIMIT:
-            raise ValueError(f"At most {PROMPT_LIMIT} prompts are taken")
+            raise ValueError(f"At most {PROMPT_LIMIT} prompts are allowed")
         return prompt
 
     @field_validator("logprobs", mode="before")
@@ -129,17 +123,14 @@ class TextAsk(Ask):
     def prompts(self) -> list[str | list[int]]:
         return [self.prompt] if isinstance(self.prompt, str) else self.prompt
 
-    def text(self) -> str:
-        return "".join(prompt for prompt in self.prompts() if isinstance(prompt, str))
 
-
-class TextPart(_Options):
+class TextPart(_Model):
     type: Literal["text"]
     text: str
     cache_control: dict[str, Any] = {}
 
 
-class Message(_Options):
+class Message(_Model):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart]
     name: str = ""
@@ -151,15 +142,12 @@ class Message(_Options):
         text = said if isinstance(said, str) else "".join(part.text for part in said)
         return template.Message(role=role, content=text)
 
-    def line(self) -> str:
-        return f"{self.plain()['role'].capitalize()}: {self.plain()['content']}\n"
-
 
 class ResponseFormat(Config):
     type: Literal["text"] = "text"
 
 
-class ChatAsk(Ask):
+class ChatOptions(Options):
     messages: Annotated[list[Message], Field(min_length=1)]
     max_tokens: Tokens = 256
     max_completion_tokens: Tokens | None = None
@@ -177,12 +165,6 @@ class ChatAsk(Ask):
 
     def conversation(self) -> list[template.Message]:
         return [message.plain() for message in self.messages]
-
-    def text(self) -> str:
-        return "".join(message.line() for message in self.messages) + "Assistant:"
-
-    def stops(self) -> list[str]:
-        return [*self.stop, *template.TRANSCRIPT_STOPS]
 
     def length(self) -> int:
         return self.max_completion_tokens or self.max_tokens
