@@ -48,6 +48,7 @@ def test_its_hellaswag(real_data, gpt2):
     assert (scores["acc"], scores["acc_norm"], scores["acc_token_norm"]) == (0.39, 0.39, 0.38)
 
 
+@pytest.mark.long
 def test_its_copa_and_winograd_by_cores_conventions(real_data, gpt2):
     tasks = load_tasks({"core": "core"}, real_data, real_data)
     copa, winograd = (

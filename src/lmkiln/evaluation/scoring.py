@@ -1,4 +1,4 @@
-"""Score the parts of an evaluation on this machine: in this process, or shared between GPUs."""
+"""Score a model on this machine: in this process, or shared between GPUs."""
 
 import pickle
 import tempfile
@@ -105,13 +105,14 @@ def score_share(
     """Score one rank's share of each part, and return the scores and any warnings."""
     if plan.compile:
         use_compiler_cache()
-    scores: list[Scores] = []
-    warnings: list[str] = []
-    done = 0
+    scores, warnings, done = list[Scores](), list[str](), 0
+
+    def advance(fraction: float) -> None:
+        report(done + int(fraction * part.tokens), part.name)
+
     try:
         model.to(rank.device)
         for part in parts:
-            advance = partial(_report_within, report, part, done)
             scores.append(checked_scores(part, model, plan, rank, advance, warnings.append))
             advance(1)  # even if the share was empty
             done += part.tokens
@@ -120,7 +121,3 @@ def score_share(
             raise
         raise LmkilnError(f"Out of memory on {rank.device}. Stop what else uses it.") from None
     return scores, warnings
-
-
-def _report_within(report: Report, part: Part, before: int, fraction: float) -> None:
-    report(before + int(fraction * part.tokens), part.name)

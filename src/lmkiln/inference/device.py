@@ -10,7 +10,7 @@ from lmkiln.hardware.process import keep_freed_memory
 
 
 def inference_machine() -> Machine:
-    """Describe the machine, warn of its problems, and set this process up to use all its cores."""
+    """Describe the machine, and let this process use all its cores."""
     machine = discover()
     for problem in machine.problems:
         warn(problem)

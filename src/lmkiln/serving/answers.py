@@ -17,6 +17,7 @@ from lmkiln.serving.engine import Reply
 from lmkiln.serving.protocol import ApiError, ChatOptions, Options, TextOptions
 
 LOGIT_ROWS = 256
+LOGPROB_KEYS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 class LogProbs:
@@ -49,8 +50,7 @@ class LogProbs:
     def take(self) -> dict[str, list[Any]]:
         """Return what has been added since the last call."""
         entries, self._entries = self._entries, []
-        keys = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-        return {key: [entry[n] for entry in entries] for n, key in enumerate(keys)}
+        return {key: [entry[n] for entry in entries] for n, key in enumerate(LOGPROB_KEYS)}
 
     def _append(self, token: int, value: float | None, top: dict[str, float] | None) -> None:
         self._entries.append((text := self._text(token), value, top, self._offset))
@@ -107,7 +107,7 @@ class Answer:
         async for piece in reply:
             by_choice[piece.index].append(piece)
         choices = [self._choice(_joined(pieces), opens=True) for pieces in by_choice]
-        return self.head | {"choices": choices} | self._usage()
+        return self.head | {"choices": choices, "usage": self._usage()}
 
     async def events(self, reply: Reply[Piece]) -> AsyncIterator[str]:
         if self.is_chat:
@@ -120,7 +120,7 @@ class Answer:
             yield _event(error.body)
             return
         if self.options.stream_options.include_usage:
-            yield _event(self.head | {"choices": []} | self._usage())
+            yield _event(self.head | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
     def _choice(self, piece: Piece, *, opens: bool = False) -> dict[str, Any]:
@@ -134,18 +134,14 @@ class Answer:
     def _usage(self) -> dict[str, Any]:
         read = sum(len(completion.prompt_ids) for completion in self.completions)
         made = sum(completion.new_tokens for completion in self.completions)
-        return {
-            "usage": {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
-        }
+        return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
 
 
 def _joined(pieces: Sequence[Piece]) -> Piece:
     scored = [piece.logprobs for piece in pieces if piece.logprobs]
-    logprobs = (
-        {key: [x for part in scored for x in part[key]] for key in scored[0]} if scored else None
-    )
+    logprobs = {key: [x for part in scored for x in part[key]] for key in LOGPROB_KEYS}
     text = "".join(piece.text for piece in pieces)
-    return Piece(pieces[0].index, text, logprobs, pieces[-1].finish_reason)
+    return Piece(pieces[0].index, text, logprobs if scored else None, pieces[-1].finish_reason)
 
 
 def _event(content: object) -> str:

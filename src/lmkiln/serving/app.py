@@ -48,41 +48,15 @@ def create_app(
 
     def require_model(asked: str) -> None:
         if asked != name:
-            raise ApiError(
-                404, f"This server has only the model {name}.", "model", "model_not_found"
-            )
-
-    def completions_of(options: Options) -> list[Completion]:
-        require_model(options.model)
-        seed = secrets.randbits(63) if options.seed is None else options.seed
-        settings = (
-            options.length(),
-            Sampling(options.temperature, max(0, options.top_k), options.top_p, seed),
-        )
-        if isinstance(options, ChatOptions):
-            try:
-                return [reply(model, template, options.conversation(), *settings, options.stop)]
-            except LmkilnError as error:
-                raise ApiError(400, str(error), "messages") from None
-        assert isinstance(options, TextOptions)
-        return [Completion(model, tokenizer, x, *settings, options.stop) for x in options.prompts()]
-
-    def prepare(options: Options) -> Answer:
-        param = "messages" if isinstance(options, ChatOptions) else "prompt"
-        for completion in (completions := completions_of(options)):
-            if (length := len(completion.prompt_ids)) > model.shape.context:
-                message = f"The prompt has {length} tokens, and the context {model.shape.context}."
-                raise ApiError(400, message, param, "context_length_exceeded")
-            if (largest := max(completion.prompt_ids)) >= tokenizer.vocab_size:
-                raise ApiError(400, f"The model has no token {largest}.", param)
-        return Answer(options, completions)
+            raise ApiError(404, f"This server has only {name}.", "model", "model_not_found")
 
     async def respond(request: Request, kind: type[Options]) -> Response:
-        answer = await asyncio.to_thread(prepare, kind.parse(await _body(request)))
+        require_model((options := kind.parse(await _body(request))).model)
+        answer = Answer(options, await asyncio.to_thread(_completions, options, model, template))
         pieces = engine.submit(answer.pieces())
         watchers.add(watcher := asyncio.create_task(_abandon_on_disconnect(request, pieces)))
         watcher.add_done_callback(watchers.discard)
-        if answer.options.stream:
+        if options.stream:
             return StreamingResponse(answer.events(pieces), media_type="text/event-stream")
         return JSONResponse(await answer.whole(pieces))
 
@@ -117,6 +91,29 @@ def create_app(
         return await respond(request, ChatOptions)
 
     return app
+
+
+def _completions(options: Options, model: Model, template: ChatTemplate) -> list[Completion]:
+    """Tokenize a request's prompts, and refuse any that the model cannot read."""
+    seed = secrets.randbits(63) if options.seed is None else options.seed
+    sampling = Sampling(options.temperature, max(0, options.top_k), options.top_p, seed)
+    tokenizer, settings = template.tokenizer, (options.length(), sampling, options.stop)
+    if isinstance(options, ChatOptions):
+        try:
+            param, found = "messages", [reply(model, template, options.conversation(), *settings)]
+        except LmkilnError as error:
+            raise ApiError(400, str(error), "messages") from None
+    else:
+        assert isinstance(options, TextOptions)
+        param = "prompt"
+        found = [Completion(model, tokenizer, prompt, *settings) for prompt in options.prompts()]
+    for completion in found:
+        if (length := len(completion.prompt_ids)) > model.shape.context:
+            message = f"The prompt has {length} tokens, and the context {model.shape.context}."
+            raise ApiError(400, message, param, "context_length_exceeded")
+        if (largest := max(completion.prompt_ids)) >= tokenizer.vocab_size:
+            raise ApiError(400, f"The model has no token {largest}.", param)
+    return found
 
 
 def _chat_page(_: Request) -> Response:

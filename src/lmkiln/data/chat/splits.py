@@ -22,6 +22,7 @@ from lmkiln.files import digest, replacing_folder, write_versioned
 
 DISTINCTIVE = 64  # bytes; a shorter reply, such as "Yes", is shared only with its question
 COMMON = 6  # a reply next to this many different ones is a greeting, and relates no conversations
+MOST_HELD_OUT, HELD_OUT_SHARE = 500, 0.1  # unless chat.held_out says otherwise
 
 
 class Relations:
@@ -74,9 +75,6 @@ def _reply_keys(conversation: Conversation) -> Iterator[int]:
     for turn, (question, reply) in zip(conversation[1:], pairwise(texts), strict=True):
         if turn["role"] == "assistant":
             yield xxh3_64_intdigest(reply if len(reply) >= DISTINCTIVE else question + b" " + reply)
-
-
-MOST_HELD_OUT, HELD_OUT_SHARE = 500, 0.1  # unless chat.held_out says otherwise
 
 
 def prepare_conversations(

@@ -35,6 +35,23 @@ _NAME = re.compile(
 _KEY = re.compile(
     rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY( BLOCK)?-----(\s|\\[nr]){1,20}([\w+/]{40}|[\w-]{1,20}: )"
 )
+ANY_NAME = "\x01"  # only a pattern that matches every name matches this
+# What lmkiln, DVC and the loggers keep at the top of a workspace.
+WORKSPACE_NAMES = (
+    *("params.yaml", "dvc.yaml", "dvc.yaml.new", "dvc.lock", "README.md", "stages", "flows"),
+    *("presets", "artifacts", "summary", "models", "dvc_plots", "wandb", "__pycache__"),
+    *("compare.html", "scaling.json", "scaling.html", "gpu-check.json", "nohup.out"),
+)
+# A folder that has one of these is a Python environment, or DVC's cache or remote.
+TOOL_MARKS = ("pyvenv.cfg", "conda-meta", "lmkiln-storage.json", "files/md5")
+MODEL_MARKS = ("model.safetensors", "model.gguf", "tokenizer.bin")  # of an export in a workspace
+HIDDEN = "hidden files and folders skipped"
+WORKSPACES = "workspaces whose own files were skipped"
+TOOLS = "environments and DVC's files skipped"
+IGNORED = "files and folders that .gitignore lists skipped"
+OUTSIDE = "links to what is outside the folder or left out skipped"
+PRIVATE = "private keys and credentials skipped"
+_UNCOUNTED = ""  # these come and go with runs, so a count of them would change the result
 
 
 def is_private(path: Path) -> bool:
@@ -52,8 +69,6 @@ def is_private(path: Path) -> bool:
 
 if TYPE_CHECKING:
     from dulwich.ignore import Pattern
-
-ANY_NAME = "\x01"  # only a pattern that matches every name matches this
 
 
 @dataclass(frozen=True)
@@ -103,25 +118,6 @@ def _hides_a_data_format(pattern: str) -> bool:
     name = pattern.rpartition("/")[2]
     is_any = name in ("*", "**", "*.*", *(f"*{suffix}" for suffix in COMPRESSIONS))
     return is_any or (name.startswith("*") and format_of(name) in DATA_FORMATS)
-
-
-# What lmkiln, DVC and the loggers keep at the top of a workspace.
-WORKSPACE_NAMES = (
-    *("params.yaml", "dvc.yaml", "dvc.yaml.new", "dvc.lock", "README.md", "stages", "flows"),
-    *("presets", "artifacts", "summary", "models", "dvc_plots", "wandb", "__pycache__"),
-    *("compare.html", "scaling.json", "scaling.html", "gpu-check.json", "nohup.out"),
-)
-# A folder that has one of these is a Python environment, or DVC's cache or remote.
-TOOL_MARKS = ("pyvenv.cfg", "conda-meta", "lmkiln-storage.json", "files/md5")
-MODEL_MARKS = ("model.safetensors", "model.gguf", "tokenizer.bin")  # of an export in a workspace
-
-HIDDEN = "hidden files and folders skipped"
-WORKSPACES = "workspaces whose own files were skipped"
-TOOLS = "environments and DVC's files skipped"
-IGNORED = "files and folders that .gitignore lists skipped"
-OUTSIDE = "links to what is outside the folder or left out skipped"
-PRIVATE = "private keys and credentials skipped"
-_UNCOUNTED = ""  # these come and go with runs, so a count of them would change the result
 
 
 @dataclass

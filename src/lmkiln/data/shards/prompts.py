@@ -48,7 +48,7 @@ def read_prompts(model: Path) -> list[str]:
     if (model / FILE).exists():
         return list(read_versioned(model / FILE, VERSION)["prompts"])
     warn(
-        "This model has no prompts from its validation text, as an earlier release trained it. "
-        "It writes from the start of a document; sample.prompts takes prompts of your own."
+        "This model was stored without prompts, so its sample starts a new document. Set "
+        "sample.prompts to give your own."
     )
     return [""]
