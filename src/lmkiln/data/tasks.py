@@ -14,6 +14,7 @@ from lmkiln.console import detail
 from lmkiln.data.chat.layouts import is_conversation
 from lmkiln.data.chat.reading import file_conversations
 from lmkiln.data.config import SourceConfig
+from lmkiln.data.corpus.formats.documents import read_file, read_records
 from lmkiln.data.corpus.formats.records import Located, find_column
 from lmkiln.data.corpus.layout import COLUMNAR_FORMATS, JSON_FORMATS, TEXT_FORMATS, format_of
 from lmkiln.data.corpus.local import Files
@@ -94,8 +95,6 @@ def _core(source: Path | None, downloads: Path) -> dict[str, Task]:
 
 def load_task(name: str, source: str | None, base: Path, downloads: Path) -> Task:
     """Load a task. A known name fixes its kind of item. Otherwise the file's content decides."""
-    from lmkiln.data.corpus.formats.documents import read_file  # slow to import
-
     files = {source: base / Path(source).expanduser()} if source else _fetch(name, downloads)
     for label, path in files.items():
         if not path.is_file():
@@ -126,8 +125,6 @@ def _fetch(name: str, downloads: Path) -> Files:
 
 
 def _records(path: Path, name: str, tally: Tally) -> Iterator[Located]:
-    from lmkiln.data.corpus.formats.documents import read_records  # slow to import
-
     if format_of(name) not in ITEM_FORMATS:
         raise LmkilnError(f"{name} should be JSON Lines, JSON or parquet, to hold choices.")
     for record, where in read_records(path, name, tally, "choices", "query"):

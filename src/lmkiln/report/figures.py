@@ -9,7 +9,7 @@ BLUE, RED, GREY = "#2563eb", "#dc2626", "#6b7280"
 
 
 def new_axes(x_label: str, y_label: str) -> Any:
-    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it tells of building its font cache
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it logs building its font cache
     from matplotlib.figure import Figure
 
     axes = Figure(figsize=(5.2, 3), layout="constrained").subplots()

@@ -13,12 +13,10 @@ TEMPLATES = Path(__file__).parent
 def render(template: Path, **values: object) -> str:
     """Render a template that extends base.html.jinja. Every value is escaped."""
     loader = jinja2.FileSystemLoader([template.parent, TEMPLATES])
-    environment = jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters.update(count=count, duration=duration, size=size, printable=printable)
-    environment.filters.update(is_sound=is_sound, told=told)
-    return environment.get_template(template.name).render(values)
+    jinja = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    jinja.filters.update(count=count, duration=duration, size=size, printable=printable)
+    jinja.filters.update(is_sound=is_sound, told=told)
+    return jinja.get_template(template.name).render(values)
 
 
 HEAD = render(TEMPLATES / "base.html.jinja")

@@ -62,7 +62,7 @@ def mark_validation_copies(scans: Sequence[Scan]) -> None:
         [x.signatures[rows] for x, rows in zip(scans, held_out, strict=True)]
     )
     groups = _similar_groups(reference)
-    searched = [x for x in scans if len(x.records) > 2]  # one document, cut in two, is no copy
+    searched = [x for x in scans if len(x.records) > 2]  # one document, cut in two, is exempt
     copies, share = [], np.zeros(len(reference))  # the largest share that resembles each group
     for scan in searched:
         rows = scan.training()

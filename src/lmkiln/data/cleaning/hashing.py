@@ -84,7 +84,7 @@ def _powers() -> tuple[Hashes, Hashes]:
 
 @cache
 def _folding() -> NDArray[np.uint32]:
-    """Map each character to its lower case, or to 0 if it is no part of a word."""
+    """Map each character to its lower case, or to 0 if it is not part of a word."""
     table = np.arange(0x110000, dtype=np.uint32)
     for low, high in IDEOGRAPHS:
         table[low:high] += np.uint32(ALONE)

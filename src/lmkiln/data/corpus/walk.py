@@ -18,7 +18,7 @@ from lmkiln.errors import LmkilnError
 
 KEY_FILE_BYTES = 2**15  # a larger file with a key in it is a corpus, or a manual
 
-_NAME = re.compile(
+_PRIVATE_NAME = re.compile(
     r"""
       id_(rsa|dsa|ecdsa|ed25519)([-_.].*)?
     | .*\.(env|pem|key|ppk|p8|p12|pfx|jks|keystore|kdbx|tfvars|tfstate|kubeconfig)
@@ -32,7 +32,7 @@ _NAME = re.compile(
     re.VERBOSE,
 )
 # A PEM header followed by the key or a field. Prose may quote the header alone.
-_KEY = re.compile(
+_PRIVATE_KEY = re.compile(
     rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY( BLOCK)?-----(\s|\\[nr]){1,20}([\w+/]{40}|[\w-]{1,20}: )"
 )
 ANY_NAME = "\x01"  # only a pattern that matches every name matches this
@@ -59,10 +59,11 @@ def is_private(path: Path) -> bool:
     if not path.is_file():
         return False
     name = Path(path.name.lower())
-    if _NAME.fullmatch(name.stem if name.suffix in COMPRESSIONS else name.name):
+    if _PRIVATE_NAME.fullmatch(name.stem if name.suffix in COMPRESSIONS else name.name):
         return True
     try:
-        return path.stat().st_size <= KEY_FILE_BYTES and bool(_KEY.search(path.read_bytes()))
+        is_small = path.stat().st_size <= KEY_FILE_BYTES
+        return is_small and bool(_PRIVATE_KEY.search(path.read_bytes()))
     except OSError as error:
         raise LmkilnError(f"Cannot read {path}: {error.strerror}.") from None
 

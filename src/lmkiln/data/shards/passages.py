@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 PASSAGE = 200  # bytes: about 40 words of English. People repeat shorter phrases by chance
 QUOTED = 64  # from this length, a whole validation document is a passage too
 WINDOW = 48
-BOILERPLATE = 10  # a window that validation has this often, as a licence or a prompt, is no leak
+BOILERPLATE = 10  # text that validation repeats this often, such as a licence, is not cut
 BATCH = 2**13  # windows at a time, so that the arrays stay in the CPU's cache
 EXCERPT = 100  # characters
 

@@ -8,7 +8,8 @@ from lmkiln.config import Config
 from lmkiln.errors import LmkilnError
 
 END_OF_TEXT = "<|endoftext|>"
-TURN_START, TURN_END = CHAT_TOKENS = ("<|im_start|>", "<|im_end|>")  # ChatML's
+TURN_END = "<|im_end|>"
+CHAT_TOKENS = ("<|im_start|>", TURN_END)  # ChatML's
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")  # as transformers names them
 TEMPLATE_FILE = "chat_template.jinja"
 

@@ -123,20 +123,20 @@ def _columnar_rows(path: Path, name: str, wanted: str | None = None) -> Iterator
     """Yield the rows of a parquet or Arrow file, or only their `wanted` column."""
     if not name.lower().endswith(COLUMNAR_FORMATS):
         raise LmkilnError(f"{name}: parquet and Arrow cannot be read compressed. Decompress it.")
-    with pa.memory_map(str(path)) as file:
+    with pa.OSFile(str(path)) as file:
         if format_of(name) == ".parquet":
-            parquet = pq.ParquetFile(path, page_checksum_verification=True)
-            column = wanted and require_column(parquet.schema_arrow.names, wanted, name)
-            batches = parquet.iter_batches(BATCH_ROWS, columns=column and [column])
+            reader = pq.ParquetFile(file, page_checksum_verification=True)
+            column = wanted and require_column(reader.schema_arrow.names, wanted, name)
+            batches = reader.iter_batches(BATCH_ROWS, columns=column and [column])
         else:
             is_stream = file.read_at(6, 0) != b"ARROW1"  # as `save_to_disk` writes it
-            table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file).read_all()
-            column = wanted and require_column(table.schema.names, wanted, name)
-            batches = table.to_batches(BATCH_ROWS)
-        rows = (
-            row for batch in batches for row in (batch[column] if column else batch).to_pylist()
-        )
-        yield from ((row, f"{name}, row {n}") for n, row in enumerate(rows, start=1))
+            file.seek(0)
+            batches = reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file)
+            column = wanted and require_column(reader.schema.names, wanted, name)
+            if not is_stream:
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+        values = (x for batch in batches for x in (batch[column] if column else batch).to_pylist())
+        yield from ((value, f"{name}, row {n}") for n, value in enumerate(values, start=1))
 
 
 def _marked_documents(file: TextFile) -> Iterator[tuple[str, str]]:

@@ -39,7 +39,7 @@ def require_column(names: Sequence[str], wanted: str, where: str) -> str:
 
 
 class NoColumn(LmkilnError):
-    """A table lacks the column that was sought."""
+    """A table lacks the wanted column."""
 
 
 def not_documents(where: str) -> LmkilnError:

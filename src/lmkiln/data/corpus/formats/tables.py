@@ -54,7 +54,7 @@ class Table:
                         f"{where}: {len(cells)} cells under a header of {len(names)}. Text with a "
                         f"{self.delimiter!r} or a line break in it must be in double quotes."
                     )
-                if list(map(str.strip, cells)) == names:
+                if cells and cells[0].strip() == names[0] and [*map(str.strip, cells)] == names:
                     tally.note("repeated headers skipped", where)
                 elif cells:
                     yield dict(zip(self.header, cells, strict=False)), where
