@@ -9,7 +9,7 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
@@ -46,8 +46,8 @@ def one_adam_rate() -> AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def plain_muon() -> Iterator[None]:
-    def unsplit(*arguments: Any, fused: object, **keywords: Any) -> Muon:
-        return Muon(*arguments, **keywords)
+    def unsplit(matrices: Iterable[torch.Tensor], *arguments: Any) -> Muon:
+        return Muon(dict.fromkeys(matrices, ()), *arguments)
 
     with patch("lmkiln.optim.muon._normalise_neurons"), patch.object(optimizer, "Muon", unsplit):
         yield

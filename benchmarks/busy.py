@@ -21,7 +21,7 @@ from benchmarks.race import race_job, race_parser, race_workspace, run_stage, sh
 from lmkiln.console import table
 from lmkiln.hardware.process import keep_freed_memory
 from lmkiln.inference.decoding import Sampling, generate
-from lmkiln.model.build import build_model
+from lmkiln.model.store import build_model
 from lmkiln.training.job import Job
 
 WAITS = {

@@ -27,8 +27,8 @@ from lmkiln.data.task_items import Task
 from lmkiln.data.tokenizer.template import ChatTemplate
 from lmkiln.distributed.ranks import Rank
 from lmkiln.evaluation.tasks import score_task
-from lmkiln.hardware.memory import process_peak_bytes
 from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.process import process_peak_bytes
 from lmkiln.interop.loading import model_tokenizer, open_model
 from lmkiln.model.store import fill, save_model, stored_weights
 from lmkiln.model.transformer import Transformer

@@ -11,15 +11,17 @@ import torch
 
 from lmkiln.checkpoint.config import CheckpointConfig
 from lmkiln.console import say, size
+from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.hardware.process import joined
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.jobs import training_job
+from lmkiln.selfcheck.runs import write_synthetic_data
+from lmkiln.training.checkpoints import Checkpoints
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.history import LogRow
-from lmkiln.training.resume import Checkpoints
 from lmkiln.training.step import Trainer
 
 ROUNDS, STEPS = 6, 2
@@ -35,7 +37,8 @@ def main() -> None:
         model.initialise(0)
         trainer = Trainer(model, settings, plan, rank)
         job = training_job(config, settings, plan, here, Path(folder))
-        run = Checkpoints(job, trainer)
+        write_synthetic_data(Path(folder), 300, 100, 100)
+        run = Checkpoints(job, trainer, load_tokenizer(Path(job.tokenizer)))
         tokens = torch.randint(50_257, (2, 1, 1024), device=rank.device)
 
         def timed(*, saving: bool, steps: int = STEPS) -> float:

@@ -7,6 +7,7 @@ import argparse
 import gc
 import json
 import multiprocessing
+import re
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -23,24 +24,43 @@ from lmkiln.console import count, say, size, table
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.discovery import discover
-from lmkiln.hardware.memory import is_out_of_memory, process_peak_bytes
 from lmkiln.hardware.plan import Plan
-from lmkiln.hardware.process import DTYPES, use_compiler_cache
-from lmkiln.hardware.timing import seconds_each
+from lmkiln.hardware.process import (
+    DTYPES,
+    is_out_of_memory,
+    process_peak_bytes,
+    seconds_each,
+    use_compiler_cache,
+)
 from lmkiln.inference.decoding import Sampling, generate
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
-from lmkiln.selfcheck.baseline import Baseline
-from lmkiln.selfcheck.profiling import KINDS, kernel_times, kind_of
+from lmkiln.selfcheck.speed import Baseline, kernel_times
 from lmkiln.training.config import TrainConfig
-from lmkiln.tuning.guesses import first_guesses
 from lmkiln.tuning.options import options_for
+from lmkiln.tuning.search import first_guesses
 from lmkiln.tuning.verify import FixedTrainer
 from lmkiln.tuning.workload import Workload, workload_of
 
 WARM_UP_STEPS, NEW_TOKENS = 12, 32  # the eleventh step captures the last graph
 BASELINE = "transformers' GPT-2, compiled"
 Row = dict[str, Any]
+
+# What the names of each kind of kernel have in them. The first kind to match is taken.
+KINDS = {
+    "attention": "flash|fmha|sdpa|triton_tem.*flex_attention",
+    "matmul": "gemm|nvjet|xmma|cutlass|mlp_matmul|^aten::(add|b|badd)?b?mm",
+    "loss": "cross_entropy_rows",
+    "elementwise": "^(triton_|norm_|convolution$|activation$|turn_heads|mix_values)",
+    "other": "",
+}
+
+
+def kind_of(kernel: str) -> str:
+    """Return a kernel's kind. The compiler names one for its neighbours too, such as attention."""
+    if re.match("triton_(poi|per|red)", kernel):
+        return "elementwise"
+    return next(kind for kind, pattern in KINDS.items() if re.search(pattern, kernel))
 
 
 def workload(vocab: int, batch: int, lora_rank: int = 0, **keys: Any) -> Workload:

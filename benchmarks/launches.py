@@ -26,12 +26,12 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.model.architectures import Arch
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
-from lmkiln.optim.whitened import REFRESH_STEPS
+from lmkiln.optim.adamw import REFRESH_STEPS
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.step import Trainer
 from lmkiln.tuning.estimate import predict_memory
-from lmkiln.tuning.guesses import first_guesses
 from lmkiln.tuning.options import options_for
+from lmkiln.tuning.search import first_guesses
 from lmkiln.tuning.workload import Workload, workload_of
 
 STEP_TOKENS = 131_072

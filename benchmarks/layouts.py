@@ -17,15 +17,14 @@ from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.discovery import discover
 from lmkiln.hardware.isolation import run_isolated
-from lmkiln.hardware.memory import peak_bytes
 from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.process import peak_bytes
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.step import Trainer
-from lmkiln.tuning.estimate import stage_memory
+from lmkiln.tuning.estimate import predict_traffic, stage_memory
 from lmkiln.tuning.layouts import predict_layouts
 from lmkiln.tuning.options import options_for
-from lmkiln.tuning.traffic import predict_traffic
 from lmkiln.tuning.trial import tensors_held, trial_trainer
 from lmkiln.tuning.workload import Workload, workload_of
 

@@ -8,12 +8,11 @@ import torch
 
 from lmkiln.console import size, table
 from lmkiln.distributed.ranks import Rank
-from lmkiln.hardware.memory import process_peak_bytes
 from lmkiln.hardware.plan import Plan
-from lmkiln.hardware.process import keep_freed_memory
+from lmkiln.hardware.process import keep_freed_memory, process_peak_bytes
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
-from lmkiln.selfcheck.baseline import Baseline
+from lmkiln.selfcheck.speed import Baseline
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.step import Trainer
 

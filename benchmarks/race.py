@@ -21,8 +21,8 @@ from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.model.architectures import Arch
-from lmkiln.model.build import build_model
 from lmkiln.model.shape import Shape
+from lmkiln.model.store import build_model
 from lmkiln.pipeline.jobs import training_job
 from lmkiln.pipeline.setup import create_workspace
 from lmkiln.recipe.params_file import load_params, parse_assignments, set_params

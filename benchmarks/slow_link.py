@@ -18,7 +18,7 @@ from lmkiln.hardware.discovery import discover
 from lmkiln.hardware.isolation import run_isolated
 from lmkiln.hardware.measuring import measure
 from lmkiln.hardware.plan import Plan
-from lmkiln.hardware.timing import seconds_each
+from lmkiln.hardware.process import seconds_each
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainConfig
 from lmkiln.tuning.estimate import predict_memory

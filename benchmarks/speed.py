@@ -23,10 +23,10 @@ from lmkiln.data.shards.order import DataOrder
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.hardware.discovery import discover
 from lmkiln.hardware.measuring import measure
-from lmkiln.hardware.memory import process_peak_bytes
 from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.process import process_peak_bytes
 from lmkiln.recipe.params_file import set_params
-from lmkiln.selfcheck.baseline import Baseline
+from lmkiln.selfcheck.speed import Baseline
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.results import WARM_UP_STEPS
 from lmkiln.tuning.tune import read_tuning

@@ -16,9 +16,9 @@ from lmkiln.console import flops, say, size, table
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware import host
 from lmkiln.hardware.isolation import run_isolated
-from lmkiln.hardware.memory import peak_bytes
+from lmkiln.hardware.process import peak_bytes
 from lmkiln.model.architectures import ARCHITECTURES
-from lmkiln.selfcheck.baseline import Baseline
+from lmkiln.selfcheck.speed import Baseline
 from lmkiln.training.job import Job
 
 WARM_UP, DEADLINE = 5, 3600

@@ -26,7 +26,7 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.inference.decoding import Sampling, generate
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.store import load_model
-from lmkiln.selfcheck.synthetic import write_synthetic_data
+from lmkiln.selfcheck.runs import write_synthetic_data
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.job import Job
 from lmkiln.training.loop import train

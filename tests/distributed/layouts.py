@@ -27,5 +27,5 @@ def _in_turn(works, rank):
 
 def on_ranks(processes, works):
     """Return, for each work, its results on every rank. One start of the processes serves all."""
-    ranks = run_isolated(partial(_in_turn, works), Plan(processes=processes), 1200)
+    ranks = run_isolated(partial(_in_turn, works), Plan(processes=processes), 800)
     return list(zip(*ranks, strict=True))

@@ -3,13 +3,17 @@ from itertools import combinations, pairwise
 import pytest
 import torch
 
-from lmkiln.distributed.hollow import fill_in, is_hollow
-from lmkiln.distributed.layouts.limits import head_flops, layer_flops, refusal, stage_layers
-from lmkiln.distributed.layouts.rounds import rounds_of
+from lmkiln.distributed.layouts.limits import refusal, rounds_of, stage_layers
+from lmkiln.distributed.ranks import Rank
+from lmkiln.distributed.tensors import is_unallocated
 from lmkiln.errors import LmkilnError
-from lmkiln.model.build import build_model, hollow_model
+from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
+from lmkiln.model.store import build_model, starting_model
+from lmkiln.model.transformer import Transformer
 from lmkiln.recipe.params import validate
+from lmkiln.training.config import TrainConfig
+from lmkiln.training.step import Trainer
 from tests.helpers import ARCHS
 
 
@@ -29,7 +33,7 @@ def test_the_stage_with_the_head_gets_fewer_layers():
 @pytest.mark.parametrize("arch", ["lfm2", "gpt2"])
 def test_no_other_division_has_a_cheaper_costliest_stage(arch, stages):
     shape = shape_of(arch, 8000, layers=9)
-    costs = [*(layer_flops(shape, layer) for layer in range(9)), head_flops(shape)]
+    costs = [part.flops for part in (*shape.blocks, shape.head)]
     assert sum(costs) == shape.flops_per_token
 
     def costliest(starts):
@@ -47,12 +51,12 @@ def test_rounds_are_equal_and_no_shorter_than_the_pipeline():
 @pytest.mark.parametrize(
     ("shape", "optimizer", "tensor", "pipeline", "said"),
     [
-        (shape_of(), "muon", 8, 1, "tensor_parallel is 8, but model.heads (12) does not divide"),
-        (shape_of(kv_heads=3), "muon", 2, 1, "model.kv_heads (3) does not divide by 2"),
-        (shape_of("speedrun"), "muon", 2, 2, "pipeline_parallel is 2, but speedrun has skips"),
-        (shape_of(layers=2), "muon", 1, 4, "model.layers (2) is too few for 4 stages"),
-        (shape_of("my.py:Net"), "muon", 2, 1, "my.py:Net is a model of your own"),
-        (shape_of(), "my.py:lion", 1, 2, "my.py:lion is an optimizer of your own"),
+        (shape_of(), "muon", 8, 1, "model.heads"),
+        (shape_of(kv_heads=3), "muon", 2, 1, "model.kv_heads"),
+        (shape_of("speedrun"), "muon", 2, 2, "hardware.pipeline_parallel"),
+        (shape_of(layers=2), "muon", 1, 4, "model.layers"),
+        (shape_of("my.py:Net"), "muon", 2, 1, "my.py:Net"),
+        (shape_of(), "my.py:lion", 1, 2, "my.py:lion"),
     ],
 )
 def test_a_layout_that_cannot_hold_the_model_is_refused(shape, optimizer, tensor, pipeline, said):
@@ -70,19 +74,19 @@ def test_a_pin_is_refused_with_the_parameters():
         validate(two_rows | {"hardware": {"processes": 4}}, "params.yaml")
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-def test_a_hollow_model_is_filled_to_the_whole_one(arch):
-    shape = shape_of(arch, 300, layers=3, heads=4, width=32, context=16)
-    model = hollow_model(shape)
-    assert is_hollow(model.embedding) and is_hollow(model.blocks[2].up.weight)
-    fill_in(model, torch.device("cpu"))
-    model.initialise(1)
-    torch.testing.assert_close(
-        model.state_dict(), build_model(shape, 1).state_dict(), atol=0, rtol=0
-    )
-
-
-def test_a_hollow_model_of_7b_weights_takes_megabytes():
-    model = hollow_model(shape_of("llama", 32_000, layers=32, heads=32, width=4096))
+def test_an_unallocated_model_of_7b_weights_takes_megabytes():
+    model = Transformer(shape_of("llama", 32_000, layers=32, heads=32, width=4096), allocated=False)
     assert model.shape.parameters > 6.5e9
     assert sum(weight.untyped_storage().nbytes() for weight in model.parameters()) < 2**21
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_run_that_copies_its_weights_one_at_a_time_starts_from_the_seeds_model(arch):
+    shape = shape_of(arch, 300, layers=3, heads=4, width=32, context=16)
+    model, weights = starting_model(shape, seed=1)
+    assert is_unallocated(model.embedding) and is_unallocated(model.blocks[2].up.weight)
+    Trainer(
+        model, TrainConfig().resolved(shape), Plan(), Rank(torch.device("cpu")), weights=weights
+    )
+    wanted = build_model(shape, seed=1).state_dict()
+    torch.testing.assert_close(model.state_dict(), wanted, atol=0, rtol=0)

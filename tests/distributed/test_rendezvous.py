@@ -1,13 +1,14 @@
 """Nodes that wait for each other, over real sockets on loopback."""
 
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
+import psutil
 import pytest
 
-from lmkiln.distributed import rendezvous
-from lmkiln.distributed.nodes import Nodes
+from lmkiln.distributed.nodes import Nodes, meet
 from lmkiln.errors import LmkilnError
 from tests.helpers import free_port, wait_until
 
@@ -15,13 +16,13 @@ from tests.helpers import free_port, wait_until
 @pytest.fixture
 def arrive(monkeypatch):
     """Starts a node's wait in a thread. Whoever still waits when the test ends gives up."""
-    monkeypatch.setattr(rendezvous, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr("lmkiln.distributed.nodes.POLL_SECONDS", 0.03)
     port, over = free_port(), Event()
     with ThreadPoolExecutor(8) as threads:
 
         def start(index, count=3, attempt=0, give_up=over.is_set):
             nodes = Nodes(count=count, index=index, address="127.0.0.1", port=port)
-            return threads.submit(rendezvous.meet, nodes, attempt, give_up)
+            return threads.submit(meet, nodes, attempt, give_up)
 
         start.port = port
         yield start
@@ -38,16 +39,20 @@ def test_all_wait_for_the_last_and_take_node_0s_attempt(arrive, capsys):
     early = [arrive(1, attempt=0), arrive(0, attempt=2)]
     wait_until(lambda: told("Waiting for node 2 at 127.0.0.1"), "node 0 to say so")
     socket.create_connection(("127.0.0.1", arrive.port)).close()  # as a health check does
+    listening = (x for x in psutil.Process().net_connections() if x.status == psutil.CONN_LISTEN)
+    assert {x.laddr.ip for x in listening if x.laddr.port == arrive.port} == {"127.0.0.1"}
     assert not any(node.done() for node in early)
     assert [node.result(60) for node in (arrive(2, attempt=1), *early)] == [2, 2, 2]
+    socket.create_server(("127.0.0.1", arrive.port)).close()  # it is free for torchrun
 
 
 def test_a_node_that_has_left_is_waited_for_again(arrive):
-    host, polls = arrive(0), iter(range(50))
+    host, polls = arrive(0), iter(range(20))
     assert arrive(1, give_up=lambda: next(polls, None) is None).result(60) is None
+    time.sleep(1)  # a roll call passes
     last = arrive(2)
     with pytest.raises(TimeoutError):
-        host.result(0.3)
+        host.result(1)
     assert [node.result(60) for node in (arrive(1), last, host)] == [0, 0, 0]
 
 
@@ -58,5 +63,5 @@ def test_a_port_in_use_is_refused(arrive):
 
 def test_nodes_that_disagree_are_refused(arrive):
     arrive(1, count=2)
-    with pytest.raises(LmkilnError, match="differ in NNODES"):
+    with pytest.raises(LmkilnError, match="NNODES"):
         arrive(0).result(60)

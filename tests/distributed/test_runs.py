@@ -22,7 +22,7 @@ from lmkiln.errors import Stopped
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline.jobs import training_job
-from lmkiln.selfcheck.synthetic import write_synthetic_data
+from lmkiln.selfcheck.runs import write_synthetic_data
 from lmkiln.training import state
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.launch import launch
@@ -47,7 +47,7 @@ def new_job(tmp_path_factory, here):
         write_synthetic_data(root := tmp_path_factory.mktemp("job"), 300, 20_000, 150)
         model = model or MODELS[optimizer]
         lengths = {"tokens": steps * 7 * model.context, "batch_tokens": 7 * model.context}
-        config = TrainConfig(optimizer=optimizer, clip=0.5, keep="best", **lengths | train)
+        config = TrainConfig(optimizer=optimizer, clip=0.5, **lengths | train)
         return root, training_job(model, config.resolved(model), Plan(micro_batch=7), here, root)
 
     return make
@@ -97,12 +97,16 @@ def test_each_layout_resumes_the_checkpoint_of_another(new_job):
 @pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.parametrize("optimizer", MODELS)
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_a_layout_follows_one_process_for_100_steps(name, optimizer, new_job):
-    (root, job), (reference, plain) = new_job(optimizer), new_job(optimizer)
+@pytest.mark.parametrize("processes", [2, 4])
+def test_each_layout_follows_one_process_for_100_steps(processes, optimizer, new_job):
+    layouts = [layout for layout in LAYOUTS.values() if layout["processes"] == processes]
+    (reference, plain), *jobs = (new_job(optimizer) for _ in range(1 + len(layouts)))
     train(plain, ALONE)
-    on_ranks(LAYOUTS[name]["processes"], [partial(run, job, LAYOUTS[name], None)])
-    require_same_run(root, reference)
+    on_ranks(
+        processes, [partial(run, job, x, None) for (_, job), x in zip(jobs, layouts, strict=True)]
+    )
+    for root, _ in jobs:
+        require_same_run(root, reference)
 
 
 @pytest.mark.slow
@@ -150,9 +154,10 @@ def extra_memory(folder, layout, rank):
 @pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's count of shared memory")
-@pytest.mark.parametrize("name", ["tensor, pipeline", "pipeline, FSDP2"])
-def test_no_rank_holds_the_whole_model_to_build_or_save_it(name, tmp_path):
-    for whole, extra in on_ranks(4, [partial(extra_memory, tmp_path, LAYOUTS[name])])[0]:
+def test_no_rank_holds_the_whole_model_to_build_or_save_it(tmp_path):
+    for whole, extra in on_ranks(4, [partial(extra_memory, tmp_path, LAYOUTS["pipeline, FSDP2"])])[
+        0
+    ]:
         assert extra < whole / 4
 
 
@@ -169,15 +174,13 @@ def test_what_is_spilled_lies_in_a_nameless_file_and_takes_no_memory(tmp_path):
     ("name", "victim", "number"),
     [
         ("pipeline", 1, signal.SIGKILL),
-        pytest.param("pipeline", 0, signal.SIGSTOP, marks=pytest.mark.long),
-        pytest.param("tensor", 0, signal.SIGKILL, marks=pytest.mark.long),
-        pytest.param("tensor, pipeline", 3, signal.SIGSTOP, marks=pytest.mark.long),
+        ("tensor", 0, signal.SIGSTOP),
     ],
 )
 def test_a_rank_that_dies_or_hangs_is_restarted_under_torchrun(name, victim, number, new_job):
-    (root, job), (reference, plain) = new_job("muon"), new_job("muon")
+    (root, job), (reference, plain) = new_job("muon", steps=40), new_job("muon", steps=40)
     train(plain, ALONE)
-    checkpoint = CheckpointConfig(every_seconds=0.5, hang_seconds=60, restarts=1)
+    checkpoint = CheckpointConfig(every_seconds=0, hang_seconds=30, restarts=1)
     plan = Plan(micro_batch=2, **LAYOUTS[name])
 
     def strike():

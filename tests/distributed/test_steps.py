@@ -10,8 +10,8 @@ import torch
 
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.data.shards.order import share
-from lmkiln.distributed.dtensor import cut_of, with_cut
 from lmkiln.distributed.ranks import Rank
+from lmkiln.distributed.tensors import gradient_of
 from lmkiln.hardware.plan import Plan
 from lmkiln.kernels.loss import IGNORE
 from lmkiln.model.config import ModelConfig
@@ -61,7 +61,7 @@ def step(arch, departures, plan, rank):
     rows = list(share(SEQUENCES, trainer.mesh.data.index, trainer.mesh.data.size))
     loss, norm = trainer.backward(inputs[rows], targets[rows], torch.tensor(rows))
     trained = model.trained_weights().items()
-    gradients = gather({name: with_cut(w.grad, cut_of(w)) for name, w in trained}, rank)
+    gradients = gather({name: gradient_of(w) for name, w in trained}, rank)
     trainer.update(norm, 1.0)
     tensors = gradients | gather(trainer.state(), rank)
     return (loss, norm, trainer.validate(held_out)), {n: x.numpy() for n, x in tensors.items()}
@@ -81,6 +81,7 @@ def results():
     return found
 
 
+@pytest.mark.slow
 def test_a_step_is_that_of_one_process(results):
     for number, (layout, arch, departures, extras) in enumerate(CASES):
         tolerance = 2e-2 if "precision" in extras else 1e-4
@@ -121,25 +122,19 @@ def test_tritons_blocks_give_the_same_step_in_a_pipeline_and_sharded():
 
 
 def collectives(plan, rank):
+    """The step's numbers, and the collectives that it took."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-        step("modern", {}, plan, rank)
-    return {event.name for event in profiler.events() if event.name.startswith("c10d::")}
+        numbers, _ = step("modern", {}, plan, rank)
+    return numbers, {event.name for event in profiler.events() if event.name.startswith("c10d::")}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.long)])
-def test_nothing_takes_the_coalesced_collectives_that_corrupt_gloos_heap(compile):
-    plan = plan_of("tensor, FSDP2", {"compile": compile})
-    for names in on_ranks(4, [partial(collectives, plan)])[0]:
-        assert "c10d::allreduce_" in names and not [x for x in names if "coalesced" in x]
-
-
-@pytest.mark.slow
-@pytest.mark.long
-def test_compiled_layouts_share_one_cache_between_their_ranks():
-    """Ranks compile the same functions for different groups, and a run follows its trial."""
+def test_no_layout_takes_the_coalesced_collectives_that_corrupt_gloos_heap(compile):
+    """Compiled, the ranks also share one cache, although their groups differ."""
     wanted, _ = step("modern", {}, Plan(micro_batch=7), Rank(torch.device("cpu")))
-    for layout in ("tensor, pipeline", "tensor, FSDP2"):
-        work = partial(step, "modern", {}, plan_of(layout, {"compile": True}))
-        for numbers, _ in on_ranks(4, [work])[0]:
+    for layout in ["tensor, FSDP2", *["tensor, pipeline"] * compile]:
+        work = partial(collectives, plan_of(layout, {"compile": compile}))
+        for numbers, names in on_ranks(4, [work])[0]:
             assert numbers == pytest.approx(wanted, rel=1e-4), layout
+            assert "c10d::allreduce_" in names and not [x for x in names if "coalesced" in x]

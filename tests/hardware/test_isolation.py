@@ -11,10 +11,10 @@ import torch.distributed as dist
 
 from lmkiln.hardware import nvidia
 from lmkiln.hardware.isolation import Failure, bytes_spared, run_isolated
-from lmkiln.hardware.measuring import check_all_reduce, timed_all_reduce
-from lmkiln.hardware.memory import process_peak_bytes
+from lmkiln.hardware.measuring import check_all_reduce, checked_link
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import known_probe, probe
+from lmkiln.hardware.process import process_peak_bytes
 from lmkiln.processes import is_alive
 from tests.helpers import wait_until
 
@@ -40,11 +40,11 @@ def listening(rank):
 
 def copies_zeros(rank):
     dist.all_reduce = lambda values: values.zero_()
-    return timed_all_reduce(rank)
+    return checked_link(rank)
 
 
 def hangs_with_peer_to_peer(rank):
-    return timed_all_reduce(rank) if os.environ.get("NCCL_P2P_DISABLE") else hang(rank)
+    return checked_link(rank) if os.environ.get("NCCL_P2P_DISABLE") else hang(rank)
 
 
 @pytest.mark.parametrize(
@@ -64,16 +64,15 @@ def test_ranks_listen_on_loopback_only_and_do_not_survive():
 
 
 def test_a_wrong_sum_is_a_failure_after_one_retry():
-    result = check_all_reduce(PAIR, copies_zeros)
-    assert result.bytes_per_second is None
-    assert result.failures == [f"peer-to-peer {x}: the sum came back wrong" for x in ("on", "off")]
+    result, link = check_all_reduce(PAIR, copies_zeros)
+    assert (result.bytes_per_second, link, len(result.failures)) == (None, None, 2)
 
 
 @pytest.mark.slow
 def test_a_hung_all_reduce_is_retried_without_peer_to_peer():
-    result = check_all_reduce(PAIR, hangs_with_peer_to_peer, deadline=20)
-    assert result.bytes_per_second > 0 and not result.peer_to_peer
-    assert result.failures == ["peer-to-peer on: no answer within 20 s"]
+    result, link = check_all_reduce(PAIR, hangs_with_peer_to_peer, deadline=12)
+    assert result.bytes_per_second == link.bytes_per_second > 0 and not result.peer_to_peer
+    assert len(result.failures) == 1
 
 
 def test_the_ceiling_is_measured_once_for_a_machine(here):
@@ -143,7 +142,7 @@ def weigh(rank):
 
 def test_isolated_work_weighs_what_a_fresh_process_does():
     code = (
-        "import torch, pytest, lmkiln.hardware.memory as memory;"
+        "import torch, pytest, lmkiln.hardware.process as memory;"
         "print(memory.process_peak_bytes(torch.device('cpu')))"
     )
     fresh = int(subprocess.check_output([sys.executable, "-c", code]))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lmkiln.hardware import host
-from lmkiln.hardware.memory import free_bytes, is_out_of_memory
+from lmkiln.hardware.process import free_bytes, is_out_of_memory
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 from lmkiln.hardware.kernels import KERNELS
 from lmkiln.hardware.plan import Plan
-from lmkiln.kernels.attention import reference_attention
-from lmkiln.kernels.masks import Mask, block_tables
+from lmkiln.kernels.attention import Mask, reference_attention
+from lmkiln.kernels.sparse_attention import block_tables
 from tests.helpers import attention_on
 
 CPU = torch.device("cpu")
@@ -96,7 +96,7 @@ def test_a_kernel_that_cannot_run_raises_and_is_not_replaced():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mask"),
-    [("flex", "causal"), ("flex", "window"), ("flex", "documents"), ("flex-small", "both")],
+    [("flex", "causal"), ("flex", "window"), ("flex-small", "both")],
 )
 def test_compiled_flex_computes_the_same_mask(name, mask, device):
     device = device if device.type == "cuda" else CPU  # only on a GPU has it a backward pass

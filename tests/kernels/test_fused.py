@@ -57,6 +57,7 @@ def step_errors(case, device):
     return {name: float((got[name] - x).norm() / (x.norm() + 1e-9)) for name, x in wanted.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_step_on_the_fused_kernels_is_the_plain_one(case, device, interpreted):
     errors = step_errors(case, "cuda") if device.type == "cuda" else interpreted()[case]

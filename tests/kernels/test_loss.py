@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lmkiln.hardware.memory import peak_bytes
+from lmkiln.hardware.process import peak_bytes
 from lmkiln.kernels.fp8 import Fp8Head
 from lmkiln.kernels.loss import IGNORE, chunked_loss, reference_loss, torch_rows
 from lmkiln.kernels.loss_polynomial import polynomial_rows

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -32,6 +34,17 @@ def test_what_does_not_match_is_refused(tmp_path):
     with pytest.raises(LmkilnError, match="Cannot read"):
         load_model(tmp_path, "hash", CPU)
 
-    config.write_text(config.read_text().replace('"version": 1', '"version": 99'))
+    config.write_text(config.read_text().replace('"version": 3', '"version": 99'))
     with pytest.raises(LmkilnError, match="format version 99"):
         load_model(tmp_path, "hash", CPU)
+
+
+@pytest.mark.parametrize(("version", "arch"), [(1, "modern"), (2, "lfm2")])
+def test_a_folder_of_an_earlier_version_loads(version, arch, tmp_path):
+    model, tokens = random_model(arch), torch.randint(300, (1, 32))
+    save_model(model, "hash", tmp_path)
+    sizes = {"layers": 2, "heads": 4, "kv_heads": 4, "width": 64, "context": 32, "vocab_size": 300}
+    shape = sizes | {"arch": arch, "mlp_width": model.shape.mlp_width, "rotary_base": 32.0}
+    config = {"version": version, "shape": shape, "tokenizer": "hash"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert torch.equal(load_model(tmp_path, "hash", CPU)(tokens), model(tokens))

@@ -71,3 +71,18 @@ def test_every_weight_has_a_gradient(arch):
     model = random_model(arch, layers=4)
     model.loss(*torch.randint(300, (2, 2, 32))).backward()
     assert [name for name, w in model.named_parameters() if not w.grad.any()] == []
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_its_parts_count_the_matrices_that_it_has(arch):
+    model = random_model(arch, 320, layers=3)
+    matrices = [w for name, w in model.named_parameters() if model.roles()[name].kind != "scalar"]
+    assert model.shape.parameters == sum(weight.numel() for weight in matrices)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_cache_gives_the_logits_of_a_whole_pass(arch):
+    model, tokens, cache = random_model(arch), torch.randint(299, (1, 24)), None
+    for part in tokens.split([20, 1, 3], dim=1):
+        logits, cache = model.next_logits(part, cache)
+    torch.testing.assert_close(logits, model.logits(model(tokens))[0, -1], atol=1e-4, rtol=1e-4)

@@ -17,7 +17,6 @@ PACKAGES = Path(sysconfig.get_path("purelib"))
 HEADERS = [PACKAGES / "nvidia/cu13/include", PACKAGES / "triton/backends/nvidia/include"]
 CAPABILITIES = {"t4": 75, "a100": 80, "4090": 89, "h100": 90}
 AVAILABLE = sys.platform == "linux" and shutil.which("gcc") and all(map(Path.is_dir, HEADERS))
-ON_THE_4090_ALONE = ("llama", "speedrun")  # lfm2 and speedrun2 have their operators too
 NEEDS = "the null card needs Linux, gcc, and torch built for CUDA 13"
 
 

@@ -18,15 +18,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.discovery import discover
-from lmkiln.model.build import hollow_model
 from lmkiln.model.config import ModelConfig
+from lmkiln.model.transformer import Transformer
 from lmkiln.recipe.params import validate
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.step import Trainer
-from lmkiln.tuning.estimate import stage_memory
+from lmkiln.tuning.estimate import rounds_in_step, stage_memory
 from lmkiln.tuning.layouts import predict_layouts
 from lmkiln.tuning.options import options_for
-from lmkiln.tuning.shares import rounds_in_step
 from lmkiln.tuning.workload import workload_of
 from lmkiln.workspace.template import template_folder
 from lmkiln.workspace.yaml_files import read_yaml
@@ -43,7 +42,7 @@ def peak(workload, plan, index):
     torch.cuda.reset_peak_memory_stats()
     dist.init_process_group("fake", rank=index, world_size=plan.processes, store=FakeStore())
     rank = Played(torch.device("cuda", 0), index, plan.processes)
-    trainer = Trainer(hollow_model(workload.shape), workload.settings(), plan, rank)
+    trainer = Trainer(Transformer(workload.shape, allocated=False), workload.settings(), plan, rank)
     count = rounds_in_step(workload, plan)[1] if trainer.pipeline else 2
     size = (count * plan.micro_batch, workload.shape.context)
     tokens = torch.zeros(size, dtype=torch.long, device=rank.device)

@@ -1,9 +1,13 @@
-"""What the tests run on the null card: `python -m tests.null_card.scenarios NAME` prints JSON."""
+"""What the tests run on the null card. Each argument is a function here, with its arguments.
+
+`python -m tests.null_card.scenarios 'candidates lfm2' captures` prints their results as JSON.
+"""
 
 import gc
 import json
 import sys
 import tempfile
+import time
 import traceback
 from contextlib import redirect_stdout, suppress
 from functools import partial
@@ -24,7 +28,7 @@ from benchmarks.launches import (
     workload_124m,
 )
 from lmkiln.distributed.ranks import Rank
-from lmkiln.errors import Stopped
+from lmkiln.errors import LmkilnError, Stopped
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.graphs import CudaRecorder, Graphs
 from lmkiln.hardware.isolation import Failure, run_isolated
@@ -35,19 +39,17 @@ from lmkiln.model.config import ModelConfig
 from lmkiln.model.store import load_model
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.jobs import training_job
-from lmkiln.selfcheck.synthetic import write_synthetic_data
+from lmkiln.selfcheck.runs import write_synthetic_data
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.loop import train
 from lmkiln.training.step import Trainer
-from lmkiln.tuning import operations, trial, verify
+from lmkiln.tuning import kernels, trial, verify
 from lmkiln.tuning.estimate import predict_memory
-from lmkiln.tuning.guesses import first_guesses
 from lmkiln.tuning.options import options_for
+from lmkiln.tuning.search import first_guesses
 from lmkiln.tuning.tune import tune
 from lmkiln.tuning.workload import workload_of
 from lmkiln.workspace import paths
-from tests.helpers import ARCHS
-from tests.null_card import ON_THE_4090_ALONE
 
 GPU = torch.device("cuda", 0)
 TRAIN = TrainConfig(tokens=4 * 1024, batch_tokens=1024)
@@ -61,13 +63,13 @@ def candidates(arch):
     """Replayed steps with each precision and kernel that is offered. Gives what each raised.
 
     FlexAttention is slow to compile, so each of its two tilings runs once: the likelier in
-    `speedrun`'s 124M step, with masks, and the other here, for `modern`.
+    `speedrun2`'s 124M step, with masks, and the other here, for `lfm2`.
     """
     workload, machine = workload_of(small(arch), TRAIN, 300), probe().machine
     options = options_for(workload, HardwareConfig(), machine)
     plans = [plan for plan in first_guesses(workload, options) if plan.graphs]
     flex = [plan.attention for plan in plans if plan.attention.startswith("flex")]
-    left_out = set(flex[:1] if arch == "modern" else flex)
+    left_out = set(flex[:1] if arch == "lfm2" else flex)
     plans = [plan for plan in plans if plan.attention not in left_out]
     plans.sort(key=lambda plan: plan.attention == "cudnn")  # it cannot start on the null card
     if machine.accelerators[0].has_fp8:
@@ -145,6 +147,10 @@ def save_and_load(arch):
         return found | {"graphs": [plan["graphs"] for plan in used]}
 
 
+def probed():
+    return probe().model_dump()
+
+
 def attempt(work, *arguments):
     """Its result, or its traceback, so that one failure hides no other."""
     gc.collect()
@@ -153,20 +159,6 @@ def attempt(work, *arguments):
         return work(*arguments)
     except Exception:
         return {"error": traceback.format_exc()}
-
-
-def one_gpu():
-    found, is_4090 = (
-        {"probe": probe().model_dump()},
-        probe().machine.accelerators[0].capability == 89,
-    )
-    archs = [arch for arch in ARCHS if is_4090 or arch not in ON_THE_4090_ALONE]
-    for work in (candidates, step_124m, save_and_load):
-        found[work.__name__] = {arch: attempt(work, arch) for arch in archs}
-    if is_4090:
-        found["step_124m"]["fp8"] = attempt(step_124m, "modern", "fp8")
-        found["captures"] = attempt(captures)
-    return found
 
 
 def rank_of_two(plans, rank):
@@ -221,14 +213,14 @@ def packed():
 
 def checks():
     """The verdicts of the tuner's own code, with the comparison of values left out."""
-    operations.largest_error = verify.largest_error = lambda *_, **__: 0.0
+    kernels.largest_error = verify.largest_error = lambda *_, **__: 0.0
     verify._decode = lambda *_: torch.zeros(1)
     found = {}
     for arch in ("lfm2", "speedrun2"):
         workload = workload_of(small(arch), TRAIN, 300)
         plan = likeliest_plan(workload, block="triton-mlp", attention="efficient", compile=False)
         for operation in KERNELS:
-            operations.check_and_time(operation, workload.shape, plan, Rank(GPU))
+            kernels.check_and_time(operation, workload.shape, plan, Rank(GPU))
         with tempfile.NamedTemporaryFile() as file:
             save_file(verify.reference_results(workload), file.name)
             measured = trial.measure(workload, plan, file.name, Rank(GPU), timing=0)
@@ -239,14 +231,20 @@ def checks():
 def tuning():
     """Why the tuner refuses a GPU that computes nothing."""
     pins = HardwareConfig(precision="bf16", attention="flash", loss="torch", compile=False)
-    return attempt(tune, workload_of(small("modern"), TRAIN, 300), pins, probe())
+    try:
+        return tune(workload_of(small("modern"), TRAIN, 300), pins, probe()).model_dump()
+    except LmkilnError as error:
+        return {"refusal": str(error)}
 
 
 if __name__ == "__main__":
     torch._inductor.config.triton.autotune_pointwise = False  # one tiling of each kernel will do
     torch._inductor.config.compile_threads = 1
     torch._inductor.config.benchmark_kernel = True  # for the model of the H100
+    results = {}
     with redirect_stdout(sys.stderr):
-        scenarios = (one_gpu, two_gpus, tuning, checks, packed)
-        result = {each.__name__: each for each in scenarios}[sys.argv[1]]()
-    print(json.dumps(result))
+        for scenario in sys.argv[1:]:
+            name, *arguments = scenario.split()
+            started, results[scenario] = time.monotonic(), attempt(globals()[name], *arguments)
+            print(f"{scenario} took {time.monotonic() - started:.0f} s")
+    print(json.dumps(results))

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from lmkiln.distributed.gradients import Gradients
+from lmkiln.distributed.data_parallel import Gradients
+from lmkiln.optim.adamw import WhitenedAdam
 from lmkiln.optim.muon import Muon
 from lmkiln.optim.roots import inverse_fourth_root, orthogonalise
 from lmkiln.optim.schedule import lr_factor
-from lmkiln.optim.whitened import WhitenedAdam
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -13,7 +13,7 @@ def test_muon_takes_torchs_step_evened_out_between_neurons(dtype):
     start = [torch.randn(shape) for shape in ((48, 16), (48, 16), (16, 64), (32, 32))]
     ours, wanted = ([w.clone() for w in start] for _ in range(2))
     steps, powers = [torch.zeros_like(w) for w in start], [0] * len(start)
-    muon = Muon(ours, momentum=0.9, weight_decay=0.1, dtype=dtype)
+    muon = Muon(dict.fromkeys(ours, ()), momentum=0.9, weight_decay=0.1, dtype=dtype)
     reference = torch.optim.Muon(steps, lr=0.02, momentum=0.9, weight_decay=0)
     for _ in range(5):
         for weight, step in zip(ours, steps, strict=True):
@@ -35,7 +35,7 @@ def test_muon_orthogonalises_the_parts_of_a_fused_matrix_apart(parts, monkeypatc
     monkeypatch.setattr("lmkiln.optim.muon._normalise_neurons", lambda *_: None)
     fused, plain = torch.zeros(2, sum(parts), 16).unbind()
     fused.grad = plain.grad = torch.randn_like(fused) * torch.logspace(-2, 0, len(fused))[:, None]
-    Muon([fused, plain], momentum=0.9, weight_decay=0, fused={fused: parts}).step(1)
+    Muon({fused: parts, plain: ()}, momentum=0.9, weight_decay=0).step(1)
     apart = torch.cat([quintic_of(part[None])[0] for part in fused.grad.split(parts)])
     together = quintic_of(plain.grad[None])[0] * (sum(parts) / 16) ** 0.5
     torch.testing.assert_close(-fused, apart.float(), atol=1e-3, rtol=0)
@@ -100,7 +100,7 @@ def test_the_heads_step_is_torchs_adam_between_two_whitenings():
 def test_no_gradient_means_no_step():
     matrix, head = torch.ones(32, 8), torch.ones(32, 8)
     matrix.grad = head.grad = torch.zeros(32, 8)
-    Muon([matrix], momentum=0.9, weight_decay=0).step(0.02)
+    Muon({matrix: ()}, momentum=0.9, weight_decay=0).step(0.02)
     (adam := WhitenedAdam(head, 0.02, (0.8, 0.99))).renew()
     adam.step(1)
     assert matrix.eq(1).all() and head.eq(1).all()

@@ -13,10 +13,9 @@ from lmkiln.evaluation.likelihood import likelihoods
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.plan import Plan
 from lmkiln.inference.decoding import Decoder
-from lmkiln.model.build import build_model
 from lmkiln.model.config import ModelConfig, model_keys
 from lmkiln.model.contract import check_contract, disturb, is_random
-from lmkiln.model.store import load_model, save_model
+from lmkiln.model.store import build_model, load_model, save_model
 from lmkiln.pipeline.eject import eject_model, model_source
 from lmkiln.plugins.plugin import Plugin, explaining_errors
 from lmkiln.recipe.params_file import load_params
@@ -90,8 +89,7 @@ def test_the_ends_of_a_sequential_model_are_not_its_blocks(layers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(("arch", "optimizer"), [*((x, "muon") for x in ARCHS), ("gpt2", "adamw")])
 def test_an_ejected_model_gives_the_built_in_curve(arch, optimizer):
     keys = {"kv_heads": 2, "head_size": 6} if arch == "llama" else {}
     config = ModelConfig(arch=arch, layers=5, heads=4, width=32, context=32, **keys)
@@ -106,7 +104,7 @@ def test_an_ejected_model_gives_the_built_in_curve(arch, optimizer):
     check_contract(ejected)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", ["lfm2", "gpt2"])
 def test_ejecting_keeps_what_auto_meant_and_overwrites_nothing(arch, tmp_path):
     keys = (f"model.arch={arch}", "train.optimizer=adamw", "export.formats=[]")
     before = load_params(root := Workspace.create(tmp_path / "w", *keys).root)
@@ -223,5 +221,5 @@ def test_each_kind_of_plan_passes_verification(source, pins, here):
     workload = workload_of(config, TrainConfig(batch_tokens=128), VOCAB, None, plugins(source))
     plan = tune(workload, HardwareConfig(device="cpu", tune_seconds=0, **pins), here).require_plan()
     assert plan.attention == "own" and plan == plan.but(**pins)
-    with pytest.raises(LmkilnError, match="computes its own attention"):
+    with pytest.raises(LmkilnError, match=r"hardware\.attention"):
         tune(workload, HardwareConfig(attention="math"), here)

@@ -8,10 +8,11 @@ import torch
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
 from lmkiln.hardware.plan import Plan
-from lmkiln.model.build import build_model
 from lmkiln.model.config import ModelConfig
+from lmkiln.model.store import build_model
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.config import TrainConfig
+from lmkiln.training.state import model_state
 from lmkiln.training.step import Trainer
 from tests.training.curves import CPU
 
@@ -67,11 +68,14 @@ def test_its_state_comes_back_exactly(expression):
     first, second = trainer_with(expression), trainer_with(expression)
     losses(first)
     outline = json.loads(json.dumps(first.optimizer.outline()))
-    state_dicts, blank = second.optimizer.blank_state(outline)
     saved = first.state()
-    for name, tensor in (second.state() | blank).items():
-        tensor.copy_(saved[name])
-    second.optimizer.load(state_dicts)
+
+    def fill(tensors):
+        for name, tensor in tensors.items():
+            tensor.copy_(saved[name])
+
+    fill(model_state(second.model))
+    second.optimizer.load(outline, fill)
     assert losses(second) == losses(first)
 
 

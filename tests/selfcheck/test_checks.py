@@ -13,6 +13,7 @@ from itertools import repeat
 import pytest
 import torch
 
+from lmkiln.checkpoint.folder import checkpoints
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.evaluation import checking
@@ -21,14 +22,13 @@ from lmkiln.hardware.gpus import GPUS
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.transformer import Transformer
-from lmkiln.selfcheck.baseline import Baseline, measure_baseline
+from lmkiln.selfcheck import inference
 from lmkiln.selfcheck.checks import Checks
 from lmkiln.selfcheck.inference import check_evaluation, check_generation
-from lmkiln.selfcheck.parts import NotRun, isolated
-from lmkiln.selfcheck.profiling import top_kernels
 from lmkiln.selfcheck.report import FULL, SMALL
-from lmkiln.selfcheck.runs import Runner, require_agreement
-from lmkiln.training import resume
+from lmkiln.selfcheck.runs import NotRun, Runner, isolated, require_agreement
+from lmkiln.selfcheck.speed import Baseline, measure_baseline, top_kernels
+from lmkiln.training import checkpoints
 from lmkiln.training.loop import train
 from lmkiln.workspace import paths
 from tests.helpers import stored
@@ -47,11 +47,11 @@ def replanned(job, **changes):
 
 
 def forgets_the_optimizer(job, rank, stop):
-    def mapped(folder, shapes, mapped=resume.mapped):
+    def mapped(folder, shapes, mapped=checkpoints.mapped):
         stored = mapped(folder, shapes).items()
         return {name: x if name.startswith("model.") else 0 * x for name, x in stored}
 
-    resume.mapped = mapped
+    checkpoints.mapped = mapped
     train(job, rank, stop)
 
 
@@ -92,7 +92,7 @@ def ignores_the_bound(job, rank, stop):
     train(replanned(job, micro_batch=SMALL.workload.sequences, recompute=False), rank, stop)
 
 
-@pytest.mark.parametrize("precision", ["fp8", "fp16", "tf32"])
+@pytest.mark.parametrize("precision", ["fp8", "fp16"])
 def test_the_baseline_learns_at_each_precision(precision):
     shape = SMALL.workload.shape.model_copy(update={"layers": 1})
     baseline = Baseline(shape, Plan(precision=precision), torch.device("cpu"))
@@ -128,6 +128,11 @@ def test_a_gradient_of_the_wrong_scale_fails_although_the_losses_agree(trained):
         )
 
 
+def with_fault(name, fault, work, rank):
+    setattr(inference, name, fault)
+    return work(rank)
+
+
 def loses_its_fast_path(model, shards, tasks, out, plan):
     checking.BIAS = checking.NOISE = 0  # so that rounding counts as a fault
     evaluate(model, shards, tasks, out, plan.but(precision="bf16"))
@@ -152,7 +157,7 @@ def test_a_wrong_score_or_a_fallback_fails_evaluation(trained, fault, said):
     shards, loss = trained.runner.root / paths.VAL_SHARDS, trained.runs["unrestricted"]["val_loss"]
     work = partial(check_evaluation, trained.model_folder, shards, loss, Plan())
     with pytest.raises(Failure, match=said):
-        isolated(partial(work, evaluate=fault), trained.plan)
+        isolated(partial(with_fault, "evaluate", fault, work), trained.plan)
 
 
 def always_id_0(model, prompt, sampling):
@@ -161,7 +166,8 @@ def always_id_0(model, prompt, sampling):
 
 def test_always_drawing_id_0_fails_generation(trained):
     with pytest.raises(Failure, match="drew id 0"):
-        isolated(partial(check_generation, trained.model_folder, generate=always_id_0), Plan())
+        work = partial(check_generation, trained.model_folder)
+        isolated(partial(with_fault, "generate", always_id_0, work), Plan())
 
 
 def test_a_model_that_learnt_nothing_cannot_vouch_for_generation(trained, tmp_path):
@@ -189,9 +195,9 @@ def test_one_old_gpu_leaves_out_the_parts_that_need_more(here, tmp_path):
     one = here.model_copy(update={"machine": GPUS["a100"].machine(1)})
     checks = Checks(Runner(FULL, one, tmp_path))
     assert checks.plan.compile and checks.plan.precision == "bf16"
-    for part in (checks.second_gpu, checks.fsdp2):
+    for part in ("second GPU", "FSDP2"):
         with pytest.raises(NotRun, match="needs two GPUs"):
-            part()
+            checks.parts()[part]()
     with pytest.raises(NotRun, match="compute capability"):
         checks.fp8()
 

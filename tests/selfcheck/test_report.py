@@ -1,5 +1,6 @@
 """How parts end, and what the report makes of it."""
 
+import json
 import threading
 
 import pytest
@@ -7,8 +8,8 @@ import pytest
 from lmkiln.cli import machine
 from lmkiln.cli.main import main
 from lmkiln.errors import Stopped
-from lmkiln.selfcheck.parts import NotRun, attempt
-from lmkiln.selfcheck.report import SMALL, run_checks
+from lmkiln.selfcheck.report import SMALL, attempt, run_checks
+from lmkiln.selfcheck.runs import NotRun
 
 
 def raising(error):
@@ -38,14 +39,13 @@ def test_every_part_that_found_no_time_is_a_failure(here):
     assert report["failures"] == [f"{name}: no time was left" for name in report["parts"]]
 
 
-def test_a_gpu_that_torch_cannot_use_fails_the_full_doctor(here, tmp_path, monkeypatch, capsys):
+def test_a_gpu_that_torch_cannot_use_fails_the_full_doctor(here, tmp_path, monkeypatch):
     problem = "torch cannot use the NVIDIA GPU. Upgrade its driver."
     broken = here.machine.model_copy(update={"problems": [problem], "accelerators": []})
     probed = here.model_copy(update={"machine": broken, "accelerators": []})
     monkeypatch.setattr(machine, "discover", lambda: broken)
-    monkeypatch.setattr(machine.probe, "measure", lambda _: probed)
+    monkeypatch.setattr(machine, "measure", lambda _: probed)
     monkeypatch.setattr("lmkiln.selfcheck.checks.Checks.parts", lambda _: {"sound": lambda: None})
     assert main(["doctor", "--full", "--out", str(tmp_path / "report.json")]) == 1
-    output = capsys.readouterr().out
-    assert "small form" in output and f"FAILED {problem}" in output
+    assert json.loads((tmp_path / "report.json").read_text())["failures"] == [problem]
     assert main(["doctor", "--out", "report.json"]) == 2

@@ -4,7 +4,7 @@ import torch
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline.jobs import training_job
-from lmkiln.selfcheck.synthetic import write_synthetic_data
+from lmkiln.selfcheck.runs import write_synthetic_data
 from lmkiln.training.config import TrainConfig
 from tests.helpers import attention_on
 
@@ -18,8 +18,9 @@ def new_job(tmp_path_factory, here):
     def make(steps=100, val_tokens=41, train=None, on=CPU, **plan):
         root = tmp_path_factory.mktemp("job")
         write_synthetic_data(root, 300, 20_000, val_tokens)
-        model = ModelConfig(layers=2, width=32, context=32)
-        settings = TrainConfig(tokens=steps * 256, batch_tokens=256, **train or {}).resolved(model)
+        model = ModelConfig(arch="modern", layers=2, width=32, context=32)  # the steadiest curve
+        keys = {"tokens": steps * 256, "batch_tokens": 256, "keep": "last"} | (train or {})
+        settings = TrainConfig(**keys).resolved(model)
         plan = Plan(**{"attention": attention_on(on), "micro_batch": 8} | plan)
         job = training_job(model, settings, plan, here, root)
         return root, job.model_copy(update={"plan": plan.but(device=on.type)})

@@ -9,8 +9,8 @@ from lmkiln.model.config import ModelConfig
 from lmkiln.model.store import load_weights
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.config import TrainConfig
-from lmkiln.training.extension import OPTIMIZER_FILE, checkpoint_from
 from lmkiln.training.loop import train
+from lmkiln.training.results import OPTIMIZER_FILE, checkpoint_from
 from tests.helpers import read_log
 from tests.training.test_resume import CPU, advance, outcome, output
 

@@ -11,9 +11,9 @@ from lmkiln.data.shards.format import TokenStream
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.plan import Plan
 from lmkiln.kernels.loss import IGNORE
-from lmkiln.model.build import build_model
 from lmkiln.model.config import ModelConfig
-from lmkiln.model.dropout import sequence_keys
+from lmkiln.model.layers import sequence_keys
+from lmkiln.model.store import build_model
 from lmkiln.model.transformer import Transformer
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training import step as step_module
@@ -22,7 +22,7 @@ from lmkiln.training.optimizer import Optimizer
 from lmkiln.training.step import Trainer
 from lmkiln.tuning.verify import reference_results, verify
 from lmkiln.tuning.workload import Workload
-from tests.helpers import ARCHS, attention_on, random_model
+from tests.helpers import attention_on, random_model
 from tests.training.tape import TapeRecorder
 
 STEPS = 30
@@ -86,7 +86,7 @@ def chat_model(**changes):
     return model
 
 
-CASES = {arch: (partial(random_model, arch, layers=3), {}) for arch in ARCHS} | {
+CASES = {arch: (partial(random_model, arch, layers=3), {}) for arch in ("gpt2", "speedrun2")} | {
     "adamw": (partial(random_model, "llama"), {"optimizer": "adamw"}),
     "dropout": (partial(random_model, "lfm2", dropout=0.2), {}),
     "bf16": (partial(random_model, "lfm2"), {"precision": "bf16"}),

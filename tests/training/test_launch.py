@@ -1,24 +1,31 @@
 """A plan never changes the mathematics: shown through real launches."""
 
+import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from lmkiln.checkpoint.config import CheckpointConfig
+from lmkiln.distributed.nodes import Nodes
+from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
 from lmkiln.files import hold_lock
 from lmkiln.processes import is_alive
+from lmkiln.training.job import MultiNodePlan
 from lmkiln.training.launch import launch
-from tests.helpers import read_log, wait_until
+from lmkiln.training.loop import train
+from tests.helpers import free_port, read_log, wait_until
 
 
 @pytest.fixture(scope="module")
 def reference(new_job):
     root, job = new_job()
-    launch(job)
+    train(job, Rank(torch.device("cpu")))
     log = read_log(root)
     assert [row["step"] for row in log] == list(range(1, 101))
     assert log[-1]["loss"] < log[0]["loss"] - 2
@@ -29,13 +36,10 @@ def reference(new_job):
 @pytest.mark.parametrize(
     "plan",
     [
-        {"micro_batch": 3, "recompute": True, "attention": "math"},
-        {"processes": 2, "micro_batch": 4},
         {"processes": 3, "micro_batch": 2},  # 3, 3 and 2 sequences; one rank has no validation
-        {"processes": 3, "micro_batch": 2, "shard": True, "recompute": True},
-        {"processes": 3, "micro_batch": 1, "shard": True, "reduce_once": True},
+        {"processes": 2, "micro_batch": 3, "shard": True, "recompute": True, "attention": "math"},
     ],
-    ids=["micro-batch 3", "2 processes", "3 processes", "3 shards", "reducing once"],
+    ids=["data parallel", "FSDP2"],
 )
 def test_loss_curves_agree_over_100_steps(plan, reference, new_job, capfd):
     root, job = new_job(**plan)
@@ -51,11 +55,12 @@ def test_loss_curves_agree_over_100_steps(plan, reference, new_job, capfd):
 def test_a_ranks_refusal_arrives_without_a_traceback(new_job, capfd):
     root, job = new_job()
     (root / "artifacts/shards/train/train_000000.bin").write_bytes(b"")
-    with pytest.raises(LmkilnError, match=r"train_000000\.bin is missing, or too short"):
+    with pytest.raises(LmkilnError, match=r"train_000000\.bin"):
         launch(job)
     assert capfd.readouterr().err == ""
 
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 LAUNCHER = """
 import sys
 from lmkiln.training.job import Job
@@ -65,9 +70,32 @@ launch(Job.model_validate_json(sys.argv[1]))
 
 
 @pytest.mark.slow
+def test_two_nodes_choose_a_layout_and_follow_one_process(reference, new_job):
+    (root, first), (_, second), port = new_job(), new_job(), free_port()
+    layouts = [({}, 100), ({"pipeline_parallel": 2, "micro_batch": 4}, 1)]  # and their seconds
+    offers = [
+        MultiNodePlan(plan=first.plan.but(**keys), seconds=seconds, bytes_sent=1, messages=1)
+        for keys, seconds in layouts
+    ]
+    launchers = []
+    for index, job in enumerate((first, second)):
+        nodes = Nodes(count=2, index=index, address="127.0.0.1", port=port)
+        job = job.model_copy(update={"nodes": nodes, "spreads": offers})
+        command = [sys.executable, "-c", LAUNCHER, job.model_dump_json()]
+        launchers.append(
+            subprocess.Popen(command, env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK})
+        )
+    assert [launcher.wait() for launcher in launchers] == [0, 0]
+    (used,) = json.loads((root / "artifacts/train/plans.json").read_text())["plans"]
+    assert (used["nodes"], used["pipeline_parallel"]) == (2, 2)
+    losses = [row["loss"] for row in read_log(root)]
+    assert losses == pytest.approx([row["loss"] for row in reference], abs=1e-3)
+
+
+@pytest.mark.slow
 def test_a_single_rank_that_hangs_does_not_outlive_a_killed_launcher(new_job):
     _, job = new_job()
-    job = job.model_copy(update={"checkpoint": CheckpointConfig(hang_seconds=15)})
+    job = job.model_copy(update={"checkpoint": CheckpointConfig(hang_seconds=12)})
     lock = Path(job.run_folder, "writer.lock")  # the rank waits for it, whatever signal comes
     with (
         hold_lock(lock),

@@ -11,8 +11,8 @@ from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.store import load_model
 from lmkiln.plugins.plugin import Plugin
+from lmkiln.training.checkpoints import load_checkpoint
 from lmkiln.training.loop import train
-from lmkiln.training.preview import load_checkpoint
 from tests.helpers import random_model, stored
 from tests.training.test_resume import CPU
 

@@ -14,7 +14,7 @@ from lmkiln.evaluation.validation import score
 from lmkiln.hardware.isolation import run_isolated
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
-from lmkiln.model.dropout import dropout, sequence_keys
+from lmkiln.model.layers import dropout, sequence_keys
 from lmkiln.model.shape import trained_tokens
 from lmkiln.model.store import load_model
 from lmkiln.pipeline.jobs import training_job
@@ -23,7 +23,7 @@ from lmkiln.training.epochs import length_notes
 from lmkiln.training.history import best_step, lost_patience, validation_curve
 from lmkiln.training.loop import train
 from lmkiln.training.validation import subset_stride, validation_interval
-from lmkiln.training.verdict import advising_on
+from lmkiln.training.verdict import verdict_for_run
 from tests.helpers import read_log
 from tests.training.test_resume import CPU, advance, outcome, output
 
@@ -43,7 +43,12 @@ def on_speeches(tmp_path_factory, tokenizer, here):
             folder = root / "artifacts/shards" / split
             write_shards([part], folder, 600, tokenizer.hash, text_bytes=2 * len(part))
         model = MODEL.model_copy(update={"dropout": dropout})
-        settings = TrainConfig(batch_tokens=256, **keys).resolved(model)
+        plain = {
+            "max_epochs": "none",
+            "shift_windows": False,
+            "keep": "last",
+        }  # so that it overfits
+        settings = TrainConfig(batch_tokens=256, **plain | keys).resolved(model)
         plan = Plan(attention="flash", micro_batch=8).but(**dict(plan))
         return root, training_job(model, settings, plan, here, root)
 
@@ -116,15 +121,15 @@ def test_max_epochs_shortens_the_schedule_too(on_speeches):
 @pytest.mark.parametrize(
     ("keys", "mix", "said"),
     [
-        ({"max_epochs": 4}, {}, "from 999K tokens, which is 31.2 epochs, to 127K"),
-        ({}, {}, "31.2 epochs of its data, and is likely to memorise it"),
-        ({"max_epochs": 4}, {"a": (1, 1), "b": (1, 1)}, "15.6 epochs of a, and is likely"),
+        ({"max_epochs": 4}, {}, "train.max_epochs (4)"),
+        ({"max_epochs": "none"}, {}, "31.2 epochs"),
+        ({"max_epochs": 4}, {"a": (1, 1), "b": (1, 1)}, "data.mix.a.weight"),
         ({"epochs": 4}, {}, None),
     ],
 )
 def test_a_run_is_warned_of_before_it_starts(keys, mix, said):
     lengths = {"a": 32_001, "b": 10**6} if mix else {"": 32_001}
-    notes = length_notes(TrainConfig(**keys).resolved(MODEL), lengths, MODEL, mix)
+    notes = length_notes(TrainConfig(tokens=10**6, **keys).resolved(MODEL), lengths, MODEL, mix)
     assert [said in note for note in notes] == ([True] if said else [])
 
 
@@ -134,7 +139,6 @@ def test_a_run_is_warned_of_before_it_starts(keys, mix, said):
     [
         ({}, "still improving", "train.tokens"),
         ({"lr": 30.0}, "diverged", "train.lr=auto"),
-        ({"lr": 30.0, "keep": "best"}, "diverged", "train.lr=auto"),
         ({"adam_lr": 1e-6}, "no better than token frequencies", "train.adam_lr=auto"),
         ({"tokens": 512}, "no better than token frequencies", "train.tokens"),
     ],
@@ -143,7 +147,7 @@ def test_the_verdict_names_what_happened_and_one_setting(keys, start, setting, o
     keys = {"tokens": 60 * 256, "spikes": "recheck"} | keys
     said = finish(on_speeches(data=20_000, **keys))["verdict"]
     assert said.startswith(start) and setting in said and said.count("train.") == 1
-    assert f"Verdict: {advising_on(said, None)}" in capsys.readouterr().out
+    assert f"Verdict: {verdict_for_run(said, None)}" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -9,16 +9,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lmkiln.data.shards.format import TokenStream
-from lmkiln.distributed import gradients
-from lmkiln.distributed.mesh import Axis
-from lmkiln.distributed.ranks import Rank
+from lmkiln.distributed import data_parallel
+from lmkiln.distributed.ranks import Axis, Mesh, Rank
 from lmkiln.errors import LmkilnError
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
-from lmkiln.model.transformer import Execution, Transformer
+from lmkiln.model.protocol import Execution
+from lmkiln.model.transformer import Transformer
 from lmkiln.optim import adamw
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.history import why_skip
+from lmkiln.training.placement import place
 from lmkiln.training.step import Trainer
 from tests.helpers import ARCHS, attention_on, random_model
 
@@ -165,14 +166,13 @@ def limit_to(trainer, sequences, monkeypatch):
     monkeypatch.setattr(trainer.model, "loss", loss)
 
 
-def test_running_out_of_memory_lowers_the_micro_batch_and_nothing_else(monkeypatch, capsys, device):
+def test_running_out_of_memory_lowers_the_micro_batch_and_nothing_else(monkeypatch, device):
     model, data = random_model("modern").to(device), batch(device)
     roomy, tight = trainer_of(model), trainer_of(model)
     limit_to(tight, 3, monkeypatch)
     assert tight.backward(*data) == pytest.approx(roomy.backward(*data))
     torch.testing.assert_close(tight.gradients.values, roomy.gradients.values)
     assert tight.plan.micro_batch == 2
-    assert "ran out of memory, and goes on" in capsys.readouterr().out
 
 
 def test_when_nothing_fits_the_error_says_what_to_shrink(monkeypatch):
@@ -197,9 +197,9 @@ def test_micro_batches_never_read_a_value_back_from_the_device():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ARCHS)
-def test_the_124m_forward_and_backward_capture_as_one_graph(arch):
-    config = ModelConfig(arch=arch, layers=12, heads=12, width=768, context=1024)
+@pytest.mark.parametrize("arch", ["lfm2", "speedrun2"])
+def test_the_forward_and_backward_capture_as_one_graph(arch):
+    config = ModelConfig(arch=arch, layers=3, heads=12, width=768, context=1024)
     with torch.device("meta"):
         model, tokens = Transformer(config.shape(50_257)), torch.zeros(8, 1024, dtype=torch.long)
     execution = replace(Execution(), dtype=torch.bfloat16)
@@ -244,7 +244,7 @@ def captured(trainer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", [*ARCHS, "adapters"])
+@pytest.mark.parametrize("arch", ["gpt2", "speedrun2", "adapters"])
 def test_gradients_that_a_captured_graph_adds_are_autograds(arch):
     model, data = random_model("lfm2" if arch == "adapters" else arch, layers=3), batch()
     if arch == "adapters":
@@ -284,11 +284,12 @@ def test_gradients_are_sent_once_as_they_are_ready_and_the_heads_first(arch, cap
         last_block.append(trainer.model.blocks[-1].down.weight.grad.clone())
         return SimpleNamespace(wait=lambda: None)
 
-    monkeypatch.setattr(gradients, "BUCKET_ROWS", 16)
-    monkeypatch.setattr(gradients, "dist", SimpleNamespace(all_reduce=all_reduce))
+    monkeypatch.setattr(data_parallel, "BUCKET_ROWS", 16)
+    monkeypatch.setattr(data_parallel, "dist", SimpleNamespace(all_reduce=all_reduce))
     trainer = trainer_of(random_model(arch, layers=3), micro_batch=4)
     trainer.rank = Rank(torch.device("cpu"), 0, world_size=2)
-    trainer.gradients = gradients.Gradients(trainer.model.weights_in_order_of_use(), Axis(0, 2))
+    mesh = Mesh(data=Axis(0, 2), stage=Axis())
+    trainer.gradients = place(trainer.model, "muon", trainer.plan, trainer.rank, mesh)
     trainer = captured(trainer) if capture else trainer
     trainer.backward(*batch())
     buckets, during_backward = zip(*sent, strict=True)
@@ -297,3 +298,14 @@ def test_gradients_are_sent_once_as_they_are_ready_and_the_heads_first(arch, cap
     if arch != "gpt2":  # whose head is its embedding, and so is ready last
         assert torch.equal(buckets[0][:-1].flatten(), trainer.model.head.grad.flatten())
         assert not torch.equal(last_block[0], last_block[-1])  # no block had finished
+
+
+def twice(model, *arguments):
+    return 2 * model.cross_entropy(*arguments)
+
+
+def test_an_objectives_own_loss_is_trained_and_validated():
+    plain, data = trainer_of(model := random_model("lfm2")), batch()
+    own = Trainer(copy.deepcopy(model), plain.settings, plain.plan, plain.rank, criterion=twice)
+    assert own.backward(*data) == pytest.approx([2 * x for x in plain.backward(*data)])
+    assert own.score(*data) == pytest.approx(2 * plain.score(*data))

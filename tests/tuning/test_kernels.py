@@ -22,8 +22,7 @@ from lmkiln.model.config import ModelConfig
 from lmkiln.selfcheck.checks import kernel_cases
 from lmkiln.selfcheck.report import FULL, SMALL
 from lmkiln.selfcheck.runs import Runner
-from lmkiln.tuning.kernels import try_kernels
-from lmkiln.tuning.operations import OPERATIONS, check_and_time
+from lmkiln.tuning.kernels import OPERATIONS, check_and_time, try_kernels
 
 CPU = Rank(torch.device("cpu"))
 

@@ -7,17 +7,15 @@ import pytest
 from lmkiln.errors import LmkilnError
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import GPUS
-from lmkiln.hardware.links import Link
+from lmkiln.hardware.machine import Link
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainConfig
-from lmkiln.tuning.estimate import predict_memory
-from lmkiln.tuning.guesses import first_guesses
+from lmkiln.tuning.estimate import predict_memory, predict_traffic
 from lmkiln.tuning.layouts import predict_layouts, why_first
-from lmkiln.tuning.nodes import spreads_of, with_fewer_layers
+from lmkiln.tuning.nodes import multi_node_plans, with_fewer_layers
 from lmkiln.tuning.options import options_for
-from lmkiln.tuning.search import Search
-from lmkiln.tuning.traffic import predict_traffic
+from lmkiln.tuning.search import Search, first_guesses
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.tune import read_tuning, tune
 from lmkiln.tuning.workload import workload_of
@@ -111,10 +109,10 @@ def test_each_layout_that_is_left_out_has_its_reason():
     ("pins", "cause"),
     [
         ({"tensor_parallel": 4}, r"tensor_parallel is 4, but model\.heads \(6\)"),
-        ({"tensor_parallel": 2, "loss": "triton"}, "needs whole layers"),
+        ({"tensor_parallel": 2, "loss": "triton"}, "hardware.loss"),
         ({"pipeline_parallel": 3, "processes": 4}, r"does not divide hardware\.processes \(4\)"),
-        ({"pipeline_parallel": 4, "tensor_parallel": 2}, "this machine has 4"),
-        ({"pipeline_parallel": 4, "shard": True}, "for each of the layout's 4"),
+        ({"pipeline_parallel": 4, "tensor_parallel": 2}, "hardware.pipeline_parallel"),
+        ({"pipeline_parallel": 4, "shard": True}, "hardware.shard"),
     ],
 )
 def test_an_impossible_layout_is_refused_before_any_trial(pins, cause):
@@ -147,12 +145,12 @@ def test_nodes_that_cannot_hold_a_model_alone_list_only_layouts_that_divide_it()
     pins, share = HardwareConfig(), with_fewer_layers(TOO_LARGE, 4)
     own = next(first_guesses(share, one := options(share, FAST, cards=1)))
     trial = Trial(plan=own, verdict="ok", tokens_per_second=2e4)
-    spreads = spreads_of(TOO_LARGE, pins, one, 4, share, trial)
-    sent = {spread.plan.layout: spread.bytes_sent for spread in spreads}
+    offers = multi_node_plans(TOO_LARGE, pins, one, 4, share, trial)
+    sent = {offer.plan.layout: offer.bytes_sent for offer in offers}
     assert "data parallel" not in sent and min(sent, key=sent.get) == "4 pipeline stages"
-    for spread in spreads:
-        assert spread.plan.processes == 1
-        assert predict_memory(TOO_LARGE, spread.plan.but(processes=4)) < 23 * 2**30
+    for offer in offers:
+        assert offer.plan.processes == 1
+        assert predict_memory(TOO_LARGE, offer.plan.but(processes=4)) < 23 * 2**30
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from lmkiln.tuning.workload import workload_of
 from lmkiln.workspace.template import template_folder
 from lmkiln.workspace.yaml_files import read_yaml
 
-MODEL = ModelConfig(layers=12, heads=6, width=768, context=1024)
+MODEL = ModelConfig(arch="modern", layers=12, heads=6, width=768, context=1024)
 LONG = workload_of(MODEL, TrainConfig(tokens=10**10, batch_tokens=2**19), 50_257)
 RTX = GPUS["4090"].machine()
 MAC = RTX.model_copy(
@@ -114,7 +114,7 @@ def test_memory_shrinks_the_micro_batch_then_recomputes_then_gives_up():
 
 
 def test_several_gpus_shard_a_model_only_when_it_does_not_fit():
-    billion = ModelConfig(layers=24, heads=16, width=2048, context=1024)
+    billion = ModelConfig(arch="modern", layers=24, heads=16, width=2048, context=1024)
     large = workload_of(billion, TrainConfig(tokens=10**10, batch_tokens=2**19), 50_257)
     gpus = GPUS["4070tisuper"].machine(4)
     assert not search(gpus).choose().shard
@@ -253,19 +253,22 @@ def test_without_a_compiler_auto_runs_eagerly():
 @pytest.mark.parametrize(
     ("machine", "pins", "cause"),
     [
-        (GPUS["t4"].machine(), {"precision": "bf16"}, "T4. It has no bf16"),
-        (GPUS["t4"].machine(), {"attention": "flash"}, "It has efficient, math"),
-        (RTX.model_copy(update={"compiler": None}), {"compile": True}, "apt install g"),
-        (GPUS["t4"].machine(), {"precision": "tf32"}, "capability 8.0 or later"),
-        (GPUS["a100"].machine(), {"precision": "fp8"}, "capability 8.9 or later"),
-        (RTX, {"precision": "tf32", "attention": "flash"}, "cannot run in hardware.precision tf32"),
-        (RTX, {"device": "mps"}, "this machine has none"),
-        (RTX, {"processes": 2}, "this machine has 1"),
-        (RTX, {"precision": "fp32", "attention": "flash"}, "cannot run in hardware.precision fp32"),
-        (MAC, {"graphs": True}, "needs a CUDA or ROCm GPU"),
-        (MAC, {"block": "triton"}, "needs a CUDA or ROCm GPU"),
-        (RTX, {"precision": "fp16", "block": "triton"}, "cannot run in hardware.precision fp16"),
-        (MAC, {"loss": "triton"}, "needs a CUDA or ROCm GPU"),
+        (GPUS["t4"].machine(), {"precision": "bf16"}, "hardware.precision"),
+        (GPUS["t4"].machine(), {"attention": "flash"}, "hardware.attention"),
+        (RTX.model_copy(update={"compiler": None}), {"compile": True}, "hardware.compile"),
+        (GPUS["t4"].machine(), {"precision": "tf32"}, "hardware.precision"),
+        (GPUS["a100"].machine(), {"precision": "fp8"}, "hardware.precision"),
+        (
+            RTX,
+            {"precision": "tf32", "attention": "flash"},
+            "hardware.attention.*hardware.precision",
+        ),
+        (RTX, {"device": "mps"}, "hardware.device"),
+        (RTX, {"processes": 2}, "hardware.processes"),
+        (MAC, {"graphs": True}, "hardware.graphs"),
+        (MAC, {"block": "triton"}, "hardware.block"),
+        (RTX, {"precision": "fp16", "block": "triton"}, "hardware.block.*hardware.precision"),
+        (MAC, {"loss": "triton"}, "hardware.loss"),
     ],
 )
 def test_an_impossible_pin_is_refused_before_any_trial(machine, pins, cause):

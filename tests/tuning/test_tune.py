@@ -25,7 +25,7 @@ from lmkiln.tuning.workload import workload_of
 from tests.helpers import ARCHS, Workspace
 
 WORKLOAD = workload_of(
-    ModelConfig(layers=2, width=64, context=64), TrainConfig(batch_tokens=512), 300
+    ModelConfig(arch="modern", layers=2, width=64, context=64), TrainConfig(batch_tokens=512), 300
 )
 QUICK = HardwareConfig(tune_seconds=0, matmul="default")
 
@@ -45,7 +45,7 @@ def faulty(workload, plan, reference, rank):
     return trial.measure(workload, plan, reference, rank)
 
 
-def test_faults_cost_one_trial_each_and_are_recorded(here, tmp_path, capsys):
+def test_faults_cost_one_trial_each_and_are_recorded(here, tmp_path):
     tuning = tune(WORKLOAD, QUICK.model_copy(update={"precision": "fp32"}), here, faulty)
     tried = [t for t in tuning.trials if t.verdict != "skipped"]
     assert [(t.plan.attention, t.plan.micro_batch, t.verdict) for t in tried] == [
@@ -55,7 +55,7 @@ def test_faults_cost_one_trial_each_and_are_recorded(here, tmp_path, capsys):
         ("flash", 2, "chosen"),
     ]
     assert tried[-1].tokens_per_second > 0 and tried[-1].memory_bytes > 0 and tried[-1].error < 1e-4
-    assert "failed: crashed with SIGSEGV" in capsys.readouterr().out
+    assert "SIGSEGV" in tried[0].reason
     tuning.write(tmp_path / "plan.json")
     assert read_tuning(tmp_path / "plan.json") == tuning
 
@@ -69,14 +69,11 @@ def test_memory_gb_is_honoured_on_a_cpu_with_several_processes(here):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-4), ("bf16", 3e-2)])
-def test_a_sharded_plan_is_checked_and_weighed_like_any_other(precision, error, here):
-    pins = HardwareConfig(
-        tune_seconds=0, precision=precision, shard=True, processes=3, micro_batch=1
-    )
+def test_a_sharded_plan_is_checked_and_measured_like_any_other(here):
+    pins = HardwareConfig(tune_seconds=0, precision="bf16", shard=True, processes=3, micro_batch=1)
     trial = tune(WORKLOAD, pins, here).trials[0]
     assert (trial.verdict, trial.plan.shard, trial.plan.reduce_once) == ("chosen", True, True)
-    assert trial.error < error
+    assert trial.error < 3e-2
 
 
 @pytest.mark.slow

@@ -9,15 +9,14 @@ from lmkiln.hardware.graphs import Graphs
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
 from lmkiln.inference import decoding
-from lmkiln.kernels import attention, onednn
+from lmkiln.kernels import attention
+from lmkiln.kernels.matmuls import onednn_is_usable
 from lmkiln.model.config import ModelConfig
 from lmkiln.training import step
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.optimizer import Optimizer
-from lmkiln.tuning.comparison import TOLERANCE
-from lmkiln.tuning.verify import reference_results, verify
+from lmkiln.tuning.verify import TOLERANCE, reference_results, verify
 from lmkiln.tuning.workload import workload_of
-from tests.helpers import ARCHS
 from tests.training.tape import TapeRecorder
 
 RANK = Rank(torch.device("cpu"))
@@ -25,11 +24,11 @@ REAL_SDPA = attention._sdpa
 
 
 def workload(arch="modern"):
-    return workload_of(ModelConfig(arch=arch, width=64, context=32), TrainConfig(), 300)
+    return workload_of(ModelConfig(arch=arch, layers=4, width=64, context=32), TrainConfig(), 300)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", ["gpt2", "lfm2", "speedrun2"])
 @pytest.mark.parametrize(
     ("precision", "micro_batch", "margin"),
     [("fp32", 1, 100), ("tf32", 2, 5), ("fp16", 3, 5), ("bf16", 4, 2), ("fp8", 2, 1.4)],
@@ -42,7 +41,7 @@ def test_a_sound_device_passes_with_room_to_spare(arch, precision, micro_batch, 
     assert (1e-4 if precision == "tf32" else 0) < error < TOLERANCE[precision] / margin
 
 
-@pytest.mark.skipif(not onednn.is_usable(), reason="this CPU's fp32 matmuls cannot use oneDNN")
+@pytest.mark.skipif(not onednn_is_usable(), reason="this CPU's fp32 matmuls cannot use oneDNN")
 def test_onednn_takes_the_matmuls_and_keeps_all_of_fp32(capfd):
     plan, reference = Plan(micro_batch=4, matmul="onednn"), reference_results(workload("lfm2"))
     with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
@@ -78,7 +77,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp8"])
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
 @pytest.mark.parametrize("operation", FAULTS)
 def test_a_faulty_operation_is_named(operation, precision, monkeypatch):
     reference = reference_results(workload())

@@ -48,13 +48,14 @@ def staging(run: Path) -> Iterator[Path]:
 
 
 def seal(folder: Path, step: int) -> Path:
-    """Make a staged folder a checkpoint. It is on the disk itself before it gets its name."""
+    """Write a staged folder's manifest, and publish it as a checkpoint."""
     hashes = {path.name: sha256(path) for path in sorted(folder.iterdir())}
     write_versioned(folder / MANIFEST, VERSION, {"step": step, "files": hashes})
     return publish(folder, f"{step:010d}-{sha256(folder / MANIFEST)[:12]}")
 
 
 def publish(folder: Path, name: str) -> Path:
+    """Flush a staged folder to the disk, and only then give it its name."""
     target = folder.with_name(name)
     for path in (*folder.iterdir(), folder):
         _sync(path)
@@ -92,7 +93,7 @@ def check(folder: Path, name: str) -> None:
 def newest_sound(run: Path) -> Path | None:
     """Return the newest undamaged checkpoint.
 
-    Damaged ones are renamed, so that they never push out a sound one.
+    Damaged ones are renamed, so that `prune` does not count them among those to keep.
     """
     for folder in checkpoints(run):
         try:
@@ -110,7 +111,8 @@ def newest_sound(run: Path) -> Path | None:
 def uploading(checkpoint: Path) -> Iterator[None]:
     """Keep `prune` from removing a checkpoint, by a marker file that this process holds locked.
 
-    Each uploader has its own, since a stopped run's may still be at work when the next begins.
+    Each uploader has its own marker: a stopped run's uploader may outlast the start of the next
+    run.
     """
     token = uuid.uuid4().hex
     new = checkpoint.with_name(f".{token}.tmp")
@@ -142,7 +144,7 @@ def prune(run: Path, keep: int) -> None:
     for folder in checkpoints(run)[keep:]:
         if keep and folder.name in spared:
             continue
-        with staging(run) as bin_:  # renamed first, so that no half of it is ever seen
+        with staging(run) as bin_:  # renamed first, so that nobody reads a half-deleted one
             folder.rename(bin_ / folder.name)
 
 

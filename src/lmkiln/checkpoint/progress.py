@@ -11,7 +11,7 @@ from typing import Any
 from lmkiln.console import duration
 
 LOG = "log.jsonl"
-OUTLINE = "model"  # a model's folder that lacks only the weights which are being trained
+OUTLINE = "model"  # a folder with the model's config and tokenizer, for opening a checkpoint
 SAVE_NOW = "save-now"  # a request for a checkpoint, which the run removes when it takes one
 RECENT_STEPS = 50
 

@@ -25,7 +25,7 @@ FILE_BYTES = 2**24
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Whole tensors on the CPU under plain names, so any number of processes can take them up."""
+    """Whole tensors on the CPU under plain names, so that any number of processes can load them."""
 
     step: int
     tensors: dict[str, Tensor]
@@ -52,16 +52,15 @@ def _groups(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     yield group
 
 
-def load(folder: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """Fill in every one of `tensors`, or fail, and return the record."""
+def load(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """Copy the stored values into `tensors`. All of them must be stored."""
     stored = mapped(folder, {name: tensor.shape for name, tensor in tensors.items()})
     for name, tensor in tensors.items():
         tensor.detach().copy_(stored[name])
-    return read_record(folder)
 
 
 def mapped(folder: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
-    """Return every one of those tensors, or fail. Each is read from its file as it is used."""
+    """Memory-map the stored tensors of those names. All must be stored, in those shapes."""
 
     def misfit(why: object) -> LmkilnError:
         return LmkilnError(
@@ -89,7 +88,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 class Saver:
-    """Writes one snapshot at a time in the background. A failure is told, and training goes on."""
+    """Writes one snapshot at a time in the background. A failure warns, and training goes on."""
 
     def __init__(self, run: Path, keep: int, saved_step: int) -> None:
         self.run, self.keep, self.saved_step = run, keep, saved_step

@@ -1,12 +1,24 @@
-"""Where this machine stands among those of a run, from the environment."""
+"""The machines of a run: which one this is, and how they wait for each other."""
 
 import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
 
+import torch.distributed as dist
 from pydantic import ValidationError
 
 from lmkiln.config import Config
+from lmkiln.console import duration, say
 from lmkiln.errors import LmkilnError
 
+POLL_SECONDS = 0.1
+ROLL_CALL_POLLS = 10  # a node that has not reported for this long has left
+REMIND_SECONDS = 60
+STORE_TIMEOUT = timedelta(seconds=5)
 VARIABLES = {
     "count": "NNODES",
     "index": "NODE_RANK",
@@ -37,3 +49,78 @@ def nodes_from_environment() -> Nodes:
             "and MASTER_ADDR to the address of node 0."
         )
     return nodes
+
+
+def meet(nodes: Nodes, attempt: int, give_up: Callable[[], bool]) -> int | None:
+    """Wait until every node is ready. Returns node 0's attempt, or None if `give_up` came first.
+
+    One node may still be downloading when the others are ready. If they waited in torchrun, that
+    would count as a hang, and their restarts would take them to different ports.
+    """
+    started = time.monotonic()
+    said_at = started + 1 - REMIND_SECONDS
+
+    def keep_waiting(whom: str) -> bool:
+        nonlocal said_at
+        time.sleep(POLL_SECONDS)
+        if (now := time.monotonic()) - said_at >= REMIND_SECONDS:
+            said_at, where = now, f"{nodes.address}:{nodes.port}"
+            say(f"Waiting for {whom} at {where}; {duration(now - started)} so far.")
+        return not give_up()
+
+    return _join(nodes, keep_waiting) if nodes.index else _host(nodes, attempt, keep_waiting)
+
+
+def _store(address: str, port: int, **options: Any) -> Any:
+    """Open a TCPStore. Its errors are RuntimeErrors."""
+    import torch.distributed as dist  # here, since a launcher on one node needs no torch
+
+    return dist.TCPStore(address, port, timeout=STORE_TIMEOUT, **options)  # type: ignore[attr-defined]
+
+
+def _host(nodes: Nodes, attempt: int, keep_waiting: Callable[[str], bool]) -> int | None:
+    """Serve a store until the others have reported in it. It then frees the port for torchrun."""
+    listener = _listen(nodes).detach()  # by itself, the store would listen on every interface
+    store = dist.TCPStore(
+        "localhost", nodes.port, None, True, STORE_TIMEOUT, master_listen_fd=listener
+    )
+    absent = others = [str(index) for index in range(1, nodes.count)]
+    while absent:
+        if not all(keep_waiting(f"node {', '.join(absent)}") for _ in range(ROLL_CALL_POLLS)):
+            return None
+        absent = [index for index in others if not store.delete_key(index)]
+        if store.check(["nodes"]) and int(store.get("nodes")) != nodes.count:
+            raise LmkilnError("The nodes differ in NNODES. Set it alike on all.")
+    store.set("attempt", str(attempt))
+    with suppress(RuntimeError):  # a node has just left: torchrun will miss it, and restart
+        store.wait([f"{index} started" for index in others])
+    return attempt
+
+
+def _listen(nodes: Nodes) -> socket.socket:
+    """Listen on every interface, unless all nodes are local: a host's name may mean loopback."""
+    host = "127.0.0.1" if nodes.address in ("127.0.0.1", "localhost") else ""
+    both = not host and socket.has_dualstack_ipv6()
+    try:
+        family = socket.AF_INET6 if both else socket.AF_INET
+        return socket.create_server((host, nodes.port), family=family, dualstack_ipv6=both)
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise LmkilnError(f"Cannot listen on MASTER_PORT ({nodes.port}): {reason}.") from None
+
+
+def _join(nodes: Nodes, keep_waiting: Callable[[str], bool]) -> int | None:
+    while keep_waiting("node 0"):
+        with suppress(OSError, RuntimeError):  # node 0 is not up yet, or has left
+            # The store would log a stack trace for each connection that fails.
+            socket.create_connection((nodes.address, nodes.port), 5).close()
+            store = _store(nodes.address, nodes.port)
+            while not store.check(["attempt"]):
+                store.set("nodes", str(nodes.count))
+                store.set(str(nodes.index), "ready")
+                if not keep_waiting("the other nodes"):
+                    return None
+            attempt = int(store.get("attempt"))
+            store.set(f"{nodes.index} started", "")
+            return attempt
+    return None

@@ -1,1 +1,1 @@
-"""What this machine is, and the terms in which a plan is stated."""
+"""What this machine is, and the plan by which it computes a recipe."""

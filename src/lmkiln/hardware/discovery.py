@@ -3,7 +3,6 @@
 import os
 import platform
 import warnings
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from lmkiln.hardware import host, nvidia
 from lmkiln.hardware.machine import Device, Machine
 
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_NO_BF16 = ("gfx900", "gfx906", "gfx10")  # AMD's older GPUs
 
 
 def discover() -> Machine:
@@ -20,30 +20,20 @@ def discover() -> Machine:
         gpus, problems = _gpus()
     peers = range(len(gpus) if len(gpus) > 1 else 0)
     name, native_bf16 = host.cpu_info()
+    cpu = Device(type="cpu", name=name, memory_bytes=host.memory_bytes(), native_bf16=native_bf16)
     return Machine(
         system=f"{platform.system()} {platform.machine()}",
         torch=str(torch.__version__),
-        triton=_triton_version(),
+        triton=(host.version_of("triton") or "unknown") if find_spec("triton") else None,
         compiler=host.compiler(),
         cores=host.cores(),
-        cpu=Device(
-            type="cpu", name=name, memory_bytes=host.memory_bytes(), native_bf16=native_bf16
-        ),
+        cpu=cpu,
         accelerators=gpus or _apple_gpu(),
         peer_access=[
             [a == b or torch.cuda.can_device_access_peer(a, b) for b in peers] for a in peers
         ],
         problems=problems,
     )
-
-
-def _triton_version() -> str | None:
-    if find_spec("triton") is None:
-        return None
-    try:
-        return metadata.version("triton")
-    except metadata.PackageNotFoundError:  # ROCm's build goes by another name
-        return "unknown"
 
 
 def _gpus() -> tuple[list[Device], list[str]]:
@@ -75,6 +65,8 @@ def _gpu(index: int, driver: str | None) -> Device:
     gpu = torch.cuda.get_device_properties(index)
     capability = None if torch.version.hip else 10 * gpu.major + gpu.minor
     gfx = gpu.gcnArchName.split(":")[0] if torch.version.hip else None
+    # torch.cuda.is_bf16_supported() counts emulation, and so says yes on a T4.
+    has_bf16 = capability >= 80 if capability else not str(gfx).startswith(_NO_BF16)
     return Device(
         type="cuda",
         name=gpu.name,
@@ -84,22 +76,18 @@ def _gpu(index: int, driver: str | None) -> Device:
         shared_memory_bytes=getattr(gpu, "shared_memory_per_block_optin", None)
         or getattr(gpu, "shared_memory_per_block", None),
         driver=f"ROCm {torch.version.hip}" if torch.version.hip else driver,
-        # torch.cuda.is_bf16_supported() counts emulation, and so says yes on a T4.
-        native_bf16=capability >= 80
-        if capability
-        else not str(gfx).startswith(("gfx900", "gfx906", "gfx10")),
+        native_bf16=has_bf16,
     )
 
 
 def _apple_gpu() -> list[Device]:
     if not torch.backends.mps.is_available():
         return []
-    return [
-        Device(
-            type="mps",
-            name=torch.backends.mps.get_name(),
-            memory_bytes=torch.mps.recommended_max_memory(),
-            driver=f"macOS {platform.mac_ver()[0]}",
-            native_bf16=torch.backends.mps.is_macos_or_newer(14, 0),
-        )
-    ]
+    gpu = Device(
+        type="mps",
+        name=torch.backends.mps.get_name(),
+        memory_bytes=torch.mps.recommended_max_memory(),
+        driver=f"macOS {platform.mac_ver()[0]}",
+        native_bf16=torch.backends.mps.is_macos_or_newer(14, 0),
+    )
+    return [gpu]

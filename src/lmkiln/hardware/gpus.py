@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.hardware.config import Precision
-from lmkiln.hardware.links import Link
-from lmkiln.hardware.machine import Device, Machine
+from lmkiln.hardware.machine import Device, Link, Machine
 
 Range = tuple[float, float]  # the slow end, then the fast one
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmkiln.hardware.memory import is_out_of_memory
+from lmkiln.hardware.process import is_out_of_memory
 
 T = TypeVar("T")
 Run = Callable[..., Any]  # calls a function with the arguments that follow it, or replays that
@@ -60,7 +60,7 @@ class CudaRecorder:
         return graph.replay, result
 
     def start_over(self) -> None:
-        """Take a new pool, as one that has lost its last graph cannot be used again."""
+        """Take a new pool, since one whose last graph was freed cannot be used again."""
         self.pool = torch.cuda.graph_pool_handle()
 
 

@@ -8,6 +8,8 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -76,3 +78,9 @@ def compiler() -> str | None:
         return None
     answer = subprocess.run([program, "--version"], capture_output=True, text=True)
     return answer.stdout.partition("\n")[0] if answer.returncode == 0 else None
+
+
+def version_of(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None

@@ -19,9 +19,8 @@ from typing import Any, Literal, TypeVar
 import psutil
 
 from lmkiln.distributed.ranks import Rank
-from lmkiln.hardware.memory import is_out_of_memory
 from lmkiln.hardware.plan import Plan
-from lmkiln.hardware.process import joined
+from lmkiln.hardware.process import is_out_of_memory, joined
 from lmkiln.plugins.plugin import describe_error
 from lmkiln.processes import die_with_parent, setting_variable
 from lmkiln.signals import stop_signals
@@ -64,9 +63,9 @@ def run_isolated(work: Callable[[Rank], T], plan: Plan, deadline: float) -> list
 
 @contextmanager
 def forking_from_here(is_unused: bool) -> Iterator[None]:
-    """Fork the block's isolated work from a copy of this process, which spares importing torch.
+    """Fork the block's isolated work from a copy of this process, to save importing torch again.
 
-    That needs a torch that `is_unused`: it has computed nothing, and not been asked about GPUs.
+    That is safe only if torch `is_unused`: it has computed nothing, and not been asked about GPUs.
     """
     if not (FORKS and is_unused):
         yield
@@ -117,7 +116,7 @@ def _run_ranks(
 
 
 def bytes_spared(plan: Plan) -> int:
-    """Return the memory that forking spared this process, for adding back to a measurement.
+    """Return the memory that this process saved by being forked, to add to a measurement.
 
     A forked process is not charged for the pages of libraries that only the import touched.
     """

@@ -4,21 +4,26 @@ The operation's name is a key of `hardware` and of the plan. The tuner, the veri
 check all read these tables, so a new kernel is a file in `kernels/` and a row here.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from lmkiln.hardware.machine import Device
 from lmkiln.hardware.plan import Plan
-from lmkiln.kernels import masks
+from lmkiln.hardware.process import DTYPES
+from lmkiln.kernels.attention import Attend, Mask, backend_kernel, strips_kernel
 from lmkiln.kernels.block import BlockKernels
-from lmkiln.kernels.fp8 import fp8_linear
+from lmkiln.kernels.fp8 import Fp8Head, fp8_linear, quantise
 from lmkiln.kernels.loss import RowKernel, torch_rows
 from lmkiln.kernels.loss_polynomial import COMPILER_OPTIONS, polynomial_rows
+from lmkiln.kernels.sparse_attention import SMALL_TILES, flex_kernel, varlen_kernel
 from lmkiln.kernels.weights import add_linear
+from lmkiln.model.protocol import Execution
 from lmkiln.model.shape import Shape
 
 CONSUMER_SHARED_MEMORY = 101_376
@@ -53,8 +58,8 @@ class Site:
 class Kernel:
     build: Callable[[Plan], Any]
     why_not: Callable[[Site], str | None] = lambda site: None
-    lead: Callable[[Site], int] = lambda site: 0  # the highest is the likeliest winner
-    gpu_precisions: tuple[str, ...] | None = None  # if it cannot take every one there
+    priority: Callable[[Site], int] = lambda site: 0  # the highest is the likeliest winner
+    gpu_precisions: tuple[str, ...] | None = None  # the only ones that it takes on a GPU
     splits: bool = True  # whether it works on a tensor-parallel rank's part
     compiles: Callable[[Plan], bool] = lambda plan: False  # by torch.compile, in many seconds
 
@@ -73,14 +78,14 @@ def _attention(kernel: Callable[..., Any], applies: Callable[[Site], bool], **ro
 
 
 def _sdpa(backend: str, applies: Callable[[Site], bool], **row: Any) -> Kernel:
-    return _attention(partial(masks.sdpa_kernel, backend=backend), applies, **row)
+    return _attention(partial(backend_kernel, backend=backend), applies, **row)
 
 
-def _flex(tiles: dict[str, int] | None, lead: Callable[[Site], int]) -> Kernel:
+def _flex(tiles: dict[str, int] | None, priority: Callable[[Site], int]) -> Kernel:
     return _attention(
-        partial(masks.flex_kernel, tiles=tiles),
+        partial(flex_kernel, tiles=tiles),
         lambda site: site.has_flash and not site.no_compiler,
-        lead=lambda site: site.shape.has_boundaries * lead(site),
+        priority=lambda site: site.shape.has_boundaries * priority(site),
         compiles=lambda plan: True,
     )
 
@@ -100,8 +105,7 @@ def _triton_loss(plan: Plan) -> RowKernel:
 
 
 def _why_not_triton_loss(site: Site) -> str | None:
-    counts = site.shape.counts
-    return site.no_triton or (NO_HOOK if counts and not counts.chunked_loss else None)
+    return site.no_triton or (None if site.shape.traits.chunks_loss else NO_HOOK)
 
 
 def _torch_block(plan: Plan) -> BlockKernels:
@@ -133,7 +137,7 @@ def _why_not_triton_mlp_block(site: Site) -> str | None:
 
 
 def _why_not_triton_block(site: Site) -> str | None:
-    if site.shape.is_custom or site.shape.architecture.norm == "layer":
+    if not site.shape.traits.fuses_blocks:
         return f"It has no kernels for {site.shape.arch}."
     return site.no_triton
 
@@ -150,21 +154,21 @@ KERNELS: dict[str, dict[str, Kernel]] = {
         "cudnn": _sdpa(
             "cudnn",
             lambda at: at.is_ampere_or_later,
-            lead=lambda at: at.device.capability == 90,
+            priority=lambda at: at.device.capability == 90,
             gpu_precisions=HALF,
         ),
         "efficient": _sdpa("efficient", lambda at: at.device.type == "cuda"),
         "varlen": _attention(
-            masks.varlen_kernel,
+            varlen_kernel,
             lambda at: at.is_ampere_or_later and not at.shape.has_boundaries,
             gpu_precisions=HALF,
         ),
         "strips": _attention(
-            masks.strips_kernel,
+            strips_kernel,
             lambda at: at.device.type == "cpu",
-            lead=lambda at: at.shape.context <= STRIPS_CONTEXT,
+            priority=lambda at: at.shape.context <= STRIPS_CONTEXT,
         ),
-        "flex-small": _flex(masks.SMALL_TILES, lambda at: 3),
+        "flex-small": _flex(SMALL_TILES, lambda at: 3),
         "flex": _flex(
             None,
             lambda at: 4 if (at.device.shared_memory_bytes or 0) > CONSUMER_SHARED_MEMORY else 2,
@@ -183,7 +187,7 @@ KERNELS: dict[str, dict[str, Kernel]] = {
         "triton": Kernel(
             _triton_block,
             _why_not_triton_block,
-            lead=lambda at: -bool(at.shape.dropout or at.shape.lora_rank),  # it fuses neither
+            priority=lambda at: -bool(at.shape.dropout or at.shape.lora_rank),  # it fuses neither
             gpu_precisions=("bf16", "tf32", "fp32"),
             splits=False,
         ),
@@ -196,7 +200,7 @@ def offered(operation: str, site: Site) -> list[Any]:
     """Name the operation's kernels that apply there, the likeliest winner first."""
     table = KERNELS[operation]
     names = (name for name, kernel in table.items() if not kernel.why_not(site))
-    return sorted(names, key=lambda name: -table[name].lead(site))
+    return sorted(names, key=lambda name: -table[name].priority(site))
 
 
 def kernel_of(operation: str, plan: Plan) -> Kernel:
@@ -207,3 +211,38 @@ def kernel_of(operation: str, plan: Plan) -> Kernel:
 def unsuited(plan: Plan) -> list[str]:
     """Name the operations whose kernels cannot run in the plan's precision and layout."""
     return [operation for operation in KERNELS if not kernel_of(operation, plan).suits(plan)]
+
+
+def execution_of(plan: Plan, context: int, device: torch.device) -> Execution:
+    """Build the functions that a plan names."""
+    dtype, kernel = DTYPES[plan.precision], kernel_of("attention", plan).build(plan)
+    causal = kernel(Mask(context), device, dtype)
+
+    def attention(mask: Mask, device: torch.device) -> Attend:
+        found: Attend = causal if mask.is_causal else kernel(mask, device, dtype)
+        return found
+
+    execution = Execution(
+        dtype,
+        attention,
+        loss_rows=kernel_of("loss", plan).build(plan),
+        block=kernel_of("block", plan).build(plan),
+        fixed_shapes=plan.has_fixed_shapes,
+    )
+    if plan.compile:
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime"
+        compiled = cache(partial(torch.compile, fullgraph=True, dynamic=False))
+        with_breaks = cache(partial(torch.compile, dynamic=False))  # a user's model may have some
+        execution = replace(execution, fuse=compiled, compile_model=with_breaks)
+        if kernel_of("block", plan).compiles(plan):
+            # One block is compiled and serves every layer, so the cost does not grow with depth.
+            execution = replace(execution, run_block=compiled(execution.run_block))
+    if plan.precision == "fp8":
+        head = partial(Fp8Head, quantise=execution.fuse(quantise))
+        execution = replace(execution, head_matmuls=head)
+    if plan.recompute:
+        run_block = partial(
+            checkpoint, execution.run_block, use_reentrant=False, preserve_rng_state=False
+        )
+        execution = replace(execution, run_block=run_block, recompute=True)
+    return execution

@@ -1,15 +1,39 @@
-"""The facts about a machine that plans are made from. They are plain data, so that a GPU which is
-absent can be described, planned for and tested."""
+"""The facts about a machine that plans are made from.
+
+They are plain data, so that a GPU which is absent can be described, planned for and tested.
+"""
 
 import hashlib
 from pathlib import Path
 
 from lmkiln.config import Config
+from lmkiln.console import size
 from lmkiln.files import read_versioned, write_versioned
 from lmkiln.hardware.config import DeviceType, MatmulLibrary, Precision
-from lmkiln.hardware.links import Link
 
 VERSION = 1
+
+
+class Link(Config):
+    """The bandwidth and latency between ranks, as an all-reduce finds them."""
+
+    bytes_per_second: float  # that each rank sends, while all do
+    latency_seconds: float  # of one message
+
+    def seconds(self, n_bytes: float, messages: float) -> float:
+        return n_bytes / self.bytes_per_second + messages * self.latency_seconds
+
+    def __str__(self) -> str:
+        speed, latency = size(self.bytes_per_second), self.latency_seconds * 1e6
+        return f"{speed}/s and a latency of {latency:,.0f} microseconds"
+
+
+def ring_share(ranks: int) -> float:
+    """Return the share of a tensor that each rank sends in an all-gather or a reduce-scatter.
+
+    An all-reduce is one of each.
+    """
+    return 1 - 1 / ranks
 
 
 class Device(Config):

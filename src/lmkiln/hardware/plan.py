@@ -12,7 +12,7 @@ from lmkiln.hardware.config import (
     Precision,
 )
 
-PREFERENCE = 1.1  # by which another layout must be predicted to beat plain data parallelism
+PREFERENCE = 1.1  # another layout must be predicted this much faster than data parallelism
 
 
 class Plan(Config):
@@ -36,7 +36,7 @@ class Plan(Config):
 
     @property
     def data_parallel(self) -> int:
-        """The number of shares that a step's sequences are dealt into, on one machine."""
+        """The number of shares that a step's sequences are divided into, on one machine."""
         return self.processes // (self.tensor_parallel * self.pipeline_parallel)
 
     @property
@@ -63,8 +63,8 @@ class Plan(Config):
         }
         return " + ".join(name for name, used in axes.items() if used) or "data parallel"
 
-    def weighed(self, seconds: float) -> float:
-        """Return predicted seconds as they count in a choice of layout."""
+    def penalised(self, seconds: float) -> float:
+        """Return predicted seconds, with the penalty of a layout that divides the model."""
         return seconds * (PREFERENCE if self.divides_model else 1)
 
     def but(self, **changes: object) -> Self:
@@ -87,18 +87,8 @@ class Plan(Config):
             "compiled": self.compile,
             "replayed": self.graphs,
             "recomputing": self.recompute,
-            f"{self.pipeline_parallel} pipeline stages": self.pipeline_parallel > 1,
-            f"{self.tensor_parallel}-way tensor parallel": self.tensor_parallel > 1,
-            "sharded": self.shard,
-            "reducing once a step": self.reduce_once,
+            self.layout: self.divides_model,
         }
-        return ", ".join(
-            [
-                f"{self.processes} x {self.device}",
-                f"micro-batch {self.micro_batch}",
-                self.precision,
-                f"{self.attention} attention",
-                f"{self.loss} loss",
-                *(word for word, on in switches.items() if on),
-            ]
-        )
+        work = f"{self.processes} x {self.device}, micro-batch {self.micro_batch}, {self.precision}"
+        kernels = f"{self.attention} attention, {self.loss} loss"
+        return ", ".join([work, kernels, *(word for word, on in switches.items() if on)])

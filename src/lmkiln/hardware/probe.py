@@ -7,7 +7,6 @@ import os
 import platform
 import sys
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -22,33 +21,25 @@ from lmkiln.hardware.machine import Machine, Probe, read_probe
 METHOD = 3  # of measuring. A cached probe by an earlier one is not used
 
 
-def cache_path(machine: Machine) -> Path:
-    return _cached(machine.fingerprint)
-
-
-def _cached(fingerprint: str) -> Path:
+def cache_path(machine: Machine | str) -> Path:
+    """Return the file for the probe of a machine, or of a fingerprint."""
+    fingerprint = machine if isinstance(machine, str) else machine.fingerprint
     return cache_folder() / "probes" / f"{fingerprint}-{METHOD}.json"
 
 
 def _fingerprint_note() -> Path:
-    """Return the file for this machine's fingerprint, named by all that can change the latter."""
+    """Return the file that holds this machine's fingerprint. Its name changes with the machine."""
     visible = sorted(item for item in os.environ.items() if "VISIBLE_DEVICES" in item[0])
     gpus = [nvidia.gpus(), visible, sorted(map(str, Path("/dev/dri").glob("render*")))]
     system = [platform.node(), psutil.boot_time(), host.cores(), host.memory_bytes()]
-    software = [host.compiler(), sys.prefix, _version("torch"), _version("triton")]
+    software = [host.compiler(), sys.prefix, host.version_of("torch"), host.version_of("triton")]
     return cache_folder() / "probes" / f"seen-{digest([gpus, system, software])[:16]}"
-
-
-def _version(package: str) -> str | None:
-    with suppress(metadata.PackageNotFoundError):
-        return metadata.version(package)
-    return None
 
 
 def known_probe() -> Probe | None:
     """Return the cached probe, if nothing has changed since torch last described the machine."""
     with suppress(OSError, LmkilnError):
-        return read_probe(_cached(_fingerprint_note().read_text()))
+        return read_probe(cache_path(_fingerprint_note().read_text()))
     return None
 
 
@@ -60,14 +51,14 @@ def probe() -> Probe:
     from lmkiln.hardware.measuring import measure
 
     machine = discover()
-    if not machine.problems:  # their remedy may change nothing that shows without torch
+    if not machine.problems:  # a repair might change nothing that is visible without torch
         with suppress(OSError):
             write_text(_fingerprint_note(), machine.fingerprint)
     with suppress(LmkilnError):  # absent, or of another version: measured again below
         return read_probe(cache_path(machine))
     detail("Measuring this machine, once.")
     result = measure(machine)
-    if result.all_reduce is None or result.all_reduce.bytes_per_second:  # a fault may get mended
+    if result.all_reduce is None or result.all_reduce.bytes_per_second:  # a fault may be repaired
         result.write(cache_path(machine))
     return result
 
@@ -90,7 +81,7 @@ def is_current(path: Path) -> bool:
 def write_probe(path: Path) -> None:
     """Probe this machine, store the result and show it."""
     if not (result := known_probe()):
-        is_unused = "torch" not in sys.modules  # a stage that its user has edited may have used it
+        is_unused = "torch" not in sys.modules  # a user's edit of the stage may have used it
         from lmkiln.hardware.isolation import forking_from_here
 
         with forking_from_here(is_unused):

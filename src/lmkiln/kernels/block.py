@@ -1,4 +1,4 @@
-"""The operations of a block around its attention, in plain PyTorch.
+"""The operations of a block other than attention, in plain PyTorch.
 
 They are the reference for `fused/`, and what the compiler is given. Tensors are [batch, time, ...].
 """
@@ -11,13 +11,45 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmkiln.kernels.shifts import Shift, convolve
 from lmkiln.kernels.weights import linear, vector
 
+# Gives each position its predecessor's value, or zeros if it has none. Short convolutions are made
+# of shifts. Training, decoding and the scoring of branches each have their own.
+Shift = Callable[[Tensor], Tensor]
 FP16_FACTOR = 8.0  # the most that is squared in fp16, which leaves room for the sum that follows
 
-# Activations, and in fp16 what each token's must be multiplied by after the projection.
+# Activations, and in fp16 a factor for each token, to apply after the projection.
 Scaled = tuple[Tensor, Tensor | None]
+
+
+@dataclass(frozen=True)
+class Previous:
+    """The shift of training. `follows` [batch, time] is false where a document starts."""
+
+    follows: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        shifted = F.pad(x[:, :-1], (0, 0) * (x.ndim - 2) + (1, 0))
+        return shifted if self.follows is None else shifted * _broadcast(self.follows, x)
+
+
+def gathered(x: Tensor, parents: Tensor) -> Tensor:
+    """Shift within a tree. `parents` [batch, time] has each position's predecessor, or -1."""
+    rows = torch.arange(len(x), device=x.device)[:, None]
+    return x[rows, parents] * _broadcast(parents >= 0, x)
+
+
+def convolve(x: Tensor, taps: Tensor, shift: Shift) -> Tensor:
+    """Convolve each channel over time. The last row of `taps` weighs the present position."""
+    *earlier, now = taps.unbind()
+    y = now * x
+    for tap in reversed(earlier):
+        y = y.addcmul(tap, x := shift(x))
+    return y
+
+
+def _broadcast(flags: Tensor, x: Tensor) -> Tensor:
+    return flags.view(*flags.shape, *[1] * (x.ndim - 2))
 
 
 class NormWeights(NamedTuple):
@@ -27,9 +59,9 @@ class NormWeights(NamedTuple):
 
 
 class HeadWeights(NamedTuple):
-    """What a block has between its projection and its attention."""
+    """The weights that act between a block's qkv projection and its attention."""
 
-    heads: tuple[int, int, int]  # of the queries, keys and values
+    heads: tuple[int, ...]  # of the queries, keys and values
     norms: tuple[NormWeights, NormWeights] | None  # of the queries and of the keys
     query_gain: Tensor | None  # [heads, 1]
     key_mix: Tensor | None  # [heads, head_size]: the share of the key before

@@ -157,3 +157,18 @@ class _ChunkedLoss(torch.autograd.Function):
         for chunk, place in zip(chunks, scaled.split(len(chunks[0])), strict=True):
             torch.mul(chunk, grad[None], out=place)  # with a dimension, the factor stays in fp32
         return scaled, None if grad_head is None else grad_head * grad, *[None] * 4
+
+
+def count_head_rows(targets: Tensor, padded_vocab: int, *, whole_chunks: bool) -> int:
+    """Count the scored rows, which alone need logits. This waits for the device.
+
+    The count is at least 1. With `whole_chunks` it is rounded up, so that few shapes occur.
+    """
+    unit = chunk_rows(targets.device.type, padded_vocab) if whole_chunks else 1
+    count = max(1, int((targets != IGNORE).sum()))
+    return min(targets.numel(), -(-count // unit) * unit)
+
+
+def scored_first(targets: Tensor) -> Tensor:
+    """Return the indices of the flat targets, the scored ones first."""
+    return (targets == IGNORE).int().argsort(stable=True)

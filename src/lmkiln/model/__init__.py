@@ -1,1 +1,1 @@
-"""One transformer: its shapes, storage, scoring and decoding."""
+"""The built-in transformer and a user's own model, behind one protocol: see `protocol.Model`."""

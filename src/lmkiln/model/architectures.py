@@ -22,20 +22,29 @@ class Architecture:
     softcap: float = 0.0
     zero_init: bool = False  # of the head, and of the projections into the residual stream
     rotary_base: float = 10_000.0
-    fitted_rotary: bool = False  # a new model's base is its context, so that every channel turns
-    value_embeddings: bool = False  # tables of their own add to every layer's values
+    fitted_rotary: bool = False  # a new model's base is its context, so every channel rotates
+    value_embeddings: bool = False  # extra tables are added to every layer's attention values
     skips: bool = False  # from the embedding to every layer, and U-net-wise from early to late
     documents: bool = False  # attention stops at the start of a document
-    windows: bool = False  # three layers in four see half the context; all start with less
+    windows: bool = False  # three layers in four see half the context; all windows start shorter
     convolutions: bool = False  # every second layer has a gated convolution in place of attention
     token_shift: bool = False  # attention and the MLP read a short convolution of their input
-    key_shift: bool = False  # half of each head has no position, and there a key is the one before
-    keys_as_queries: bool = False  # they start as equal matrices, so a token attends to its like
+    key_shift: bool = False  # half of each head is not rotated, and takes the previous token's key
+    keys_as_queries: bool = False  # they start equal, so a token attends to similar tokens
     bigrams: bool = False  # a table of hashed token pairs adds to every layer's input
 
     @property
     def shifts(self) -> bool:
         return self.convolutions or self.token_shift or self.key_shift or self.bigrams
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation == "swiglu"
+
+    @property
+    def adamw_lr(self) -> float:
+        """AdamW's peak rate at a width of 128. QK-norm keeps attention stable at a higher one."""
+        return 0.008 if self.qk_norm else 0.002
 
 
 _MODERN = Architecture(

@@ -80,7 +80,7 @@ class ModelConfig(Config):
         return self
 
     def resolved(self) -> Self:
-        """Return it as recipes hold it. A key that the first release lacked prefers `auto`."""
+        """Return it as recipes hold it. An optional key that has its automatic value is `auto`."""
         usual = self._automatic().items()
         same = {key: "auto" for key, value in usual if getattr(self, key) == value}
         return self.model_copy(update={"kv_heads": self._kv_heads(), **same})
@@ -88,7 +88,7 @@ class ModelConfig(Config):
     def _automatic(self) -> dict[str, Any]:
         architecture = architecture_of(self.arch)
         # A gated MLP has three matrices, not two: 8/3 keeps the parameter count.
-        gated = architecture.activation == "swiglu"
+        gated = architecture.is_gated
         return {
             "mlp_width": round_up(8 * self.width // 3, 64) if gated else 4 * self.width,
             "head_size": self.width // self.heads,

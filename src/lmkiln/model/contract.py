@@ -1,20 +1,70 @@
-"""Check that a user's own module is a causal language model, and that its hooks agree with it."""
+"""Checks that a user's model is a causal language model, and the model that plans are tested on."""
 
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lmkiln.console import count, say, warn
 from lmkiln.errors import LmkilnError
-from lmkiln.inference.decoding import Decoder
 from lmkiln.model.custom import CustomModel, seeded
+from lmkiln.model.protocol import Model
+from lmkiln.model.shape import Shape
+from lmkiln.model.store import build_model
+from lmkiln.model.transformer import Transformer
 
 LENGTH = 256  # tokens, at most, so that the check is quick for any model
 TOLERANCE = 1e-4  # of the logits' spread
 
 
+def checked_model(shape: Shape, *, show: bool = False) -> Model:
+    """Build a model, and raise if it is a user's that breaks the contract. `show` describes it."""
+    if isinstance(model := build_model(shape), CustomModel):
+        check_contract(model)
+        if show:
+            _describe(model)
+    return model
+
+
+def _describe(model: CustomModel) -> None:
+    shape, kinds = model.shape, Counter(role.kind for role in model.roles().values())
+    roles = ", ".join(f"{number} {kind}" for kind, number in sorted(kinds.items()))
+    say(f"{shape.arch} is causal, and has {count(shape.parameters)} parameters. Roles: {roles}.")
+    if unused := [name for name, weight in model.trained_weights().items() if weight.grad is None]:
+        names = ", ".join(name.removeprefix("module.") for name in unused[:5])
+        warn(f"{shape.arch} did not use {names} for a test batch.")
+    if is_random(model):
+        warn(
+            f"{shape.arch} draws random numbers as it trains. A resumed run repeats the draws, "
+            "but another device, micro-batch or number of processes gets others."
+        )
+
+
+def small_random_model(shape: Shape, least_layers: int = 1) -> tuple[Model, Tensor]:
+    """Return a model to check kernels on, and two rows of tokens that are longer than its context.
+
+    It is the real model with fewer layers, or a user's own model whole. Its weights are random,
+    because projections of zeros would hide errors.
+    """
+    generator = torch.Generator().manual_seed(0)
+    model: Transformer | CustomModel
+    if shape.is_custom:
+        disturb(model := CustomModel(shape))
+        model.train(not is_random(model))  # no two devices draw the same dropout masks
+    else:
+        model = Transformer(shape.with_layers(max(shape.representative_layers, least_layers)))
+        for weight in model.parameters():
+            scale = weight.size(-1) ** -0.5 if weight.ndim == 2 else 0.1
+            weight.data.add_(torch.randn(weight.shape, generator=generator), alpha=scale)
+    tokens = torch.randint(shape.vocab_size, (2, shape.context + 1), generator=generator)
+    if shape.end_of_text is not None:
+        tokens[:, shape.context // 3] = shape.end_of_text
+    return model, tokens
+
+
 def disturb(model: CustomModel) -> None:
-    """Add noise to the weights that start at zero, which would hide all that lies before them."""
+    """Add noise to the weights that start at zero, which would hide faults in earlier layers."""
     generator = torch.Generator().manual_seed(0)
     for weight in model.trained_weights().values():
         if not weight.any():
@@ -49,8 +99,9 @@ def check_contract(model: CustomModel) -> None:
                 f"{name}: hidden_states, head_weight and logit_softcap do not give the logits that "
                 "forward does."
             )
-    decoder, ids = Decoder(model), short[0].tolist()
-    decoded = [decoder.feed(part) for part in (ids[:-2], ids[-2:-1], ids[-1:]) if part][-1]
+    cache = None
+    for part in filter(Tensor.numel, (short[:, :-2], short[:, -2:-1], short[:, -1:])):
+        decoded, cache = model.next_logits(part, cache)
     if _differ(decoded, logits[0, -1], 10 * TOLERANCE):
         raise LmkilnError(f"{name}: cached_forward does not give the logits that forward does.")
     if not (loss := model.train().loss(short, short)).requires_grad:

@@ -1,7 +1,7 @@
-"""A user's own module, behind the methods that training, evaluation and decoding call.
+"""A user's own module, wrapped as a `Model`.
 
-The module maps token ids [batch, time] to logits [batch, time, vocab_size]. docs/extending.md
-lists its optional hooks.
+The module maps token ids [batch, time] to logits [batch, time, vocab_size]. docs/extending.md lists
+its optional hooks.
 """
 
 import random
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,10 +20,11 @@ from torch.utils.checkpoint import checkpoint
 from lmkiln.errors import LmkilnError
 from lmkiln.kernels.loss import IGNORE, capped_logits, chunked_loss, token_losses
 from lmkiln.model.config import model_keys
-from lmkiln.model.roles import EMBEDDING, HEAD, MATRIX, SCALAR, Role, declared_roles
+from lmkiln.model.layers import EMBEDDING, HEAD, MATRIX, SCALAR, Role, declared_roles
+from lmkiln.model.protocol import PLAIN, Criterion, Execution, cross_entropy
 from lmkiln.model.shape import Counts, Shape
-from lmkiln.model.transformer import PLAIN, Execution
 from lmkiln.plugins.plugin import require_plugin
+from lmkiln.plugins.state import python_state
 
 
 @contextmanager
@@ -73,6 +74,10 @@ class CustomModel(nn.Module):
         return next(self.parameters()).device
 
     @property
+    def network(self) -> nn.Module:
+        return cast(nn.Module, self.module)
+
+    @property
     def softcap(self) -> float:
         return float(getattr(self.module, "logit_softcap", None) or 0)
 
@@ -82,18 +87,19 @@ class CustomModel(nn.Module):
     def roles(self) -> dict[str, Role]:
         return self._roles
 
-    def weights_in_order_of_use(self) -> list[nn.Parameter]:
-        weights = self.trained_weights()
-        return [weights[name] for name in sorted(weights, key=lambda n: self._roles[n] == HEAD)]
-
     def matmul_weights(self) -> list[Tensor]:
         return []  # autocast makes the casts
+
+    def python_state(self) -> object:
+        return python_state(self.module, self.device)
 
     def set_step(self, step: int, steps: int) -> None:
         if hasattr(self.module, "set_step"):
             self.module.set_step(step, steps)
 
-    def forward(self, tokens: Tensor, execution: Execution = PLAIN) -> Tensor:
+    def forward(
+        self, tokens: Tensor, execution: Execution = PLAIN, dropout_keys: object = None
+    ) -> Tensor:
         """Return what `logits` takes: the hidden states if the module has that hook, or logits.
 
         The module is in training mode only while gradients are recorded.
@@ -108,24 +114,44 @@ class CustomModel(nn.Module):
         return output.to(execution.dtype) if self.chunked else output
 
     def logits(self, hidden: Tensor) -> Tensor:
-        if self.chunked:
-            return capped_logits(
-                hidden, self.module.head_weight, self.shape.vocab_size, self.softcap
-            )
-        return hidden.float()
-
-    def loss(self, inputs: Tensor, targets: Tensor, execution: Execution = PLAIN) -> Tensor:
-        """Return the sum of the cross-entropy over the targets."""
-        output, targets = self.forward(inputs, execution).flatten(0, 1), targets.flatten()
         if not self.chunked:
-            loss: Tensor = execution.fuse(_cross_entropy)(output, targets)
+            return hidden.float()
+        return capped_logits(hidden, self.module.head_weight, self.shape.vocab_size, self.softcap)
+
+    @torch.no_grad()
+    def next_logits(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        if hasattr(self.module, "cached_forward"):
+            logits, cache = self.module.eval().cached_forward(tokens, cache)
+            return torch.as_tensor(logits)[0, -1].float(), cache
+        seen = tokens if cache is None else torch.cat((cache, tokens), dim=1)  # all are read again
+        return self.logits(self(seen)[0, -1]), seen
+
+    def loss(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        execution: Execution = PLAIN,
+        dropout_keys: Tensor | None = None,
+        rows: int | None = None,
+        criterion: Criterion = cross_entropy,
+    ) -> Tensor:
+        return criterion(self, self.forward(inputs, execution), targets, execution, rows)
+
+    def head_rows(self, targets: Tensor, execution: Execution) -> None:
+        """Every row gets logits, since its rows are never packed."""
+
+    def cross_entropy(
+        self, hidden: Tensor, targets: Tensor, execution: Execution, rows: int | None
+    ) -> Tensor:
+        hidden, targets = hidden.flatten(0, 1), targets.flatten()
+        if not self.chunked:
+            loss: Tensor = execution.fuse(_summed_loss)(hidden, targets)
             return loss
         head, kernels = self.module.head_weight, (execution.loss_rows, execution.head_matmuls)
-        return chunked_loss(output, head, targets, self.shape.vocab_size, self.softcap, *kernels)
+        return chunked_loss(hidden, head, targets, self.shape.vocab_size, self.softcap, *kernels)
 
     @torch.no_grad()
     def token_losses(self, inputs: Tensor, targets: Tensor, execution: Execution = PLAIN) -> Tensor:
-        """Return the loss of each target, flattened."""
         output, targets = self.forward(inputs, execution).flatten(0, 1), targets.flatten()
         if not self.chunked:
             return F.cross_entropy(output.float(), targets, ignore_index=IGNORE, reduction="none")
@@ -139,7 +165,7 @@ class CustomModel(nn.Module):
             block.forward = partial(checkpoint, forward, use_reentrant=False) if on else forward
 
     def _find_roles(self) -> dict[str, Role]:
-        """Take the declared roles, and tell the rest by their layer and their shape."""
+        """Take the declared roles, and infer the rest from each weight's layer and shape."""
         weights, vocab_size = self.trained_weights(), self.shape.vocab_size
         in_blocks = {weight for block in self.blocks for weight in block.parameters()}
         roles: dict[Tensor, Role] = {w: MATRIX if w.ndim == 2 else SCALAR for w in weights.values()}
@@ -157,10 +183,9 @@ class CustomModel(nn.Module):
     def _count(self) -> Counts:
         sizes = {name: weight.numel() for name, weight in self.trained_weights().items()}
         matrices = sum(n for name, n in sizes.items() if self._roles[name].kind == "matrix")
-        head = self.shape.vocab_size * self.shape.width
-        flops = getattr(
-            self.module, "flops_per_token", 6 * (matrices + head) + self.shape.attention_flops
-        )
+        attention = self.shape.layers * self.shape.attention.mixing_flops
+        flops = 6 * matrices + self.shape.head.flops + attention  # as a transformer of its size
+        flops = getattr(self.module, "flops_per_token", flops)
         return Counts(
             parameters=sum(weight.numel() for weight in self.parameters()),
             trained_parameters=sum(sizes.values()),
@@ -205,5 +230,5 @@ def _hidden_states(module: Any, tokens: Tensor) -> Any:
     return module.hidden_states(tokens)
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), targets, ignore_index=IGNORE, reduction="sum")

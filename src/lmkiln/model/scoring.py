@@ -1,21 +1,8 @@
-"""The loss of a model on held-out tokens."""
-
-from collections.abc import Iterable
-
-import torch
-from torch import Tensor
-
-from lmkiln.model.build import Model
-from lmkiln.model.transformer import PLAIN, Execution
-
-
-@torch.no_grad()
-def total_loss(
-    model: Model, batches: Iterable[tuple[Tensor, Tensor]], execution: Execution = PLAIN
-) -> float:
-    """Sum the loss over all targets, in nats, so that their batching does not matter."""
-    return summed([model.loss(inputs, targets, execution) for inputs, targets in batches])
-
-
-def summed(losses: list[Tensor]) -> float:
-    return torch.stack(losses).cpu().double().sum().item() if losses else 0.0
+# Forwarded until the importers are updated.
+def __getattr__(name: str):  # type: ignore[no-untyped-def]
+    moved = {
+        "total_loss": ("lmkiln.model.protocol", "total_loss"),
+    }
+    if name not in moved:
+        raise AttributeError(name)
+    return getattr(__import__(moved[name][0], fromlist=["_"]), moved[name][1])

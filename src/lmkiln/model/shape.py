@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from pydantic import Field, model_serializer
 
@@ -17,20 +17,21 @@ from lmkiln.model.architectures import (
     Architecture,
     architecture_of,
 )
+from lmkiln.model.costs import Attention, BlockParts, GatedConvolution, InputTables, Mlp, OutputHead
 from lmkiln.plugins.plugin import Plugin
 
-VERSION = 3  # of a model's folder. Each model is written as the oldest version that can hold it
+VERSION = 3  # of a model's folder. Versions 2 and 3 only added architectures and fields
 
 
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-_departing: Callable[..., Architecture] = cache(replace)
+_with_changes: Callable[..., Architecture] = cache(replace)
 
 
 class Counts(Config):
-    """What was found of a user's own model by building it."""
+    """The sizes of a user's own model, found by building it."""
 
     parameters: int
     trained_parameters: int
@@ -39,8 +40,18 @@ class Counts(Config):
     chunked_loss: bool  # whether it has the hooks for that
 
 
+class Traits(NamedTuple):
+    """What lmkiln may do with a model. Code outside this package asks these, and not its kind."""
+
+    takes_masks: bool  # it is given its attention kernel, masks and positions
+    chunks_loss: bool  # its head can run a chunk at a time, in any of the loss's kernels
+    fuses_blocks: bool  # Triton's block kernels can compute it
+    casts_weights: bool  # it accepts weights in half precision. Otherwise it runs under autocast
+    has_zero_gradients: bool  # some may be only rounding, as for a bias on attention's keys
+
+
 class RotaryScaling(Config):
-    """Llama 3's way to a longer context, under transformers' names for its settings."""
+    """Llama 3's scaling for a longer context, under transformers' names for its settings."""
 
     factor: float
     low_freq_factor: float
@@ -71,7 +82,7 @@ class Shape(Config):
     dropout: float | None = None  # while training; a stored model has none
     packed: bool | None = None  # while it is tuned on rows of several conversations
     tuned_tables: bool | None = None  # beside adapters, while it learns new tokens
-    # Where a model departs from its architecture.
+    # Values that override the architecture's.
     norm_eps: float | None = None
     rotary_base: float | None = None
     rotary_scaling: RotaryScaling | None = None
@@ -97,20 +108,31 @@ class Shape(Config):
         return is_plugin(self.arch)
 
     @property
+    def is_counted(self) -> bool:
+        """Whether its sizes are known. Those of a user's own model are found by building it."""
+        return self.counts is not None or not self.is_custom
+
+    @property
+    def traits(self) -> Traits:
+        is_built_in = not self.is_custom
+        return Traits(
+            takes_masks=is_built_in,
+            chunks_loss=self.counts.chunked_loss if self.counts else True,
+            fuses_blocks=is_built_in and self.architecture.norm != "layer",
+            casts_weights=is_built_in,
+            has_zero_gradients=not is_built_in,
+        )
+
+    @property
     def architecture(self) -> Architecture:
         keys = ("norm_eps", "rotary_base", "softcap", "tied_head", "embedding_norm")
         own = {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
-        return _departing(architecture_of(self.arch), **own)
+        return _with_changes(architecture_of(self.arch), **own)
 
     @property
     def has_boundaries(self) -> bool:
         """Whether attention stops within a row, at a document or a conversation."""
         return self.architecture.documents or bool(self.packed)
-
-    @property
-    def value_tables(self) -> int:
-        """The number of value embedding tables, which the layers take in turn."""
-        return -(-self.layers // 4) if self.architecture.value_embeddings else 0
 
     @property
     def bigram_rows(self) -> int:
@@ -144,7 +166,7 @@ class Shape(Config):
 
     @property
     def rotary_pairs(self) -> int:
-        """The number of pairs of channels in a head that turn with the position."""
+        """The number of pairs of channels in a head that rotate with the position."""
         return self.head_size // (4 if self.architecture.key_shift else 2)
 
     @property
@@ -159,61 +181,84 @@ class Shape(Config):
         return self.heads * self.head_size, keys, keys
 
     @property
-    def block_matrices(self) -> dict[str, tuple[int, int]]:
-        """The (outputs, inputs) of each projection of a block that attends."""
-        gated = self.architecture.activation == "swiglu"
-        return {
-            "qkv": (sum(self.qkv_rows), self.width),
-            "out": (self.width, self.qkv_rows[0]),
-            "up": (self.mlp_width * (2 if gated else 1), self.width),
-            "down": (self.width, self.mlp_width),
-        }
+    def attention(self) -> Attention:
+        return Attention(self.architecture, self.width, self.heads, self.qkv_rows, self.context)
 
-    def matrices_of(self, layer: int) -> dict[str, tuple[int, int]]:
-        if not self.is_convolution(layer):
-            return self.block_matrices
-        mixing = {"conv_in": (3 * self.width, self.width), "conv_out": (self.width, self.width)}
-        return mixing | {name: self.block_matrices[name] for name in ("up", "down")}
+    @property
+    def mlp(self) -> Mlp:
+        return Mlp(self.width, self.mlp_width, self.architecture.is_gated)
 
-    def _all_matrices(self) -> list[tuple[int, int]]:
-        return [size for layer in range(self.layers) for size in self.matrices_of(layer).values()]
+    @property
+    def blocks(self) -> list[BlockParts]:
+        attending, convolving = (
+            BlockParts(self.architecture, mixer, self.mlp, self.lora_rank)
+            for mixer in (self.attention, GatedConvolution(self.width))
+        )
+        return [convolving if self.is_convolution(n) else attending for n in range(self.layers)]
+
+    @property
+    def tables(self) -> InputTables:
+        features = self.architecture
+        return InputTables(
+            self.width,
+            rows=self.vocab_size + self.bigram_rows + (0 if features.rotation else self.context),
+            lookups=1 + features.bigrams,
+            # The layers take these tables in turn.
+            value_tables=-(-self.layers // 4) if features.value_embeddings else 0,
+            value_shape=(self.vocab_size, self.qkv_rows[2]),
+            skips=self.layers // 2 if features.skips else None,
+        )
+
+    @property
+    def head(self) -> OutputHead:
+        tied, softcap = self.architecture.tied_head, self.architecture.softcap
+        return OutputHead(self.width, self.vocab_size, tied, softcap, self.lora_rank)
 
     @property
     def block_parameters(self) -> int:
         if self.counts:
             return self.counts.matrix_parameters
-        return sum(rows * columns for rows, columns in self._all_matrices())
+        return sum(block.parameters for block in self.blocks)
 
     @property
     def parameters(self) -> int:
-        """The number of weights in matrices, without norms and biases: a thousandth more."""
+        """The number of weights in matrices. Norms and biases would add a thousandth."""
         if self.counts:
             return self.counts.parameters
-        tables = self.vocab_size * (1 if self.architecture.tied_head else 2)
-        positions = 0 if self.architecture.rotation else self.context
-        values = self.value_tables * self.vocab_size * self.kv_heads * self.head_size
-        return self.block_parameters + (tables + positions + self.bigram_rows) * self.width + values
+        head = 0 if self.head.is_tied else self.head.parameters
+        return self.block_parameters + self.tables.parameters + head
+
+    @property
+    def trains_tables(self) -> bool:
+        return not self.lora_rank or bool(self.tuned_tables)
 
     @property
     def trained_parameters(self) -> int:
         if self.counts:
             return self.counts.trained_parameters
-        adapters = self.lora_rank * sum(map(sum, self._all_matrices()))
-        tables = (self.parameters - self.block_parameters) * bool(self.tuned_tables)
-        return adapters + tables if adapters else self.parameters
+        tables = (self.parameters - self.block_parameters) * self.trains_tables
+        return tables + sum(block.trained_parameters for block in self.blocks)
 
     @property
     def flops_per_token(self) -> int:
-        """FLOPs forward and backward, with attention over the whole context, as is customary."""
         if self.counts:
             return self.counts.flops_per_token
-        matmuls = self.block_parameters + self.vocab_size * self.width
-        passes = 2 if self.lora_rank else 3  # a frozen matrix needs no gradient of its own
-        return 2 * passes * matmuls + self.attention_flops
+        return sum(block.flops for block in self.blocks) + self.head.flops
+
+    def for_conversations(self, new_tokens: bool) -> Self:
+        """Return the shape for tuning on chats. Adapters cannot learn new tokens, so tables do."""
+        if not self.traits.takes_masks:
+            return self
+        tables = bool(self.lora_rank) and new_tokens
+        return self.model_copy(update={"packed": True, "tuned_tables": tables or None})
+
+    def with_layers(self, layers: int) -> Self:
+        return self.model_copy(update={"layers": layers, "convolution_layers": None})
 
     @property
-    def attention_flops(self) -> int:
-        return 12 * self.attention_layers * self.context * self.qkv_rows[0]
+    def representative_layers(self) -> int:
+        """The fewest layers that use every skip, and every kind of mixer."""
+        return 3 if self.architecture.skips else 1 + self.architecture.convolutions
 
 
 def read_shape(folder: Path) -> Shape:

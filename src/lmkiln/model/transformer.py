@@ -1,36 +1,37 @@
-"""The one transformer: tables, blocks and a head.
+"""The built-in transformer: tables, blocks and a head. `Model` describes its methods."""
 
-Weights are always fp32. `Execution.dtype` is the precision of the matmuls.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmkiln.kernels.attention import Attend
-from lmkiln.kernels.block import PLAIN_BLOCK, BlockKernels
+from lmkiln.distributed.tensors import allocate, unallocated
+from lmkiln.kernels.attention import Attend, Mask
+from lmkiln.kernels.block import Previous, Shift
 from lmkiln.kernels.loss import (
-    Head,
-    PlainHead,
-    RowKernel,
     capped_logits,
     chunked_loss,
+    count_head_rows,
+    scored_first,
     token_losses,
-    torch_rows,
 )
-from lmkiln.kernels.masks import Attention, Mask, inference_kernel
-from lmkiln.kernels.shifts import Previous, Shift
 from lmkiln.kernels.weights import lookup
 from lmkiln.model.architectures import TAPS, window_scale
-from lmkiln.model.block import Block, RunBlock
-from lmkiln.model.dropout import derive, dropout
-from lmkiln.model.layers import Linear, Norm
-from lmkiln.model.packing import count_head_rows, scored_first, unpack
-from lmkiln.model.roles import ADAPTER, HEAD, MIXING, Role, declared_roles
+from lmkiln.model.block import BLOCKS, Surroundings
+from lmkiln.model.cache import Cache
+from lmkiln.model.layers import (
+    ADAPTER,
+    HEAD,
+    MIXING,
+    Linear,
+    Norm,
+    Role,
+    declared_roles,
+    derive,
+    dropout,
+)
+from lmkiln.model.protocol import PLAIN, Criterion, Execution, cross_entropy, stream_dtype
 from lmkiln.model.shape import Shape
 
 INIT_STD = 0.02
@@ -38,53 +39,29 @@ FAN_IN_GAIN = 0.4  # a small start is soon outweighed by what is learnt
 BIGRAMS = Role(kind="embedding", rate=2)
 
 
-@dataclass(frozen=True)
-class Execution:
-    """How the model is computed. No choice here changes anything but rounding."""
-
-    dtype: torch.dtype = torch.float32
-    attention: Attention = inference_kernel
-    loss_rows: RowKernel = torch_rows
-    block: BlockKernels = PLAIN_BLOCK
-    run_block: RunBlock = Block.compute
-    # Compiles the small functions around the blocks, or leaves them as they are.
-    fuse: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
-    head_matmuls: Callable[[Tensor], Head] = PlainHead
-    # For a user's own model: compiles its whole forward pass; and whether its blocks recompute.
-    compile_model: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
-    recompute: bool = False
-    fixed_shapes: bool = False  # each new one would be compiled or captured anew
-
-
-def stream_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Return the residual stream's precision beside such matmuls. It would overflow fp16."""
-    return torch.float32 if dtype == torch.float16 else dtype
-
-
-PLAIN = Execution()
-
-
 class Transformer(nn.Module):
     rotary: Tensor
     window_sizes: Tensor
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, *, allocated: bool = True) -> None:
+        """Unless it is `allocated`, its matrices are zeros that take no memory."""
         super().__init__()
         self.shape = shape
         self.architecture = architecture = shape.architecture
         self.windows = shape.windows()  # training starts with shorter ones
-        sizes = torch.tensor([window or 0 for window in self.windows])  # a graph would freeze those
+        sizes = torch.tensor(
+            [window or 0 for window in self.windows]
+        )  # for CUDA graphs, as a tensor
         self.register_buffer("window_sizes", sizes, persistent=False)
 
         def table(rows: int, columns: int = shape.width) -> nn.Parameter:
-            return nn.Parameter(torch.zeros(rows, columns))
+            return nn.Parameter(unallocated(rows, columns))
 
         self.embedding = table(shape.padded_vocab)
         self.positions = None if architecture.rotation else table(shape.context)
-        self.value_embeddings = nn.ParameterList(
-            table(shape.padded_vocab, shape.kv_heads * shape.head_size)
-            for _ in range(shape.value_tables)
-        )
+        values = range(shape.tables.value_tables)
+        rows = (table(shape.padded_vocab, shape.qkv_rows[2]) for _ in values)
+        self.value_embeddings = nn.ParameterList(rows)
         self.bigram_rows = shape.bigram_rows
         self.bigrams = table(self.bigram_rows) if architecture.bigrams else None
         self.embedding_norm: nn.Module = nn.Identity()
@@ -95,7 +72,8 @@ class Transformer(nn.Module):
             self.unet_mix = nn.Parameter(torch.zeros(shape.layers))
         if architecture.bigrams:
             self.bigram_mix = nn.Parameter(torch.ones(shape.layers))
-        self.blocks = nn.ModuleList(Block(shape, layer) for layer in range(shape.layers))
+        self.blocks = nn.ModuleList(BLOCKS[type(x.mixer)](shape, x) for x in shape.blocks)
+        self.layers = range(shape.layers)  # those that this rank computes
         self.final_norm = Norm(shape)
         self.head = None if architecture.tied_head else table(shape.padded_vocab)
         embedding = Role(kind="embedding", normalised=architecture.embedding_norm)
@@ -104,11 +82,15 @@ class Transformer(nn.Module):
         self.weight_roles = {
             name: own.get(name, embedding) for name, _ in self.named_parameters(recurse=False)
         }
-        self.weight_roles |= {f"value_embeddings.{n}": embedding for n in range(shape.value_tables)}
+        self.weight_roles |= {f"value_embeddings.{n}": embedding for n in values}
+        declared = declared_roles(self)
+        self._roles = {name: declared[weight] for name, weight in self.named_parameters()}
         if shape.lora_rank:
-            for weight, role in declared_roles(self).items():
+            for weight, role in declared.items():
                 is_table = role.kind in ("embedding", "head")
-                weight.requires_grad_(role == ADAPTER or (is_table and bool(shape.tuned_tables)))
+                weight.requires_grad_(role == ADAPTER or (is_table and shape.trains_tables))
+        if allocated:
+            allocate(self)
 
         frequencies = torch.zeros(-(-shape.head_size // 2))
         channels = torch.arange(shape.rotary_pairs) / shape.rotary_pairs
@@ -121,22 +103,17 @@ class Transformer(nn.Module):
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
     def roles(self) -> dict[str, Role]:
-        """Return the role of each trained weight, by name."""
-        declared = declared_roles(self)
-        return {name: declared[weight] for name, weight in self.trained_weights().items()}
+        return {name: self._roles[name] for name in self.trained_weights()}
+
+    def python_state(self) -> None:
+        """All that changes between its steps is the value of a tensor."""
 
     def set_step(self, step: int, steps: int) -> None:
-        """Tell the model which step comes next, counted from 1."""
         if (windows := self.shape.windows(window_scale(step, steps))) != self.windows:
             self.windows = windows
             self.window_sizes.copy_(torch.tensor(windows))
 
-    def weights_in_order_of_use(self) -> list[nn.Parameter]:
-        """List the trained weights in order of use. Their gradients are ready in reverse order."""
-        return sorted(self.trained_weights().values(), key=lambda weight: weight is self.head)
-
     def matmul_weights(self) -> list[Tensor]:
-        """Return the weights that are multiplied in the plan's precision."""
         projections = (module for module in self.modules() if isinstance(module, Linear))
         matrices = [w for module in projections for w in module.parameters() if w.ndim == 2]
         return [*matrices, self.head_weight]
@@ -173,7 +150,11 @@ class Transformer(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.embedding.device
+        return self.rotary.device  # a pipeline's later stages have no embedding
+
+    @property
+    def network(self) -> nn.Module:
+        return self
 
     @property
     def head_weight(self) -> Tensor:
@@ -183,45 +164,55 @@ class Transformer(nn.Module):
         self,
         tokens: Tensor,
         execution: Execution = PLAIN,
+        dropout_keys: Tensor | None = None,
         *,
         positions: Tensor | slice | None = None,
         attends: Sequence[Attend] | None = None,
         shift: Shift | None = None,
-        dropout_keys: Tensor | None = None,
+        stream: Tensor | None = None,
     ) -> Tensor:
         """Map tokens [batch, time] to hidden states [batch, time, width].
 
-        Decoding and scoring place the tokens themselves, and give the attention and the shift.
-        Training gives a dropout key for each sequence; without them nothing is dropped.
+        Training gives a dropout key for each sequence; without them nothing is dropped. Decoding
+        and scoring give the positions, the attention and the shift. A pipeline's later stages give
+        the residual `stream` so far.
         """
+        features, fuse, dtype = self.architecture, execution.fuse, execution.dtype
         tokens, starts, positions = self._locate(tokens, positions)
         attends = attends or self._attends(tokens, starts, execution)
-        fuse, dtype, shift = execution.fuse, execution.dtype, shift or self._shift(starts)
-        x, values, addends = fuse(Transformer._embed)(self, tokens, positions, dtype, shift)
-        rotary, (first_keys, keys) = (
-            self._rotary(positions, dtype),
-            self._dropout_keys(dropout_keys),
-        )
-        if first_keys is not None:
-            x = fuse(dropout)(x, self.shape.dropout, first_keys)
-        unet_mix = self.unet_mix.unbind() if self.architecture.skips else ()
+        shift = shift or Previous(~starts if starts is not None and features.shifts else None)
+        rotary = self.rotary[:, positions].to(dtype) if features.rotation else None
+        first_keys, keys = self._dropout_keys(dropout_keys)
+        if stream is None:
+            x, values, addends = fuse(Transformer._embed)(self, tokens, positions, dtype, shift)
+            if first_keys is not None:
+                x = fuse(dropout)(x, self.shape.dropout, first_keys)
+        else:
+            x, values, addends = stream, [], [None] * len(self.layers)
+        unet_mix = self.unet_mix.unbind() if features.skips else ()
         earlier: list[Tensor] = []  # the outputs of the first half's layers
-        for n, block in enumerate(self.blocks):
+        for n in self.layers:
             addend = addends.pop(0)  # so that it is freed once it is added
             if unet_mix and (mirror := len(self.blocks) - n) < n:
                 x = fuse(_add_skips)(x, addend, unet_mix[n], earlier[mirror - 1])
             elif addend is not None:
                 x = x + addend
-            value = values[n % len(values)] if values else None
-            how = attends[n], execution.block, dtype, shift, keys[n]
-            x = block(execution.run_block, x, rotary, value, *how)
+            given = Surroundings(
+                rotary, values[n % len(values)] if values else None, attends[n], shift
+            )
+            x = self.blocks[n](execution.run_block, x, given, execution.block, dtype, keys[n])
             if unet_mix and 2 * n < len(self.blocks):
                 earlier.append(x)
-        hidden: Tensor = fuse(Transformer._finish)(self, x, dtype)
+        hidden: Tensor = x if self.final_norm is None else fuse(Transformer._finish)(self, x, dtype)
         return hidden
 
-    def _rotary(self, positions: Tensor | slice, dtype: torch.dtype) -> Tensor | None:
-        return self.rotary[:, positions].to(dtype) if self.architecture.rotation else None
+    @torch.no_grad()
+    def next_logits(self, tokens: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
+        cache = cache or Cache(self.shape, self.windows, self.device)
+        places = slice(cache.length, cache.length + tokens.size(1))
+        hidden = self(tokens, positions=places, attends=cache.attends, shift=cache.shift)
+        cache.length = places.stop
+        return self.logits(hidden[0, -1]), cache
 
     def _locate(
         self, tokens: Tensor, positions: Tensor | slice | None = None
@@ -229,7 +220,7 @@ class Transformer(nn.Module):
         """Return the ids, where documents and conversations start, and the positions."""
         starts = None
         if self.shape.packed and positions is None:
-            tokens, starts, positions = unpack(tokens)
+            tokens, starts, positions = _unpack(tokens)
         if self.shape.end_of_text is not None:  # it opens the document that follows it
             opens = tokens == self.shape.end_of_text
             starts = opens if starts is None else opens | starts
@@ -245,7 +236,7 @@ class Transformer(nn.Module):
     def _embed(
         self, tokens: Tensor, positions: Tensor | slice, dtype: torch.dtype, shift: Shift
     ) -> tuple[Tensor, list[Tensor], list[Tensor | None]]:
-        """Return the embedded tokens, the values' rows, and what the tables add before each layer.
+        """Return the embedded tokens, the value embeddings, and what to add before each layer.
 
         Those addends are made together, so that one pass sums the tables' gradients.
         """
@@ -253,7 +244,7 @@ class Transformer(nn.Module):
         if self.positions is not None:
             x = x + self.positions[positions]
         x = x.to(stream_dtype(dtype))
-        values = [_unit(self._look_up(tokens, table)).to(dtype) for table in self.value_embeddings]
+        values = [self._values(tokens, table, dtype) for table in self.value_embeddings]
         addends: list[Tensor | None] = [None] * len(self.blocks)
         if self.architecture.skips:  # adding zero gives the first block a copy, to overwrite
             addends = [x.new_zeros(()), *(gain * x for gain in self.embedding_mix.unbind()[1:])]
@@ -268,6 +259,9 @@ class Transformer(nn.Module):
 
     def _look_up(self, tokens: Tensor, table: Tensor) -> Tensor:
         return lookup(tokens, table)
+
+    def _values(self, tokens: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
+        return F.rms_norm(self._look_up(tokens, table), table.shape[1:], eps=1e-6).to(dtype)
 
     def _finish(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         hidden: Tensor = self.final_norm(x).to(dtype)
@@ -285,9 +279,6 @@ class Transformer(nn.Module):
         }
         return [kernels[window] for window in self.windows]
 
-    def _shift(self, starts: Tensor | None) -> Shift:
-        return Previous(~starts if starts is not None and self.architecture.shifts else None)
-
     def logits(self, hidden: Tensor) -> Tensor:
         softcap = self.architecture.softcap
         return capped_logits(hidden, self.head_weight, self.shape.vocab_size, softcap)
@@ -299,50 +290,34 @@ class Transformer(nn.Module):
         execution: Execution = PLAIN,
         dropout_keys: Tensor | None = None,
         rows: int | None = None,
+        criterion: Criterion = cross_entropy,
     ) -> Tensor:
-        """Return the summed loss, so that parts of a batch add up however it is split.
-
-        Given the `rows` that `head_rows` counts, it never waits for the device.
-        """
         rows = rows or self.head_rows(targets, execution)  # first, so as not to wait in mid-pass
-        hidden = self.forward(inputs, execution, dropout_keys=dropout_keys)
-        return self._head_loss(hidden, targets, rows, execution)
+        hidden = self.forward(inputs, execution, dropout_keys)
+        return criterion(self, hidden, targets, execution, rows)
 
     def head_rows(self, targets: Tensor, execution: Execution) -> int | None:
-        """Count the rows that reach the head, unless all do."""
         if not self.shape.packed:
             return None
         vocab = self.shape.padded_vocab
         return count_head_rows(targets, vocab, whole_chunks=execution.fixed_shapes)
 
-    def _head_loss(
-        self, hidden: Tensor, targets: Tensor, rows: int | None, execution: Execution
+    def cross_entropy(
+        self, hidden: Tensor, targets: Tensor, execution: Execution, rows: int | None
     ) -> Tensor:
         hidden, targets = hidden.flatten(0, 1), targets.flatten()
         if rows is not None:
             chosen = scored_first(targets)[:rows]
             hidden, targets = hidden.index_select(0, chosen), targets[chosen]
-        return chunked_loss(
-            hidden,
-            self.head_weight,
-            targets,
-            self.shape.vocab_size,
-            self.architecture.softcap,
-            execution.loss_rows,
-            execution.head_matmuls,
-        )
+        vocabulary = self.shape.vocab_size, self.architecture.softcap
+        kernels = execution.loss_rows, execution.head_matmuls
+        return chunked_loss(hidden, self.head_weight, targets, *vocabulary, *kernels)
 
     @torch.no_grad()
     def token_losses(self, inputs: Tensor, targets: Tensor, execution: Execution = PLAIN) -> Tensor:
-        """Return the loss of each target, flattened."""
-        return token_losses(
-            self.forward(inputs, execution).flatten(0, 1),
-            self.head_weight,
-            targets.flatten(),
-            self.shape.vocab_size,
-            self.architecture.softcap,
-            execution.loss_rows,
-        )
+        hidden, targets = self.forward(inputs, execution).flatten(0, 1), targets.flatten()
+        vocabulary = self.shape.vocab_size, self.architecture.softcap
+        return token_losses(hidden, self.head_weight, targets, *vocabulary, execution.loss_rows)
 
 
 def _add_skips(x: Tensor, addend: Tensor, gain: Tensor, earlier: Tensor) -> Tensor:
@@ -354,5 +329,25 @@ def _hash_pairs(first: Tensor, second: Tensor) -> Tensor:
     return (first * 1_540_483_477 + second * 668_265_263) % (2**31 - 1)
 
 
-def _unit(x: Tensor) -> Tensor:
-    return F.rms_norm(x, (x.size(-1),), eps=1e-6)
+def _unpack(inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a packed row's tokens, whether each starts a conversation, and its position in it.
+
+    The first token of each conversation is given as its complement, ~id, which is negative. So a
+    batch stays one tensor, which micro-batching, padding and tuning treat like any other.
+    """
+    starts = inputs < 0
+    places = torch.arange(inputs.size(1), device=inputs.device)
+    # A running maximum, by the conversations' numbers: Apple's GPUs lack cummax.
+    numbers = starts.cumsum(1)
+    return inputs.where(~starts, ~inputs), starts, places - torch.searchsorted(numbers, numbers)
+
+
+# Forwarded until the importers are updated.
+def __getattr__(name: str):  # type: ignore[no-untyped-def]
+    moved = {
+        "Execution": ("lmkiln.model.protocol", "Execution"),
+        "PLAIN": ("lmkiln.model.protocol", "PLAIN"),
+    }
+    if name not in moved:
+        raise AttributeError(name)
+    return getattr(__import__(moved[name][0], fromlist=["_"]), moved[name][1])

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lmkiln.distributed.dtensor import from_rows, local, rows_for, whole_shape, zeros_like
+from lmkiln.distributed.ranks import ONE_RANK, Axis
+from lmkiln.distributed.tensors import from_rows, local, rows_for, whole_shape, zeros_like
 from lmkiln.optim.roots import orthogonalise
 
 NEURON_BETA = 0.95
@@ -27,28 +28,23 @@ def batch_elements(device_type: str, world_size: int) -> int:
 
 
 class Muon:
-    """With `world_size` ranks, all step together, on equal weights or on parts of them.
+    """All the `ranks` must step together, on equal weights or on parts of them.
 
-    `fused` gives, for a matrix that is several on top of each other, the rows of each.
-    `group` has those ranks, if they are not all.
+    `matrices` gives the rows of each part of a fused matrix. The parts are orthogonalised apart.
     """
 
     def __init__(
         self,
-        matrices: Iterable[Tensor],
-        *,
+        matrices: Mapping[Tensor, tuple[int, ...]],
         momentum: float,
         weight_decay: float,
-        fused: Mapping[Tensor, tuple[int, ...]] | None = None,
         dtype: torch.dtype = torch.float32,
-        rank: int = 0,
-        world_size: int = 1,
-        group: dist.ProcessGroup | None = None,
+        ranks: Axis = ONE_RANK,
     ) -> None:
-        self.momentum, self.weight_decay, self.dtype = momentum, weight_decay, dtype
-        self.rank, self.world_size, self.group = rank, world_size, group
-        self._parts = {m: (fused or {}).get(m, (whole_shape(m)[0],)) for m in matrices}
-        self.batches = list(_batches(self._parts, world_size))
+        self.momentum, self.weight_decay = momentum, weight_decay
+        self.dtype, self.ranks = dtype, ranks
+        self._parts = {m: parts or (whole_shape(m)[0],) for m, parts in matrices.items()}
+        self.batches = list(_batches(self._parts, ranks.size))
         # A neuron is a row or a column, whichever there are more of. Every rank has all of these.
         self._powers: list[Tensor] = []
         self.state: dict[Tensor, dict[str, Tensor]] = {}
@@ -83,7 +79,7 @@ class Muon:
 
     def _nesterov(self, stack: Stack) -> Tensor:
         """Add the gradients to the momentum, and return it one step ahead."""
-        grads = [local(_gradient(matrix)) for matrix in stack]
+        grads = [local(matrix.grad) for matrix in stack]
         velocities = [local(self.state[matrix]["velocity"]) for matrix in stack]
         torch._foreach_lerp_(velocities, grads, 1 - self.momentum)
         ahead = torch._foreach_lerp(grads, velocities, self.momentum)
@@ -102,15 +98,15 @@ class Muon:
                 stack.copy_(result)
 
     def _share_between_ranks(self, matrices: Tensor) -> Tensor:
-        if self.world_size == 1:
+        if self.ranks.size == 1:
             return orthogonalise(matrices)
-        each = -(-len(matrices) // self.world_size)
-        mine = matrices[self.rank * each : (self.rank + 1) * each]
+        each = -(-len(matrices) // self.ranks.size)
+        mine = matrices[self.ranks.index * each : (self.ranks.index + 1) * each]
         share = matrices.new_zeros(each, *matrices.shape[1:])  # late ranks' shares are padded
         if len(mine):
             share[: len(mine)] = orthogonalise(mine)
-        gathered = share.new_empty(self.world_size, *share.shape)
-        dist.all_gather(list(gathered.unbind()), share, self.group)
+        gathered = share.new_empty(self.ranks.size, *share.shape)
+        dist.all_gather(list(gathered.unbind()), share, self.ranks.group)
         return gathered.flatten(0, 1)[: len(matrices)]
 
 
@@ -133,11 +129,6 @@ def _normalise_neurons(updates: Sequence[Tensor], powers: Tensor, lr: Tensor | f
 def _across(stack: Tensor) -> int:
     """Return the axis along which one neuron's weights lie."""
     return 2 if stack.size(1) >= stack.size(2) else 1
-
-
-def _gradient(matrix: Tensor) -> Tensor:
-    assert matrix.grad is not None
-    return matrix.grad
 
 
 def _batches(parts: Mapping[Tensor, tuple[int, ...]], world_size: int) -> Iterator[list[Stack]]:

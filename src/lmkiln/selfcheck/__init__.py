@@ -1,1 +1,1 @@
-"""`python -m lmkiln.selfcheck` proves a device, with no DVC and no network."""
+"""`python -m lmkiln.selfcheck` checks that a device trains correctly, without DVC or a network."""

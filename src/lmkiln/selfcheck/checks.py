@@ -11,14 +11,22 @@ from lmkiln.console import size as show_bytes
 from lmkiln.evaluation.planning import evaluation_plan
 from lmkiln.hardware.kernels import KERNELS, kernel_of
 from lmkiln.hardware.plan import Plan
-from lmkiln.selfcheck.baseline import measure_baseline
 from lmkiln.selfcheck.inference import check_evaluation, check_generation
-from lmkiln.selfcheck.parts import NotRun, isolated, require
-from lmkiln.selfcheck.profiling import profile_step, top_kernels
-from lmkiln.selfcheck.runs import Run, Runner, require_agreement, require_learning
+from lmkiln.selfcheck.runs import (
+    NotRun,
+    Run,
+    Runner,
+    isolated,
+    require,
+    require_agreement,
+    require_learning,
+    stopping_half_way,
+    within_limit,
+)
+from lmkiln.selfcheck.speed import measure_baseline, profile_step, top_kernels
 from lmkiln.tuning.estimate import predict_memory
-from lmkiln.tuning.guesses import first_guesses
 from lmkiln.tuning.kernels import Case, try_kernels
+from lmkiln.tuning.search import first_guesses
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.tune import tune
 from lmkiln.workspace import paths
@@ -47,10 +55,10 @@ class Checks:
             "evaluation": self.evaluation,
             "generation": self.generation,
             "loose memory bound": partial(self.memory_bound, 0.7),
-            "second GPU": self.second_gpu,
-            "FSDP2": self.fsdp2,
-            "pipeline": partial(self.split, "pipeline_parallel"),
-            "tensor parallel": partial(self.split, "tensor_parallel"),
+            "second GPU": partial(self.on_two, "two processes"),
+            "FSDP2": partial(self.on_two, "sharded", shard=True),
+            "pipeline": partial(self.on_two, "2 pipeline stages", pipeline_parallel=2),
+            "tensor parallel": partial(self.on_two, "2-way tensor parallel", tensor_parallel=2),
             "baseline": self.baseline,
             "fp8": self.fp8,
             "profile": self.profile,
@@ -89,7 +97,7 @@ class Checks:
 
     def resume(self) -> None:
         reference, step = self._reference(), self.workload.steps // 2
-        run = self.runner.resumed(self.plan, stop_after=step)
+        run = self.runner.direct(self.plan, stopping_half_way)
         self._compare("resumed", run, reference)
         found = run["resumed_from_step"]
         require(found == step, f"it stopped after step {step}, and went on from step {found}")
@@ -138,7 +146,7 @@ class Checks:
         floor = min(peaks[0], predict_memory(self.workload, leanest))
         gigabytes = (floor + share * (peaks[0] - floor)) / 2**30
         plan = self.runner.plan(**_kernels(leanest), compile=False, memory_gb=gigabytes)
-        run = self.runner.bounded(plan)
+        run = self.runner.direct(plan, within_limit)
         self._compare(f"within {gigabytes:.3g} GB", run, reference)
         used, bound = run["peak_tensor_bytes"], gigabytes * 2**30
         require(
@@ -147,17 +155,17 @@ class Checks:
         )
         require(used <= bound, f"it took {show_bytes(used)}, with a bound of {show_bytes(bound)}")
 
-    def second_gpu(self) -> None:
-        plan, reference = self._plan_for_two(shard=False), self._reference()
-        self._compare("two processes", self.runner.launched(plan), reference)
-
-    def fsdp2(self) -> None:
-        plan, reference = self._plan_for_two(shard=True), self._reference()
-        self._compare("sharded", self.runner.direct(plan), reference)
-
-    def split(self, axis: str) -> None:
-        plan, reference = self._plan_for_two(**{axis: 2}), self._reference()
-        self._compare(plan.layout, self.runner.direct(plan), reference)
+    def on_two(self, name: str, **layout: object) -> None:
+        """Train with the reference's kernels and compiled shapes, on two GPUs or CPU processes."""
+        if self.plan.device != "cpu" and len(self.runner.probe.machine.accelerators) < 2:
+            raise NotRun("it needs two GPUs, and this machine has one")
+        pins = _kernels(self.plan, "compile", "micro_batch")
+        pins |= {"shard": False, "tensor_parallel": 1, "pipeline_parallel": 1} | layout
+        if "tensor_parallel" in layout:
+            pins |= {"loss": "torch", "block": "torch"}
+        plan = self.runner.plan(**pins, processes=2, graphs=self.plan.graphs and not layout)
+        reference, train = self._reference(), self.runner.direct if layout else self.runner.launched
+        self._compare(name, train(plan), reference)
 
     def baseline(self) -> None:
         if find_spec("transformers") is None:
@@ -172,7 +180,8 @@ class Checks:
 
     def fp8(self) -> None:
         """Train in FP8, and record its loss and speed beside bf16's."""
-        if not self._has_fp8():
+        device = self.runner.probe.machine.devices(self.plan.device)[0]
+        if not (device.has_fp8 or device.type == "cpu"):  # a CPU emulates it
             raise NotRun("it needs an NVIDIA GPU of compute capability 8.9 or later")
         bf16 = self._reference()
         if self.plan.precision != "bf16":
@@ -203,32 +212,15 @@ class Checks:
             gaps = (each["loss_gap"] for each in alike if "loss_gap" in each)
             self.results["comparison"]["largest_loss_gap"] = max(gaps, default=None)
 
-    def _has_fp8(self) -> bool:
-        """Return whether the device has fp8. A CPU emulates it."""
-        device = self.runner.probe.machine.devices(self.plan.device)[0]
-        return device.has_fp8 or device.type == "cpu"
-
     def _speedrunner(self) -> Runner:
         return replace(self.runner, size=self.runner.size.speedrun)
-
-    def _plan_for_two(self, **layout: object) -> Plan:
-        """Return the reference plan on two GPUs or CPU processes, with its compiled shapes."""
-        plan = self.plan
-        if plan.device != "cpu" and len(self.runner.probe.machine.accelerators) < 2:
-            raise NotRun("it needs two GPUs, and this machine has one")
-        same = _kernels(plan) | {"compile": plan.compile, "micro_batch": plan.micro_batch}
-        same |= {"shard": False, "tensor_parallel": 1, "pipeline_parallel": 1} | layout
-        if same["tensor_parallel"] != 1:
-            same |= {"loss": "torch", "block": "torch"}
-        graphs = plan.graphs and not plan.but(**same).divides_model
-        return self.runner.plan(**same, processes=2, graphs=graphs)
 
 
 def kernel_cases(causal: Runner, masked: Runner) -> tuple[list[Case], list[Case]]:
     """List the kernels that are offered for each model, and those that are not.
 
-    That is decided before anything runs, so that no failure can be taken for it. The kernels that
-    are slow to compile are checked with the masks alone.
+    This is decided before anything runs, so that a failure is never reported as not offered. The
+    kernels that are slow to compile are checked only on the model with masks.
     """
     cases, absent = [], []
     for runner in (causal, masked):
@@ -244,21 +236,20 @@ def kernel_cases(causal: Runner, masked: Runner) -> tuple[list[Case], list[Case]
     return cases, absent
 
 
-def _kernels(plan: Plan) -> dict[str, object]:
-    return {key: getattr(plan, key) for key in ("precision", *KERNELS)}
+def _kernels(plan: Plan, *others: str) -> dict[str, Any]:
+    return plan.model_dump(include={"precision", *KERNELS, *others})
 
 
 def _likeliest(runner: Runner) -> Plan:
     """Return the tuner's first guess for a run that is long enough to repay any compiling."""
-    return next(first_guesses(runner.size.workload, runner.options(), math.inf)).but(
-        compile=True in runner.options().compile
-    )
+    options = runner.options()
+    guess = next(first_guesses(runner.size.workload, options, math.inf))
+    return guess.but(compile=True in options.compile)
 
 
 def _tuned(runner: Runner) -> tuple[Plan, list[Trial]]:
-    """Verify and weigh the likeliest plan. It is pinned, so that no fallback hides its failure."""
-    guess = _likeliest(runner)
-    pinned = _kernels(guess) | {key: getattr(guess, key) for key in ("matmul", "compile", "graphs")}
+    """Verify and measure the likeliest plan. It is pinned, so that no fallback hides a fault."""
+    pinned = _kernels(_likeliest(runner), "matmul", "compile", "graphs")
     pins = runner.size.pins.model_copy(update=pinned | {"tune_seconds": 0.0})
     tuning = tune(runner.size.workload, pins, runner.probe)
     return tuning.require_plan(), tuning.trials

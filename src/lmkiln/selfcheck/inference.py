@@ -2,7 +2,6 @@
 
 import io
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import redirect_stdout
 from itertools import islice
 from pathlib import Path
@@ -17,32 +16,22 @@ from lmkiln.distributed.ranks import Rank
 from lmkiln.evaluation.validation import evaluate
 from lmkiln.hardware.plan import Plan
 from lmkiln.inference.decoding import Sampling, generate
-from lmkiln.model.build import Model
 from lmkiln.model.store import load_model
-from lmkiln.selfcheck.parts import require
-from lmkiln.selfcheck.runs import CURVE_TOLERANCE
+from lmkiln.selfcheck.runs import CURVE_TOLERANCE, require
 
 TEXT = "A kiln fires clay, and clay keeps."  # fits the smallest context, at a token a byte
 NEW_TOKENS = 16
 LOGIT_TOLERANCE = 0.05  # by which a greedy token may trail the CPU's likeliest
 
-Evaluate = Callable[[Path, Path, Mapping[str, Task], Path, Plan], None]
-Generate = Callable[[Model, Sequence[int], Sampling], Iterator[int]]
-
 
 def check_evaluation(
-    folder: Path,
-    shards: Path,
-    val_loss: float,
-    plan: Plan,
-    _: Rank,
-    evaluate: Evaluate = evaluate,
+    folder: Path, shards: Path, val_loss: float, plan: Plan, _: Rank
 ) -> dict[str, Any]:
     """Evaluate the model. It must give the `val_loss` of its training, and the CPU's on a text."""
     out, tolerance = folder.with_name("evaluation.json"), CURVE_TOLERANCE[plan.precision]
     with redirect_stdout(io.StringIO()) as said:
         evaluate(folder, shards, {"text": Task(texts=[TEXT])}, out, plan)
-    # It drops a fast path that is wrong, with a warning, and then its scores are right.
+    # Evaluation falls back from a wrong fast path, so only its warning shows the fault.
     warnings = [line for line in said.getvalue().splitlines() if line.startswith("warning:")]
     require(not warnings, " ".join(warnings))
     metrics: dict[str, Any] = json.loads(out.read_bytes())
@@ -60,7 +49,7 @@ def check_evaluation(
     return metrics
 
 
-def check_generation(folder: Path, rank: Rank, generate: Generate = generate) -> list[int]:
+def check_generation(folder: Path, rank: Rank) -> list[int]:
     """Generate greedily through the cache. Each token must be the CPU's likeliest, or tie it."""
     tokenizer = load_tokenizer(folder)
     model, prompt = load_model(folder, tokenizer.hash, rank.device), tokenizer.encode(TEXT)

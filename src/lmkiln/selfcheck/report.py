@@ -1,20 +1,23 @@
 """The check as a whole, and its report, which is written anew after each part."""
 
+import signal
 import tempfile
 import time
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NoReturn
 
 from lmkiln.console import say, table
+from lmkiln.errors import LmkilnError, Stopped
 from lmkiln.files import write_versioned
 from lmkiln.hardware.config import HardwareConfig
+from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.machine import Probe
 from lmkiln.model.config import ModelConfig
 from lmkiln.selfcheck.checks import Checks
-from lmkiln.selfcheck.parts import Outcome, attempt
-from lmkiln.selfcheck.runs import Runner, Size
-from lmkiln.selfcheck.synthetic import write_synthetic_data
+from lmkiln.selfcheck.runs import NotRun, Runner, Size, write_synthetic_data
 from lmkiln.training.config import TrainConfig
 
 VERSION = 1
@@ -32,6 +35,63 @@ SMALL = Size(
     vocab_size=500,
     pins=HardwareConfig(device="cpu", processes=1, precision="fp32", compile=False),
 )
+
+
+Verdict = Literal["unfinished", "passed", "failed", "no time", "not run"]
+
+
+class _OutOfTime(BaseException):
+    """Like Ctrl-C, it passes every `except Exception`, and child processes are killed."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Verdict
+    reason: str = ""
+    seconds: float = 0.0
+
+
+def attempt(part: Callable[[], object], left: float, patience: float) -> Outcome:
+    """Run a part, for the time that the check has `left`. After `patience` it counts as hung."""
+    if left <= 0:
+        return Outcome("no time", "no time was left")
+    started = time.monotonic()
+
+    def ended(verdict: Verdict, reason: object = "") -> Outcome:
+        return Outcome(verdict, str(reason), round(time.monotonic() - started, 1))
+
+    try:
+        with _time_limit(min(left, patience)):
+            part()
+    except _OutOfTime:
+        if patience < left:
+            return ended("failed", f"no answer within {patience:.0f} s")
+        return ended("no time", "the time ran out")
+    except Stopped:  # the launcher caught a signal that was meant for the whole check
+        raise KeyboardInterrupt from None
+    except NotRun as reason:
+        return ended("not run", reason)
+    except Failure as failure:
+        return ended("failed", failure.reason)
+    except LmkilnError as error:
+        return ended("failed", error)
+    except Exception as error:
+        return ended("failed", f"{type(error).__name__}: {error}")
+    return ended("passed")
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    def interrupt(*_: object) -> NoReturn:
+        raise _OutOfTime
+
+    before = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 def check_machine(size: Size, probe: Probe, seconds: float, out: Path) -> int:
@@ -104,12 +164,7 @@ def _show(report: dict[str, Any]) -> None:
     figures = {key: value for key, value in report["comparison"].items() if value is not None}
     table([(key, f"{n:,}" if isinstance(n, int) else f"{n:.3g}") for key, n in figures.items()])
     say()
-    table(
-        [
-            (name, f"{part['seconds']:3.0f} s", part["verdict"])
-            for name, part in report["parts"].items()
-        ]
-    )
+    table([(n, f"{x['seconds']:3.0f} s", x["verdict"]) for n, x in report["parts"].items()])
     say()
     left_out = {n: part for n, part in report["parts"].items() if part["verdict"] == "not run"}
     for name, part in left_out.items():

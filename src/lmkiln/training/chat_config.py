@@ -10,9 +10,8 @@ from lmkiln.data.chat.config import ConversationsConfig
 from lmkiln.model.shape import Shape
 from lmkiln.training.config import Keep, TrainConfig, TrainSettings
 
-# Peak rates: for a model trained here, under each optimizer, as a share of pretraining's automatic
-# rate; and AdamW's for a published model, and for adapters.
-OWN_SHARE, PUBLISHED_LR, ADAPTER_LR = 0.3, 1e-4, 1e-3
+OWN_SHARE = 0.3  # of pretraining's automatic rate, for a model that was trained here
+PUBLISHED_LR, ADAPTER_LR = 1e-4, 1e-3  # AdamW's peak rates for a published model, and for adapters
 WANTED_STEPS, LARGEST_BATCH = 200, 2**16  # what an automatic batch aims for; tokens
 VALIDATIONS, LEAST_INTERVAL = 20, 10
 
@@ -40,7 +39,7 @@ class ChatConfig(ConversationsConfig):
             warmup=0.05,
             decay=0.95,
             weight_decay=0.0,
-            spikes="recheck",  # a step with few replies can be far harder than the last
+            max_epochs="none",
             val_every=max(LEAST_INTERVAL, steps // VALIDATIONS),
             keep=self.keep,
             seed=self.seed,

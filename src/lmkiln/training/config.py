@@ -1,6 +1,6 @@
-"""The `train` section of params.yaml."""
+"""The `train` section of params.yaml, and how long a run is."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
@@ -19,20 +19,38 @@ from lmkiln.config import (
     parse_count,
 )
 from lmkiln.errors import LmkilnError
-from lmkiln.model.architectures import architecture_of, window_scale
+from lmkiln.model.architectures import architecture_of
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import Shape
 from lmkiln.optim.schedule import Curve, decay_start, lr_factor
-from lmkiln.training.length import LENGTH_KEYS, EarlierRun, Epochs, epoch_tokens, steps_of
 
+Epochs = Off | Annotated[Positive, Field(le=10**6)]
+LENGTH_KEYS = {"tokens", "epochs", "max_epochs"}
 OptimizerName = Literal["muon", "adamw"]
 SpikeRule = Literal["recheck", "skip", "ignore"]
 Keep = Literal["best", "last"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 LARGE_BATCH = 2**16  # tokens a step, from which Muon's recipe takes the GPT-2 speedrun's betas
-# An extension warms up again over this share of its steps. Its peak is below the first run's by
-# that factor times the share of the total that is done: so 0.55 of it for twice the tokens.
+# An extension warms up again over REWARM_SHARE of its steps. Its peak rate is the first run's times
+# (1 - REWARM_DISCOUNT * the share of the tokens already trained): 0.55 for twice the tokens.
 REWARM_SHARE, REWARM_DISCOUNT = 0.01, 0.9
+
+
+class EarlierRun(Config):
+    """An item of `train.lineage`: a finished run, with the length that its own recipe gave."""
+
+    tokens: Count
+    epochs: Epochs = "none"
+    max_epochs: Epochs = "none"
+    optimizer_state: Literal["kept", "reset"] = "kept"  # by the run that extends it
+    # If the run that extends it has more data: this run's data.tokens, and its shards' hash.
+    data_tokens: Count | None = None
+    shards: str | None = None
+
+
+def epoch_tokens(lengths: Iterable[float], context: int) -> int:
+    """Return the targets in one pass over sources of those lengths."""
+    return sum(max(1, int(length - 1) // context) * context for length in lengths)
 
 
 class TrainSettings(Config):
@@ -81,13 +99,6 @@ class TrainSettings(Config):
             for steps in self.segments
         ]
 
-    @property
-    def decay_step(self) -> int:
-        return self.decays[-1].start
-
-    def window_scale(self, step: int) -> float:
-        return window_scale(step, self.steps)
-
     def lr_factor(self, step: int) -> float:
         steps = next(x for x in reversed(self.segments) if step >= x.start)
         peak = 1 - REWARM_DISCOUNT * steps.start / steps.stop
@@ -104,13 +115,18 @@ class TrainSettings(Config):
         return REWARM_SHARE if segment.start else self.warmup
 
     def fitted(self, lengths: Collection[float], context: int) -> Self:
-        """Return it with every length in tokens, for sources that have those many tokens."""
+        """Return it with every length in tokens, given the tokens of each source."""
         runs, batch = list[EarlierRun](), self.batch_tokens
         for run in reversed([*self.lineage, EarlierRun(**self.model_dump(include=LENGTH_KEYS))]):
             lengths = [run.data_tokens] if run.data_tokens else lengths
             epoch = epoch_tokens(lengths, context)
-            steps = steps_of(run.tokens, run.epochs, run.max_epochs, batch, epoch)
-            length = {"tokens": steps * batch, "epochs": "none", "max_epochs": "none"}
+            wanted = run.tokens if run.epochs == "none" else run.epochs * epoch
+            allowed = wanted if run.max_epochs == "none" else min(wanted, run.max_epochs * epoch)
+            length = {
+                "tokens": max(1, round(allowed) // batch) * batch,
+                "epochs": "none",
+                "max_epochs": "none",
+            }
             runs.insert(0, run.model_copy(update=length))
         for before, after in pairwise(runs):
             if after.tokens <= before.tokens:
@@ -173,8 +189,7 @@ class TrainConfig(Config):
                 "warmup": 0.0,
             }
         else:
-            # At width 768 this is GPT-2's 6e-4. QK-norm keeps attention stable at a higher rate.
-            base = 0.008 if architecture_of(model.arch).qk_norm else 0.002
+            base = architecture_of(model.arch).adamw_lr  # at width 768, GPT-2 gets its 6e-4
             lr = _three_digits(base * (128 / width) ** 0.67) if self.lr == "auto" else self.lr
             defaults = {
                 "lr": lr,
@@ -188,7 +203,7 @@ class TrainConfig(Config):
             if first.epochs != "none":  # its steps are not known yet
                 defaults["warmup"] = 0.1
         if isinstance(model, ModelConfig) and model.init != "scratch":
-            # Trained weights want smaller steps; adapters, which start at nothing, less so.
+            # Trained weights need smaller steps than new ones, and than new adapters.
             adam = 1e-3 if model.lora_rank else 1e-4
             if self.optimizer == "muon":
                 if model.lora_rank and self.lr != "auto":  # adapters are all that is trained

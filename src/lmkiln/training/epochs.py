@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from lmkiln.console import count
 from lmkiln.data.shards.mixture import Weights, sequences_drawn
 from lmkiln.model.config import ModelConfig
-from lmkiln.training.config import TrainSettings
-from lmkiln.training.length import epoch_tokens
+from lmkiln.training.config import TrainSettings, epoch_tokens
 
 SAFE_EPOCHS = 4  # up to here, repeated text is about as good as new text
 DROPOUT_FACTOR = 4  # that many times more are safe with dropout

@@ -1,4 +1,4 @@
-"""A run's log, and the judgement of whether a step is sound."""
+"""A run's log, and the rules for skipping a step or giving up."""
 
 import math
 import statistics
@@ -11,7 +11,13 @@ from lmkiln.training.config import SpikeRule
 
 RECENT_STEPS = 10
 MOST_IN_A_ROW = 5
-DIVERGED_ADVICE = "Lower train.lr and train.adam_lr, or raise train.warmup."
+
+
+class Diverged(LmkilnError):
+    def __init__(self, step: int, sign: str, hint: str = "") -> None:
+        super().__init__(
+            f"Training diverged by step {step:,}: {sign}. No checkpoint holds those weights.{hint}"
+        )
 
 
 class StartRow(TypedDict, total=False):
@@ -63,16 +69,16 @@ def why_skip(
     loss: float,
     norm: float,
     log: list[LogRow],
-    *,
     fp16: bool = False,
     spikes: SpikeRule = "skip",
     rescore: Callable[[int], float] | None = None,
 ) -> str | None:
     """Return why to skip this step, if at all.
 
-    It depends only on what every rank has, and a checkpoint holds, so all decide alike. A hard
-    batch and ruined weights both make the loss leap, but only ruined weights do so on a batch that
-    they have just learnt. To `recheck` that, `rescore` gives the present loss of an earlier step.
+    It depends only on what every rank has and a checkpoint holds, so all ranks decide alike. The
+    loss jumps on a hard batch, and also when the weights are damaged. Only damaged weights score
+    badly on a batch that they have just learnt. To `recheck` that, `rescore` gives the present loss
+    of an earlier step.
     """
     if not math.isfinite(loss):
         advice = " (if the forward pass is too large for fp16, set hardware.precision=fp32)"
@@ -93,7 +99,7 @@ def why_skip(
 
 
 def _leaps(before: float, after: float) -> bool:
-    return not after <= 1.5 * before + 1  # as one that is not a number does
+    return not after <= 1.5 * before + 1  # true for NaN too
 
 
 def require_progress(log: list[LogRow], steps: int, spikes: SpikeRule = "recheck") -> None:
@@ -101,16 +107,17 @@ def require_progress(log: list[LogRow], steps: int, spikes: SpikeRule = "recheck
     skipped = sum("skipped" in row for row in log)
     in_a_row = sum("skipped" in row for row in log[-MOST_IN_A_ROW:])
     if in_a_row == MOST_IN_A_ROW or skipped > max(10, steps // 100):
-        error = diverged(
-            f"{skipped} steps were skipped, the last as {log[-1]['skipped']}", len(log)
-        )
-        if spikes == "skip" and "leapt" in log[-1]["skipped"]:
-            error.args = (f"{error} If some text is only much harder, set train.spikes=recheck.",)
-        raise error
+        reason = log[-1]["skipped"]
+        hint = " If some text is only much harder, set train.spikes=recheck."
+        sign = f"{skipped} steps were skipped, the last because {reason}"
+        raise Diverged(len(log), sign, hint * (spikes == "skip" and "leapt" in reason))
 
 
-def diverged(sign: str, step: int) -> LmkilnError:
-    return LmkilnError(
-        f"Training diverged by step {step:,}: {sign}. No checkpoint holds those weights. "
-        + DIVERGED_ADVICE
-    )
+# Forwarded until the importers are updated.
+def __getattr__(name: str):  # type: ignore[no-untyped-def]
+    moved = {
+        "DIVERGED_ADVICE": ("lmkiln.training.objectives.text", "DIVERGED_ADVICE"),
+    }
+    if name not in moved:
+        raise AttributeError(name)
+    return getattr(__import__(moved[name][0], fromlist=["_"]), moved[name][1])

@@ -1,13 +1,16 @@
-"""What the launcher tells the ranks."""
+"""What the launcher tells the ranks, and the files through which they talk."""
 
+from pathlib import Path
 from typing import Any
 
 from lmkiln.checkpoint.config import CheckpointConfig
 from lmkiln.config import Config
+from lmkiln.data.shards.format import stored_lengths
+from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.distributed.nodes import Nodes
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
-from lmkiln.model.shape import Shape
+from lmkiln.model.shape import Shape, base_shape
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.config import TrainSettings
 
@@ -19,18 +22,15 @@ class ChatJob(Config):
     counts: dict[str, int]  # of the conversations, for the metrics
 
     def shape(self, shape: Shape) -> Shape:
-        if shape.is_custom:
-            return shape
-        tables = bool(shape.lora_rank) and self.new_tokens  # adapters cannot learn a token
-        return shape.model_copy(update={"packed": True, "tuned_tables": tables or None})
+        return shape.for_conversations(self.new_tokens)
 
 
-class Spread(Config):
-    """A way to lay a run out over all its nodes, and what a step of it is predicted to take."""
+class MultiNodePlan(Config):
+    """A layout of a run over all its nodes, with the predicted cost of a step."""
 
     plan: Plan  # with this node's processes
-    seconds: float  # but for the link between the nodes
-    bytes_sent: float  # over that link, by the busiest rank
+    seconds: float  # without the traffic between the nodes
+    bytes_sent: float  # between the nodes, by the busiest rank
     messages: float
 
 
@@ -40,7 +40,7 @@ class Job(Config):
     mix: dict[str, tuple[float, float]] = {}  # each source's weight, and that during the decay
     chat: ChatJob | None = None
     plan: Plan
-    spreads: list[Spread] = []  # with several nodes: one of them replaces the plan
+    spreads: list[MultiNodePlan] = []  # with several nodes: one of them replaces the plan
     machine: str  # its name, for the record
     matmul_ceiling: float  # measured FLOP/s of the plan's devices; 0 if unknown
     record: dict[str, Any] = {}  # kept with the plan: its trials, and the libraries' versions
@@ -59,3 +59,38 @@ class Job(Config):
     @property
     def is_one_rank(self) -> bool:
         return self.nodes.count == self.plan.processes == 1
+
+    def shape(self, tokenizer: Tokenizer) -> Shape:
+        base = base_shape(Path(self.base))
+        return self.model.shape(tokenizer.vocab_size, tokenizer.end_of_text, base, self.plugins)
+
+
+def fitted_settings(job: Job) -> TrainSettings:
+    """Return the job's settings, with a length in epochs turned into tokens."""
+    if job.train.epochs == job.train.max_epochs == "none" and not job.train.lineage:
+        return job.train.model_copy(update={"tokens": job.train.steps * job.train.batch_tokens})
+    return job.train.fitted(stored_lengths(Path(job.train_shards)).values(), job.model.context)
+
+
+class Control:
+    """The files of one attempt. Files are used because a signal can be missed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.job = folder / "job.json"
+        self.stop = folder / "stop"  # save, and end
+        self.heartbeat = folder / "heartbeat"  # touched as work gets done
+        self.stepping = folder / "stepping"  # from here on, a kill would lose work
+        self.stopped = folder / "stopped"  # the ranks ended early, on request; holds what to say
+        self.refusal = folder / "refusal"  # holds an error that a restart would only repeat
+        self.out_of_memory = folder / "out-of-memory"  # restart on a plan that needs less
+
+
+# Forwarded until the importers are updated.
+def __getattr__(name: str):  # type: ignore[no-untyped-def]
+    moved = {
+        "Spread": ("lmkiln.training.job", "MultiNodePlan"),
+    }
+    if name not in moved:
+        raise AttributeError(name)
+    return getattr(__import__(moved[name][0], fromlist=["_"]), moved[name][1])

@@ -17,14 +17,13 @@ from pathlib import Path
 
 import lmkiln
 from lmkiln.console import warn
-from lmkiln.distributed.rendezvous import meet
+from lmkiln.distributed.nodes import meet
 from lmkiln.errors import LmkilnError, Stopped, Transient
 from lmkiln.hardware.host import cores
 from lmkiln.processes import kill_tree, start_child
 from lmkiln.signals import deferring_signals
 from lmkiln.training import worker
-from lmkiln.training.control import Control
-from lmkiln.training.job import Job
+from lmkiln.training.job import Control, Job
 
 POLL_SECONDS = 0.05
 PACKAGE = Path(lmkiln.__file__).parent
@@ -85,8 +84,8 @@ def _attempt(
     control.job.write_text(job.model_dump_json(), encoding="utf-8")
     environment = {
         "OMP_NUM_THREADS": str(max(1, cores() // job.plan.processes)),
-        # Stopping is the launcher's work. torchrun would give the ranks 30 s to save, or on SIGUSR1
-        # die and take them along. It keeps SIGTERM, by which it learns of the launcher's death.
+        # The launcher stops the ranks. torchrun would give them only 30 s to save, or on SIGUSR1
+        # kill them. It still handles SIGTERM, by which it learns of the launcher's death.
         "PET_SIGNALS_TO_HANDLE": "SIGTERM",
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(job.checkpoint.hang_seconds)),
     }
@@ -97,7 +96,7 @@ def _attempt(
     if library:
         folders = (str(library), os.environ.get("PYTHONPATH"))
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    # Held back, because torchrun buries a rank's one-line refusal under its own traceback.
+    # Captured, because torchrun would follow a rank's one-line error with its own traceback.
     errors = control.folder / "stderr"
     with errors.open("wb") as stderr:
         child = start_child(

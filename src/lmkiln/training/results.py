@@ -1,4 +1,4 @@
-"""What a finished run leaves: the model, and the record of how it was trained."""
+"""What a finished run leaves, and the checkpoint that an extension makes of that."""
 
 import json
 import statistics
@@ -8,70 +8,61 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import safe_open
 
+from lmkiln.checkpoint.progress import LOG, read_log
+from lmkiln.checkpoint.storage import Snapshot, save
 from lmkiln.console import detail, say, warn
 from lmkiln.data.shards.format import open_streams
 from lmkiln.data.shards.prompts import write_prompts
 from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
+from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, replacing_folder, write_text, write_versioned
-from lmkiln.hardware.memory import process_peak_bytes
-from lmkiln.model.build import Model, build_model
+from lmkiln.hardware.process import process_peak_bytes
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import read_shape
-from lmkiln.model.store import load_into, save_model
-from lmkiln.training.config import TrainConfig
-from lmkiln.training.data import order_and_held_out, validation_streams
-from lmkiln.training.extension import final_state, write_final_state
+from lmkiln.model.store import build_model, load_into, load_weights, save_model, save_weights
+from lmkiln.training.checkpoints import Checkpoints
 from lmkiln.training.history import LogRow, best_step, validation_curve
 from lmkiln.training.job import Job
-from lmkiln.training.length import epoch_tokens
-from lmkiln.training.resume import Checkpoints
-from lmkiln.training.state import gather, gathered_model, scatter
-from lmkiln.training.step import Trainer, model_state
+from lmkiln.training.objectives.objective import Objective
+from lmkiln.training.state import gather, gathered_model, model_state, scatter
 from lmkiln.training.validation import Validation
 from lmkiln.training.verdict import (
     UNTRAINED,
-    Outcome,
-    advising_on,
-    chat_verdict,
+    FinishedRun,
     is_sound,
-    unigram_loss,
-    verdict,
+    verdict_for_run,
 )
 
 VERSION = 1
-WARM_UP_STEPS = 2  # they hold compilation and first allocations
+OPTIMIZER_FILE = "optimizer.safetensors"  # in the model's folder, so that DVC shares it too
+WARM_UP_STEPS = 2  # left out of the speed: they include compilation and first allocations
 CURVE_POINTS = 1000
 
 
-def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpoints) -> None:
+def write_results(run: Checkpoints, objective: Objective, tokenizer: Tokenizer) -> None:
     """Write the model, log and metrics on rank 0. Every rank calls it, to gather the shards."""
-    peak_memory, log = process_peak_bytes(trainer.rank.device), run.log
-    settings = trainer.settings
-    order, held_out = order_and_held_out(job, settings, tokenizer.hash)
-    kept_step, val_loss = _keep_weights(run, Validation(trainer, held_out, settings.segments[-1]))
-    extends = job.checkpoint.final_state and kept_step == settings.steps and not job.chat
-    state = final_state(trainer, run.spill) if all(trainer.rank.gather(extends)) else None
-    model = gathered_model(trainer.model, trainer.rank, run.spill) if run.spill else trainer.model
-    if model is None or not trainer.rank.leads:
+    job, trainer, rank, log, settings = run.job, run.trainer, run.rank, run.log, objective.settings
+    peak_memory = process_peak_bytes(rank.device)
+    finished = _keep_weights(run, Validation(objective, trainer, settings.segments[-1]))
+    kept_step, val_loss, state = finished.kept_step, finished.val_loss, {}
+    extends = objective.can_extend and job.checkpoint.final_state and kept_step == settings.steps
+    if all(rank.gather(extends)):  # a checkpoint also has these, and the stored model does not
+        adapters = model_state(trainer.model) if trainer.model.shape.lora_rank else {}
+        state = gather(adapters | trainer.optimizer.state(), rank, run.spill, trainer.heartbeat)
+    model = gathered_model(trainer.model, rank, run.spill) if run.spill else trainer.model
+    if model is None or not rank.leads:
         return
     with replacing_folder(Path(job.model_out)) as new:
         as_planned = kept_step == job.train.steps and job.train.epochs == "none"
-        save_model(
-            model, tokenizer.hash, new, None if as_planned else kept_step * settings.batch_tokens
-        )
+        trained_tokens = None if as_planned else kept_step * settings.batch_tokens
+        save_model(model, tokenizer.hash, new, trained_tokens)
         tokenizer.save(new)
-        if not job.chat:
-            write_prompts(validation_streams(job, tokenizer.hash), tokenizer, new)
+        own = objective.results(finished, model, new)
         if state:
-            write_final_state(state, new)
-    if job.chat:
-        epochs = order.epochs(len(log))[""]
-        said = chat_verdict(log, kept_step, val_loss, epochs)
-        own = {"val_loss_before": log[0]["loss_before"], **job.chat.counts}
-    else:
-        outcome = _outcome(run, model, tokenizer, kept_step, val_loss)
-        epochs, said, own = len(log) * settings.batch_tokens / outcome.epoch, verdict(outcome), {}
+            record = {"version": VERSION, "optimizer": trainer.optimizer.outline()}
+            save_weights(state, new / OPTIMIZER_FILE, {"lmkiln": json.dumps(record)})
 
     plans = run.plans_used()
     latest = log[plans[-1]["from_step"] :]  # the speed is that of the last machine
@@ -81,9 +72,7 @@ def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpo
     metrics = {
         "val_loss": val_loss,
         **own,
-        "verdict": said,
         "tokens": len(log) * settings.batch_tokens,
-        "epochs": round(epochs, 3),
         "kept_step": kept_step,
         "tokens_per_second": round(speed),
         "seconds": round(sum(job.train.batch_tokens / row["tokens_per_second"] for row in log)),
@@ -100,7 +89,8 @@ def write_results(job: Job, trainer: Trainer, tokenizer: Tokenizer, run: Checkpo
     used = speed * model.shape.flops_per_token
     share = f", {used / ceiling:.0%} of the matmul ceiling" if ceiling else ""
     detail(f"Trained to validation loss {val_loss:.4f} at {speed:,.0f} tokens/s{share}.")
-    (detail if is_sound(said) else warn)(f"Verdict: {advising_on(said, None)}")
+    said = str(own["verdict"])
+    (detail if is_sound(said) else warn)(f"Verdict: {verdict_for_run(said, None)}")
 
 
 def write_untrained(
@@ -131,47 +121,25 @@ def _write_record(
     write_versioned(folder / "metrics.json", VERSION, metrics)
 
 
-def _keep_weights(run: Checkpoints, validation: Validation) -> tuple[int, float]:
-    """Leave the weights of `train.keep` in the model, and return their step and validation loss.
+def _keep_weights(run: Checkpoints, validation: Validation) -> FinishedRun:
+    """Leave the weights of `train.keep` in the model.
 
-    The subset nominates the best. They are kept only if they beat the last on all of the text.
+    The best on the validation subset are kept only if they also beat the last on all of the data.
     """
-    trainer, last, last_loss = run.trainer, len(run.log), run.log[-1]["val_loss"]
-    best = best_step(validation_curve(run.log, validation.steps.start))
-    if trainer.settings.keep == "last" or best == last:
-        return last, last_loss
-    trainer.model.set_step(last, validation.steps.stop)
+    trainer, curve = run.trainer, validation_curve(run.log, validation.steps.start)
+    last, best = (
+        FinishedRun(run.log, curve, len(run.log), run.log[-1]["val_loss"]),
+        best_step(curve),
+    )
+    if trainer.settings.keep == "last" or best == last.kept_step:
+        return last
+    trainer.model.set_step(last.kept_step, validation.steps.stop)
     latest = gather(weights := model_state(trainer.model), run.rank, run.spill)
     scatter(run.best, weights, run.rank)
-    if (loss := validation.of_all(best)) < last_loss:
-        return best, loss
+    if (loss := validation.loss(best, whole=True)) < last.val_loss:
+        return FinishedRun(run.log, curve, best, loss)
     scatter(latest, model_state(trainer.model), run.rank)
-    return last, last_loss
-
-
-def _outcome(
-    run: Checkpoints, model: Model, tokenizer: Tokenizer, kept_step: int, val_loss: float
-) -> Outcome:
-    job, settings = run.job, run.trainer.settings
-    train = list(open_streams(Path(job.train_shards), tokenizer.hash).values())
-    val = validation_streams(job, tokenizer.hash)
-    epoch = epoch_tokens(map(len, train), job.model.context)
-    limit, one_more = job.train.max_epochs, settings.tokens + settings.batch_tokens
-    usual = TrainConfig(batch_tokens=settings.batch_tokens, optimizer=settings.optimizer)
-    weights, roles = model.trained_weights(), model.roles()
-    matrices = (x.detach() for name, x in weights.items() if roles[name].kind in ("matrix", "head"))
-    return Outcome(
-        log=run.log,
-        curve=validation_curve(run.log, settings.segments[-1].start),
-        val_loss=val_loss,
-        kept_step=kept_step,
-        unigram_loss=unigram_loss(train, val, tokenizer.vocab_size),
-        weight_size=max((float(x.square().mean().sqrt()) for x in matrices), default=0),
-        settings=settings,
-        usual=usual.resolved(job.model),
-        epoch=epoch,
-        max_epochs=limit if limit != "none" and one_more > limit * epoch else None,
-    )
+    return last
 
 
 def _curve(log: list[LogRow]) -> str:
@@ -187,3 +155,23 @@ def _curve(log: list[LogRow]) -> str:
         step, loss = rows[-1]["step"], statistics.fmean(row["loss"] or 0 for row in rows)
         lines.append(f"{step},{loss:.5f},{np.interp(step, steps, losses):.5f}\n")
     return "".join(lines)
+
+
+def checkpoint_from(job: Job, model_folder: Path, train_folder: Path, *, with_state: bool) -> None:
+    """Write a finished run's outputs into the job's run folder, as a checkpoint."""
+    log = read_log(train_folder / LOG)
+    record = {"log": log, "plans": json.loads((train_folder / "plans.json").read_bytes())["plans"]}
+    tokenizer = load_tokenizer(Path(job.tokenizer))
+    model = build_model(job.shape(tokenizer), job.train.seed)
+    if not model.shape.lora_rank:  # its matrices are the base's, and its adapters are in the state
+        load_into(model, model_folder, tokenizer.hash)
+    tensors = model_state(model)
+    if with_state:
+        with safe_open(path := model_folder / OPTIMIZER_FILE, "pt") as file:
+            record |= json.loads(file.metadata()["lmkiln"])
+        if record.pop("version") > VERSION:
+            raise LmkilnError(f"A newer lmkiln wrote the run's {OPTIMIZER_FILE}. Upgrade lmkiln.")
+        tensors |= load_weights(path)
+    else:
+        record["weights_only"] = True
+    save(Snapshot(len(log), tensors, record), Path(job.run_folder), job.checkpoint.keep)

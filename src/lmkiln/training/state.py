@@ -14,13 +14,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lmkiln.console import warn
-from lmkiln.distributed.dtensor import local, rows_for, whole, whole_shape
 from lmkiln.distributed.ranks import Rank
+from lmkiln.distributed.tensors import cut_of, local, rows_for, whole, whole_shape, with_cut
 from lmkiln.hardware.process import release_freed_memory
-from lmkiln.model.build import Model, build_model, hollow_model
-from lmkiln.model.layers import Linear
+from lmkiln.model.protocol import Model
+from lmkiln.model.store import model_from_state
 
 Tensors = dict[str, Tensor]
+Heartbeat = Callable[[], object]  # called as work gets done, so that the launcher sees no hang
 SPILLED_BYTES = 2**16  # a smaller tensor is not worth a file
 _warn_once = cache(warn)
 
@@ -34,6 +35,14 @@ class Entry(NamedTuple):
         return torch.empty(self.shape, dtype=self.dtype)
 
 
+def model_state(model: Model) -> dict[str, Tensor]:
+    """Return the model's live tensors that training changes, by their names in a checkpoint."""
+    stored = model.state_dict()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    own = (model.trained_weights() | buffers).items()
+    return {f"model.{name}": with_cut(x.detach(), cut_of(x)) for name, x in own}
+
+
 def catalogue(live: Mapping[str, Tensor], rank: Rank) -> dict[str, Entry]:
     """List the tensors of all ranks, which differ between the stages of a pipeline."""
     mine = [(name, whole_shape(x), str(x.dtype).removeprefix("torch.")) for name, x in live.items()]
@@ -44,20 +53,13 @@ def catalogue(live: Mapping[str, Tensor], rank: Rank) -> dict[str, Entry]:
     return entries
 
 
-def empty_whole(tensor: Tensor) -> Tensor:
-    return torch.empty(whole_shape(tensor), dtype=tensor.dtype)
-
-
 def gather(
     live: Mapping[str, Tensor],
     rank: Rank,
     spill: Path | None = None,
-    heartbeat: Callable[[], object] = lambda: None,
+    heartbeat: Heartbeat = lambda: None,
 ) -> Tensors:
-    """Return copies on rank 0, and nothing on the others.
-
-    With `spill`, they lie in that folder and not in memory.
-    """
+    """Return whole copies on rank 0, and nothing on the others. See `copy_of` for `spill`."""
     copies = {}
     for name, entry in catalogue(live, rank).items():
         heartbeat()
@@ -75,7 +77,7 @@ def scatter(
     copies: Mapping[str, Tensor],
     live: Mapping[str, Tensor],
     rank: Rank,
-    heartbeat: Callable[[], object] = lambda: None,
+    heartbeat: Heartbeat = lambda: None,
 ) -> None:
     """Overwrite the live tensors with rank 0's copies."""
     for name, entry in catalogue(live, rank).items():
@@ -89,29 +91,18 @@ def scatter(
 
 def gathered_model(model: Model, rank: Rank, spill: Path) -> Model | None:
     """Return a divided model whole on rank 0, as it is to be stored: with any adapters merged."""
-    weights = dict(model.named_parameters(remove_duplicate=False))  # they know how they are cut
-    copies = gather(
-        {name: weights.get(name, x) for name, x in model.state_dict().items()}, rank, spill
-    )
-    if not rank.leads:
-        return None
-    if model.shape.is_custom:
-        (own := build_model(model.shape)).load_state_dict(copies)
-        return own
-    (result := hollow_model(model.shape)).load_state_dict(copies, assign=True)
-    for module in result.modules():
-        if isinstance(module, Linear) and module.rank:
-            module.weight.detach().copy_(module.merged_weight())
-            module.rank = 0
-    return result
+    weights = dict(model.named_parameters(remove_duplicate=False))  # only these carry their cuts
+    live = {name: weights.get(name, x) for name, x in model.state_dict().items()}
+    copies = gather(live, rank, spill)
+    return model_from_state(model.shape, copies) if rank.leads else None
 
 
 def copy_of(tensor: Tensor, spill: Path | None = None) -> Tensor:
-    """Copy a tensor to the CPU's memory, or to a nameless file in `spill` that goes with it."""
+    """Copy a tensor to the CPU's memory, or to a nameless file in `spill` that is freed with it."""
     values = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     if spill is None or values.nbytes < SPILLED_BYTES:
         return values
-    release_freed_memory()  # or the copies before this one would add up to the model after all
+    release_freed_memory()  # or the heap would keep the room of every earlier copy
     try:
         with tempfile.TemporaryFile(dir=spill) as file:
             file.write(values.flatten().view(torch.uint8).numpy().data)  # so a full disk raises

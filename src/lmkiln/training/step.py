@@ -21,28 +21,23 @@ from lmkiln.data.shards.batches import (
     validation_batches,
 )
 from lmkiln.data.shards.order import share
-from lmkiln.distributed.dtensor import cut_of, with_cut
-from lmkiln.distributed.fsdp import gathering, reduce_in_backward
-from lmkiln.distributed.mesh import mesh_of
-from lmkiln.distributed.ranks import Rank
+from lmkiln.distributed.data_parallel import gathering, reduce_in_backward
+from lmkiln.distributed.ranks import Rank, mesh_of
+from lmkiln.distributed.tensors import local, rows_for
 from lmkiln.errors import LmkilnError
-from lmkiln.hardware.execution import execution_of
 from lmkiln.hardware.graphs import CudaRecorder, Graphs
-from lmkiln.hardware.memory import is_out_of_memory
+from lmkiln.hardware.kernels import execution_of
 from lmkiln.hardware.plan import Plan
-from lmkiln.hardware.process import DTYPES
+from lmkiln.hardware.process import is_out_of_memory
 from lmkiln.kernels.loss import IGNORE
-from lmkiln.kernels.onednn import onednn_matmuls
-from lmkiln.kernels.tf32 import tf32_matmuls
+from lmkiln.kernels.matmuls import onednn_matmuls, tf32_matmuls
 from lmkiln.kernels.weights import prepared
-from lmkiln.model.build import Model
-from lmkiln.model.scoring import summed
-from lmkiln.model.transformer import Transformer
+from lmkiln.model.protocol import Criterion, MicroBatch, Model, cross_entropy
 from lmkiln.plugins.plugin import Plugin
-from lmkiln.plugins.state import python_state
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.optimizer import build_optimizer
 from lmkiln.training.placement import pipeline_of, place
+from lmkiln.training.state import Heartbeat, model_state
 
 T = TypeVar("T")
 
@@ -56,7 +51,7 @@ class LossScale:
     good_steps: int = 0
 
     def lower(self) -> bool:
-        """Halve the scale after an overflow, or return False if that cannot be the cure."""
+        """Halve the scale after an overflow, or return False if that cannot help."""
         if not self.enabled or self.value <= 1:
             return False
         self.value, self.good_steps = self.value / 2, 0
@@ -68,16 +63,11 @@ class LossScale:
             self.value, self.good_steps = self.value * 2, 0
 
 
-def model_state(model: Model) -> dict[str, Tensor]:
-    """Return the model's live tensors that training changes, by their names in a checkpoint."""
-    stored = model.state_dict()
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
-    own = (model.trained_weights() | buffers).items()
-    return {f"model.{name}": with_cut(x.detach(), cut_of(x)) for name, x in own}
-
-
 class Trainer:
-    """One rank's model, gradients and optimizer."""
+    """One rank's model, gradients and optimizer.
+
+    This rank's parts of the whole `weights` are copied into the model, once it is on the device.
+    """
 
     def __init__(
         self,
@@ -85,48 +75,48 @@ class Trainer:
         settings: TrainSettings,
         plan: Plan,
         rank: Rank,
-        heartbeat: Callable[[], object] = lambda: None,
+        heartbeat: Heartbeat = lambda: None,
         optimizer_plugin: Plugin | None = None,
+        weights: Iterable[tuple[str, Tensor]] = (),
+        criterion: Criterion = cross_entropy,
     ) -> None:
-        self.model, self.settings, self.rank = model, settings, rank
-        self.heartbeat = heartbeat  # called for each micro-batch, to show that work goes on
+        self.model, self.settings, self.rank, self.heartbeat = model, settings, rank, heartbeat
+        self.criterion, self._optimizer_plugin = criterion, optimizer_plugin
         self.mesh = mesh_of(rank, plan.tensor_parallel, plan.pipeline_parallel)
         self.gradients = place(model, settings.optimizer, plan, rank, self.mesh)
-        self._weights, self._optimizer_plugin = list(model.parameters()), optimizer_plugin
-        self._follow(plan)
-        self.pipeline = pipeline_of(model, plan, self.execution, heartbeat)
+        self._weights, own = list(model.parameters()), dict(model.named_parameters())
+        for name, values in weights:
+            heartbeat()
+            if name in own:
+                local(own[name]).detach().copy_(rows_for(own[name], values))
+        self._use(plan)
+        self.pipeline = None
+        if plan.pipeline_parallel > 1:
+            self.pipeline = pipeline_of(model, plan, self.execution, criterion, heartbeat)
         self.reset_optimizer()
         fp16 = plan.precision == "fp16"
         self.loss_scale = LossScale(fp16, 2.0**16 if fp16 else 1.0)
         # The step's count of targets and its loss scale. As numbers, a graph would freeze them.
         self._scored, self._scale = torch.ones(2, device=rank.device)
 
-    def _follow(self, plan: Plan) -> None:
+    def _use(self, plan: Plan) -> None:
         model, device = self.model, self.rank.device
         self.plan, self.execution = plan, execution_of(plan, model.shape.context, device)
         # FSDP2 casts for itself, and a plan that recomputes has no memory for the casts.
         dtype, to_cast = self.execution.dtype, not (plan.shard or plan.recompute)
         weights = model.matmul_weights() if to_cast and dtype != torch.float32 else []
         self.casts = {weight: torch.empty_like(weight, dtype=dtype) for weight in weights}
-        if not plan.graphs:
-            self.graphs = Graphs(None)
-        elif model.shape.is_custom or self._optimizer_plugin:
-            self.graphs = Graphs(CudaRecorder(), partial(_users_state, model, device))
-        else:
-            self.graphs = Graphs(CudaRecorder())
+        movable = self._weights if self._optimizer_plugin else []  # it may replace their memory
+
+        def frozen_by_graphs() -> object:
+            return model.python_state(), [weight.data_ptr() for weight in movable]
+
+        self.graphs = Graphs(CudaRecorder(), frozen_by_graphs) if plan.graphs else Graphs(None)
 
     def reset_optimizer(self) -> None:
         self.graphs.reset()
-        dtype, tf32 = DTYPES[self.plan.precision], self.plan.precision != "fp32"
-        self.optimizer = build_optimizer(
-            self.model,
-            self.settings,
-            self._optimizer_plugin,
-            dtype,
-            self.rank,
-            tf32,
-            self.mesh.stage,
-        )
+        how = self._optimizer_plugin, self.plan.precision, self.mesh.stage
+        self.optimizer = build_optimizer(self.model, self.settings, *how)
 
     def state(self) -> dict[str, Tensor]:
         """Return the live tensors that a checkpoint holds."""
@@ -175,41 +165,35 @@ class Trainer:
         With `last`, the ranks begin to add their parts while the last backward pass still runs.
         """
         size, scored = self.plan.micro_batch, scored or self.settings.batch_tokens
-        batches = zip(inputs.split(size), targets.split(size), strict=True)
-        count = self._count_micro_batches(len(inputs))
+        count, once = self._count_micro_batches(len(inputs)), self.plan.reduce_once
+        batches = self._padded(
+            zip(inputs.split(size), targets.split(size), strict=True), dropout_keys
+        )
         self.gradients.clear()
         with self.computing():
             if self.pipeline:
-                factor = self.loss_scale.value / scored
-                total = self.pipeline.backward(inputs, targets, dropout_keys, count, factor)
+                total = self.pipeline.backward(batches, count, self.loss_scale.value / scored, once)
                 self.gradients.loss += total / scored
                 return
             self._scored.fill_(scored)
             self._scale.fill_(self.loss_scale.value)
-            for index, (x, y) in enumerate(self._padded(batches, count), start=1):
-                if self.plan.reduce_once:
+            for index, batch in enumerate(islice(batches, count), start=1):
+                if once:
                     reduce_in_backward(self.model, index == count)
-                keys = None if dropout_keys is None else dropout_keys[(index - 1) * size :][:size]
-                keys = None if keys is None else F.pad(keys, (0, len(x) - len(keys)))
                 self.gradients.final = last and self.rank.world_size > 1 and index == count
-                self.graphs.run(self._add_gradient, x, y, self._head_rows(y), keys)
+                self._run(self._add_gradient, batch)
+
+    def _run(self, function: Callable[..., Any], batch: MicroBatch) -> Any:
+        """Run or replay it. The head's rows are counted first, since a graph cannot wait."""
+        return self.graphs.run(function, *batch, self.model.head_rows(batch[1], self.execution))
 
     def _add_gradient(self, *batch: Any) -> None:
         loss = self._loss(*batch) / self._scored
         self.gradients.loss += loss.detach()
         (loss * self._scale).backward()
 
-    def _loss(
-        self, inputs: Tensor, targets: Tensor, rows: int | None, dropout_keys: Tensor | None = None
-    ) -> Tensor:
-        if isinstance(self.model, Transformer):
-            return self.model.loss(inputs, targets, self.execution, dropout_keys, rows)
-        return self.model.loss(inputs, targets, self.execution)
-
-    def _head_rows(self, targets: Tensor) -> int | None:
-        if isinstance(self.model, Transformer):
-            return self.model.head_rows(targets, self.execution)
-        return None
+    def _loss(self, x: Tensor, y: Tensor, keys: Tensor | None, rows: int | None) -> Tensor:
+        return self.model.loss(x, y, self.execution, keys, rows, self.criterion)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -228,23 +212,21 @@ class Trainer:
         torch._foreach_copy_(list(self.casts.values()), list(self.casts))
 
     def _count_micro_batches(self, sequences: int) -> int:
-        """Count micro-batches: if sharded, the busiest rank's, as all-gathers need every rank."""
+        """Count the micro-batches. If sharded, all ranks run as many as the busiest one."""
         most: int = max(self.rank.gather(sequences)) if self.plan.shard else sequences
         return -(-most // self.plan.micro_batch)
 
-    def _padded(self, batches: Iterable[Batch], count: int) -> Iterator[Batch]:
-        """Yield `count` micro-batches, padding with unscored sequences."""
-        for batch in islice(chain(batches, repeat(None)), count):
+    def _padded(self, batches: Iterable[Batch], keys: Tensor | None = None) -> Iterator[MicroBatch]:
+        """Yield the micro-batches, padded if shapes are fixed, and then unscored ones for ever."""
+        size, is_fixed = self.plan.micro_batch, self.plan.has_fixed_shapes or self.pipeline
+        empty = torch.empty(0, self.model.shape.context, dtype=torch.long, device=self.rank.device)
+        for index, (x, y) in enumerate(chain(batches, repeat((empty, empty)))):
             self.heartbeat()
-            x, y = batch or self._unscored()
-            if self.plan.has_fixed_shapes and len(x) < self.plan.micro_batch:
-                padding = (0, 0, 0, self.plan.micro_batch - len(x))
-                x, y = F.pad(x, padding), F.pad(y, padding, value=IGNORE)
-            yield (x, y) if self.plan.graphs else (x.contiguous(), y.contiguous())
-
-    def _unscored(self) -> Batch:
-        zeros = torch.zeros(1, self.model.shape.context, dtype=torch.long, device=self.rank.device)
-        return zeros, zeros + IGNORE
+            if spare := (size if is_fixed else max(1, len(x))) - len(x):
+                x, y = F.pad(x, (0, 0, 0, spare)), F.pad(y, (0, 0, 0, spare), value=IGNORE)
+            own = None if keys is None else keys[index * size :][:size]
+            own = None if own is None else F.pad(own, (0, len(x) - len(own)))
+            yield (x, y, own) if self.plan.graphs else (x.contiguous(), y.contiguous(), own)
 
     def update(self, norm: float, lr_factor: float) -> None:
         if 0 < self.settings.clip < norm:
@@ -265,10 +247,7 @@ class Trainer:
         scored = range(0, count_windows(stream, context), stride)
         mine = share(len(scored), self.mesh.data.index, self.mesh.data.size)
         windows = scored[mine.start : mine.stop]
-
-        def batches(size: int) -> Iterable[Batch]:
-            return validation_batches(stream, context, windows, size, rank.device)
-
+        batches = partial(validation_batches, stream, context, windows, device=rank.device)
         return self._total_loss(batches, len(windows)) / count_targets(stream, context, stride)
 
     def score(self, inputs: Tensor, targets: Tensor, scored: int | None = None) -> float:
@@ -282,20 +261,21 @@ class Trainer:
     def _total_loss(self, batches: Callable[[int], Iterable[Batch]], sequences: int) -> float:
         def score() -> float:
             count = self._count_micro_batches(sequences)
-            padded = self._padded(batches(self.plan.micro_batch), count)
+            padded = self._padded(batches(self.plan.micro_batch))
             with torch.no_grad(), self.computing():
                 if self.pipeline:
-                    return self.pipeline.total_loss(padded, count)
-                run = partial(self.graphs.run, self._loss)
-                return summed([run(x, y, self._head_rows(y)) for x, y in padded])
+                    losses = self.pipeline.losses(padded, count)
+                else:
+                    losses = [self._run(self._loss, batch) for batch in islice(padded, count)]
+                return torch.stack(losses).cpu().double().sum().item() if losses else 0.0
 
         return self.rank.sum(self._within_memory(score)) / self.mesh.tensor.size
 
     def _within_memory(self, work: Callable[[], T]) -> T:
-        """Repeat work that runs out of memory on a smaller plan. Other ranks need not know.
+        """Repeat work that runs out of memory on a smaller plan, without telling the other ranks.
 
-        Ranks that divide the model, or have begun to add their gradients, cannot part ways. There
-        the launcher restarts them all on a smaller plan.
+        If the ranks divide the model, or have begun to add their gradients, they must all run the
+        same collectives. Then this raises, and the launcher restarts them all on a smaller plan.
         """
         while True:
             try:
@@ -303,7 +283,7 @@ class Trainer:
             except (RuntimeError, MemoryError) as error:
                 if self.gradients.in_lockstep or not is_out_of_memory(error):
                     raise
-            # Past the handler, whose traceback held the failed attempt's tensors.
+            # Outside the handler, whose traceback holds the failed attempt's tensors.
             self.on_out_of_memory()
 
     def on_out_of_memory(self) -> None:
@@ -317,13 +297,6 @@ class Trainer:
             torch.compiler.reset()
         self.graphs.reset()
         self.casts.clear()
-        self._follow(smaller)
+        self._use(smaller)
         if self.rank.device.type == "cuda":
             torch.cuda.empty_cache()
-
-
-def _users_state(model: Model, device: torch.device) -> object:
-    """Return what a user's code may change under a graph. An optimizer may move the weights."""
-    if isinstance(model, Transformer):
-        return [weight.data_ptr() for weight in model.parameters()]
-    return python_state(model.module, device)

@@ -1,12 +1,9 @@
 """Validation during training: on a fixed subset as the run goes, and on all the text at its end."""
 
 import math
-import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
 
-from lmkiln.data.shards.batches import HeldOut, count_targets
-from lmkiln.training.history import diverged
+from lmkiln.training.history import Diverged
+from lmkiln.training.objectives.objective import Objective
 from lmkiln.training.step import Trainer
 
 VALIDATIONS = 20  # in a run, unless train.val_every says otherwise
@@ -16,7 +13,7 @@ LEAST_TOKENS = 2048  # in the subset, however short the run
 
 
 def subset_stride(tokens: int, val_tokens: int) -> int:
-    """Return which share of the validation windows a run of that many tokens is watched on."""
+    """Return n, such that a run of that many tokens validates on every nth window as it goes."""
     affordable = SHARE * tokens / FORWARD_SHARE / VALIDATIONS
     return max(1, min(math.ceil(val_tokens / affordable), val_tokens // LEAST_TOKENS))
 
@@ -26,39 +23,22 @@ def validation_interval(steps: int, batch_tokens: int, val_tokens: int) -> int:
     return math.ceil(max(steps / VALIDATIONS, val_tokens / batch_tokens))
 
 
-@dataclass(frozen=True)
 class Validation:
     """The validation of one segment of a run. Every rank must call each method."""
 
-    trainer: Trainer
-    streams: Sequence[HeldOut]
-    steps: range
-
-    @property
-    def stride(self) -> int:
-        tokens = len(self.steps) * self.trainer.settings.batch_tokens
-        return subset_stride(tokens, sum(map(len, self.streams)))
-
-    @property
-    def interval(self) -> int:
-        settings, subset = self.trainer.settings, sum(map(len, self.streams)) // self.stride
-        if settings.val_every != "auto":
-            return settings.val_every
-        return validation_interval(len(self.steps), settings.batch_tokens, subset)
+    def __init__(self, objective: Objective, trainer: Trainer, steps: range) -> None:
+        self.objective, self.trainer, self.steps = objective, trainer, steps
+        batch, every = objective.settings.batch_tokens, objective.settings.val_every
+        self.stride = subset_stride(len(steps) * batch, objective.val_tokens)
+        automatic = validation_interval(len(steps), batch, objective.val_tokens // self.stride)
+        self.interval = automatic if every == "auto" else every
 
     def is_due(self, done: int) -> bool:
         return (done - self.steps.start) % self.interval == 0 or done == self.steps.stop
 
-    def of_subset(self, done: int) -> float:
-        return self._loss(self.stride, done)
-
-    def of_all(self, done: int) -> float:
-        return self._loss(1, done)
-
-    def _loss(self, stride: int, done: int) -> float:
-        context = self.trainer.model.shape.context
-        losses = [self.trainer.validate(stream, stride) for stream in self.streams]
-        loss = statistics.fmean(losses, [count_targets(x, context, stride) for x in self.streams])
+    def loss(self, done: int, *, whole: bool = False) -> float:
+        """Return the loss on the subset, or on the `whole` validation data."""
+        loss = self.objective.validate(self.trainer, 1 if whole else self.stride)
         if not math.isfinite(loss):
-            raise diverged("the validation loss is not finite", done)
+            raise Diverged(done, "the validation loss is not finite")
         return loss

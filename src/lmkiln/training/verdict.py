@@ -6,29 +6,24 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 from lmkiln.console import count
-from lmkiln.data.shards.format import TokenStream
 from lmkiln.training.config import TrainSettings
-from lmkiln.training.history import LogRow, best_step, validation_curve
+from lmkiln.training.history import LogRow, best_step
 
 MARGIN = 0.03  # nats; a smaller difference may be the subset's noise
 RISE = 0.2  # nats of training loss, which is noisier still
-FAR = 10  # times its automatic value, or a tenth of it, makes a rate the first suspect
+FAR = 10  # a rate this many times above or below its automatic value is blamed first
 BLOWN_UP = 1  # the root mean square of a matrix
-SAMPLE_PIECES, PIECE_TOKENS = 256, 2**14  # of a stream, for counting its tokens
 IMPROVING, IMPROVED, UNTRAINED = "still improving", "improved", "not trained on text"
 
 
 def is_sound(verdict: str) -> bool:
-    """Return whether a verdict tells of nothing that went wrong."""
+    """Return whether a verdict reports no problem."""
     return verdict.startswith((IMPROVING, IMPROVED, UNTRAINED))
 
 
-def advising_on(verdict: str, run: str | None) -> str:
-    """Make a verdict's command fit a named run, or drop it. As stored, it is for params.yaml's."""
+def verdict_for_run(verdict: str, run: str | None) -> str:
+    """Add a run's name to a verdict's `lmkiln extend` command. Without a name, drop the command."""
     return re.sub(
         r": `(lmkiln extend [^ `]+)` goes on from here",
         lambda found: f": `{found[1]} --from {shlex.quote(run)}` goes on from here" if run else "",
@@ -36,7 +31,7 @@ def advising_on(verdict: str, run: str | None) -> str:
     )
 
 
-def told(verdicts: Mapping[str, str]) -> str:
+def combined_verdict(verdicts: Mapping[str, str]) -> str:
     """Return the last stage's verdict, and then that of any earlier stage that went wrong."""
     *earlier, (_, last) = verdicts.items()
     return " ".join(
@@ -44,29 +39,25 @@ def told(verdicts: Mapping[str, str]) -> str:
     )
 
 
-def unigram_loss(
-    train: Sequence[TokenStream], val: Sequence[TokenStream], vocab_size: int
-) -> float:
-    """Return the validation loss of a model that knows only how frequent each token is."""
-    seen, wanted = (sum(_counts(x, vocab_size) for x in streams) for streams in (train, val))
-    probabilities = (seen + 1) / np.sum(seen + 1)
-    return float(-np.average(np.log(probabilities), weights=wanted))
+@dataclass(frozen=True)
+class FinishedRun:
+    log: Sequence[LogRow]
+    curve: Mapping[int, float]  # the validation subset's loss, by step
+    kept_step: int
+    val_loss: float  # of the weights that are kept
 
-
-def _counts(stream: TokenStream, vocab_size: int) -> NDArray[np.int64]:
-    starts = range(0, len(stream), max(PIECE_TOKENS, len(stream) // SAMPLE_PIECES))
-    sample = np.concatenate([stream.read(start, PIECE_TOKENS) for start in starts])
-    return np.bincount(sample, minlength=vocab_size)
+    @property
+    def kept(self) -> str:
+        """A sentence on the weights that are kept, unless they are the last."""
+        return f" The weights of step {self.kept_step:,} are kept." * (
+            self.kept_step < len(self.log)
+        )
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What a verdict is drawn from."""
+class Outcome(FinishedRun):
+    """What the verdict on pretraining is drawn from."""
 
-    log: Sequence[LogRow]
-    curve: Mapping[int, float]  # the validation subset's loss, by step
-    val_loss: float  # of the weights that are kept
-    kept_step: int
     unigram_loss: float
     weight_size: float  # the largest root mean square of any matrix
     settings: TrainSettings  # fitted to the data
@@ -76,11 +67,10 @@ class Outcome:
 
 
 def verdict(run: Outcome) -> str:
-    last, best = len(run.log), best_step(run.curve)
+    last, best, kept = len(run.log), best_step(run.curve), run.kept
     has_risen = run.curve[last] > run.curve[best] + MARGIN
     trains_worse = _training_loss(run, last) > _training_loss(run, best) + RISE
     too_high, too_low = _suspect_rate(run, FAR), _suspect_rate(run, 1 / FAR)
-    kept = f" The weights of step {run.kept_step:,} are kept." * (run.kept_step < last)
     if has_risen and (trains_worse or too_high):
         advice = too_high or f"Set train.lr={run.settings.lr / 3:.2g}."
         return f"diverged from step {best:,}: {_rise(run, best)}.{kept} {advice}"
@@ -101,19 +91,6 @@ def verdict(run: Outcome) -> str:
         advice = too_high or too_low or _shorter(run, best)
         return f"stopped improving at step {best:,}{ended}.{kept} {advice}"
     return f"{IMPROVING} at its end. {too_high or too_low or _longer(run, 2)}"
-
-
-def chat_verdict(log: Sequence[LogRow], kept_step: int, val_loss: float, epochs: float) -> str:
-    """Judge tuning on conversations, which was planned for that many epochs."""
-    curve, before, last = validation_curve(log), log[0]["loss_before"], len(log)
-    kept = f" The weights of step {kept_step:,} are kept." * (kept_step < last)
-    if val_loss >= before:
-        lr = max(row["lr"] for row in log)
-        return f"no better than before tuning.{kept} Set chat.lr={lr / 3:.2g}."
-    if curve[last] > curve[best := best_step(curve)] + MARGIN:
-        shorter = epochs * max(1, best) / last
-        return f"overfitted from step {best:,}.{kept} Set chat.epochs={shorter:.2g}."
-    return f"{IMPROVED}: the loss on held-out replies fell from {before:.2f} to {val_loss:.2f}."
 
 
 def _training_loss(run: Outcome, step: int) -> float:
@@ -164,3 +141,14 @@ def _longer(run: Outcome, factor: int) -> str:
     if factor == 2:
         return f"Raise train.tokens: `lmkiln extend {tokens}` goes on from here."
     return f"Set train.tokens={tokens}."
+
+
+# Forwarded until the importers are updated.
+def __getattr__(name: str):  # type: ignore[no-untyped-def]
+    moved = {
+        "advising_on": ("lmkiln.training.verdict", "verdict_for_run"),
+        "told": ("lmkiln.training.verdict", "combined_verdict"),
+    }
+    if name not in moved:
+        raise AttributeError(name)
+    return getattr(__import__(moved[name][0], fromlist=["_"]), moved[name][1])

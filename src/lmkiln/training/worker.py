@@ -11,16 +11,14 @@ from lmkiln.files import write_text
 from lmkiln.plugins.plugin import describe_error
 from lmkiln.processes import die_with_parent, end_quickly, watch_parent
 from lmkiln.signals import stop_signals
-from lmkiln.training.control import Control
-from lmkiln.training.job import Job
+from lmkiln.training.job import Control, Job
 
 
 def main(control: Control) -> None:
     gc.disable()  # collecting among the imports takes a third of their time
     import torch
 
-    from lmkiln.hardware.memory import is_out_of_memory, limit_allocator
-    from lmkiln.hardware.process import joined
+    from lmkiln.hardware.process import is_out_of_memory, joined, limit_allocator
     from lmkiln.training.loop import train
 
     gc.freeze()

@@ -3,29 +3,28 @@
 The times only rank the layouts for their trials. They count no overlap of traffic with arithmetic.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import product
 
 from lmkiln.config import Config
 from lmkiln.console import size
-from lmkiln.distributed.layouts.limits import why_not_pipeline, why_not_tensor
+from lmkiln.distributed.layouts.limits import why_not_split
 from lmkiln.hardware.kernels import unsuited
 from lmkiln.hardware.plan import PREFERENCE, Plan
-from lmkiln.tuning.estimate import predict_memory
+from lmkiln.tuning.estimate import predict_memory, predict_traffic, rounds_in_step, shares_of
 from lmkiln.tuning.options import Options, why_not_laid_out
-from lmkiln.tuning.shares import rounds_in_step, shares_of
-from lmkiln.tuning.traffic import predict_traffic
 from lmkiln.tuning.workload import Workload
 
 # Past this many tokens a micro-batch seldom gains, so the search starts there.
 START_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32_768}
-IDLE_TOKENS = {"cpu": 32, "mps": 256, "cuda": 256}  # whose time each micro-batch is assumed to lose
+IDLE_TOKENS = {"cpu": 32, "mps": 256, "cuda": 256}  # a micro-batch's overhead, as tokens
 USUAL_SHARE = 0.4  # of the measured matmul ceiling: what an uncompiled step reaches
 ASSUMED_FLOPS = 1e14  # of a GPU that has not been measured
 
 
 class Prediction(Config):
-    """Of the busiest rank, in a step."""
+    """A layout's memory, traffic and time for a step, on its busiest rank."""
 
     layout: str
     plan: Plan | None = None  # none if the layout cannot hold the model at any size
@@ -38,19 +37,17 @@ class Prediction(Config):
     def fits(self) -> bool:
         return not self.left_out
 
-
-def micro_batches(workload: Workload, processes: int) -> list[int]:
-    """List sizes that split a rank's sequences about evenly, each half the one before."""
-    sizes = [workload.busiest_rank(processes)]
-    while sizes[-1] > 1:
-        sizes.append(-(-sizes[-1] // 2))
-    return sizes
+    @property
+    def cost(self) -> float:
+        return self.plan.penalised(self.seconds or 0) if self.plan else math.inf
 
 
 def micro_batches_for(workload: Workload, plan: Plan) -> list[int]:
-    """List those for a plan's layout. Every stage of a pipeline must have one to work on."""
-    sizes = micro_batches(workload, plan.data_parallel)
-    return [n for n in sizes if n == 1 or n * plan.pipeline_parallel <= sizes[0]]
+    """List sizes that split a rank's sequences about evenly, each half the one before."""
+    sizes = [workload.busiest_rank(plan.data_parallel)]
+    while sizes[-1] > 1:
+        sizes.append(-(-sizes[-1] // 2))
+    return [n for n in sizes if n == 1 or n * plan.pipeline_parallel <= sizes[0]]  # one a stage
 
 
 def predict_layouts(plan: Plan, workload: Workload, options: Options) -> list[Prediction]:
@@ -60,17 +57,16 @@ def predict_layouts(plan: Plan, workload: Workload, options: Options) -> list[Pr
     """
     limit, found = options.memory_for(plan.processes), dict[str, Prediction]()
     for laid_out in _layouts(plan, workload, options):
-        if reason := _why_not(laid_out, workload):
-            found.setdefault(reason, Prediction(layout=laid_out.layout, left_out=reason))
+        axes = laid_out.tensor_parallel, laid_out.pipeline_parallel
+        if why := why_not_split(workload.shape, workload.optimizer, *axes) or why_not_laid_out(
+            laid_out
+        ):
+            found.setdefault(why, Prediction(layout=laid_out.layout, left_out=why))
         else:
             found[laid_out.layout] = _best_fit(laid_out, workload, options, limit)
-
-    def order(each: Prediction) -> tuple[int, float]:
-        if each.plan is None:
-            return 2, 0
-        return (1, each.memory_bytes or 0) if each.left_out else (0, weighed_seconds(each))
-
-    return sorted(found.values(), key=order)
+    return sorted(
+        found.values(), key=lambda x: (0, x.cost) if x.fits else (1, x.memory_bytes or math.inf)
+    )
 
 
 def fitted(plan: Plan, workload: Workload, options: Options) -> Plan:
@@ -83,11 +79,6 @@ def fitted(plan: Plan, workload: Workload, options: Options) -> Plan:
     first = next(plain, predictions[0]).plan
     assert first is not None, "options_for refuses pins that leave no layout"
     return first
-
-
-def weighed_seconds(prediction: Prediction) -> float:
-    assert prediction.plan and prediction.seconds is not None
-    return prediction.plan.weighed(prediction.seconds)
 
 
 def compute_seconds(workload: Workload, plan: Plan, options: Options) -> float:
@@ -129,15 +120,6 @@ def _adapted(plan: Plan, options: Options) -> Plan:
     return plan
 
 
-def _why_not(plan: Plan, workload: Workload) -> str | None:
-    shape, optimizer = workload.shape, workload.optimizer
-    return (
-        why_not_tensor(shape, optimizer, plan.tensor_parallel)
-        or why_not_pipeline(shape, optimizer, plan.pipeline_parallel)
-        or why_not_laid_out(plan)
-    )
-
-
 def _best_fit(plan: Plan, workload: Workload, options: Options, limit: int) -> Prediction:
     """Choose the micro-batch, and whether to recompute."""
     start = max(1, START_TOKENS[plan.device] // workload.shape.context)
@@ -150,7 +132,7 @@ def _best_fit(plan: Plan, workload: Workload, options: Options, limit: int) -> P
         least = predictions[-1]
         reason = f"it needs about {size(least.memory_bytes or 0)} of {size(limit)}"
         return least.model_copy(update={"left_out": reason})
-    return min(fitting, key=weighed_seconds) if plan.divides_model else fitting[0]
+    return min(fitting, key=lambda each: each.cost) if plan.divides_model else fitting[0]
 
 
 def _predict(plan: Plan, workload: Workload, options: Options) -> Prediction:
@@ -183,14 +165,10 @@ def layout_rows(predictions: Sequence[Prediction]) -> list[list[str]]:
     """Return a table of the predictions, with a header."""
     rows = [["layout", "memory", "sent a step", "step", ""]]
     for each in predictions:
-        fits = each.fits
-        rows.append(
-            [
-                each.layout,
-                size(each.memory_bytes or 0) if fits else "-",
-                size(each.bytes_sent or 0) if fits else "-",
-                f"{(each.seconds or 0) / (predictions[0].seconds or 1):.2f} x" if fits else "-",
-                each.left_out and f"left out: {each.left_out}",
-            ]
-        )
+        if each.left_out:
+            rows.append([each.layout, "-", "-", "-", f"left out: {each.left_out}"])
+        else:
+            sizes = size(each.memory_bytes or 0), size(each.bytes_sent or 0)
+            time = (each.seconds or 0) / (predictions[0].seconds or 1)
+            rows.append([each.layout, *sizes, f"{time:.2f} x", ""])
     return rows

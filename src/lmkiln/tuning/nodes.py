@@ -1,23 +1,19 @@
-"""Tuning for a run on several nodes.
-
-A node tunes alone, since the others may not be up yet. Its trials choose the kernels. For the
-layout it lists what fits, and the ranks choose from that list when they have measured their link.
-"""
+"""The layouts of a run over several nodes, predicted from one node's trials."""
 
 import math
 from dataclasses import replace
 
 from lmkiln.hardware.config import HardwareConfig
-from lmkiln.training.job import Spread
+from lmkiln.training.job import MultiNodePlan
+from lmkiln.tuning.estimate import predict_traffic
 from lmkiln.tuning.layouts import compute_seconds, predict_layouts
 from lmkiln.tuning.options import Options
-from lmkiln.tuning.traffic import predict_traffic
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import Workload
 
 
 def stages_across(pins: HardwareConfig, nodes: int) -> int:
-    """Return into how many runs of layers a pinned pipeline divides the model between the nodes."""
+    """Return how many ways a pinned pipeline divides the layers between the nodes."""
     return 1 if pins.pipeline_parallel == "auto" else math.gcd(pins.pipeline_parallel, nodes)
 
 
@@ -30,21 +26,19 @@ def within_node(pins: HardwareConfig, nodes: int) -> HardwareConfig:
 
 
 def with_fewer_layers(workload: Workload, parts: int) -> Workload:
-    """Return a model like the largest of so many runs of layers, to try kernels on."""
-    if parts == 1:
-        return workload
-    fewer = {"layers": -(-workload.shape.layers // parts), "convolution_layers": None}
-    return workload.model_copy(update={"shape": workload.shape.model_copy(update=fewer)})
+    """Return a model as large as a node's share of the layers, to try kernels on."""
+    shape = workload.shape.with_layers(-(-workload.shape.layers // parts))
+    return workload if parts == 1 else workload.model_copy(update={"shape": shape})
 
 
-def spreads_of(
+def multi_node_plans(
     workload: Workload,
     pins: HardwareConfig,
     options: Options,
     nodes: int,
     tried: Workload,
     trial: Trial,
-) -> list[Spread]:
+) -> list[MultiNodePlan]:
     """List the layouts over all nodes that are predicted to fit, given one node's best trial."""
     own, everywhere = trial.plan, trial.plan.but(processes=nodes * trial.plan.processes)
     assert trial.tokens_per_second
@@ -59,7 +53,7 @@ def spreads_of(
         tensor_parallel=own.tensor_parallel,  # which never leaves a node
         pipeline_parallel=None if pins.pipeline_parallel == "auto" else pins.pipeline_parallel,
     )
-    spreads = []
+    offers = []
     for prediction in predict_layouts(everywhere, workload, options):
         plan = prediction.plan
         if plan and not (plan.divides_model or own.divides_model) and tried == workload:
@@ -72,12 +66,9 @@ def spreads_of(
         near = max((x.tensor + data_stays * x.data).seconds(options.link) for x in stages)
         across = (x.pipeline + (not data_stays) * x.data for x in stages)
         far = max(across, key=lambda sent: sent.n_bytes)
-        spreads.append(
-            Spread(
-                plan=plan.but(processes=own.processes),
-                seconds=correction * compute_seconds(workload, plan, options) / times + near,
-                bytes_sent=far.n_bytes,
-                messages=far.messages,
-            )
+        seconds = correction * compute_seconds(workload, plan, options) / times + near
+        plan = plan.but(processes=own.processes)
+        offers.append(
+            MultiNodePlan(plan=plan, seconds=seconds, bytes_sent=far.n_bytes, messages=far.messages)
         )
-    return spreads
+    return offers

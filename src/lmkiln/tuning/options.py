@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from lmkiln.config import Auto
 from lmkiln.distributed.layouts.limits import refusal
 from lmkiln.errors import LmkilnError
 from lmkiln.hardware.config import (
@@ -19,11 +18,10 @@ from lmkiln.hardware.config import (
 )
 from lmkiln.hardware.host import COMPILER_REMEDY
 from lmkiln.hardware.kernels import KERNELS, NO_HOOK, Site, kernel_of, offered, unsuited
-from lmkiln.hardware.links import Link
-from lmkiln.hardware.machine import AllReduce, Device, Machine
+from lmkiln.hardware.machine import AllReduce, Device, Link, Machine
 from lmkiln.hardware.plan import Plan
-from lmkiln.kernels import onednn
 from lmkiln.kernels.fp8 import ALIGNMENT
+from lmkiln.kernels.matmuls import onednn_is_usable
 from lmkiln.tuning.workload import Workload
 
 T = TypeVar("T")
@@ -86,11 +84,15 @@ def options_for(
         raise LmkilnError(f"hardware.device is {kind}, and this machine has none. {found}")
     weakest = min(devices, key=lambda device: (device.native_bf16, device.capability or 0))
     no_compiler = _why_not_compile(machine, kind)
-    site = Site(weakest, workload.shape, no_compiler)
+    site, takes_masks = (
+        Site(weakest, workload.shape, no_compiler),
+        workload.shape.traits.takes_masks,
+    )
     no_graphs = None if kind == "cuda" else "It needs a CUDA or ROCm GPU."
 
-    def choose(key: str, pin: Auto | T, offered: Sequence[T], why_not: str | None) -> Sequence[T]:
-        if isinstance(pin, str) and pin == "auto":
+    def choose(key: str, offered: Sequence[T], why_not: str | None = None) -> Sequence[T]:
+        """Return the pin or else all that is offered. Given `why_not`, other pins are refused."""
+        if (pin := getattr(pins, key)) == "auto":
             return offered
         if pin not in offered and why_not is not None:
             raise LmkilnError(
@@ -102,17 +104,17 @@ def options_for(
     def kernels(operation: str) -> Sequence[Any]:
         pin, names = getattr(pins, operation), offered(operation, site)
         why_not = pin != "auto" and KERNELS[operation][pin].why_not(site)
-        return choose(operation, pin, names, f"{why_not} It has {', '.join(names)}.")
+        return choose(operation, names, f"{why_not} It has {', '.join(names)}.")
 
-    if workload.shape.is_custom and pins.attention != "auto":
+    if not takes_masks and pins.attention != "auto":
         raise LmkilnError(
             f"{workload.shape.arch} computes its own attention. Set hardware.attention to auto."
         )
     if pins.precision != "auto" and (why := _why_not_precision(pins.precision, weakest, workload)):
-        choose("precision", pins.precision, [], why)
+        choose("precision", [], why)
     libraries: Sequence[MatmulLibrary] = matmul_libraries if kind == "cpu" else ["default"]
-    if pins.matmul == "onednn" and not (kind == "cpu" and onednn.is_usable()):
-        choose("matmul", pins.matmul, [], "It needs a CPU with AVX-512 and without AMX.")
+    if pins.matmul == "onednn" and not (kind == "cpu" and onednn_is_usable()):
+        choose("matmul", [], "It needs a CPU with AVX-512 and without AMX.")
     options = Options(
         base=Plan(
             device=kind,
@@ -120,20 +122,18 @@ def options_for(
             peer_to_peer=all_reduce.peer_to_peer if all_reduce else True,
         ),
         processes=_processes(workload, pins, machine, kind, all_reduce),
-        precision=choose("precision", pins.precision, weakest.precisions, None),
-        attention=["own"] if workload.shape.is_custom else kernels("attention"),
+        precision=choose("precision", weakest.precisions),
+        attention=kernels("attention") if takes_masks else ["own"],
         loss=kernels("loss"),
         block=kernels("block"),
-        graphs=choose("graphs", pins.graphs, [False] if no_graphs else [True, False], no_graphs),
-        compile=choose(
-            "compile", pins.compile, [False] if no_compiler else [False, True], no_compiler
-        ),
-        recompute=choose("recompute", pins.recompute, [False, True], None),
-        shard=choose("shard", pins.shard, [False, True], None),
+        graphs=choose("graphs", [False] if no_graphs else [True, False], no_graphs),
+        compile=choose("compile", [False] if no_compiler else [False, True], no_compiler),
+        recompute=choose("recompute", [False, True]),
+        shard=choose("shard", [False, True]),
         micro_batch=None if pins.micro_batch == "auto" else pins.micro_batch,
         memory_bytes=min(device.memory_bytes for device in devices),
         matmul_flops=matmul_flops or {},
-        matmul=choose("matmul", pins.matmul, libraries, None),
+        matmul=choose("matmul", libraries),
         tensor_parallel=None if pins.tensor_parallel == "auto" else pins.tensor_parallel,
         pipeline_parallel=None if pins.pipeline_parallel == "auto" else pins.pipeline_parallel,
         link=link or ASSUMED_LINK,
@@ -179,7 +179,7 @@ def _why_not_precision(precision: Precision, device: Device, workload: Workload)
         return "TF32 needs an NVIDIA GPU of compute capability 8.0 or later."
     if precision == "fp8" and not (device.has_fp8 or emulates):
         return "FP8 needs an NVIDIA GPU of compute capability 8.9 or later."
-    if precision == "fp8" and (counts := workload.shape.counts) and not counts.chunked_loss:
+    if precision == "fp8" and not workload.shape.traits.chunks_loss:
         return NO_HOOK
     if precision == "fp8" and workload.shape.width % ALIGNMENT:
         return f"FP8 needs a model.width that is a multiple of {ALIGNMENT}."

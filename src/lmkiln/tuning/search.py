@@ -1,23 +1,25 @@
-"""From trials to a plan: find one that works, then improve it one part at a time.
+"""From trials to a plan: guess, find a plan that works, then improve it one part at a time.
 
 Nothing here touches a device or a clock. It is given the functions that run trials.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 from lmkiln.console import duration, size
 from lmkiln.errors import LmkilnError
+from lmkiln.hardware.config import Precision
 from lmkiln.hardware.kernels import KERNELS, kernel_of, unsuited
 from lmkiln.hardware.plan import Plan
-from lmkiln.tuning.guesses import ceiling, compiling, expected_seconds, first_guesses
 from lmkiln.tuning.kernels import Case, KernelTrial
 from lmkiln.tuning.layouts import (
+    ASSUMED_FLOPS,
+    USUAL_SHARE,
     fitted,
     micro_batches_for,
     predict_layouts,
-    weighed_seconds,
 )
 from lmkiln.tuning.options import Options
 from lmkiln.tuning.trial import Trial
@@ -28,6 +30,69 @@ BUDGET_SHARE, BUDGET_SECONDS = 0.1, 600.0  # of the run, and at most
 BEST_SHARE = 0.8  # of the measured matmul ceiling: what no step exceeds
 LAYOUTS, LAYOUT_DOUBT = 3, 1.5  # the most that are tried, and how far off a prediction may be
 KERNEL_SECONDS = 20.0  # that timing the rival kernels is expected to take
+
+
+class Investment(NamedTuple):
+    """Time spent on building a faster step."""
+
+    seconds: float  # that it takes, from a cold cache
+    saving: float  # the share of the run that it saves
+
+    def is_repaid(self, run_seconds: float) -> bool:
+        return self.saving * run_seconds >= self.seconds
+
+
+# A GPU's is as measured on an H100, at 124M.
+COMPILING = {"cpu": Investment(45, 0.2), "mps": Investment(60, 0.15), "cuda": Investment(30, 0.28)}
+# These savings are modelled, and their costs assumed. Beside Triton's blocks, only what surrounds
+# them is compiled.
+TRITON_BLOCKS = Investment(10, 0.3)
+COMPILING_TABLES, COMPILING_SKIPS = Investment(10, 0.005), Investment(15, 0.08)
+
+# How unlikely a plan becomes with each step down a list of options. The last gives way first.
+FALLBACK_COST = {"precision": 3, "attention": 1, "loss": 1, "block": 1, "matmul": 1, "graphs": 1}
+
+
+def compiling(workload: Workload, plan: Plan) -> Investment:
+    if plan.block == "torch":
+        return COMPILING[plan.device]
+    return COMPILING_SKIPS if workload.shape.tables.skips is not None else COMPILING_TABLES
+
+
+def ceiling(workload: Workload, options: Options, precision: Precision, gpus: int) -> float:
+    """Return the tokens a second that those GPUs' matmuls allow; 0 if they were not measured."""
+    flops = options.matmul_flops.get("bf16" if precision == "fp8" else precision, 0)
+    return gpus * flops / workload.shape.flops_per_token
+
+
+def expected_seconds(workload: Workload, options: Options) -> float:
+    """Predict the run's time on a plain plan, from the speed of the matmuls."""
+    speed = ceiling(workload, options, options.precision[0], gpus := options.processes[0])
+    speed = speed or gpus * ASSUMED_FLOPS / workload.shape.flops_per_token
+    return workload.tokens / (USUAL_SHARE * speed)
+
+
+def first_guesses(
+    workload: Workload, options: Options, seconds: float | None = None
+) -> Iterator[Plan]:
+    """Yield every combination of kernels, fitted to the memory, the likeliest winner first.
+
+    On a GPU the first is compiled, if a run of that many `seconds` repays it. A CPU first has
+    precisions and process counts to compare, which is quicker uncompiled.
+    """
+    base, seconds = options.base, seconds or expected_seconds(workload, options)
+    axes = {name: list(getattr(options, name)) for name in FALLBACK_COST}
+    if not TRITON_BLOCKS.is_repaid(seconds):
+        axes["block"].sort(key=lambda name: name != "torch")
+    costs: dict[Plan, int] = {}
+    for values in product(*axes.values()):
+        plan = base.but(processes=options.processes[0], **dict(zip(axes, values, strict=True)))
+        cost = sum(FALLBACK_COST[name] * axes[name].index(getattr(plan, name)) for name in axes)
+        is_repaid = base.device != "cpu" and compiling(workload, plan).is_repaid(seconds)
+        ways = sorted(options.compile, reverse=True) if is_repaid else options.compile[:1]
+        costs |= {plan.but(compile=way): cost + place for place, way in enumerate(ways)}
+    for plan in sorted(filter(options.allows, costs), key=costs.__getitem__):
+        yield fitted(plan, workload, options)
 
 
 class DoesNotFit(LmkilnError):
@@ -69,26 +134,21 @@ class Search:
         if self._allowed(expected_seconds(self.workload, self.options)) >= KERNEL_SECONDS:
             self._rank_kernels()
         best = self._first_that_works()
-        best = self._improve_on_cuda(best) if best.device == "cuda" else self._improve(best)
+        if best.device == "cuda":  # a trial takes many seconds, and the kernels are ranked already
+            best = self._vary_layout(self._try_investing(best))
+            if best.processes > 1:  # plain steps send their gradients during the backward pass
+                best = self._vary(best, "graphs")
+            best = self._vary(self._vary(best, "precision"), "processes")
+        else:
+            best = self._vary(self._vary(best, "precision"), "processes")
+            if best.precision == "fp32":  # or else few of its matmuls would change
+                best = self._vary(best, "matmul")
+            best = self._try_investing(best)  # before the kernels, which rank differently compiled
+            best = self._vary_micro_batch(self._vary(self._vary_layout(best), "attention"))
         for plan, trial in self.trials.items():
             if trial.verdict == "ok":
                 self.trials[plan] = trial.but(verdict="chosen" if plan == best else "slower")
         return best
-
-    def _improve(self, best: Plan) -> Plan:
-        """Vary every part in turn, as suits a device on which a trial is cheap."""
-        best = self._vary(self._vary(best, "precision"), "processes")
-        if best.precision == "fp32":  # or else few of its matmuls would change
-            best = self._vary(best, "matmul")
-        best = self._try_investing(best)  # before the kernels, which rank differently compiled
-        return self._vary_micro_batch(self._vary(self._vary_layout(best), "attention"))
-
-    def _improve_on_cuda(self, best: Plan) -> Plan:
-        """Try few whole steps: each takes many seconds, and the kernels are ranked already."""
-        best = self._vary_layout(self._try_investing(best))
-        if best.processes > 1:  # plain steps send their gradients during the backward pass
-            best = self._vary(best, "graphs")
-        return self._vary(self._vary(best, "precision"), "processes")
 
     def _rank_kernels(self) -> bool:
         """Time a GPU's rival kernels alone, once. Returns whether it has done so now."""
@@ -109,7 +169,7 @@ class Search:
     def _rivals(self, operation: str, guess: Plan) -> list[Case]:
         """List the kernels worth timing: the likeliest, and those that are quick to build."""
         names, shape = getattr(self.options, operation), self.workload.shape
-        is_patient = (self.budget or 0) >= BUDGET_SECONDS  # as only a user's own budget is
+        is_patient = (self.budget or 0) >= BUDGET_SECONDS  # only a budget that the user set is
         plans = [guess.but(**{operation: name}) for name in names if name != "math"]
         plans = [
             plan
@@ -155,11 +215,13 @@ class Search:
                 plan = plan.but(reduce_once=False)
             elif not plan.recompute and True in self.options.recompute:
                 plan = plan.but(recompute=True)
-            elif plan.graphs:
-                if False not in self.options.graphs:
-                    break
+            elif plan.graphs and False in self.options.graphs:
                 plan = plan.but(graphs=False)
-            elif not plan.shard and True in self.options.shard and plan.data_parallel > 1:
+            elif (
+                not (plan.shard or plan.graphs)
+                and True in self.options.shard
+                and plan.data_parallel > 1
+            ):
                 plan = plan.but(shard=True)
             else:
                 break
@@ -176,8 +238,7 @@ class Search:
             if not self.options.allows(plan) or plan == best:
                 continue
             if self._cannot_win(plan, best, axis):
-                reason = "a fallback, which its matmuls' speed rules out"
-                self.trials.setdefault(plan, Trial(plan=plan, verdict="skipped", reason=reason))
+                self._skip(plan, "its matmuls are too slow for it to win")
             elif self._speed(plan) > NOISE * self._speed(best):
                 best = plan
         return best
@@ -194,7 +255,7 @@ class Search:
                     return plan
             elif (
                 place < LAYOUTS
-                and weighed_seconds(prediction) <= LAYOUT_DOUBT * weighed_seconds(fitting[0])
+                and prediction.cost <= LAYOUT_DOUBT * fitting[0].cost
                 and self._speed(plan) > NOISE * self._speed(best)
             ):
                 best = plan
@@ -243,11 +304,14 @@ class Search:
         if not plan.compile and True in self.options.compile:
             if compiling(self.workload, plan).is_repaid(run):
                 plan = plan.but(compile=True)
-            elif plan == best and (compiled := best.but(compile=True)) not in self.trials:
+            elif plan == best:
                 reason = f"a run of {duration(run)} would not repay compiling"
-                self.trials[compiled] = Trial(plan=compiled, verdict="skipped", reason=reason)
+                self._skip(best.but(compile=True), reason)
         speed = self._try(plan).tokens_per_second or 0 if self.budget is None else self._speed(plan)
         return plan if speed > NOISE * self._speed(best) else best
+
+    def _skip(self, plan: Plan, reason: str) -> None:
+        self.trials.setdefault(plan, Trial(plan=plan, verdict="skipped", reason=reason))
 
     def _try(self, plan: Plan) -> Trial:
         if plan not in self.trials:
@@ -257,9 +321,7 @@ class Search:
     def _speed(self, plan: Plan) -> float:
         """Measure tokens a second; 0 if the plan fails, or if there is no time left to try it."""
         if plan not in self.trials and not self._has_time():
-            self.trials[plan] = Trial(
-                plan=plan, verdict="skipped", reason="the time budget is spent"
-            )
+            self._skip(plan, "the time budget is spent")
         return self._try(plan).tokens_per_second or 0
 
     def _has_time(self) -> bool:

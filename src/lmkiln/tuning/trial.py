@@ -1,4 +1,4 @@
-"""One trial: check a plan, then time and weigh the real step with it, in processes of its own."""
+"""One trial: check a plan, and measure the real step's time and memory, in its own processes."""
 
 import gc
 import time
@@ -14,18 +14,21 @@ from torch import Tensor
 from lmkiln.config import Config
 from lmkiln.console import size
 from lmkiln.data.shards.format import TokenStream
-from lmkiln.distributed.dtensor import local
 from lmkiln.distributed.ranks import Rank
+from lmkiln.distributed.tensors import local
 from lmkiln.hardware.isolation import Failure, FailureKind, bytes_spared, run_isolated
-from lmkiln.hardware.memory import free_bytes, limit_allocator, peak_bytes, process_peak_bytes
 from lmkiln.hardware.plan import Plan
-from lmkiln.hardware.timing import seconds_each
-from lmkiln.model.build import build_model, hollow_model
-from lmkiln.training.start import builds_in_parts, take_own_parts
+from lmkiln.hardware.process import (
+    free_bytes,
+    limit_allocator,
+    peak_bytes,
+    process_peak_bytes,
+    seconds_each,
+)
+from lmkiln.model.store import starting_model
 from lmkiln.training.step import Trainer
-from lmkiln.tuning.estimate import predict_memory
+from lmkiln.tuning.estimate import predict_memory, rounds_in_step
 from lmkiln.tuning.options import usable_memory
-from lmkiln.tuning.shares import rounds_in_step
 from lmkiln.tuning.verify import FixedTrainer, verify
 from lmkiln.tuning.workload import Workload
 
@@ -73,25 +76,18 @@ def measure(
 
 def trial_trainer(workload: Workload, plan: Plan, rank: Rank) -> Trainer:
     """Build a trainer as a run from scratch does."""
-    shape, in_parts = workload.shape, builds_in_parts(workload.shape, plan)
-    model = hollow_model(shape) if in_parts else build_model(shape, seed=0)
-    plugin = workload.optimizer_plugin
-    trainer = FixedTrainer(model, workload.settings(), plan, rank, optimizer_plugin=plugin)
-    if in_parts:
-        take_own_parts(trainer, hollow_model(shape).starting_weights(seed=0))
-    return trainer
+    (model, weights), plugin = starting_model(workload.shape, seed=0), workload.optimizer_plugin
+    return FixedTrainer(model, workload.settings(), plan, rank, lambda: None, plugin, weights)
 
 
 def tensors_held(trainer: Trainer) -> list[Tensor]:
     """Return the tensors that outlast a step, and free those that the next step makes anew."""
-    held = [
-        *map(local, (*trainer.model.state_dict().values(), *trainer.optimizer.state().values()))
-    ]
+    held = [*trainer.model.state_dict().values(), *trainer.optimizer.state().values()]
     if trainer.pipeline:
         trainer.pipeline.release()
     if trainer.plan.shard:
         trainer.gradients.clear()
-    return [*held, *trainer.casts.values(), *trainer.gradients.tensors()]
+    return [*map(local, held), *trainer.casts.values(), *trainer.gradients.tensors()]
 
 
 def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float = TIMING_SECONDS) -> Trial:
@@ -103,7 +99,6 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float = TIMIN
     val_length = plan.data_parallel * plan.pipeline_parallel * plan.micro_batch * shape.context
     val_stream = TokenStream([torch.randint(shape.vocab_size, (val_length + 1,)).numpy()])
     inputs, targets = tokens[:, :-1].to(rank.device), tokens[:, 1:].to(rank.device)
-
     keys = torch.arange(timed, device=rank.device) if shape.dropout else None
 
     def step() -> None:

@@ -13,18 +13,17 @@ from lmkiln.files import read_versioned, write_versioned
 from lmkiln.hardware import host
 from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.machine import Probe
-from lmkiln.hardware.memory import is_out_of_memory
 from lmkiln.hardware.plan import Plan
-from lmkiln.training.job import Spread
-from lmkiln.tuning.estimate import predict_memory
+from lmkiln.hardware.process import is_out_of_memory
+from lmkiln.model.contract import checked_model
+from lmkiln.training.job import MultiNodePlan
+from lmkiln.training.optimizer import CustomOptimizer
+from lmkiln.tuning.estimate import predict_memory, predict_traffic, rounds_in_step
 from lmkiln.tuning.kernels import KernelTrial, try_kernels
 from lmkiln.tuning.layouts import Prediction, layout_rows, predict_layouts
-from lmkiln.tuning.nodes import spreads_of, stages_across, with_fewer_layers, within_node
+from lmkiln.tuning.nodes import multi_node_plans, stages_across, with_fewer_layers, within_node
 from lmkiln.tuning.options import Options, options_for, require_layout
-from lmkiln.tuning.plugins import check_plugins
 from lmkiln.tuning.search import DoesNotFit, Search
-from lmkiln.tuning.shares import rounds_in_step
-from lmkiln.tuning.traffic import predict_traffic
 from lmkiln.tuning.trial import Measure, Trial, measure, run_trial
 from lmkiln.tuning.verify import checked_stages, reference_bytes, reference_results
 from lmkiln.tuning.workload import Workload, request_hash
@@ -41,7 +40,7 @@ class Tuning(Config):
     trials: list[Trial]
     kernels: list[KernelTrial] = []  # on a GPU, each timed alone
     layouts: list[Prediction] = []  # of several processes, with the reason for each left out
-    spreads: list[Spread] = []  # over several nodes
+    spreads: list[MultiNodePlan] = []  # over several nodes
 
     def require_plan(self) -> Plan:
         if self.plan is None:
@@ -68,6 +67,14 @@ def read_tuning(path: Path) -> Tuning:
     return Tuning(plan=Plan(**plan) if plan["device"] else None, **content)
 
 
+def check_plugins(workload: Workload, *, show: bool = False) -> None:
+    """Check a user's own model and optimizer on the CPU, before any time is spent on them."""
+    if workload.plugins:
+        model = checked_model(workload.shape, show=show)
+        if workload.optimizer_plugin:
+            CustomOptimizer(model, workload.settings(), workload.optimizer_plugin).outline()
+
+
 def tune(
     workload: Workload, pins: HardwareConfig, probe: Probe, work: Measure = measure, nodes: int = 1
 ) -> Tuning:
@@ -91,6 +98,11 @@ def tune(
 def _tune_as_node(
     workload: Workload, pins: HardwareConfig, probe: Probe, work: Measure, nodes: int
 ) -> Tuning:
+    """Tune one node of several, alone, since the others may not be up yet.
+
+    Its trials choose the kernels. It lists the layouts that fit, and the ranks choose from that
+    list when they have measured their link.
+    """
     own_pins = within_node(pins, nodes)
     tried = with_fewer_layers(workload, stages_across(pins, nodes))
     tuning = _tune_alone(tried, own_pins, probe, work)
@@ -99,10 +111,10 @@ def _tune_as_node(
         tuning = _tune_alone(tried := with_fewer_layers(workload, nodes), own_pins, probe, work)
     if tuning.problem:
         return tuning
-    options = measured_options(tried, own_pins, probe)
-    spreads = spreads_of(workload, pins, options, nodes, tried, tuning.chosen_trial())
-    if spreads or (tried, own_pins) == (workload, pins):
-        return tuning.model_copy(update={"spreads": spreads})
+    options = _measured_options(tried, own_pins, probe)
+    offers = multi_node_plans(workload, pins, options, nodes, tried, tuning.chosen_trial())
+    if offers or (tried, own_pins) == (workload, pins):
+        return tuning.model_copy(update={"spreads": offers})
     problem = (
         f"No layout of {nodes} such nodes is predicted to fit. Add nodes, set any pinned hardware "
         "key to auto, or lower model.width, model.layers or model.context."
@@ -110,7 +122,7 @@ def _tune_as_node(
     return tuning.model_copy(update={"plan": None, "problem": problem})
 
 
-def measured_options(workload: Workload, pins: HardwareConfig, probe: Probe) -> Options:
+def _measured_options(workload: Workload, pins: HardwareConfig, probe: Probe) -> Options:
     kind = probe.machine.best_device if pins.device == "auto" else pins.device
     speed = probe.accelerators[0] if probe.accelerators and kind != "cpu" else probe.cpu
     measured = (speed.matmul_flops, probe.cpu.matmul_libraries, probe.links.get(kind))
@@ -118,7 +130,7 @@ def measured_options(workload: Workload, pins: HardwareConfig, probe: Probe) -> 
 
 
 def _tune_alone(workload: Workload, pins: HardwareConfig, probe: Probe, work: Measure) -> Tuning:
-    options = measured_options(workload, pins, probe)
+    options = _measured_options(workload, pins, probe)
     with tempfile.TemporaryDirectory(prefix="lmkiln-") as folder:
 
         def run(plan: Plan) -> Trial:
@@ -140,8 +152,7 @@ def _tune_alone(workload: Workload, pins: HardwareConfig, probe: Probe, work: Me
         except DoesNotFit as error:
             problem = str(error)
         finally:
-            _show_kernels(search.kernels)
-            _show(list(search.trials.values()))
+            _show(search.kernels, list(search.trials.values()))
     tried = (each for each, trial in search.trials.items() if trial.verdict != "skipped")
     several = [each for each in (plan, *tried) if each and each.processes > 1]
     if layouts := predict_layouts(several[0], workload, options) if several else []:
@@ -175,7 +186,7 @@ def _write_reference(workload: Workload, path: Path, stages: int = 1) -> None:
 
 
 def _passed_over(chosen: Plan, trials: dict[Plan, Trial]) -> Trial | None:
-    """Return the first trial, if it went wrong and the plan has fallen back from its main parts."""
+    """Return the first trial, if it went wrong and the chosen plan differs in a main part."""
     first = next(iter(trials.values()))
     parts = ("precision", "processes", "compile", "graphs", "layout")
     fell_back = any(getattr(first.plan, part) != getattr(chosen, part) for part in parts)
@@ -211,48 +222,22 @@ def _deadline(workload: Workload, plan: Plan, probe: Probe) -> float:
     flops = tokens * workload.shape.flops_per_token / plan.pipeline_parallel
     flops += 5 * 30 * workload.shape.block_parameters * workload.shape.width  # Newton-Schulz
     compiling = plan.compile or plan.attention.startswith("flex") or plan.block != "torch"
-    ceiling = probe.matmul_ceiling(plan.device, "fp32", 1) / (
-        plan.processes if plan.device == "cpu" else 1
-    )
+    sharing = plan.processes if plan.device == "cpu" else 1
+    ceiling = probe.matmul_ceiling(plan.device, "fp32", 1) / sharing
     link, drawing = probe.links.get(plan.device), workload.shape.parameters / 1e7
     sending = max(x.total.seconds(link) for x in predict_traffic(workload, plan)) if link else 0
     return (900 if compiling else 120) + drawing + 10 * (flops / ceiling + sending)
 
 
-def _show_kernels(trials: list[KernelTrial]) -> None:
-    rows = [
-        [
-            x.operation,
-            x.kernel,
-            f"{x.milliseconds:.3g} ms" if x.milliseconds else x.verdict,
-            x.reason,
-        ]
-        for x in trials
-    ]
-    if rows:
-        table(rows, detail)
-
-
-def _show(trials: list[Trial]) -> None:
-    header = (
-        "processes micro-batch precision attention loss block extras tokens/s memory error verdict"
-    )
-    rows = [header.split()]
+def _show(kernels: list[KernelTrial], trials: list[Trial]) -> None:
+    times = [(x, f"{x.milliseconds:.3g} ms" if x.milliseconds else x.verdict) for x in kernels]
+    if times:
+        table([[x.operation, x.kernel, time, x.reason] for x, time in times], detail)
+    rows = [["plan", "tokens/s", "memory", "error", "verdict"]]
     for trial in trials:
-        plan = trial.plan
-        switches = ("compile", "graphs", "recompute", "shard", "reduce_once")
-        extras = [name for name in switches if getattr(plan, name)]
-        extras += ["onednn"] * (plan.matmul == "onednn")
-        extras += [f"tensor{plan.tensor_parallel}"] * (plan.tensor_parallel > 1)
-        extras += [f"pipeline{plan.pipeline_parallel}"] * (plan.pipeline_parallel > 1)
-        rows.append(
-            [
-                *map(str, (plan.processes, plan.micro_batch, plan.precision)),
-                *(plan.attention, plan.loss, plan.block, "+".join(extras) or "-"),
-                count(trial.tokens_per_second) if trial.tokens_per_second else "-",
-                size(trial.memory_bytes) if trial.memory_bytes else "-",
-                "-" if trial.error is None else f"{trial.error:.0e}",
-                ": ".join(filter(None, (trial.verdict, trial.reason))),
-            ]
-        )
+        speed = count(trial.tokens_per_second) if trial.tokens_per_second else "-"
+        memory = size(trial.memory_bytes) if trial.memory_bytes else "-"
+        error = "-" if trial.error is None else f"{trial.error:.0e}"
+        verdict = ": ".join(filter(None, (trial.verdict, trial.reason)))
+        rows.append([str(trial.plan), speed, memory, error, verdict])
     table(rows, detail)

@@ -1,7 +1,7 @@
 """Compare a plan's arithmetic with plain fp32 PyTorch on the CPU, before it is trusted.
 
-The subject runs at the real micro-batch, so the kernels checked are the ones that will train.
-A long pipeline is checked as several of its shortest factor.
+A model with fewer layers runs at the real micro-batch, so the kernels that are checked are those
+that will train. A long pipeline is checked as several short ones.
 """
 
 import gc
@@ -14,41 +14,89 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmkiln.distributed.dtensor import cut_of, local, rows_for, whole, whole_shape, with_cut
-from lmkiln.distributed.ranks import Rank
+from lmkiln.distributed.layouts.limits import fewest_layers
+from lmkiln.distributed.ranks import ONE_RANK, Rank
+from lmkiln.distributed.tensors import (
+    gradient_of,
+    local,
+    rows_for,
+    whole,
+    whole_shape,
+)
+from lmkiln.hardware.config import Precision
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
 from lmkiln.inference.decoding import Decoder, Sampling, generate
+from lmkiln.kernels.attention import reference_kernel
 from lmkiln.kernels.loss import IGNORE
-from lmkiln.kernels.onednn import onednn_matmuls
-from lmkiln.model.build import Model
-from lmkiln.model.transformer import Execution
-from lmkiln.optim.whitened import REFRESH_STEPS
-from lmkiln.training.custom_optimizer import CustomOptimizer
-from lmkiln.training.optimizer import Optimizer, build_optimizer
+from lmkiln.kernels.matmuls import onednn_matmuls
+from lmkiln.model.contract import small_random_model
+from lmkiln.model.protocol import Execution, Model
+from lmkiln.optim.adamw import REFRESH_STEPS
+from lmkiln.training.optimizer import CustomOptimizer, Optimizer, build_optimizer
 from lmkiln.training.step import Trainer
-from lmkiln.tuning.comparison import Results, largest_error
-from lmkiln.tuning.operations import PLAIN_PYTORCH
-from lmkiln.tuning.subject import inputs_of, subject_layers, subject_of
 from lmkiln.tuning.workload import Workload
 
-# Of the largest gradient. Some are zero but for rounding, as that of a bias on attention's keys.
-NEGLIGIBLE = 0.02
+Results = dict[str, Tensor]  # by name, in the order in which they are computed
+
+# Rounding stays well under each. A gradient that is 10% off is above all but FP8's.
+TOLERANCE = {"fp32": 2e-3, "tf32": 3e-2, "fp16": 3e-2, "bf16": 6e-2, "fp8": 0.4}
+# The mixing scalars' gradients are long sums that nearly cancel, so rounding weighs more in them.
+SCALARS, SCALAR_ALLOWANCE = "gradient of the mixing scalars", 2.5
+FEW = 8  # values in a weight, up to which it counts among those scalars
+PLAIN_PYTORCH = Execution(attention=reference_kernel)
+NEGLIGIBLE = 0.02  # of the largest gradient, for a model in which some are only rounding
 DECODED = 4  # tokens
 
 
+def largest_error(
+    results: Results,
+    reference: Mapping[str, Tensor],
+    precision: Precision,
+    *,
+    negligible: float = 0.0,
+    whose: str = "the CPU's",
+) -> float:
+    """Return the largest error, or raise a `Failure` that names the first past the tolerance.
+
+    A gradient is measured against at least the `negligible` share of the largest one.
+    """
+    errors, wanted = [], _with_scalars({name: reference[name] for name in results})
+    gradients = (float(x.norm()) for name, x in wanted.items() if name.startswith("gradient"))
+    floor = negligible * max(gradients, default=0)
+    for name, result in _with_scalars(results).items():
+        size = max(float(wanted[name].norm()), floor * name.startswith("gradient"), 1e-30)
+        error = float((result.float() - wanted[name]).norm()) / size
+        errors.append(error / (SCALAR_ALLOWANCE if name == SCALARS else 1))
+        if not errors[-1] <= TOLERANCE[precision]:
+            raise Failure("wrong", f"the {name} is {error:.1%} off {whose}")
+    return max(errors)
+
+
+def _with_scalars(results: Results) -> Results:
+    """Make one vector of the scalars' gradients, since one alone may be near zero."""
+    few = [name for name, x in results.items() if name.startswith("gradient") and x.numel() <= FEW]
+    joined: Results = {}
+    for name, result in results.items():
+        if name not in few:
+            joined[name] = result
+        elif name == few[-1]:
+            joined[SCALARS] = torch.cat([results[scalar].flatten() for scalar in few])
+    return joined
+
+
 def checked_stages(plan: Plan) -> int:
-    """Return the stages of the pipeline that stands for the plan's. Each needs its own layers."""
+    """Return the stages of the shorter pipeline that is checked in place of the plan's."""
     stages = plan.pipeline_parallel
     return next((n for n in range(2, stages) if stages % n == 0), stages)
 
 
 def reference_results(workload: Workload, stages: int = 1) -> Results:
     """Compute the results that every plan with that many `checked_stages` must reproduce."""
-    model, tokens = subject_of(workload.shape, stages)
+    model, tokens = small_random_model(workload.shape, fewest_layers(workload.shape, stages))
     results: Results = {}
     for key, row in enumerate(tokens):
-        hidden = _forward(model, inputs_of(model, row[None]), PLAIN_PYTORCH, torch.tensor([key]))[0]
+        hidden = model(inputs_of(model, row[None]), PLAIN_PYTORCH, torch.tensor([key]))[0]
         nats = F.cross_entropy(model.logits(hidden), row[1:], reduction="sum")
         loss = nats / tokens[:, 1:].numel()
         loss.backward()
@@ -59,17 +107,15 @@ def reference_results(workload: Workload, stages: int = 1) -> Results:
         ids = _prompt(tokens)
         results["decoding"] = model.logits(model(torch.tensor([ids]), PLAIN_PYTORCH)[0, -1])
     settings, plugin = workload.settings(), workload.optimizer_plugin
-    optimizer = build_optimizer(model, settings, plugin, torch.float32, Rank(model.device))
+    optimizer = build_optimizer(model, settings, plugin, "fp32", ONE_RANK)
     return results | _updates(model, optimizer)
 
 
 def reference_bytes(workload: Workload) -> int:
     """Predict the host memory that `reference_results` takes for attention scores and logits."""
     shape = workload.shape
-    scores = (
-        (subject_layers(shape) + 2) * shape.heads * shape.context**2
-    )  # those kept, and two at work
-    scores *= not shape.is_custom  # its attention is its own
+    layers = shape.representative_layers + 2  # those whose scores are kept, and two at work
+    scores = layers * shape.heads * shape.context**2 * shape.traits.takes_masks
     return 4 * (scores + 3 * shape.context * shape.vocab_size)
 
 
@@ -80,7 +126,7 @@ def verify(workload: Workload, plan: Plan, rank: Rank, reference: Mapping[str, T
     """
     if plan.precision == "fp8":  # whose rounding would hide any other fault
         verify(workload, plan.but(precision="bf16", graphs=False), rank, reference)
-    negligible = NEGLIGIBLE * workload.shape.is_custom
+    negligible = NEGLIGIBLE * workload.shape.traits.has_zero_gradients
     compare = partial(largest_error, precision=plan.precision, negligible=negligible)
     error = compare(_results(workload, plan.but(graphs=False), rank), reference)
     if plan.graphs:
@@ -90,17 +136,16 @@ def verify(workload: Workload, plan: Plan, rank: Rank, reference: Mapping[str, T
 
 
 def _steps(workload: Workload, plan: Plan, rank: Rank) -> Results:
-    """Take steps in which all that may change does, until every graph has been replayed.
+    """Take steps that vary all that a run varies, until every graph has been replayed.
 
-    The updates get gradients that are drawn, since they would magnify the rounding of real ones.
+    The updates get random gradients, since they would magnify the rounding of real ones.
     """
     gc.collect()  # the trainer before
-    model, _ = subject_of(workload.shape)
+    model, _ = small_random_model(workload.shape)
     settings, shape, device = workload.settings(), model.shape, rank.device
     trainer = FixedTrainer(model, settings, plan, rank, optimizer_plugin=workload.optimizer_plugin)
-    before = {
-        name: weight.detach().cpu().clone() for name, weight in model.trained_weights().items()
-    }
+    weights = model.trained_weights()
+    before = {name: weight.detach().cpu().clone() for name, weight in weights.items()}
     generator, losses = torch.Generator(device).manual_seed(3), []
     steps = 4 + (0 if workload.optimizer_plugin else 2 * REFRESH_STEPS)  # a third whitening
     for step in range(steps):
@@ -115,17 +160,17 @@ def _steps(workload: Workload, plan: Plan, rank: Rank) -> Results:
         if step == steps - 1:
             changes = torch.tensor(losses, dtype=torch.float64).diff().float()  # all are near
             results = {**_gradients(model), "change in the loss": changes}
-        for weight in model.trained_weights().values():
-            _gradient(weight).normal_(generator=generator)
+        for weight in weights.values():
+            gradient_of(weight).normal_(generator=generator)
         trainer.update(2.0 + step % 2, lr_factor=0.02 * (1 + step % 3))
-    weights = model.trained_weights().items()
-    return results | {f"update of {name}": w.detach().cpu() - before[name] for name, w in weights}
+    return results | {f"update of {n}": w.detach().cpu() - before[n] for n, w in weights.items()}
 
 
 def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
     """Compute the results, of which a stage has those of its own weights."""
     plan = plan.but(pipeline_parallel=checked_stages(plan))
-    model, tokens = subject_of(workload.shape, plan.pipeline_parallel)
+    layers = fewest_layers(workload.shape, plan.pipeline_parallel)
+    model, tokens = small_random_model(workload.shape, layers)
     decoded = _decode(model.to(rank.device), _prompt(tokens))  # while the model is whole
     shares = rank.world_size // (plan.tensor_parallel * plan.pipeline_parallel)
     scored = tokens[:, 1:].numel() * shares  # each adds the same gradient
@@ -143,7 +188,7 @@ def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
     if not trainer.pipeline:
         with trainer.computing():  # contiguous, as a step makes it, so that it is compiled once
             last = inputs[-plan.micro_batch :].contiguous()
-            hidden = _forward(model, last, trainer.execution, keys[-len(last) :])
+            hidden = model(last, trainer.execution, keys[-len(last) :])
             results["forward pass"] = hidden[-1].detach().cpu()
             del hidden
     loss, _ = trainer.backward(inputs, targets, keys)
@@ -152,12 +197,6 @@ def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
         return results
     with onednn_matmuls(plan.matmul == "onednn"):
         return results | _updates(model, trainer.optimizer)
-
-
-def _forward(model: Model, inputs: Tensor, execution: Execution, dropout_keys: Tensor) -> Tensor:
-    keywords = {"dropout_keys": dropout_keys} if model.shape.dropout else {}
-    hidden: Tensor = model(inputs, execution, **keywords)
-    return hidden
 
 
 class FixedTrainer(Trainer):
@@ -172,15 +211,9 @@ class FixedTrainer(Trainer):
 
 def _gradients(model: Model) -> Results:
     return {
-        f"gradient of {name}": whole(_gradient(weight)).to("cpu", copy=True)
+        f"gradient of {name}": whole(gradient_of(weight)).to("cpu", copy=True)
         for name, weight in reversed(model.trained_weights().items())
     }
-
-
-def _gradient(weight: Tensor) -> Tensor:
-    if weight.grad is None:  # a user's model may leave a weight unused
-        weight.grad = torch.zeros_like(weight)
-    return with_cut(weight.grad, cut_of(weight))
 
 
 def _prompt(tokens: Tensor) -> list[int]:
@@ -212,9 +245,17 @@ def _updates(model: Model, optimizer: Optimizer | CustomOptimizer) -> Results:
     for name, weight in (trained := model.trained_weights()).items():
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(whole_shape(weight), generator=generator)
-        local(_gradient(weight)).copy_(rows_for(weight, values))
+        local(gradient_of(weight)).copy_(rows_for(weight, values))
         before[name] = whole(weight).to("cpu", copy=True)
     torch.manual_seed(0)
     optimizer.step(10.0)  # large beside the rounding of the weights themselves
     optimizer.state()  # it raises if no checkpoint could hold a user's optimizer
     return {f"update of {name}": whole(w).cpu() - before[name] for name, w in trained.items()}
+
+
+def inputs_of(model: Model, tokens: Tensor) -> Tensor:
+    """Return the rows without their last targets. A packed row gets a second conversation."""
+    inputs = tokens[:, :-1].clone()
+    if model.shape.packed:
+        inputs[:, inputs.size(1) // 2].bitwise_not_()
+    return inputs

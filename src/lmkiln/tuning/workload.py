@@ -33,6 +33,10 @@ class Workload(Config):
         return self.batch_tokens // self.shape.context
 
     @property
+    def uses_muon(self) -> bool:
+        return self.optimizer == "muon" and not self.shape.lora_rank  # adapters take AdamW
+
+    @property
     def tokens(self) -> int:
         return self.steps * self.batch_tokens
 
@@ -69,10 +73,10 @@ def workload_of(
     plugins: Mapping[str, Plugin] | None = None,
 ) -> Workload:
     shape = model.shape(vocab_size, base=base, plugins=plugins)
-    if shape.is_custom:
-        from lmkiln.model.build import build_model  # imports torch
+    if not shape.is_counted:
+        from lmkiln.model.store import build_model  # imports torch
 
-        shape = build_model(shape).shape  # building it counts it
+        shape = build_model(shape).shape
     return Workload(
         shape=shape,
         optimizer=train.optimizer,

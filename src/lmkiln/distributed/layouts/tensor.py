@@ -6,22 +6,18 @@ have the whole residual stream. A branch reads it through `replicated` and write
 every kernel runs as it does on one device.
 """
 
-from collections.abc import Callable, Iterator
-from typing import cast
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from lmkiln.distributed.dtensor import Cut
-from lmkiln.distributed.hollow import hollow_zeros, is_hollow
-from lmkiln.kernels.block import BlockKernels, Scaled
+from lmkiln.distributed.tensors import Cut, is_unallocated, unallocated
 from lmkiln.kernels.loss import IGNORE
 from lmkiln.kernels.weights import linear, lookup, vector
-from lmkiln.model.block import Block
-from lmkiln.model.layers import Linear
-from lmkiln.model.shape import Shape
+from lmkiln.model.block import AttentionBlock
+from lmkiln.model.layers import Linear, Matmul
 from lmkiln.model.transformer import Transformer
 
 TABLES = ("embedding", "head", "value_embeddings", "bigrams")
@@ -32,7 +28,7 @@ DIMS = {
     **{f"{name}.{weight}": 1 for name in WRITERS for weight in ("weight", "lora_in")},
     **{"key_mix": 0, "query_gain": 0, "taps": 1},
 }
-# Weights that stay whole and are used within a branch, so each rank finds a part of their gradient.
+# Weights that stay whole and are used within a branch, so each rank has a part of their gradient.
 PARTIAL = (
     *(f".{name}.lora_in" for name in READERS),
     *(f".{name}.lora_out" for name in WRITERS),
@@ -51,29 +47,25 @@ def summed(x: Tensor, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(x, mesh, [Partial()], run_check=False).full_tensor()
 
 
-class SplitBlock(Block):
+class _Reader(Linear):
+    """A projection from the residual stream to this rank's heads or neurons."""
+
     mesh: DeviceMesh
-    index: int  # of this rank in it
 
-    def _read(self, reader: Linear, y: Tensor, kernels: BlockKernels) -> Tensor:
-        return super()._read(reader, replicated(y, self.mesh), kernels)
-
-    def _write(self, writer: Linear, branch: Scaled, kernels: BlockKernels) -> Tensor:
-        y = summed(super()._write(writer, branch, kernels), self.mesh)
-        return y if writer.bias is None else y + vector(writer.bias, y.dtype)
-
-    def _own(self, values: Tensor | None) -> Tensor | None:
-        if values is None:
-            return None
-        return replicated(values, self.mesh).chunk(self.mesh.size(), -1)[self.index]
+    def forward(self, x: Tensor, matmul: Matmul = linear, scale: Tensor | None = None) -> Tensor:
+        return super().forward(replicated(x, self.mesh), matmul, scale)
 
 
 class _Writer(Linear):
-    """A projection whose bias is left for the block to add, once, to the ranks' sum."""
+    """A projection back to the stream. Its bias is added once, to the sum over the ranks."""
 
-    def forward(self, x: Tensor, matmul: Callable[[Tensor, Tensor], Tensor] = linear) -> Tensor:
+    mesh: DeviceMesh
+
+    def forward(self, x: Tensor, matmul: Matmul = linear, scale: Tensor | None = None) -> Tensor:
         y = matmul(x, self.weight)
-        return y + self.adaptation(x) if self.rank else y
+        y = y + self.adaptation(x) if self.rank else y
+        y = summed(y if scale is None else y * scale, self.mesh)
+        return y if self.bias is None else y + vector(self.bias, y.dtype)
 
 
 def split_layers(model: Transformer, mesh: DeviceMesh) -> dict[str, Cut]:
@@ -81,37 +73,30 @@ def split_layers(model: Transformer, mesh: DeviceMesh) -> dict[str, Cut]:
     cuts = dict(_cuts(model, mesh))
     for name, cut in cuts.items():
         weight, (owner, _, own_name) = model.get_parameter(name), name.rpartition(".")
-        if is_hollow(weight):
-            piece = hollow_zeros(weight.chunk(mesh.size(), cut.dim)[0].shape)
+        if is_unallocated(weight):
+            piece = unallocated(*weight.chunk(mesh.size(), cut.dim)[0].shape)
         else:
             piece = cut.piece(weight.detach())
         setattr(model.get_submodule(owner), own_name, nn.Parameter(piece, weight.requires_grad))
-    for block in (module for module in model.blocks if isinstance(module, Block)):
-        block.__class__ = SplitBlock
-        split = cast(SplitBlock, block)
-        split.mesh, split.index = mesh, mesh.get_local_rank()
-        queries, keys, values = (count // mesh.size() for count in block.heads)
-        split.heads = (queries, keys, values)
-        for name in filter(block._modules.__contains__, WRITERS):
-            block.get_submodule(name).__class__ = _Writer
+    for name, module in model.named_modules():
+        if isinstance(module, AttentionBlock):
+            module.heads = tuple(count // mesh.size() for count in module.heads)
+        elif isinstance(module, Linear):
+            module.__class__ = _Reader if name.endswith(READERS) else _Writer
+            vars(module)["mesh"] = mesh
     return cuts
 
 
 def _cuts(model: Transformer, mesh: DeviceMesh) -> Iterator[tuple[str, Cut]]:
+    shape = model.shape
+    # The projections whose output a block takes apart, and the rows of each part.
+    fused = {"qkv": shape.qkv_rows, "conv_in": (shape.width,) * 3, "up": shape.mlp.up_rows}
     for name, weight in model.named_parameters():
         within = name.split(".", 2)[-1]  # its block, as "qkv.weight"
         if name.partition(".")[0] in TABLES:
             yield name, Cut(mesh, 0, (len(weight),))
         elif (dim := DIMS.get(within)) is not None:
-            parts = _fused_rows(model.shape).get(within.partition(".")[0], (weight.size(dim),))
-            yield name, Cut(mesh, dim, parts)
-
-
-def _fused_rows(shape: Shape) -> dict[str, tuple[int, ...]]:
-    """Return the rows of each part of the projections whose output a block takes apart."""
-    gated = shape.architecture.activation == "swiglu"
-    up = (shape.mlp_width,) * (2 if gated else 1)
-    return {"qkv": shape.qkv_rows, "conv_in": (shape.width,) * 3, "up": up}
+            yield name, Cut(mesh, dim, fused.get(within.partition(".")[0], (weight.size(dim),)))
 
 
 def split_lookup(tokens: Tensor, table: Tensor, mesh: DeviceMesh, index: int) -> Tensor:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lmkiln.kernels.block import Scaled
+from lmkiln.kernels.block import Previous, Scaled
 from lmkiln.kernels.fused.tiles import (
     follows_of,
     linked,
@@ -17,7 +17,6 @@ from lmkiln.kernels.fused.tiles import (
     tile_rows,
     tiling,
 )
-from lmkiln.kernels.shifts import Previous
 
 ROWS, BLOCK = 8, 128
 

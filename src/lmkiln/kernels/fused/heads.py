@@ -11,9 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lmkiln.kernels.block import HeadWeights
+from lmkiln.kernels.block import HeadWeights, Previous
 from lmkiln.kernels.fused.tiles import follows_of, linked, load, store_sum, tile_rows, tiling
-from lmkiln.kernels.shifts import Previous
 
 TILE = 1024  # values of each half
 

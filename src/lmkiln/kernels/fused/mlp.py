@@ -91,10 +91,8 @@ class _Mlp(torch.autograd.Function):
         x, up, down = x.flatten(0, -2).contiguous(), cast(up, x.dtype), cast(down, x.dtype)
         inputs, neurons = x.new_empty(len(x), len(up)), x.new_empty(len(x), down.size(1))
         ctx.grid = (triton.cdiv(len(x), ROWS) * triton.cdiv(down.size(1), COLUMNS),)
-        ctx.sizes, ctx.totals = (
-            (gated, len(x), *down.shape, ROWS, COLUMNS, _depth(x.device, x.dtype)),
-            totals,
-        )
+        ctx.sizes = gated, len(x), *down.shape, ROWS, COLUMNS, _depth(x.device, x.dtype)
+        ctx.totals = totals
         _launch(ctx, x, up, inputs, neurons, False)
         stream.view(x.shape).addmm_(neurons, down.T)
         ctx.save_for_backward(x, inputs, neurons, up, down)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lmkiln.kernels.block import NormWeights
+from lmkiln.kernels.block import NormWeights, Previous
 from lmkiln.kernels.fused.tiles import (
     follows_of,
     linked,
@@ -22,7 +22,6 @@ from lmkiln.kernels.fused.tiles import (
     tile_rows,
     tiling,
 )
-from lmkiln.kernels.shifts import Previous
 
 TILE = 2048  # values
 
@@ -156,11 +155,8 @@ class _Norm(torch.autograd.Function):
         assert x.is_contiguous()
         block = triton.next_power_of_2(width := x.size(-1))
         ctx.programs, sizes = tiling(x, max(1, TILE // block))
-        ctx.sizes = sizes | {
-            "WIDTH": width,
-            "BLOCK": block,
-            "num_warps": min(16, max(4, block // 512)),
-        }
+        warps = min(16, max(4, block // 512))
+        ctx.sizes = sizes | {"WIDTH": width, "BLOCK": block, "num_warps": warps}
         y, scales = torch.empty_like(x), x.new_empty(x.shape[:2], dtype=torch.float32)
         copy = torch.empty_like(x) if copies else None
         weights = gain, taps, None if taps is None else follows_of(shift)

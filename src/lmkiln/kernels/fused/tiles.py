@@ -1,31 +1,29 @@
-"""What the kernels share: how rows are dealt to programs, and which rows follow one another.
+"""What the kernels share: how rows are assigned to programs, and which rows follow one another.
 
 A row is a token. A program takes STEPS tiles of ROWS rows in turn. It sums a weight's gradient over
 them and writes that sum apart from the other programs', so that no result depends on their order.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lmkiln.kernels.shifts import Previous
+from lmkiln.kernels.block import Previous
 
 PROGRAMS = 1024  # enough to fill a GPU, and few enough that their sums weigh little
 
 
-class Tiling(NamedTuple):
-    programs: int  # along the rows
-    constants: dict[str, Any]
+def tiling(x: Tensor, rows: int, across: int = 1) -> tuple[int, dict[str, Any]]:
+    """Return the programs along the tokens of x [batch, time, ...], and the kernel's constants.
 
-
-def tiling(x: Tensor, rows: int, across: int = 1) -> Tiling:
-    """Deal out the tokens of x [batch, time, ...], where `across` programs share each row."""
+    `across` programs share each row.
+    """
     count = x.size(0) * x.size(1)
     steps = triton.cdiv(count, rows * max(1, PROGRAMS // across))
     constants = {"COUNT": count, "TIME": x.size(1), "ROWS": rows, "STEPS": steps}
-    return Tiling(triton.cdiv(count, rows * steps), constants)
+    return triton.cdiv(count, rows * steps), constants
 
 
 def follows_of(shift: Previous) -> Tensor | None:

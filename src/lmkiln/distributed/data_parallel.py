@@ -1,6 +1,7 @@
-"""All gradients in one buffer: one operation clears, sums across ranks, measures or clips them."""
+"""Data parallelism: gradients that are summed in one buffer, or a model that FSDP2 shards."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -10,15 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from lmkiln.distributed.dtensor import local
-from lmkiln.distributed.mesh import Axis
+from lmkiln.distributed.ranks import ONE_RANK, Axis, Mesh, Rank
+from lmkiln.distributed.tensors import allocate, gradient_of, local
 
 ROW = 1024  # each gradient starts on a row, which keeps it aligned for fused kernels
 BUCKET_ROWS = 2**13  # 32 MB
-
-
-def _all_ranks() -> Axis:
-    return Axis(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Axis()
 
 
 def squared_norm(tensors: Iterable[Tensor]) -> Tensor:
@@ -28,22 +25,22 @@ def squared_norm(tensors: Iterable[Tensor]) -> Tensor:
 
 
 class Gradients:
-    """Makes each parameter's `.grad` a view of one buffer, which autograd adds into.
+    """Makes each `.grad` a view of one buffer, so one operation clears, sums or clips them all.
 
     During a `final` backward pass, the buffer is summed over the ranks in buckets, from its end, as
-    they fill. Every rank sends the same buckets in the same order, and each once a step. So
-    the parameters should come in the order in which the forward pass uses them. Without `overlap`,
-    they are all sent after it.
+    they fill. Every rank sends the same buckets in the same order, once a step. So the parameters
+    should come in the order in which the forward pass uses them. Without `overlap`, all buckets are
+    sent after that pass.
     """
 
     def __init__(
-        self, parameters: Iterable[Tensor], ranks: Axis | None = None, overlap: bool = True
+        self, parameters: Iterable[Tensor], ranks: Axis = ONE_RANK, overlap: bool = True
     ) -> None:
-        tensors, self.ranks = list(parameters), ranks or _all_ranks()
+        tensors, self.ranks = list(parameters), ranks
         rows = [-(-tensor.numel() // ROW) for tensor in tensors]
         self.buffer = tensors[0].new_zeros(sum(rows) + 1, ROW)
         self.values = self.buffer[:-1]
-        self.loss = self.buffer[-1, 0]  # rides along, so that it needs no all-reduce of its own
+        self.loss = self.buffer[-1, 0]  # in the buffer, so that it needs no all-reduce of its own
         for tensor, part in zip(tensors, self.values.split(rows), strict=True):
             tensor.grad = part.flatten()[: tensor.numel()].view_as(tensor)
 
@@ -65,7 +62,7 @@ class Gradients:
 
     @property
     def in_lockstep(self) -> bool:
-        """Whether other ranks already count on this one's present gradients."""
+        """Whether collectives have begun, so that this rank cannot repeat its pass alone."""
         return bool(self._sent)
 
     def _on_gradient(self, index: int, *_: object) -> None:
@@ -109,9 +106,9 @@ class ShardedGradients:
 
     in_lockstep = True
 
-    def __init__(self, parameters: Iterable[Tensor], ranks: Axis | None = None) -> None:
+    def __init__(self, parameters: Iterable[Tensor], ranks: Axis) -> None:
         self.final = False  # FSDP2 overlaps by itself
-        self.parameters, self.ranks = list(parameters), ranks or _all_ranks()
+        self.parameters, self.ranks = list(parameters), ranks
         self.loss = local(self.parameters[0]).new_zeros(())
 
     def tensors(self) -> list[Tensor]:
@@ -124,16 +121,60 @@ class ShardedGradients:
 
     def sum_over_ranks(self) -> None:
         for weight in self.parameters:
-            if weight.grad is None:  # unused in this step, where `Gradients` has zeros too
-                weight.grad = torch.zeros_like(weight)
-        self.ranks.add_up(self.loss)
+            gradient_of(weight)  # an unused weight gets zeros, as in `Gradients`
+        self.ranks.all_reduce(self.loss)
         self.scale(self.ranks.size)
 
     def loss_and_norm(self) -> tuple[float, float]:
-        self.ranks.add_up(squares := squared_norm(self.tensors()))
+        self.ranks.all_reduce(squares := squared_norm(self.tensors()))
         loss, norm = torch.stack((self.loss, squares.sqrt())).tolist()
         return loss, norm
 
     def scale(self, factor: float) -> None:
         if factor != 1:
             torch._foreach_mul_(self.tensors(), factor)
+
+
+def shard(model: Any, rank: Rank, mesh: Mesh, dtype: torch.dtype, reduce_once: bool) -> None:
+    """Shard the model along the data axis, a block at a time so that no device holds it whole.
+
+    Weights are sent in `dtype`. So are gradients, unless they are reduced once a step:
+    FSDP2 sums the micro-batches in the precision that it will send, and that sum needs fp32.
+    """
+    from torch.distributed import device_mesh, fsdp  # they take a second to import
+
+    if mesh.devices:
+        ranks = mesh.along("data")
+    else:
+        ranks = device_mesh.init_device_mesh(rank.device.type, (rank.world_size,))
+    policy = fsdp.MixedPrecisionPolicy(
+        param_dtype=dtype,
+        reduce_dtype=torch.float32 if reduce_once else dtype,
+        cast_forward_inputs=False,  # the residual stream keeps its precision
+    )
+    for module in (*_blocks(model), model):
+        allocate(module, rank.device)
+        reshards = not reduce_once and module is not model
+        fsdp.fully_shard(module, mesh=ranks, mp_policy=policy, reshard_after_forward=reshards)
+    for method in ("loss", "run_stage"):  # they use the head, which `forward` does not
+        if hasattr(model, method):
+            fsdp.register_fsdp_forward_method(model, method)
+
+
+def _blocks(model: Any) -> list[Any]:
+    """Leave out the placeholders for other stages' blocks."""
+    return [block for block in model.blocks if not isinstance(block, torch.nn.Identity)]
+
+
+def reduce_in_backward(model: Any, now: bool) -> None:
+    """Say whether the next backward pass reduces the gradients and frees the gathered weights."""
+    model.set_requires_gradient_sync(now)
+    model.set_reshard_after_backward(now)
+
+
+@contextmanager
+def gathering(model: Any) -> Iterator[None]:
+    """Free the gathered weights at the end, which a forward pass with no backward does not."""
+    yield
+    for module in (model, *_blocks(model)):
+        module.reshard()

@@ -1,8 +1,8 @@
-"""What differs when a rank has only a part of a weight.
+"""Weights of which a rank holds only a part, or for which it has no memory yet.
 
 Tensor parallelism cuts a weight into pieces, which are plain tensors that carry their `Cut`. FSDP2
-then gives each rank some rows of its weight or piece, as a DTensor. That module takes a second to
-import, so only the runs that divide a model import it.
+then gives each rank some rows of its weight or piece, as a DTensor. Importing DTensor takes a
+second, so this module recognises one by its `placements`.
 """
 
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 
 @dataclass(frozen=True)
 class Cut:
-    """A weight's division along one dimension. Of a fused matrix, each part is divided alone."""
+    """How a weight is divided along one dimension. Each part of a fused matrix is divided alone."""
 
     mesh: DeviceMesh
     dim: int
@@ -36,9 +36,9 @@ class Cut:
 def stacked(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
     """Return every rank's tensor, along a new first dimension.
 
-    Never gather through DTensor, or in compiled code. Both take gloo's ALLGATHER_COALESCED, and
-    its two threads note the last collective's name in one string with no lock. A name that long
-    is on the heap, which they now and then corrupt (torch 2.14).
+    Never gather through DTensor, or in compiled code. Both use gloo's ALLGATHER_COALESCED, whose
+    two threads write the last collective's name to one string without a lock. That name is long
+    enough to be on the heap, which they then sometimes corrupt (torch 2.14).
     """
     gathered = tensor.new_empty(mesh.size(), *tensor.shape)
     dist.all_gather(list(gathered.unbind()), tensor.contiguous(), mesh.get_group())
@@ -50,7 +50,7 @@ def cut_of(tensor: Tensor) -> Cut | None:
 
 
 def with_cut(tensor: Tensor, cut: Cut | None) -> Tensor:
-    """Mark a tensor as a piece, as a weight's gradient and its optimizer's state are too."""
+    """Mark a tensor as a piece. A cut weight's gradient and optimizer state are pieces too."""
     if cut:
         vars(tensor)["cut"] = cut
     return tensor
@@ -114,3 +114,31 @@ def gram(tensor: Any) -> Tensor:
     if cut := cut_of(tensor):
         dist.all_reduce(result, group=cut.mesh.get_group())
     return result
+
+
+def unallocated(*shape: int) -> Tensor:
+    """Return zeros that take no memory, so that a rank can build a model of any size.
+
+    The meta device would do the same, but lose the gains and buffers that constructors compute.
+    """
+    return torch.zeros(()).expand(*shape)
+
+
+def is_unallocated(tensor: Tensor) -> bool:
+    return tensor.ndim == 2 and not any(tensor.stride())
+
+
+def allocate(module: nn.Module, device: torch.device | None = None) -> None:
+    """Give each unallocated weight memory of its own, which holds zeros."""
+    for owner in module.modules():
+        for name, weight in list(owner.named_parameters(recurse=False)):
+            if is_unallocated(weight):
+                zeros = torch.zeros(weight.shape, device=device)
+                setattr(owner, name, nn.Parameter(zeros, weight.requires_grad))
+
+
+def gradient_of(weight: Tensor) -> Tensor:
+    """Return a weight's gradient, cut as the weight is. That of an unused weight is zeros."""
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return with_cut(weight.grad, cut_of(weight))

@@ -1,4 +1,4 @@
-"""A CPU's fp32 matmuls through oneDNN, where torch would call MKL, which is slow on AMD's CPUs."""
+"""Switches for the library and the rounding of fp32 matmuls: TF32 on a GPU, oneDNN on a CPU."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +8,22 @@ import torch
 
 
 @contextmanager
-def onednn_matmuls(enabled: bool) -> Iterator[None]:
-    """Switch them on or off, for all threads.
+def tf32_matmuls(enabled: bool) -> Iterator[None]:
+    """Round the factors of fp32 matmuls to 10 bits. It is global, so autograd's threads see it."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = enabled
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
-    torch hands fp32 matmuls to oneDNN only along with permission to round their factors to bf16.
-    oneDNN uses that permission only on AMX, so `is_usable` must vouch for a CPU.
+
+@contextmanager
+def onednn_matmuls(enabled: bool) -> Iterator[None]:
+    """Use oneDNN in place of MKL, which is slow on AMD's CPUs. This is global too.
+
+    torch sends fp32 matmuls to oneDNN only if it may also round their factors to bf16. oneDNN does
+    that only on AMX, so check `onednn_is_usable` first.
     """
     settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = settings.fp32_precision
@@ -23,7 +34,7 @@ def onednn_matmuls(enabled: bool) -> Iterator[None]:
         settings.fp32_precision = before
 
 
-def is_usable() -> bool:
+def onednn_is_usable() -> bool:
     """Return whether this CPU's matmuls reach oneDNN under `onednn_matmuls`, and keep all of fp32.
 
     On x86 they need AVX-512. Without it, MKL is as fast.

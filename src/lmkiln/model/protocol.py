@@ -1,0 +1,124 @@
+"""What the trainer, the tuner and the decoder need of any model, and how one is computed."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor, nn
+
+from lmkiln.kernels.attention import AttentionKernel, inference_kernel
+from lmkiln.kernels.block import PLAIN_BLOCK, BlockKernels
+from lmkiln.kernels.loss import Head, PlainHead, RowKernel, torch_rows
+from lmkiln.model.block import Block, RunBlock
+from lmkiln.model.layers import Role
+from lmkiln.model.shape import Shape
+
+MicroBatch = tuple[Tensor, Tensor, Tensor | None]  # inputs, targets and dropout keys
+# (model, hidden states, targets, execution, rows) -> the summed loss. See `Model.cross_entropy`.
+Criterion = Callable[["Model", Tensor, Tensor, "Execution", int | None], Tensor]
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How the model is computed. No choice here changes anything but rounding."""
+
+    dtype: torch.dtype = torch.float32
+    attention: AttentionKernel = inference_kernel
+    loss_rows: RowKernel = torch_rows
+    block: BlockKernels = PLAIN_BLOCK
+    run_block: RunBlock = Block.compute
+    # Compiles the small functions around the blocks, or leaves them as they are.
+    fuse: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
+    head_matmuls: Callable[[Tensor], Head] = PlainHead
+    # For a user's own model: compiles its whole forward pass; and whether its blocks recompute.
+    compile_model: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
+    recompute: bool = False
+    fixed_shapes: bool = False  # each new one would be compiled or captured anew
+
+
+def stream_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the residual stream's precision beside such matmuls. It would overflow fp16."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
+PLAIN = Execution()
+
+
+def cross_entropy(
+    model: "Model", hidden: Tensor, targets: Tensor, execution: Execution, rows: int | None
+) -> Tensor:
+    return model.cross_entropy(hidden, targets, execution, rows)
+
+
+class Model(Protocol):
+    """An `nn.Module` whose weights are fp32. `shape.traits` says what else it can do."""
+
+    shape: Shape
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def network(self) -> nn.Module:
+        """The module whose weights are stored, and that a user's optimizer is given."""
+
+    def __call__(self, tokens: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+        """Map tokens [batch, time], an execution and dropout keys to what `logits` takes."""
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+    def next_logits(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """Append tokens [1, time] to a sequence, whose cache is None at first.
+
+        Returns the logits [vocab_size] of the next token, and the cache.
+        """
+
+    def loss(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        execution: Execution = PLAIN,
+        dropout_keys: Tensor | None = None,
+        rows: int | None = None,
+        criterion: Criterion = cross_entropy,
+    ) -> Tensor:
+        """Return the summed loss, so that the parts of a batch add up however it is split."""
+
+    def head_rows(self, targets: Tensor, execution: Execution) -> int | None:
+        """Count the rows that need logits, unless all do. Given them, `loss` never has to wait."""
+
+    def cross_entropy(
+        self, hidden: Tensor, targets: Tensor, execution: Execution, rows: int | None
+    ) -> Tensor: ...
+
+    def token_losses(self, inputs: Tensor, targets: Tensor, execution: Execution = PLAIN) -> Tensor:
+        """Return the loss of each target, flattened."""
+
+    def set_step(self, step: int, steps: int) -> None:
+        """Tell the model which step comes next, counted from 1."""
+
+    def trained_weights(self) -> dict[str, nn.Parameter]: ...
+
+    def roles(self) -> dict[str, Role]:
+        """Return the role of each trained weight, by name."""
+
+    def matmul_weights(self) -> list[Tensor]:
+        """Return the weights that a step should cast to the plan's precision."""
+
+    def python_state(self) -> object:
+        """Return whatever may change in it that a CUDA graph would freeze."""
+
+    def to(self, device: torch.device, /) -> Self: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def parameters(self) -> Iterator[nn.Parameter]: ...
+    def named_parameters(self, *, remove_duplicate: bool = True) -> Iterator[tuple[str, Any]]: ...
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]: ...
+
+
+@torch.no_grad()
+def total_loss(
+    model: Model, batches: Iterable[tuple[Tensor, Tensor]], execution: Execution = PLAIN
+) -> float:
+    """Sum the loss over all targets, in nats."""
+    return sum(model.loss(inputs, targets, execution).item() for inputs, targets in batches)
