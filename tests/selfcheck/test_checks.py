@@ -13,7 +13,6 @@ from itertools import repeat
 import pytest
 import torch
 
-from lmkiln.checkpoint.folder import checkpoints
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.evaluation import checking

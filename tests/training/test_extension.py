@@ -65,7 +65,7 @@ def test_adapters_go_on_unmerged(new_job):
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_each_run_of_a_lineage_keeps_its_settings_and_its_schedule(optimizer):
-    model, keys = ModelConfig(), {"batch_tokens": 256, "optimizer": optimizer}
+    model, keys = ModelConfig(), {"batch_tokens": 256, "optimizer": optimizer, "max_epochs": "none"}
     parent = TrainConfig(tokens=400 * 256, **keys).resolved(model)
     longer = TrainConfig(tokens=800 * 256, lineage=[{"tokens": 400 * 256}], **keys).resolved(model)
     assert longer.ancestor(0) == parent

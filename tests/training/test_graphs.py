@@ -34,7 +34,7 @@ def _taped(device, monkeypatch):
         pytest.skip("Apple's GPUs have no graphs")
     if device.type == "cpu":
         monkeypatch.setattr(step_module, "CudaRecorder", TapeRecorder)
-        monkeypatch.setattr("lmkiln.model.packing.chunk_rows", lambda *_: 32)  # so they vary
+        monkeypatch.setattr("lmkiln.kernels.loss.chunk_rows", lambda *_: 32)  # so they vary
 
 
 def trainer_of(model, device, graphs, optimizer="muon", plugin=None, **plan):

@@ -73,7 +73,6 @@ def meet(nodes: Nodes, attempt: int, give_up: Callable[[], bool]) -> int | None:
 
 def _store(address: str, port: int, **options: Any) -> Any:
     """Open a TCPStore. Its errors are RuntimeErrors."""
-    import torch.distributed as dist  # here, since a launcher on one node needs no torch
 
     return dist.TCPStore(address, port, timeout=STORE_TIMEOUT, **options)  # type: ignore[attr-defined]
 
@@ -81,9 +80,7 @@ def _store(address: str, port: int, **options: Any) -> Any:
 def _host(nodes: Nodes, attempt: int, keep_waiting: Callable[[str], bool]) -> int | None:
     """Serve a store until the others have reported in it. It then frees the port for torchrun."""
     listener = _listen(nodes).detach()  # by itself, the store would listen on every interface
-    store = dist.TCPStore(
-        "localhost", nodes.port, None, True, STORE_TIMEOUT, master_listen_fd=listener
-    )
+    store = _store("localhost", nodes.port, is_master=True, master_listen_fd=listener)
     absent = others = [str(index) for index in range(1, nodes.count)]
     while absent:
         if not all(keep_waiting(f"node {', '.join(absent)}") for _ in range(ROLL_CALL_POLLS)):
