@@ -32,7 +32,7 @@ from lmkiln.hardware.process import process_peak_bytes
 from lmkiln.interop.loading import model_tokenizer, open_model
 from lmkiln.model.store import fill, save_model, stored_weights
 from lmkiln.model.transformer import Transformer
-from lmkiln.training.chat_config import ChatConfig
+from lmkiln.training.config import ChatConfig
 from lmkiln.training.step import Trainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from lmkiln.checkpoint.config import CheckpointConfig
+from lmkiln.checkpoint.folder import CheckpointConfig
 from lmkiln.console import say, size
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.hardware.plan import Plan

@@ -22,9 +22,8 @@ import torch
 
 from lmkiln.console import count, say, size, table
 from lmkiln.distributed.ranks import Rank
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.discovery import discover
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.hardware.process import (
     DTYPES,
     is_out_of_memory,

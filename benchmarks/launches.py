@@ -20,9 +20,8 @@ from benchmarks.h100 import Clock
 from lmkiln.console import say, size, table
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.distributed.ranks import Rank
-from lmkiln.hardware.config import BlockKernel, HardwareConfig, Precision
 from lmkiln.hardware.discovery import discover
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import BlockKernel, HardwareConfig, Plan, Precision
 from lmkiln.model.architectures import Arch
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer

@@ -14,10 +14,9 @@ import torch
 
 from lmkiln.console import size, table
 from lmkiln.distributed.ranks import Rank
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.discovery import discover
 from lmkiln.hardware.isolation import run_isolated
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.hardware.process import peak_bytes
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainConfig

@@ -13,11 +13,9 @@ from functools import partial
 from benchmarks.layouts import warm_step
 from lmkiln.console import say, table
 from lmkiln.distributed.ranks import Rank
-from lmkiln.hardware.config import HardwareConfig
-from lmkiln.hardware.discovery import discover
+from lmkiln.hardware.discovery import discover, measure
 from lmkiln.hardware.isolation import run_isolated
-from lmkiln.hardware.measuring import measure
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.hardware.process import seconds_each
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainConfig

@@ -21,8 +21,8 @@ from lmkiln.data.shards.batches import training_batches
 from lmkiln.data.shards.format import open_stream
 from lmkiln.data.shards.order import DataOrder
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
-from lmkiln.hardware.discovery import discover
-from lmkiln.hardware.measuring import measure
+from lmkiln.files import read_versioned
+from lmkiln.hardware.discovery import discover, measure
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import process_peak_bytes
 from lmkiln.recipe.params_file import set_params
@@ -30,7 +30,7 @@ from lmkiln.selfcheck.speed import Baseline
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.results import WARM_UP_STEPS
 from lmkiln.tuning.tune import read_tuning
-from lmkiln.tuning.workload import read_workload
+from lmkiln.tuning.workload import VERSION, Workload
 from lmkiln.workspace import paths
 
 SHORT_RUNS = (12, 10, 9, 8, 6, 4, 2)  # divide the steps; each run has its own schedule
@@ -51,6 +51,10 @@ class Curve:
     def start_up(self) -> float:
         """Compilation, and first allocations."""
         return sum(self.seconds[:WARM_UP_STEPS]) - WARM_UP_STEPS * self.step_seconds
+
+
+def read_workload(path: Path) -> Workload:
+    return Workload(**read_versioned(path, VERSION))
 
 
 def run_lmkiln(root: Path) -> Curve:

@@ -15,8 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lmkiln.checkpoint.config import CheckpointConfig
-from lmkiln.checkpoint.folder import MANIFEST
+from lmkiln.checkpoint.folder import MANIFEST, CheckpointConfig
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import Stopped
 from lmkiln.hardware.plan import Plan

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from lmkiln.hardware import nvidia
+from lmkiln.hardware.discovery import check_all_reduce, checked_link
 from lmkiln.hardware.isolation import Failure, bytes_spared, run_isolated
-from lmkiln.hardware.measuring import check_all_reduce, checked_link
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import known_probe, probe
 from lmkiln.hardware.process import process_peak_bytes

@@ -9,8 +9,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 from lmkiln.hardware.kernels import KERNELS
 from lmkiln.hardware.plan import Plan
-from lmkiln.kernels.attention import Mask, reference_attention
-from lmkiln.kernels.sparse_attention import block_tables
+from lmkiln.kernels.attention import Mask, block_tables, reference_attention
 from tests.helpers import attention_on
 
 CPU = torch.device("cpu")

@@ -16,8 +16,8 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from lmkiln.distributed.ranks import Rank
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.discovery import discover
+from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
 from lmkiln.recipe.params import validate

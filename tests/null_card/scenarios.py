@@ -29,11 +29,10 @@ from benchmarks.launches import (
 )
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError, Stopped
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.graphs import CudaRecorder, Graphs
 from lmkiln.hardware.isolation import Failure, run_isolated
 from lmkiln.hardware.kernels import KERNELS
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.store import load_model

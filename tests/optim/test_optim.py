@@ -5,7 +5,7 @@ from lmkiln.distributed.data_parallel import Gradients
 from lmkiln.optim.adamw import WhitenedAdam
 from lmkiln.optim.muon import Muon
 from lmkiln.optim.roots import inverse_fourth_root, orthogonalise
-from lmkiln.optim.schedule import lr_factor
+from lmkiln.training.config import lr_factor
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

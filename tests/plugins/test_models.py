@@ -10,8 +10,7 @@ import torch
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
 from lmkiln.evaluation.likelihood import likelihoods
-from lmkiln.hardware.config import HardwareConfig
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.inference.decoding import Decoder
 from lmkiln.model.config import ModelConfig, model_keys
 from lmkiln.model.contract import check_contract, disturb, is_random

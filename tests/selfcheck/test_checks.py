@@ -21,9 +21,8 @@ from lmkiln.hardware.gpus import GPUS
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.transformer import Transformer
-from lmkiln.selfcheck import inference
-from lmkiln.selfcheck.checks import Checks
-from lmkiln.selfcheck.inference import check_evaluation, check_generation
+from lmkiln.selfcheck import checks as checks_module
+from lmkiln.selfcheck.checks import Checks, check_evaluation, check_generation
 from lmkiln.selfcheck.report import FULL, SMALL
 from lmkiln.selfcheck.runs import NotRun, Runner, isolated, require_agreement
 from lmkiln.selfcheck.speed import Baseline, measure_baseline, top_kernels
@@ -128,7 +127,7 @@ def test_a_gradient_of_the_wrong_scale_fails_although_the_losses_agree(trained):
 
 
 def with_fault(name, fault, work, rank):
-    setattr(inference, name, fault)
+    setattr(checks_module, name, fault)
     return work(rank)
 
 

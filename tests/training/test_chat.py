@@ -16,7 +16,7 @@ from lmkiln.model.config import ModelConfig, model_keys
 from lmkiln.model.store import load_model
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.jobs import training_job
-from lmkiln.training.chat_config import ChatConfig
+from lmkiln.training.config import ChatConfig
 from lmkiln.training.job import ChatJob
 from lmkiln.training.loop import train
 from lmkiln.training.objectives.chat import with_template

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from lmkiln.checkpoint.config import CheckpointConfig
+from lmkiln.checkpoint.folder import CheckpointConfig
 from lmkiln.distributed.nodes import Nodes
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lmkiln.checkpoint import folder, storage
-from lmkiln.checkpoint.config import CheckpointConfig
+from lmkiln.checkpoint.folder import CheckpointConfig
 from lmkiln.data.shards.format import write_shards
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
@@ -132,7 +132,7 @@ def test_a_checkpoint_holds_no_pickle_and_a_missing_key_is_an_error(new_job):
 
 @pytest.mark.parametrize("bad", [math.nan, 40.0], ids=["not a number", "spike"])
 def test_a_bad_batch_is_skipped_and_leaves_no_trace_in_the_weights(bad, new_job, monkeypatch):
-    root, job = new_job(12)
+    root, job = new_job(12, train={"spikes": "skip"})
     real, calls = Trainer.backward, count(1)
 
     def backward(trainer, *batch):

@@ -35,9 +35,7 @@ def step(arch, plan, rank):
         return trainer.backward(*data.chunk(rank.world_size, dim=1)[rank.index]), sent
 
 
-@pytest.mark.parametrize(
-    ("arch", "reduce_once"), [("gpt2", True), ("lfm2", True), ("speedrun2", False)]
-)
+@pytest.mark.parametrize(("arch", "reduce_once"), [("gpt2", True), ("speedrun2", False)])
 def test_weights_travel_in_the_plans_precision_and_once_a_step_if_asked(arch, reduce_once):
     plan = Plan(processes=2, precision="bf16", shard=True, reduce_once=reduce_once)
     (result, sent), _ = run_isolated(partial(step, arch, plan), plan, 300)

@@ -19,10 +19,9 @@ from lmkiln.model.shape import trained_tokens
 from lmkiln.model.store import load_model
 from lmkiln.pipeline.jobs import training_job
 from lmkiln.training.config import TrainConfig
-from lmkiln.training.epochs import length_notes
+from lmkiln.training.epochs import length_notes, subset_stride, validation_interval
 from lmkiln.training.history import best_step, lost_patience, validation_curve
 from lmkiln.training.loop import train
-from lmkiln.training.validation import subset_stride, validation_interval
 from lmkiln.training.verdict import verdict_for_run
 from tests.helpers import read_log
 from tests.training.test_resume import CPU, advance, outcome, output

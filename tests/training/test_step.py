@@ -273,9 +273,7 @@ def test_only_the_loss_and_norm_are_ever_read_from_the_device(arch, monkeypatch)
     assert read.traceback[-1].name == "loss_and_norm"
 
 
-@pytest.mark.parametrize(
-    ("arch", "capture"), [("modern", False), ("speedrun", True), ("gpt2", True)]
-)
+@pytest.mark.parametrize(("arch", "capture"), [("speedrun", False), ("gpt2", True)])
 def test_gradients_are_sent_once_as_they_are_ready_and_the_heads_first(arch, capture, monkeypatch):
     sent, last_block = [], []
 

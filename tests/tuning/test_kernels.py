@@ -12,11 +12,10 @@ import pytest
 import torch
 
 from lmkiln.distributed.ranks import Rank
-from lmkiln.hardware import config
 from lmkiln.hardware.gpus import GPUS
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.kernels import KERNELS
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import Attention, BlockKernel, LossKernel, Plan
 from lmkiln.kernels import attention, block, loss
 from lmkiln.model.config import ModelConfig
 from lmkiln.selfcheck.checks import kernel_cases
@@ -96,7 +95,7 @@ def test_a_faulty_row_of_a_table_is_found(operation, arch, monkeypatch):
 
 
 def test_the_tables_have_the_kernels_that_can_be_pinned():
-    names = {"attention": config.Attention, "loss": config.LossKernel, "block": config.BlockKernel}
+    names = {"attention": Attention, "loss": LossKernel, "block": BlockKernel}
     assert {key: set(x) for key, x in KERNELS.items()} == {
         key: set(get_args(x)) for key, x in names.items()
     }

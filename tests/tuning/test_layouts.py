@@ -5,15 +5,13 @@ import json
 import pytest
 
 from lmkiln.errors import LmkilnError
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import GPUS
 from lmkiln.hardware.machine import Link
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainConfig
 from lmkiln.tuning.estimate import predict_memory, predict_traffic
-from lmkiln.tuning.layouts import predict_layouts, why_first
-from lmkiln.tuning.nodes import multi_node_plans, with_fewer_layers
+from lmkiln.tuning.layouts import multi_node_plans, predict_layouts, why_first, with_fewer_layers
 from lmkiln.tuning.options import options_for
 from lmkiln.tuning.search import Search, first_guesses
 from lmkiln.tuning.trial import Trial

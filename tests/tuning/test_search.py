@@ -4,9 +4,9 @@ import pytest
 
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.forecast import predicted_trial
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import GPUS
 from lmkiln.hardware.machine import AllReduce, Device
+from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.model.config import ModelConfig
 from lmkiln.recipe.params import validate
 from lmkiln.training.config import TrainConfig

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from lmkiln.distributed.ranks import Rank
-from lmkiln.hardware.config import HardwareConfig
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.report import writing
 from lmkiln.training.config import TrainConfig

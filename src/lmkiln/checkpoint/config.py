@@ -1,15 +1,8 @@
-"""The `checkpoint` section of params.yaml."""
-
-from typing import Annotated
-
-from pydantic import Field
-
-from lmkiln.config import Config, Count, NonNegative, Positive
-
-
-class CheckpointConfig(Config):
-    every_seconds: NonNegative = 300
-    keep: Count = 3
-    final_state: bool = True
-    restarts: Annotated[int, Field(ge=0)] = 3
-    hang_seconds: Positive = 900
+# Forwarded until the importers are updated.
+def __getattr__(name: str):  # type: ignore[no-untyped-def]
+    moved = {
+        "CheckpointConfig": ("lmkiln.checkpoint.folder", "CheckpointConfig"),
+    }
+    if name not in moved:
+        raise AttributeError(name)
+    return getattr(__import__(moved[name][0], fromlist=["_"]), moved[name][1])

@@ -11,7 +11,11 @@ import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Annotated
 
+from pydantic import Field
+
+from lmkiln.config import Config, Count, NonNegative, Positive
 from lmkiln.console import warn
 from lmkiln.errors import LmkilnError
 from lmkiln.files import hold_lock, read_versioned, sha256, write_versioned
@@ -21,6 +25,16 @@ MANIFEST = "manifest.json"
 NAME = re.compile(r"\d{10}-[0-9a-f]{12}")
 PLAIN_FILE = re.compile(r"\w[\w.-]*")  # a manifest from elsewhere may not point out of its folder
 UPLOADING = ".uploading"  # a marker is named .uploading.CHECKPOINT.ID
+
+
+class CheckpointConfig(Config):
+    """The `checkpoint` section of params.yaml."""
+
+    every_seconds: NonNegative = 300
+    keep: Count = 3
+    final_state: bool = True
+    restarts: Annotated[int, Field(ge=0)] = 3
+    hang_seconds: Positive = 900
 
 
 class Damaged(LmkilnError):

@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass
 
 from lmkiln.errors import LmkilnError, suggest
-from lmkiln.hardware.config import Precision
 from lmkiln.hardware.machine import Device, Link, Machine
+from lmkiln.hardware.plan import Precision
 
 Range = tuple[float, float]  # the slow end, then the fast one
 

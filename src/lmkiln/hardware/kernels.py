@@ -16,12 +16,19 @@ from torch.utils.checkpoint import checkpoint
 from lmkiln.hardware.machine import Device
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES
-from lmkiln.kernels.attention import Attend, Mask, backend_kernel, strips_kernel
+from lmkiln.kernels.attention import (
+    SMALL_TILES,
+    Attend,
+    Mask,
+    backend_kernel,
+    flex_kernel,
+    strips_kernel,
+    varlen_kernel,
+)
 from lmkiln.kernels.block import BlockKernels
 from lmkiln.kernels.fp8 import Fp8Head, fp8_linear, quantise
 from lmkiln.kernels.loss import RowKernel, torch_rows
 from lmkiln.kernels.loss_polynomial import COMPILER_OPTIONS, polynomial_rows
-from lmkiln.kernels.sparse_attention import SMALL_TILES, flex_kernel, varlen_kernel
 from lmkiln.kernels.weights import add_linear
 from lmkiln.model.protocol import Execution
 from lmkiln.model.shape import Shape
@@ -113,21 +120,16 @@ def _torch_block(plan: Plan) -> BlockKernels:
 
 
 def _triton_block(plan: Plan) -> BlockKernels:
-    from lmkiln.kernels.fused import activation, convolution, heads, norm
+    from lmkiln.kernels.fused import convolution, heads, mlp, norm
 
     return BlockKernels(
         partial(norm.read_stream, keeps_input=plan.recompute or plan.divides_model),
         heads.split_heads,
         convolution.gated_convolution,
-        activation.activate,
+        mlp.activate,
         add_linear=add_linear,
+        add_mlp=mlp.add_mlp if plan.block == "triton-mlp" else None,
     )
-
-
-def _triton_mlp_block(plan: Plan) -> BlockKernels:
-    from lmkiln.kernels.fused.mlp import add_mlp
-
-    return replace(_triton_block(plan), add_mlp=add_mlp)
 
 
 def _why_not_triton_mlp_block(site: Site) -> str | None:
@@ -182,7 +184,7 @@ KERNELS: dict[str, dict[str, Kernel]] = {
     "block": {
         # fp16's scaling and FP8's are left to the compiler, which fuses them with their neighbours.
         "triton-mlp": Kernel(
-            _triton_mlp_block, _why_not_triton_mlp_block, gpu_precisions=("bf16",), splits=False
+            _triton_block, _why_not_triton_mlp_block, gpu_precisions=("bf16",), splits=False
         ),
         "triton": Kernel(
             _triton_block,

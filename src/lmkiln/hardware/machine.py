@@ -9,7 +9,7 @@ from pathlib import Path
 from lmkiln.config import Config
 from lmkiln.console import size
 from lmkiln.files import read_versioned, write_versioned
-from lmkiln.hardware.config import DeviceType, MatmulLibrary, Precision
+from lmkiln.hardware.plan import DeviceType, MatmulLibrary, Precision
 
 VERSION = 1
 

@@ -47,8 +47,7 @@ def probe() -> Probe:
     """Measure this machine once and cache it, so that probe.json changes only when it does."""
     if known := known_probe():
         return known
-    from lmkiln.hardware.discovery import discover
-    from lmkiln.hardware.measuring import measure
+    from lmkiln.hardware.discovery import discover, measure
 
     machine = discover()
     if not machine.problems:  # a repair might change nothing that is visible without torch

@@ -1,1 +1,1 @@
-"""Optimizers and the learning-rate schedule."""
+"""Muon and AdamW, for weights that are whole or divided between ranks."""

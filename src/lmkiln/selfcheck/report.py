@@ -12,9 +12,9 @@ from typing import Any, Literal, NoReturn
 from lmkiln.console import say, table
 from lmkiln.errors import LmkilnError, Stopped
 from lmkiln.files import write_versioned
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.machine import Probe
+from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.model.config import ModelConfig
 from lmkiln.selfcheck.checks import Checks
 from lmkiln.selfcheck.runs import NotRun, Runner, Size, write_synthetic_data

@@ -12,16 +12,15 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from lmkiln.checkpoint.config import CheckpointConfig
+from lmkiln.checkpoint.folder import CheckpointConfig
 from lmkiln.checkpoint.progress import LOG, read_log
 from lmkiln.data.shards.format import write_shards
 from lmkiln.data.tokenizer.tokenizers import BpeTokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import Stopped
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.isolation import Failure, run_isolated
 from lmkiln.hardware.machine import Probe
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.hardware.process import limit_allocator, peak_bytes
 from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline.jobs import training_job

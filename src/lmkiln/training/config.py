@@ -1,5 +1,6 @@
-"""The `train` section of params.yaml, and how long a run is."""
+"""The `train` and `chat` sections of params.yaml, and the length and schedule of a run."""
 
+import math
 from collections.abc import Collection, Iterable
 from itertools import pairwise
 from typing import Annotated, Literal, Self
@@ -18,12 +19,13 @@ from lmkiln.config import (
     Seed,
     parse_count,
 )
+from lmkiln.data.chat.config import ConversationsConfig
 from lmkiln.errors import LmkilnError
 from lmkiln.model.architectures import architecture_of
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import Shape
-from lmkiln.optim.schedule import Curve, decay_start, lr_factor
 
+Curve = Literal["linear", "cosine"]
 Epochs = Off | Annotated[Positive, Field(le=10**6)]
 LENGTH_KEYS = {"tokens", "epochs", "max_epochs"}
 OptimizerName = Literal["muon", "adamw"]
@@ -34,6 +36,34 @@ LARGE_BATCH = 2**16  # tokens a step, from which Muon's recipe takes the GPT-2 s
 # An extension warms up again over REWARM_SHARE of its steps. Its peak rate is the first run's times
 # (1 - REWARM_DISCOUNT * the share of the tokens already trained): 0.55 for twice the tokens.
 REWARM_SHARE, REWARM_DISCOUNT = 0.01, 0.9
+OWN_SHARE = 0.3  # of pretraining's automatic rate, for a model that was trained here
+PUBLISHED_LR, ADAPTER_LR = 1e-4, 1e-3  # AdamW's peak rates for a published model, and for adapters
+WANTED_STEPS, LARGEST_BATCH = 200, 2**16  # what an automatic batch aims for; tokens
+VALIDATIONS, LEAST_INTERVAL = 20, 10
+
+
+def decay_start(steps: int, *, warmup: float, decay: float) -> int:
+    """Return the first step of the decay, counted from 0."""
+    return max(steps - round(decay * steps), round(warmup * steps))
+
+
+def lr_factor(
+    step: int, steps: int, *, warmup: float, decay: float, final: float, curve: Curve
+) -> float:
+    """Return the share of the peak rate at `step`, counted from 0.
+
+    `warmup` and `decay` are shares of the run; a decay that would overlap the warm-up starts after
+    it. The rate would reach `final` one step after the last, so no step is wasted at zero.
+    """
+    warmup_steps = round(warmup * steps)
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    if step < (start := decay_start(steps, warmup=warmup, decay=decay)):
+        return 1.0
+    left = (steps - step) / (steps - start)
+    if curve == "cosine":
+        left = (1 - math.cos(math.pi * left)) / 2
+    return final + (1 - final) * left
 
 
 class EarlierRun(Config):
@@ -222,3 +252,45 @@ class TrainConfig(Config):
 def _three_digits(value: float) -> float:
     """Round to three digits, since the last bit of a power differs between maths libraries."""
     return float(f"{value:.3g}")
+
+
+class ChatConfig(ConversationsConfig):
+    epochs: Annotated[Positive, Field(le=10**4)] = 2.0
+    batch_tokens: Auto | Annotated[Count, Field(le=2**30)] = "auto"
+    optimizer: Auto | Literal["muon", "adamw"] = "auto"
+    lr: Auto | Positive = "auto"
+    lora_rank: Annotated[int, Field(ge=0)] = 0
+    keep: Keep = "best"
+    seed: Seed = 0
+
+    def settings(self, shape: Shape, rows: int, *, published: bool) -> TrainSettings:
+        """Return the trainer's settings, for conversations that fill that many rows."""
+        sequences = self._sequences(rows, shape.context)
+        steps, batch_tokens = math.ceil(self.epochs * rows / sequences), sequences * shape.context
+        optimizer = self.optimizer
+        if optimizer == "auto" or self.lora_rank:  # adapters always take AdamW
+            optimizer = "adamw" if published or self.lora_rank else "muon"
+        usual = TrainConfig(
+            tokens=steps * batch_tokens,
+            batch_tokens=batch_tokens,
+            optimizer=optimizer,
+            warmup=0.05,
+            decay=0.95,
+            weight_decay=0.0,
+            max_epochs="none",
+            val_every=max(LEAST_INTERVAL, steps // VALIDATIONS),
+            keep=self.keep,
+            seed=self.seed,
+        ).resolved(shape)
+        if (lr := self.lr) == "auto":
+            lr = OWN_SHARE * usual.lr
+            if self.lora_rank or (published and optimizer == "adamw"):
+                lr = ADAPTER_LR if self.lora_rank else PUBLISHED_LR
+        return usual.model_copy(update={"lr": lr, "adam_lr": usual.adam_lr * lr / usual.lr})
+
+    def _sequences(self, rows: int, context: int) -> int:
+        if self.batch_tokens != "auto":
+            return self.batch_tokens // context
+        fewest = max(2, min(8, 2048 // context))
+        wanted = 2 ** math.floor(math.log2(self.epochs * rows / WANTED_STEPS))
+        return int(max(fewest, min(wanted, LARGEST_BATCH // context)))

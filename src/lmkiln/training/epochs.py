@@ -1,5 +1,6 @@
-"""How often a run passes over its data, and what to warn of before it starts."""
+"""How often a run passes over its data and validates, and what to warn of before it starts."""
 
+import math
 from collections.abc import Mapping
 
 from lmkiln.console import count
@@ -9,6 +10,10 @@ from lmkiln.training.config import TrainSettings, epoch_tokens
 
 SAFE_EPOCHS = 4  # up to here, repeated text is about as good as new text
 DROPOUT_FACTOR = 4  # that many times more are safe with dropout
+VALIDATIONS = 20  # in a run, unless train.val_every says otherwise
+SHARE = 0.02  # of the run's arithmetic, that they may take
+FORWARD_SHARE = 1 / 3  # of a training token's cost
+LEAST_TOKENS = 2048  # in the subset, however short the run
 
 
 def source_draws(settings: TrainSettings, context: int, mix: Weights) -> dict[str, int]:
@@ -48,3 +53,14 @@ def length_notes(
                 f"memorise it. {remedy}"
             )
     return notes
+
+
+def subset_stride(tokens: int, val_tokens: int) -> int:
+    """Return n, such that a run of that many tokens validates on every nth window as it goes."""
+    affordable = SHARE * tokens / FORWARD_SHARE / VALIDATIONS
+    return max(1, min(math.ceil(val_tokens / affordable), val_tokens // LEAST_TOKENS))
+
+
+def validation_interval(steps: int, batch_tokens: int, val_tokens: int) -> int:
+    """Return the steps between validations, which never read more tokens than training does."""
+    return math.ceil(max(steps / VALIDATIONS, val_tokens / batch_tokens))

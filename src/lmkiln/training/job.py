@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from lmkiln.checkpoint.config import CheckpointConfig
+from lmkiln.checkpoint.folder import CheckpointConfig
 from lmkiln.config import Config
 from lmkiln.data.shards.format import stored_lengths
 from lmkiln.data.tokenizer.tokenizers import Tokenizer

@@ -30,12 +30,11 @@ from lmkiln.training.history import (
     why_skip,
 )
 from lmkiln.training.job import Job
-from lmkiln.training.objectives.objective import Objective, objective_of
+from lmkiln.training.objectives.objective import Objective, Validation, objective_of
 from lmkiln.training.placement import agreed_plan
 from lmkiln.training.results import write_results
 from lmkiln.training.state import Heartbeat
 from lmkiln.training.step import Trainer
-from lmkiln.training.validation import Validation
 
 
 def train(

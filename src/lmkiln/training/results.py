@@ -25,9 +25,8 @@ from lmkiln.model.store import build_model, load_into, load_weights, save_model,
 from lmkiln.training.checkpoints import Checkpoints
 from lmkiln.training.history import LogRow, best_step, validation_curve
 from lmkiln.training.job import Job
-from lmkiln.training.objectives.objective import Objective
+from lmkiln.training.objectives.objective import Objective, Validation
 from lmkiln.training.state import gather, gathered_model, model_state, scatter
-from lmkiln.training.validation import Validation
 from lmkiln.training.verdict import (
     UNTRAINED,
     FinishedRun,

@@ -7,19 +7,19 @@ from typing import Any, Literal, TypeVar
 
 from lmkiln.distributed.layouts.limits import refusal
 from lmkiln.errors import LmkilnError
-from lmkiln.hardware.config import (
+from lmkiln.hardware.host import COMPILER_REMEDY
+from lmkiln.hardware.kernels import KERNELS, NO_HOOK, Site, kernel_of, offered, unsuited
+from lmkiln.hardware.machine import AllReduce, Device, Link, Machine
+from lmkiln.hardware.plan import (
     Attention,
     BlockKernel,
     DeviceType,
     HardwareConfig,
     LossKernel,
     MatmulLibrary,
+    Plan,
     Precision,
 )
-from lmkiln.hardware.host import COMPILER_REMEDY
-from lmkiln.hardware.kernels import KERNELS, NO_HOOK, Site, kernel_of, offered, unsuited
-from lmkiln.hardware.machine import AllReduce, Device, Link, Machine
-from lmkiln.hardware.plan import Plan
 from lmkiln.kernels.fp8 import ALIGNMENT
 from lmkiln.kernels.matmuls import onednn_is_usable
 from lmkiln.tuning.workload import Workload

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 from lmkiln.console import duration, size
 from lmkiln.errors import LmkilnError
-from lmkiln.hardware.config import Precision
 from lmkiln.hardware.kernels import KERNELS, kernel_of, unsuited
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import Plan, Precision
 from lmkiln.tuning.kernels import Case, KernelTrial
 from lmkiln.tuning.layouts import (
     ASSUMED_FLOPS,

@@ -11,17 +11,23 @@ from lmkiln.console import count, detail, say, size, table, warn
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_versioned
 from lmkiln.hardware import host
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.machine import Probe
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.hardware.process import is_out_of_memory
 from lmkiln.model.contract import checked_model
 from lmkiln.training.job import MultiNodePlan
 from lmkiln.training.optimizer import CustomOptimizer
 from lmkiln.tuning.estimate import predict_memory, predict_traffic, rounds_in_step
 from lmkiln.tuning.kernels import KernelTrial, try_kernels
-from lmkiln.tuning.layouts import Prediction, layout_rows, predict_layouts
-from lmkiln.tuning.nodes import multi_node_plans, stages_across, with_fewer_layers, within_node
+from lmkiln.tuning.layouts import (
+    Prediction,
+    layout_rows,
+    multi_node_plans,
+    predict_layouts,
+    stages_across,
+    with_fewer_layers,
+    within_node,
+)
 from lmkiln.tuning.options import Options, options_for, require_layout
 from lmkiln.tuning.search import DoesNotFit, Search
 from lmkiln.tuning.trial import Measure, Trial, measure, run_trial

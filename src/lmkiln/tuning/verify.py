@@ -23,9 +23,8 @@ from lmkiln.distributed.tensors import (
     whole,
     whole_shape,
 )
-from lmkiln.hardware.config import Precision
 from lmkiln.hardware.isolation import Failure
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import Plan, Precision
 from lmkiln.inference.decoding import Decoder, Sampling, generate
 from lmkiln.kernels.attention import reference_kernel
 from lmkiln.kernels.loss import IGNORE

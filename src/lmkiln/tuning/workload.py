@@ -7,8 +7,8 @@ from pathlib import Path
 from pydantic import Field
 
 from lmkiln.config import Config, PluginName
-from lmkiln.files import digest, read_versioned, write_versioned
-from lmkiln.hardware.config import HardwareConfig
+from lmkiln.files import digest, write_versioned
+from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import Shape
 from lmkiln.plugins.plugin import Plugin
@@ -53,10 +53,6 @@ class Workload(Config):
 
     def write(self, path: Path) -> None:
         write_versioned(path, VERSION, self.model_dump())
-
-
-def read_workload(path: Path) -> Workload:
-    return Workload(**read_versioned(path, VERSION))
 
 
 def request_hash(workload: Workload, pins: HardwareConfig, nodes: int = 1) -> str:

@@ -1,5 +1,6 @@
-"""All that the training loop knows of what it trains on."""
+"""All that the training loop knows of what it trains on, and when it validates that."""
 
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
@@ -11,7 +12,8 @@ from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.model.protocol import Criterion, Model
 from lmkiln.model.shape import Shape
 from lmkiln.training.config import TrainSettings
-from lmkiln.training.history import StartRow
+from lmkiln.training.epochs import subset_stride, validation_interval
+from lmkiln.training.history import Diverged, StartRow
 from lmkiln.training.job import Job
 from lmkiln.training.objectives.chat import ChatObjective
 from lmkiln.training.objectives.text import TextObjective
@@ -51,3 +53,24 @@ class Objective(Protocol):
 
 def objective_of(job: Job, tokenizer: Tokenizer) -> Objective:
     return ChatObjective(job, job.chat, tokenizer) if job.chat else TextObjective(job, tokenizer)
+
+
+class Validation:
+    """The validation of one segment of a run. Every rank must call each method."""
+
+    def __init__(self, objective: Objective, trainer: Trainer, steps: range) -> None:
+        self.objective, self.trainer, self.steps = objective, trainer, steps
+        batch, every = objective.settings.batch_tokens, objective.settings.val_every
+        self.stride = subset_stride(len(steps) * batch, objective.val_tokens)
+        automatic = validation_interval(len(steps), batch, objective.val_tokens // self.stride)
+        self.interval = automatic if every == "auto" else every
+
+    def is_due(self, done: int) -> bool:
+        return (done - self.steps.start) % self.interval == 0 or done == self.steps.stop
+
+    def loss(self, done: int, *, whole: bool = False) -> float:
+        """Return the loss on the subset, or on the `whole` validation data."""
+        loss = self.objective.validate(self.trainer, 1 if whole else self.stride)
+        if not math.isfinite(loss):
+            raise Diverged(done, "the validation loss is not finite")
+        return loss
