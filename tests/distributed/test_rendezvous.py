@@ -62,6 +62,6 @@ def test_a_port_in_use_is_refused(arrive):
 
 
 def test_nodes_that_disagree_are_refused(arrive):
-    arrive(1, count=2)
-    with pytest.raises(LmkilnError, match="NNODES"):
-        arrive(0).result(60)
+    for node in (arrive(1, count=2), arrive(0)):
+        with pytest.raises(LmkilnError, match="NNODES"):
+            node.result(60)

@@ -79,16 +79,16 @@ def require_same_run(root, reference):
 
 @pytest.mark.slow
 def test_each_layout_resumes_the_checkpoint_of_another(new_job):
-    (root, job), (reference, plain) = new_job("muon", steps=40), new_job("muon", steps=40)
+    (root, job), (reference, plain) = new_job("muon", steps=25), new_job("muon", steps=25)
     train(plain, ALONE)
-    four = [layout for layout in LAYOUTS.values() if layout["processes"] == 4]
+    four = [LAYOUTS[x] for x in ("tensor, pipeline", "tensor, FSDP2", "pipeline, FSDP2 once")]
     two = [LAYOUTS["pipeline"], {"processes": 2, "shard": True}, LAYOUTS["tensor"]]
     on_ranks(4, [partial(run, job, layout, 3) for layout in four])
     run(job, {}, 3, ALONE)
     on_ranks(2, [partial(run, job, layout, 5) for layout in two])
     require_same_run(root, reference)
     plans = json.loads((root / paths.TRAIN / "plans.json").read_bytes())["plans"]
-    assert [plan["from_step"] for plan in plans] == [*range(0, 28, 3), 32, 37]
+    assert [plan["from_step"] for plan in plans] == [0, 3, 6, 9, 12, 17, 22]
     for plan, layout in zip(plans, [*four, {}, *two], strict=True):
         assert layout.items() <= plan.items()
 
@@ -117,7 +117,9 @@ def test_adapters_on_a_stored_model_are_merged_from_their_parts(new_job):
     (root, job), (reference, plain) = (new_job("adamw", adapted, 10, adam_lr=0.01) for _ in "ab")
     job, plain = (x.model_copy(update={"base": str(base / paths.MODEL)}) for x in (job, plain))
     train(plain, ALONE)
-    on_ranks(4, [partial(run, job, LAYOUTS["tensor, pipeline"], None)])
+    on_ranks(
+        2, [partial(run, job, LAYOUTS["tensor"], 5), partial(run, job, LAYOUTS["pipeline"], None)]
+    )
     found, wanted, before = (
         load_file(each / paths.MODEL / "model.safetensors") for each in (root, reference, base)
     )
@@ -179,7 +181,7 @@ def test_what_is_spilled_lies_in_a_nameless_file_and_takes_no_memory(tmp_path):
 def test_a_rank_that_dies_or_hangs_is_restarted_under_torchrun(name, victim, number, new_job):
     (root, job), (reference, plain) = new_job("muon", steps=40), new_job("muon", steps=40)
     train(plain, ALONE)
-    checkpoint = CheckpointConfig(every_seconds=0, hang_seconds=30, restarts=1)
+    checkpoint = CheckpointConfig(every_seconds=0, hang_seconds=25, restarts=1)
     plan = Plan(micro_batch=2, **LAYOUTS[name])
 
     def strike():

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from lmkiln.hardware import nvidia
 from lmkiln.hardware.discovery import check_all_reduce, checked_link
-from lmkiln.hardware.isolation import Failure, bytes_spared, run_isolated
+from lmkiln.hardware.isolation import Failure, bytes_saved_by_fork, run_isolated
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import known_probe, probe
 from lmkiln.hardware.process import process_peak_bytes
@@ -137,7 +137,7 @@ def test_work_forked_from_a_copy_fails_alone_and_ends_with_its_process(number, t
 
 
 def weigh(rank):
-    return process_peak_bytes(rank.device) + bytes_spared(Plan())
+    return process_peak_bytes(rank.device) + bytes_saved_by_fork(Plan())
 
 
 def test_isolated_work_weighs_what_a_fresh_process_does():

@@ -61,14 +61,13 @@ def small(arch):
 def candidates(arch):
     """Replayed steps with each precision and kernel that is offered. Gives what each raised.
 
-    FlexAttention is slow to compile, so each of its two tilings runs once: the likelier in
-    `speedrun2`'s 124M step, with masks, and the other here, for `lfm2`.
+    FlexAttention is slow to compile, so each of its two tilings runs once: the large one in
+    `speedrun2`'s 124M step, with masks, and the small one here, for `lfm2`.
     """
     workload, machine = workload_of(small(arch), TRAIN, 300), probe().machine
     options = options_for(workload, HardwareConfig(), machine)
     plans = [plan for plan in first_guesses(workload, options) if plan.graphs]
-    flex = [plan.attention for plan in plans if plan.attention.startswith("flex")]
-    left_out = set(flex[:1] if arch == "lfm2" else flex)
+    left_out = ["flex"] if arch == "lfm2" else ["flex", "flex-small"]
     plans = [plan for plan in plans if plan.attention not in left_out]
     plans.sort(key=lambda plan: plan.attention == "cudnn")  # it cannot start on the null card
     if machine.accelerators[0].has_fp8:

@@ -103,7 +103,7 @@ def test_the_baseline_learns_at_each_precision(precision):
     ("part", "fault", "said"),
     [
         ("stop and resume", forgets_the_optimizer, "loss differs"),
-        ("stop and resume", starts_afresh, "went on from step 0"),
+        ("stop and resume", starts_afresh, "from step 0"),
         ("stop and resume", never_stops, "did not stop"),
         ("speedrun", does_not_learn, "the loss went from"),
         ("FSDP2", gives_one_rank_zeros, "loss differs"),

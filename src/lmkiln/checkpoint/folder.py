@@ -154,9 +154,9 @@ def _being_uploaded(run: Path) -> set[str]:
 
 def prune(run: Path, keep: int) -> None:
     """Remove all but the newest `keep` checkpoints and any being uploaded. 0 removes them all."""
-    spared = _being_uploaded(run)
+    in_use = _being_uploaded(run)
     for folder in checkpoints(run)[keep:]:
-        if keep and folder.name in spared:
+        if keep and folder.name in in_use:
             continue
         with staging(run) as bin_:  # renamed first, so that nobody reads a half-deleted one
             folder.rename(bin_ / folder.name)

@@ -174,7 +174,7 @@ def reduce_in_backward(model: Any, now: bool) -> None:
 
 @contextmanager
 def gathering(model: Any) -> Iterator[None]:
-    """Free the gathered weights at the end, which a forward pass with no backward does not."""
+    """Free the gathered weights at the end: FSDP2 frees them only in a backward pass."""
     yield
     for module in (model, *_blocks(model)):
         module.reshard()

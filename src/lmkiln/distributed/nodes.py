@@ -80,22 +80,32 @@ def _store(address: str, port: int, **options: Any) -> Any:
 def _host(nodes: Nodes, attempt: int, keep_waiting: Callable[[str], bool]) -> int | None:
     """Serve a store until the others have reported in it. It then frees the port for torchrun."""
     listener = _listen(nodes).detach()  # by itself, the store would listen on every interface
-    store = _store("localhost", nodes.port, is_master=True, master_listen_fd=listener)
+    store = _store("127.0.0.1", nodes.port, is_master=True, master_listen_fd=listener)
+    _require_same_count(store, nodes)
     absent = others = [str(index) for index in range(1, nodes.count)]
     while absent:
         if not all(keep_waiting(f"node {', '.join(absent)}") for _ in range(ROLL_CALL_POLLS)):
             return None
         absent = [index for index in others if not store.delete_key(index)]
-        if store.check(["nodes"]) and int(store.get("nodes")) != nodes.count:
-            raise LmkilnError("The nodes differ in NNODES. Set it alike on all.")
+        _require_same_count(store, nodes)
     store.set("attempt", str(attempt))
     with suppress(RuntimeError):  # a node has just left: torchrun will miss it, and restart
         store.wait([f"{index} started" for index in others])
     return attempt
 
 
+def _require_same_count(store: Any, nodes: Nodes) -> None:
+    if int(store.compare_set("nodes", "", str(nodes.count))) != nodes.count:
+        store.set("mismatch", "")
+    if store.check(["mismatch"]):
+        raise LmkilnError("The nodes differ in NNODES. Set it alike on all.")
+
+
 def _listen(nodes: Nodes) -> socket.socket:
-    """Listen on every interface, unless all nodes are local: a host's name may mean loopback."""
+    """Listen on loopback if node 0 is `localhost`, and otherwise on every interface.
+
+    Binding to MASTER_ADDR would not do: on node 0, its own name may resolve to loopback.
+    """
     host = "127.0.0.1" if nodes.address in ("127.0.0.1", "localhost") else ""
     both = not host and socket.has_dualstack_ipv6()
     try:
@@ -113,7 +123,7 @@ def _join(nodes: Nodes, keep_waiting: Callable[[str], bool]) -> int | None:
             socket.create_connection((nodes.address, nodes.port), 5).close()
             store = _store(nodes.address, nodes.port)
             while not store.check(["attempt"]):
-                store.set("nodes", str(nodes.count))
+                _require_same_count(store, nodes)
                 store.set(str(nodes.index), "ready")
                 if not keep_waiting("the other nodes"):
                     return None

@@ -100,7 +100,7 @@ class Mesh:
 
 
 def mesh_of(rank: Rank, tensor: int = 1, pipeline: int = 1) -> Mesh:
-    """Arrange the ranks. Those that the other two axes leave share the data. All must call it."""
+    """Arrange the ranks as a mesh. The data axis takes the rest. Every rank must call it."""
     if tensor == pipeline == 1:
         everyone = Axis(rank.index, rank.world_size)
         return Mesh(data=everyone, stage=everyone)

@@ -29,8 +29,8 @@ class Gpu:
     fp32_tflops: float | None = None  # without tensor cores
     link_gb: float = 16  # a second, each way, to another GPU
     gpt2_tokens_per_second: Range | None = None  # of one GPU, compiled, in half precision
-    scaled_from: str | None = None  # the GPU that those runs were on, if not this one
-    is_measured: bool = False  # whether those runs are lmkiln's own
+    scaled_from: str | None = None  # the GPU on which that speed was measured, if not this one
+    is_measured: bool = False  # whether that speed is lmkiln's own
 
     @property
     def half_flops(self) -> Range:

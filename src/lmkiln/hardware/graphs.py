@@ -18,7 +18,7 @@ from lmkiln.hardware.process import is_out_of_memory
 
 T = TypeVar("T")
 Run = Callable[..., Any]  # calls a function with the arguments that follow it, or replays that
-MOST_CHANGES = 8  # of the state that graphs depend on. After that, capturing anew no longer pays
+MOST_CHANGES = 8  # of the state that graphs depend on, after which they are given up
 
 
 def call(function: Callable[..., T], *arguments: Any) -> T:
@@ -42,7 +42,7 @@ class CudaRecorder:
             torch.cuda.current_stream().wait_stream(self.stream)
 
     def capture(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
-        """Record the work without running it. Returns its replay, and where that leaves results."""
+        """Record the work without running it. Returns its replay, and its output tensor."""
         graph = torch.cuda.CUDAGraph()
         gc.collect()  # freeing an older graph during the capture would spoil it
         torch.cuda.synchronize()

@@ -115,7 +115,7 @@ def _run_ranks(
             reader.close()
 
 
-def bytes_spared(plan: Plan) -> int:
+def bytes_saved_by_fork(plan: Plan) -> int:
     """Return the memory that this process saved by being forked, to add to a measurement.
 
     A forked process is not charged for the pages of libraries that only the import touched.

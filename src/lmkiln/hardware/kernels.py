@@ -34,7 +34,7 @@ from lmkiln.model.protocol import Execution
 from lmkiln.model.shape import Shape
 
 CONSUMER_SHARED_MEMORY = 101_376
-STRIPS_CONTEXT = 512  # past it, their memory makes them a poor first guess
+STRIPS_CONTEXT = 512  # at longer contexts, strips need too much memory to be the first guess
 NO_HOOK = "It needs the model's hidden_states hook."
 
 

@@ -18,7 +18,7 @@ from lmkiln.hardware import host, nvidia
 from lmkiln.hardware.host import COMPILER_REMEDY
 from lmkiln.hardware.machine import Machine, Probe, read_probe
 
-METHOD = 3  # of measuring. A cached probe by an earlier one is not used
+METHOD = 3  # the version of the measurements: a cached probe of another is not used
 
 
 def cache_path(machine: Machine | str) -> Path:

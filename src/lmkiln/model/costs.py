@@ -14,7 +14,7 @@ Matrices = dict[str, tuple[int, int]]  # the (outputs, inputs) of each projectio
 
 
 class Mode(NamedTuple):
-    """What in a plan decides the tensors that are saved for the backward pass."""
+    """The parts of a plan that decide which tensors are saved for the backward pass."""
 
     item: int  # bytes of an activation
     stream: int  # bytes of a value of the residual stream
@@ -40,7 +40,7 @@ class Attention:
 
     @property
     def mixing_flops(self) -> int:
-        """Those outside its projections: over the whole context, as is customary."""
+        """The FLOPs outside its projections, counted over the whole context as is customary."""
         return 12 * self.context * self.qkv_rows[0]
 
     def saved_bytes(self, mode: Mode) -> int:
@@ -140,11 +140,11 @@ class InputTables:
     """The embedding, the other tables that tokens are looked up in, and the skips they feed."""
 
     width: int
-    rows: int  # of that width: tokens, learnt positions and bigrams
-    lookups: int  # in those rows, without positions
+    rows: int  # of the tables that have that width: tokens, learnt positions and bigrams
+    lookups: int  # for each token: its embedding, and any bigram
     value_tables: int
     value_shape: tuple[int, int]
-    skips: int | None  # the layers whose outputs are kept for them, if there are skips
+    skips: int | None  # the layer outputs that U-net skips keep; None without skips
 
     @property
     def parameters(self) -> int:

@@ -29,7 +29,7 @@ class Role(Config):
     model_config = ConfigDict(strict=False)
 
     kind: Literal["matrix", "embedding", "head", "scalar", "adapter"]
-    parts: tuple[int, ...] = ()  # of a matrix that is several stacked: the rows of each
+    parts: tuple[int, ...] = ()  # the rows of each matrix within a fused one
     normalised: bool = False  # of an embedding whose rows are normalised after the lookup
     rate: Positive = 1.0  # of an embedding or scalar: times train.adam_lr
 

@@ -38,7 +38,7 @@ class Execution:
 
 
 def stream_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Return the residual stream's precision beside such matmuls. It would overflow fp16."""
+    """Return the residual stream's precision for such matmuls. In fp16 it would overflow."""
     return torch.float32 if dtype == torch.float16 else dtype
 
 
@@ -86,7 +86,7 @@ class Model(Protocol):
         """Return the summed loss, so that the parts of a batch add up however it is split."""
 
     def head_rows(self, targets: Tensor, execution: Execution) -> int | None:
-        """Count the rows that need logits, unless all do. Given them, `loss` never has to wait."""
+        """Count the rows that need logits, or return None if all do. It waits for the device."""
 
     def cross_entropy(
         self, hidden: Tensor, targets: Tensor, execution: Execution, rows: int | None

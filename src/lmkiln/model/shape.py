@@ -1,4 +1,4 @@
-"""A model's shape: what builds it, what it counts, and how its folder records it."""
+"""A model's sizes and features, its totals of weights and FLOPs, and reading its config.json."""
 
 import math
 from collections.abc import Callable
@@ -41,13 +41,13 @@ class Counts(Config):
 
 
 class Traits(NamedTuple):
-    """What lmkiln may do with a model. Code outside this package asks these, and not its kind."""
+    """What a model supports. Code outside this package reads these, never the architecture."""
 
     takes_masks: bool  # it is given its attention kernel, masks and positions
     chunks_loss: bool  # its head can run a chunk at a time, in any of the loss's kernels
     fuses_blocks: bool  # Triton's block kernels can compute it
     casts_weights: bool  # it accepts weights in half precision. Otherwise it runs under autocast
-    has_zero_gradients: bool  # some may be only rounding, as for a bias on attention's keys
+    has_zero_gradients: bool  # some may be zero but for rounding, as a key bias's is
 
 
 class RotaryScaling(Config):
@@ -81,7 +81,7 @@ class Shape(Config):
     lora_rank: int = 0  # while fine-tuning; a stored model has its adapters merged
     dropout: float | None = None  # while training; a stored model has none
     packed: bool | None = None  # while it is tuned on rows of several conversations
-    tuned_tables: bool | None = None  # beside adapters, while it learns new tokens
+    tuned_tables: bool | None = None  # whether tables train beside adapters, to learn new tokens
     # Values that override the architecture's.
     norm_eps: float | None = None
     rotary_base: float | None = None
@@ -91,7 +91,7 @@ class Shape(Config):
     head_dim: int | None = None  # if it is not width / heads
     embedding_norm: bool | None = None
     convolution_layers: list[int] | None = None
-    bigram_tokens: int | None = None  # the vocabulary that sized its table, if that has grown
+    bigram_tokens: int | None = None  # the vocabulary before tokens were added, which sizes bigrams
     # Of a user's own model. Its source is stored beside the shape, never in it.
     counts: Counts | None = None
     plugin: Plugin | None = Field(None, exclude=True, repr=False)

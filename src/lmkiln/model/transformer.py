@@ -35,7 +35,7 @@ from lmkiln.model.protocol import PLAIN, Criterion, Execution, cross_entropy, st
 from lmkiln.model.shape import Shape
 
 INIT_STD = 0.02
-FAN_IN_GAIN = 0.4  # a small start is soon outweighed by what is learnt
+FAN_IN_GAIN = 0.4  # small initial weights let training dominate sooner
 BIGRAMS = Role(kind="embedding", rate=2)
 
 
@@ -106,7 +106,7 @@ class Transformer(nn.Module):
         return {name: self._roles[name] for name in self.trained_weights()}
 
     def python_state(self) -> None:
-        """All that changes between its steps is the value of a tensor."""
+        """It has none: only the values of its tensors change between steps."""
 
     def set_step(self, step: int, steps: int) -> None:
         if (windows := self.shape.windows(window_scale(step, steps))) != self.windows:

@@ -118,7 +118,7 @@ class Checks:
         run = self.runner.direct(self.plan, stopping_half_way)
         self._compare("resumed", run, reference)
         found = run["resumed_from_step"]
-        require(found == step, f"it stopped after step {step}, and went on from step {found}")
+        require(found == step, f"it stopped after step {step}, and resumed from step {found}")
 
     def graphs(self) -> None:
         """Train with plain steps, which must follow the reference run's replayed ones."""
@@ -152,7 +152,7 @@ class Checks:
     def memory_bound(self, share: float) -> None:
         """Train under a bound `share` of the way from the leanest plan up to the measured peak.
 
-        It runs in plain PyTorch: that checks the eager path, and spares compiling a new shape.
+        It runs in plain PyTorch: that checks the eager path, and avoids compiling a new shape.
         """
         reference = self._reference()
         peaks = [trial.memory_bytes or 0 for trial in self.trials if trial.plan == self.plan]

@@ -37,7 +37,7 @@ class Checkpoints:
     def __init__(self, job: Job, trainer: Trainer, tokenizer: Tokenizer) -> None:
         self.job, self.trainer, self.rank = job, trainer, trainer.rank
         self.run = Path(job.run_folder)
-        # A model that is divided between the ranks is never in one's memory whole.
+        # A divided model may not fit one rank's memory, so it is gathered into files here.
         self.spill = self.run if trainer.plan.divides_model else None
         self.log: list[LogRow] = []
         self.plans: list[dict[str, Any]] = []  # of the launches before this one
@@ -63,7 +63,7 @@ class Checkpoints:
         return gather(live, self.rank, self.spill, self.trainer.heartbeat)
 
     def _write_log(self, mode: str, rows: list[LogRow]) -> None:
-        """Write rows to a copy of the log, for watching. Errors are left for saves to report."""
+        """Write rows to the live log, which status commands read. Saves report a full disk."""
         if self.rank.leads:
             with suppress(OSError), (self.run / LOG).open(mode) as file:
                 file.writelines(json.dumps(row) + "\n" for row in rows)

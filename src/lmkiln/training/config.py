@@ -32,7 +32,7 @@ OptimizerName = Literal["muon", "adamw"]
 SpikeRule = Literal["recheck", "skip", "ignore"]
 Keep = Literal["best", "last"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-LARGE_BATCH = 2**16  # tokens a step, from which Muon's recipe takes the GPT-2 speedrun's betas
+LARGE_BATCH = 2**16  # tokens a step. From here on, Muon runs take the GPT-2 speedrun's betas
 # An extension warms up again over REWARM_SHARE of its steps. Its peak rate is the first run's times
 # (1 - REWARM_DISCOUNT * the share of the tokens already trained): 0.55 for twice the tokens.
 REWARM_SHARE, REWARM_DISCOUNT = 0.01, 0.9

@@ -1,6 +1,6 @@
 """Run the ranks: stop them on a signal, and restart them if they die or hang.
 
-Several ranks run under torchrun. A single one is started directly, which spares importing torch.
+Several ranks run under torchrun. A single one is started directly, since torchrun starts slowly.
 """
 
 import math

@@ -20,16 +20,16 @@ from lmkiln.plugins.plugin import Plugin, require_plugin
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.state import Tensors
 
-TABLE_RATE = 2  # times adam_lr, beside Muon: for a whitened head, and for normalised embeddings
+TABLE_RATE = 2  # times adam_lr, in a Muon run: for the head, and for normalised embeddings
 
 
 class Optimizer:
-    """Matrices go to `train.optimizer` at `lr`; all else to AdamW at `adam_lr`.
+    """Matrices go to `train.optimizer` at `lr`, and all other weights to AdamW at `adam_lr`.
 
-    Beside Muon, a head's steps are whitened. Weight decay applies to matrices, and under AdamW
-    alone to embeddings and heads too, as in GPT-2's recipe; never to scalars.
+    With Muon, the head's steps are whitened, and only matrices decay. With AdamW alone, embeddings
+    and heads decay too, as in GPT-2's recipe. Scalars never decay.
 
-    `ranks` are those that have these layers.
+    `ranks` are the ranks that hold these layers, and share Muon's work.
     """
 
     def __init__(self, model: Model, settings: TrainSettings, precision: str, ranks: Axis) -> None:

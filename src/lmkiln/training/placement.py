@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def agreed_plan(job: Job, rank: Rank, sequences: int) -> Plan:
-    """Return this rank's plan, or raise if the nodes, which tuned apart, cannot cooperate."""
+    """Return this rank's plan. Nodes tune separately, so raise if their plans conflict."""
     _require_alike(rank, {"the recipe, data and code": Path(job.run_folder).name})
     plan = job.plan
     if job.nodes.count > 1 and all(rank.gather(bool(job.spreads))):

@@ -1,4 +1,4 @@
-"""What a finished run leaves, and the checkpoint that an extension makes of that."""
+"""The outputs of a finished run, and how `lmkiln extend` turns them back into a checkpoint."""
 
 import json
 import statistics

@@ -1,4 +1,4 @@
-"""One training step. The loop runs it, and tuning times and checks this very code."""
+"""One training step. The loop runs it, and tuning times and checks the same code."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator

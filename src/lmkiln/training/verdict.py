@@ -101,7 +101,7 @@ def _training_loss(run: Outcome, step: int) -> float:
 
 
 def _midway(run: Outcome) -> float:
-    """Return the lowest validation loss in the first half of the run, less a rounding."""
+    """Return the lowest validation loss in the first half of the run, less 0.001 for noise."""
     losses = list(run.curve.values())
     return min(losses[: max(1, len(losses) // 2)]) - 1e-3 if losses[1:] else float("inf")
 

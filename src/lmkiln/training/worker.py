@@ -34,7 +34,7 @@ def main(control: Control) -> None:
         signal.signal(number, lambda *_: control.stop.touch())
 
     def stop_requested() -> bool:
-        control.stepping.touch()  # first, so that the launcher never kills a rank that has begun
+        control.stepping.touch()  # first, so that the launcher never kills a rank in mid-run
         return control.stop.exists()
 
     meeting = control.folder / "meeting" if job.nodes.count == 1 else None
@@ -53,7 +53,8 @@ def main(control: Control) -> None:
     except Exception as error:
         if is_out_of_memory(error):
             control.out_of_memory.touch()
-        # A restart may cure a failed device, or a lost rank, which FSDP2 meets inside the model.
+        # An error in the user's code would only repeat. But a failed device, or under FSDP2 a lost
+        # rank, also raises inside that code, and a restart may cure those.
         elif not (isinstance(error, torch.AcceleratorError) or job.plan.shard) and (
             said := describe_error(error)
         ):

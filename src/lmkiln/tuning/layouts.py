@@ -85,7 +85,7 @@ def fitted(plan: Plan, workload: Workload, options: Options) -> Plan:
 
 
 def compute_seconds(workload: Workload, plan: Plan, options: Options) -> float:
-    """Predict a step's arithmetic. A pipeline goes at its slowest stage's pace, and must fill."""
+    """Predict the seconds of a step's arithmetic, including a pipeline's idle time."""
     flops = options.matmul_flops.get("bf16" if plan.precision == "fp8" else plan.precision)
     speed = USUAL_SHARE * (flops or ASSUMED_FLOPS) / (plan.processes if plan.device == "cpu" else 1)
     return flops_in_step(workload, plan, IDLE_TOKENS[plan.device]) / speed
@@ -151,7 +151,7 @@ def _predict(plan: Plan, workload: Workload, options: Options) -> Prediction:
 
 
 def why_first(predictions: Sequence[Prediction]) -> str:
-    """Say why the first of `predict_layouts` comes before plain data parallelism, or is that."""
+    """Explain the choice of the first of `predict_layouts`, beside plain data parallelism."""
     first = predictions[0]
     plain = next((x for x in predictions if x.plan and not x.plan.divides_model), None)
     if plain is first:

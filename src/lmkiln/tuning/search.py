@@ -48,7 +48,7 @@ COMPILING = {"cpu": Investment(45, 0.2), "mps": Investment(60, 0.15), "cuda": In
 TRITON_BLOCKS = Investment(10, 0.3)
 COMPILING_TABLES, COMPILING_SKIPS = Investment(10, 0.005), Investment(15, 0.08)
 
-# How unlikely a plan becomes with each step down a list of options. The last gives way first.
+# The penalty for each step down a list of options. In a tie, the last option here changes first.
 FALLBACK_COST = {"precision": 3, "attention": 1, "loss": 1, "block": 1, "matmul": 1, "graphs": 1}
 
 
@@ -161,7 +161,7 @@ class Search:
             timed = {name: x.milliseconds for name, x in own.items() if x.milliseconds}
             untried = [name for name in getattr(self.options, operation) if name not in own]
             ranked: Any = [*sorted(timed, key=timed.__getitem__), *untried]
-            if ranked:  # or else whole steps will say why nothing works
+            if ranked:  # if none works, the trials of whole steps will say why
                 self.options = replace(self.options, **{operation: ranked})
         return True
 

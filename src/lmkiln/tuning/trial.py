@@ -16,7 +16,7 @@ from lmkiln.console import size
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.distributed.ranks import Rank
 from lmkiln.distributed.tensors import local
-from lmkiln.hardware.isolation import Failure, FailureKind, bytes_spared, run_isolated
+from lmkiln.hardware.isolation import Failure, FailureKind, bytes_saved_by_fork, run_isolated
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import (
     free_bytes,
@@ -69,7 +69,9 @@ def measure(
     trial = _time_step(workload, plan, rank, timing)
     if (used := trial.memory_bytes or 0) > limit:
         raise Failure("out of memory", f"needs {size(used)} of {size(limit)}")
-    trial = trial.but(process_memory_bytes=(trial.process_memory_bytes or 0) + bytes_spared(plan))
+    trial = trial.but(
+        process_memory_bytes=(trial.process_memory_bytes or 0) + bytes_saved_by_fork(plan)
+    )
     gc.collect()
     return trial.but(error=verify(workload, plan, rank, load_file(reference)))
 
@@ -128,7 +130,7 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float = TIMIN
         step_seconds += more * (computed / timed - 1)
     val_seconds = seconds(lambda: trainer.validate(val_stream), 0.1)
     memory = process_memory = process_peak_bytes(rank.device)
-    if not plan.graphs:  # whose pool counts whole, as a replay allocates nothing
+    if not plan.graphs:  # a replay allocates nothing, so with graphs their whole pool counts
         memory = peak_bytes(rank.device, step_and_validate, tensors_held(trainer))
     return Trial(
         plan=plan,

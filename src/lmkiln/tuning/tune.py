@@ -58,7 +58,7 @@ class Tuning(Config):
         return next(trial for trial in self.trials if trial.plan == plan)
 
     def serving(self, workload: Workload, pins: HardwareConfig) -> "Tuning":
-        """Return it as the tuning of a workload that differs only in its number of steps."""
+        """Return it for reuse with a workload that differs only in its number of steps."""
         return self.model_copy(update={"request": request_hash(workload, pins)})
 
     def write(self, path: Path) -> None:

@@ -166,7 +166,7 @@ def _steps(workload: Workload, plan: Plan, rank: Rank) -> Results:
 
 
 def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
-    """Compute the results, of which a stage has those of its own weights."""
+    """Compute the results with a plan. A pipeline stage has only those of its own weights."""
     plan = plan.but(pipeline_parallel=checked_stages(plan))
     layers = fewest_layers(workload.shape, plan.pipeline_parallel)
     model, tokens = small_random_model(workload.shape, layers)
@@ -233,9 +233,9 @@ def _decode(model: Model, ids: list[int]) -> Tensor:
 
 @torch.no_grad()
 def _updates(model: Model, optimizer: Optimizer | CustomOptimizer) -> Results:
-    """Compute the optimizer's update for a given gradient, as in the middle of a run.
+    """Compute the optimizer's update for a fixed gradient, as in the middle of a run.
 
-    Adam's very first step is the gradient's sign, in which a rounding near zero is a whole step.
+    Adam's first step is the gradient's sign, which would turn rounding near zero into a whole step.
     """
     for name, tensor in optimizer.state().items():
         if name.endswith((".exp_avg_sq", ".step")):

@@ -37,7 +37,7 @@ PARTIAL = (
 
 
 def replicated(x: Tensor, mesh: DeviceMesh) -> Tensor:
-    """Pass on what every rank has. The backward pass adds up the ranks' gradients of it."""
+    """Mark an input that every rank has. The backward pass adds up the ranks' gradients of it."""
     everywhere = DTensor.from_local(x, mesh, [Replicate()], run_check=False)
     return everywhere.to_local(grad_placements=[Partial()])
 

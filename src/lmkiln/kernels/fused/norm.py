@@ -1,6 +1,6 @@
 """`block.read_stream`: RMSNorm with a gain, or with the token shift.
 
-It returns a stream that the branch's last matmul may add into, which spares a kernel for the sum.
+It returns a stream that the branch's last matmul may add into, which saves a kernel for the sum.
 With a gain, the backward pass needs only the norm's output, so that stream can be the input itself.
 The stream's gradient comes back through here, and is added as the norm's is written.
 """
