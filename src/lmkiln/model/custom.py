@@ -61,7 +61,7 @@ class CustomModel(nn.Module):
         if self.chunked and not hasattr(self.module, "head_weight"):
             raise LmkilnError(f"{shape.arch} has hidden_states, which needs head_weight too.")
         self.blocks = _blocks(self.module)  # a plain list, or they would be registered twice
-        self.shape, self._recomputing = shape, False
+        self.shape, self.windows, self._recomputing = shape, shape.windows(), False
         self._roles = self._find_roles()
         self.shape = shape.model_copy(update={"counts": self._count()})
 

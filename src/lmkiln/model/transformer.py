@@ -150,7 +150,7 @@ class Transformer(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.rotary.device  # a pipeline's later stages have no embedding
+        return self.window_sizes.device  # a pipeline's later stages have no embedding
 
     @property
     def network(self) -> nn.Module:
