@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from lmkiln.console import size, table
-from lmkiln.data.chat.layouts import Conversation
+from lmkiln.data.chat.conversations import Conversation
 from lmkiln.data.chat.reading import file_conversations
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.data.shards.batches import inputs_and_targets

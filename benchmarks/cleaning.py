@@ -24,9 +24,9 @@ from lmkiln.console import say, size, table
 from lmkiln.data.clean import clean
 from lmkiln.data.config import DataConfig
 from lmkiln.data.corpus.edits import clean_groups
-from lmkiln.data.corpus.formats.documents import read_file
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.data.download import download
+from lmkiln.data.formats.documents import read_file
 from lmkiln.hardware.host import cores
 
 MARK = "NEARCOPY"

@@ -21,8 +21,8 @@ import tiktoken
 from lmkiln.console import count, say, size
 from lmkiln.data.config import DataConfig
 from lmkiln.data.corpus import splits
-from lmkiln.data.corpus.formats.documents import read_file
 from lmkiln.data.corpus.tally import Tally
+from lmkiln.data.formats.documents import read_file
 from lmkiln.data.shards import format
 from lmkiln.data.shards.encoding import tokenize
 from lmkiln.data.shards.order import DataOrder

@@ -145,7 +145,7 @@ def pieces():
     from itertools import islice
 
     from lmkiln.data.corpus.demo import demo_documents
-    from lmkiln.data.tokenizer.sentencepiece import train_sentencepiece
+    from lmkiln.data.tokenizer.sources import train_sentencepiece
 
     return train_sentencepiece(islice(demo_documents(), 2), 600)
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from lmkiln.config import Config as Config
     from lmkiln.console import say as say
-    from lmkiln.data.chat.config import ConversationsConfig as ConversationsConfig
+    from lmkiln.data.chat.conversations import read_conversations as read_conversations
     from lmkiln.data.chat.splits import prepare_conversations as prepare_conversations
-    from lmkiln.data.chat.stored import read_conversations as read_conversations
     from lmkiln.data.clean import clean as clean
+    from lmkiln.data.config import ConversationsConfig as ConversationsConfig
     from lmkiln.data.corpus.edits import clean_groups as clean_groups
     from lmkiln.data.corpus.splits import read_groups as read_groups
     from lmkiln.data.description import describe as describe
@@ -28,15 +28,15 @@ if TYPE_CHECKING:
     from lmkiln.data.tokenizer.sources import build_tokenizer as build_tokenizer
     from lmkiln.data.tokenizer.tokenizers import load_tokenizer as load_tokenizer
     from lmkiln.errors import LmkilnError as LmkilnError
-    from lmkiln.evaluation.samples import sample as sample
     from lmkiln.evaluation.validation import evaluate as evaluate
     from lmkiln.files import write_text as write_text
     from lmkiln.files import write_versioned as write_versioned
     from lmkiln.hardware.host import cores as cores
     from lmkiln.hardware.probe import write_probe as write_probe
-    from lmkiln.interop.base import store_base as store_base
+    from lmkiln.inference.samples import sample as sample
     from lmkiln.interop.export.formats import export as export
     from lmkiln.interop.loading import open_model as open_model
+    from lmkiln.interop.loading import store_base as store_base
     from lmkiln.model.shape import trained_tokens as trained_tokens
     from lmkiln.pipeline.chat import tune_chat as tune_chat
     from lmkiln.pipeline.setup import start_run as start_run

@@ -7,8 +7,8 @@ import pytest
 from lmkiln.cli.main import main
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.forecast import predicted_range, predicted_trial, prediction_notes
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import FP32_UTILISATION, GPT2_FLOPS, GPUS, HALF_UTILISATION, Gpu
+from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline.setup import create_workspace
 from lmkiln.training.config import TrainConfig

@@ -9,13 +9,12 @@ from lmkiln.cli.main import main
 from lmkiln.data.config import TokenizerConfig
 from lmkiln.data.task_items import Task
 from lmkiln.data.tokenizer.fast_encoder import GroupEncoder
-from lmkiln.data.tokenizer.special import CHAT_TOKENS
+from lmkiln.data.tokenizer.tokenizers import CHAT_TOKENS
 from lmkiln.evaluation.tasks import score_task
 from lmkiln.inference.completion import Completion
 from lmkiln.inference.decoding import Decoder, Sampling
-from lmkiln.interop.base import store_base
 from lmkiln.interop.export.tokenizer import tokenizer_json
-from lmkiln.interop.loading import open_model
+from lmkiln.interop.loading import open_model, store_base
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.results import write_untrained
 

@@ -15,7 +15,7 @@ import torch
 
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
-from lmkiln.evaluation import checking
+from lmkiln.evaluation import scoring
 from lmkiln.evaluation.validation import evaluate
 from lmkiln.hardware.gpus import GPUS
 from lmkiln.hardware.isolation import Failure
@@ -132,7 +132,7 @@ def with_fault(name, fault, work, rank):
 
 
 def loses_its_fast_path(model, shards, tasks, out, plan):
-    checking.BIAS = checking.NOISE = 0  # so that rounding counts as a fault
+    scoring.BIAS = scoring.NOISE = 0  # so that rounding counts as a fault
     evaluate(model, shards, tasks, out, plan.but(precision="bf16"))
 
 

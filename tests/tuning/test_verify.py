@@ -8,9 +8,9 @@ from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.graphs import Graphs
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
-from lmkiln.inference import decoding
 from lmkiln.kernels import attention
 from lmkiln.kernels.matmuls import onednn_is_usable
+from lmkiln.model import cache
 from lmkiln.model.config import ModelConfig
 from lmkiln.training import step
 from lmkiln.training.config import TrainConfig
@@ -72,7 +72,7 @@ FAULTS = {
     "gradient of blocks.0.qkv.weight": (attention, "_sdpa", gradient_off_by_a_tenth),
     "update of embedding": (torch, "_fused_adamw_", lambda *_, **__: None),
     "update of blocks.0.qkv.weight": (torch, "baddbmm", lambda x, *_, **__: x * 0),
-    "decoding": (decoding, "inference_attention", lambda q, *_: q),
+    "decoding": (cache, "inference_attention", lambda q, *_: q),
     "sampling drew id 0": (torch, "multinomial", lambda *_, **__: torch.tensor([0])),
 }
 

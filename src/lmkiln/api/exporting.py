@@ -11,7 +11,7 @@ from lmkiln.interop.export.config import ExportConfig, Format, Quantization
 from lmkiln.interop.loading import model_shape, open_model
 
 if TYPE_CHECKING:
-    from lmkiln.model.build import Model
+    from lmkiln.model.protocol import Model
 
 Opened = tuple["Model", Tokenizer]
 

@@ -7,7 +7,7 @@ from lmkiln.data.description import describe
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.pipeline.setup import ready_workspace
-from lmkiln.report.data import rows_of, title_of, visible
+from lmkiln.report.summary import rows_of, title_of, visible
 from lmkiln.runner.screens import choose_display
 from lmkiln.workspace import paths
 from lmkiln.workspace.graph import maker_of, read_graph

@@ -17,7 +17,7 @@ from lmkiln.experiments.sweep import Outcome, Point, describe, grid, run_here, r
 from lmkiln.files import require_replaceable, to_json
 from lmkiln.pipeline.setup import find_workspace, ready_workspace
 from lmkiln.scheduling.server import connect
-from lmkiln.training.verdict import is_sound, told
+from lmkiln.training.verdict import combined_verdict, is_sound
 from lmkiln.workspace import paths
 
 
@@ -113,6 +113,11 @@ def _compare(found: list[Run]) -> None:
         rows.append([" ".join(printable(cell).split()) for cell in cells])
     table(rows)
     if faulty := [run for run in found if not all(map(is_sound, run.verdicts.values()))]:
-        say("\n" + "\n".join(printable(f"{run.name}: {told(run.verdicts)}") for run in faulty))
+        say(
+            "\n"
+            + "\n".join(
+                printable(f"{run.name}: {combined_verdict(run.verdicts)}") for run in faulty
+            )
+        )
     if said := comparison.conclusion(found):
         say(f"\n{said}")

@@ -28,7 +28,7 @@ def publish(
     from lmkiln.interop.export.folders import short_card
     from lmkiln.interop.export.formats import show_files, write_format
     from lmkiln.pipeline.origin import origin_of
-    from lmkiln.report.card import UNKNOWN, provenance
+    from lmkiln.report.writing import UNKNOWN, provenance
 
     if (origin := origin_of(Path(model))) is None:
         warn(

@@ -150,7 +150,7 @@ def serve(
     trust_code: bool = False,
     origins: Sequence[str] = (),
 ) -> None:
-    from lmkiln.serving.listener import listen, run
+    from lmkiln.serving.app import listen, run
 
     require_options(as_flag, port=port)
     origins = [origin.lower().removesuffix("/") for origin in origins]

@@ -10,8 +10,8 @@ from lmkiln.errors import LmkilnError
 from lmkiln.experiments import forecast
 from lmkiln.experiments.data_size import source_tokens
 from lmkiln.experiments.run_time import RunTime, run_time
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import Gpu, find_gpu
+from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.hardware.probe import probe
 from lmkiln.pipeline.setup import find_workspace
 from lmkiln.recipe.params import Params

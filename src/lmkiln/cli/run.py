@@ -21,7 +21,7 @@ from lmkiln.recipe.params_file import load_params, set_params
 from lmkiln.report.summary import headline
 from lmkiln.runner.executor import Executor
 from lmkiln.runner.screens import choose_display
-from lmkiln.training.verdict import told
+from lmkiln.training.verdict import combined_verdict
 from lmkiln.workspace import paths
 from lmkiln.workspace.graph import maker_of, named_stages
 from lmkiln.workspace.locks import exclusive
@@ -49,7 +49,9 @@ def extend(tokens: str, start: str | None, note: str | None, verbose: bool = Fal
         (earlier,) = journal.named_runs(root, [start])
         name = extend_run(root, earlier, total, note, verbose=verbose)
         for longer in (run for run in read_runs(root) if run.name == name):
-            say(f"\n{name}: {_figures(longer.metrics)}\nVerdict: {told(longer.verdicts)}")
+            say(
+                f"\n{name}: {_figures(longer.metrics)}\nVerdict: {combined_verdict(longer.verdicts)}"
+            )
             say(f"\nNext: lmkiln runs --get {name}")
         return
     train = load_params(root).train

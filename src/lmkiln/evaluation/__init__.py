@@ -1,1 +1,1 @@
-"""Scores and samples of a finished model."""
+"""Score a model on the validation text and on tasks."""

@@ -1,10 +1,10 @@
-"""The `eval` and `sample` sections of params.yaml."""
+"""The `eval` section of params.yaml."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from lmkiln.config import Auto, Config, Count, Fraction, NonNegative, Seed
+from lmkiln.config import Config, Count
 from lmkiln.data.task_items import Scoring, parse_sources
 
 HELD_OUT = "held-out replies"  # among a chat model's scores; no task's name has a space
@@ -25,13 +25,3 @@ class EvalConfig(Config):
     @property
     def sources(self) -> dict[str, str | None]:
         return parse_sources(self.tasks)
-
-
-class SampleConfig(Config):
-    prompts: list[str] | Auto = "auto"
-    max_tokens: Count = 100
-    temperature: NonNegative = 0.8
-    top_k: Annotated[int, Field(ge=0)] = 50
-    top_p: Fraction = 1.0
-    seed: Seed = 0
-    questions: list[str] = []

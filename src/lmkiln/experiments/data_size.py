@@ -13,15 +13,14 @@ from lmkiln.config import is_plugin
 from lmkiln.console import warn
 from lmkiln.data.config import DataConfig, SourceConfig
 from lmkiln.data.corpus import demo
-from lmkiln.data.corpus.formats.documents import read_files
-from lmkiln.data.corpus.formats.packed import unpacked
-from lmkiln.data.corpus.hub.failures import hub_errors
-from lmkiln.data.corpus.hub.listing import list_files
 from lmkiln.data.corpus.layout import SHARD_FORMAT, format_of
 from lmkiln.data.corpus.local import Files, by_split, find_files
 from lmkiln.data.corpus.splits import VAL_BYTES_PER_TOKEN, take, wanted_bytes
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.data.download import OFFLINE, text_bytes
+from lmkiln.data.formats.documents import read_files, unpacked
+from lmkiln.data.hub.failures import hub_errors
+from lmkiln.data.hub.listing import list_files
 from lmkiln.data.parts import naming_source
 from lmkiln.data.shards.ready import stored_tokens
 from lmkiln.data.tokenizer.sources import existing_tokenizer, train_tokenizer

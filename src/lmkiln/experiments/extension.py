@@ -13,8 +13,8 @@ from lmkiln.recipe.params import Params
 from lmkiln.recipe.params_file import MACHINE_SECTIONS, load_params, set_params
 from lmkiln.runner.executor import Executor
 from lmkiln.runner.screens import choose_display
-from lmkiln.training.extension import OPTIMIZER_FILE
-from lmkiln.training.length import LENGTH_KEYS, EarlierRun
+from lmkiln.training.config import LENGTH_KEYS, EarlierRun
+from lmkiln.training.results import OPTIMIZER_FILE
 from lmkiln.workspace import lockfile, paths
 from lmkiln.workspace.graph import maker_of
 

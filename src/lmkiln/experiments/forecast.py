@@ -13,20 +13,16 @@ from lmkiln.data.parts import naming_source
 from lmkiln.data.tokenizer.sources import existing_tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.data_size import available_bytes, is_shards
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import GPT2_FLOPS, Gpu, Range, scaled
-from lmkiln.hardware.plan import Plan
-from lmkiln.interop.base import check_claims
+from lmkiln.hardware.plan import HardwareConfig, Plan
+from lmkiln.interop.loading import check_claims
 from lmkiln.recipe.params import Params, claims_of
 from lmkiln.recipe.recipes import workspace_plugins
-from lmkiln.training.epochs import source_draws
-from lmkiln.training.validation import subset_stride, validation_interval
-from lmkiln.tuning.estimate import predict_memory
-from lmkiln.tuning.guesses import first_guesses
+from lmkiln.training.epochs import source_draws, subset_stride, validation_interval
+from lmkiln.tuning.estimate import predict_memory, predict_traffic
 from lmkiln.tuning.layouts import Prediction, flops_in_step, predict_layouts
 from lmkiln.tuning.options import Options, options_for
-from lmkiln.tuning.search import DoesNotFit, memory_advice
-from lmkiln.tuning.traffic import predict_traffic
+from lmkiln.tuning.search import DoesNotFit, first_guesses, memory_advice
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import Workload, workload_of
 

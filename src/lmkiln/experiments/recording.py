@@ -13,7 +13,7 @@ from lmkiln.recipe.params import validate
 from lmkiln.recipe.params_file import recipe_values
 from lmkiln.storage.objects import Store
 from lmkiln.storage.remote import Unreachable
-from lmkiln.training.verdict import advising_on
+from lmkiln.training.verdict import verdict_for_run
 from lmkiln.workspace import idle, lockfile, paths
 from lmkiln.workspace.project import project_of
 from lmkiln.workspace.yaml_files import parse_yaml
@@ -52,7 +52,7 @@ def make_record(store: Store, name: str, params_text: bytes, lock: Lock, finishe
         chat = stages["chat"] = figures(paths.CHAT / "metrics.json")
         scored = metrics.get("chat", {}).get(HELD_OUT, {}).get("loss", chat["val_loss"])
         metrics |= {"chat_loss": scored, "chat_val_tokens": chat["val_tokens"]}
-    verdicts = {k: advising_on(x["verdict"], name) for k, x in stages.items() if "verdict" in x}
+    verdicts = {k: verdict_for_run(x["verdict"], name) for k, x in stages.items() if "verdict" in x}
     metrics |= {"verdict": [*verdicts.values()][-1]} if verdicts else {}
 
     params = validate(parse_yaml(params_text, str(paths.PARAMS)) or {}, name)

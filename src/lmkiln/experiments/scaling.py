@@ -15,8 +15,8 @@ from lmkiln.experiments.sizes import Size, batch_for, ladder, matmul_parameters,
 from lmkiln.experiments.sweep import Point
 from lmkiln.model.shape import Shape
 from lmkiln.recipe.params import Params
+from lmkiln.training.config import epoch_tokens
 from lmkiln.training.epochs import SAFE_EPOCHS
-from lmkiln.training.length import epoch_tokens
 
 LEAST_BUDGETS = 3
 DEFAULT_SHARES = (32, 16, 8, 4)  # the budgets, as divisors of the recipe's own FLOPs

@@ -3,40 +3,15 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import jinja2
 import numpy as np
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from lmkiln.console import count
 from lmkiln.experiments.scaling_law import Fit, by_budget, parabola
 from lmkiln.files import write_text
-from lmkiln.report.figures import BLUE, RED, data_url, new_axes
-from lmkiln.report.page import HEAD
+from lmkiln.report.page import BLUE, RED, data_url, new_axes, render
 
-PAGE = (
-    HEAD
-    + """<title>lmkiln: scaling laws</title>
-<h1>Loss against compute</h1>
-{% for line in summary %}<p>{{ line }}</p>
-{% endfor -%}
-{% for title, picture in plots.items() %}<img alt="{{ title }}" src="{{ picture }}">{% endfor %}
-<p>Bands and bars are 90% intervals, from refitting with noise added to every run. They do not
-cover a change of trend beyond the largest budget.</p>
-{% for name, fit in fits.items() -%}
-<h2>{{ name }}</h2>
-<img alt="Iso-FLOP curves" src="{{ curves[name] }}">
-<table>
-<tr><th>FLOPs<th>Layers<th>Width<th>Matmul parameters<th>Tokens<th>Loss<th>Run
-{% for run in fit.runs | sort(attribute="flops,parameters") -%}
-<tr><td>{{ "%.2g" | format(run.flops) }}<td>{{ run.layers }}<td>{{ run.width }}
-<td>{{ run.parameters | count }}<td>{{ run.tokens | count }}<td>{{ "%.4f" | format(run.loss) }}
-<td>{{ run.name }}
-{% endfor -%}
-</table>
-{% endfor -%}
-</html>
-"""
-)
+PAGE = Path(__file__).with_name("scaling.html.jinja")
 
 
 def summarise(fits: Mapping[str, Fit], flops: float) -> list[str]:
@@ -71,9 +46,8 @@ def summarise(fits: Mapping[str, Fit], flops: float) -> list[str]:
 
 
 def write_page(fits: Mapping[str, Fit], flops: float, out: Path) -> None:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters.update(count=count)
-    page = environment.from_string(PAGE).render(
+    page = render(
+        PAGE,
         fits=fits,
         summary=summarise(fits, flops),
         plots={

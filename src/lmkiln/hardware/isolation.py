@@ -22,7 +22,7 @@ from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import is_out_of_memory, joined
 from lmkiln.plugins.plugin import describe_error
-from lmkiln.processes import die_with_parent, setting_variable
+from lmkiln.processes import die_with_parent, setting_variable, watch_parent
 from lmkiln.signals import stop_signals
 
 T = TypeVar("T")
@@ -103,7 +103,8 @@ def _run_ranks(
     try:
         for index in range(plan.processes):
             reader, writer = context.Pipe(duplex=False)
-            child = context.Process(target=_child, args=(work, plan, index, folder, writer))
+            arguments = work, plan, index, folder, writer, os.getpid()
+            child = context.Process(target=_child, args=arguments)
             child.start()
             writer.close()
             children[reader] = child
@@ -160,9 +161,14 @@ def _death(child: BaseProcess, output: Path) -> Failure:
 
 
 def _child(
-    work: Callable[[Rank], object], plan: Plan, index: int, folder: Path, answer: Connection
+    work: Callable[[Rank], object],
+    plan: Plan,
+    index: int,
+    folder: Path,
+    answer: Connection,
+    owner: int,
 ) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    watch_parent(signal.SIGKILL, owner)  # not its parent, if a fork server started it
     gc.freeze()  # as in a rank that trains: garbage is collected often, but not among the imports
     gc.set_threshold(700)
     with (folder / "output").open("ab") as output:  # libraries print at length as they fail
@@ -179,10 +185,3 @@ def _child(
         result = Failure("out of memory" if is_out_of_memory(error) else "failed", reason)
     answer.send(result)
     threading.Event().wait()  # leaving now would make the other ranks fail, and hide the cause
-
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)

@@ -1,22 +1,25 @@
-"""A prompt's continuation as a stream of text. Sampling, `generate` and the server all use it."""
+"""A prompt's continuation, or a chat's reply, as a stream of text."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Literal
 
 from torch import Tensor
 
+from lmkiln.console import warn
 from lmkiln.data.tokenizer.template import ChatTemplate, Message
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.inference.decoding import Sampling, generate
-from lmkiln.model.build import Model
+from lmkiln.model.protocol import Model
 
 UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 LOOK_BACK = 8  # tokens decoded again with each new one: some drop the space before a first word
 
 
 class Completion:
-    """Iterating yields once for each token: the text that is now certain, which may be none."""
+    """Iterating yields once for each token: the text that is now final, which may be empty."""
 
     def __init__(
         self,
@@ -45,19 +48,19 @@ class Completion:
         return f"The prompt has {length:,} tokens. The model sees its last {context:,}."
 
     def __iter__(self) -> Iterator[str]:
-        held = ""  # it may yet turn out to begin a stop string
+        held = ""  # text that may be the start of a stop string
         for text in self._characters():
             held += text
             if found := [held.index(stop) for stop in self.stop if stop in held]:
                 self.finish_reason = "stop"
                 yield held[: min(found)]
                 return
-            certain = next(
+            final = next(
                 (n for n in range(len(held)) if any(s.startswith(held[n:]) for s in self.stop)),
                 len(held),
             )
-            yield held[:certain]
-            held = held[certain:]
+            yield held[:final]
+            held = held[final:]
         yield held
 
     def _characters(self) -> Iterator[str]:
@@ -96,3 +99,59 @@ def reply(
     return Completion(
         model, template.tokenizer, prompt, max_tokens, sampling, stops, template.stop_ids
     )
+
+
+class Dialogue:
+    """A conversation that goes on turn by turn, and forgets what no longer fits."""
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        max_tokens: int,
+        sampling: Sampling,
+        stop: Sequence[str] = (),
+        system: str | None = None,
+    ) -> None:
+        self.model, self.template = model, ChatTemplate(tokenizer)
+        self.max_tokens, self.sampling, self.stop = max_tokens, sampling, stop
+        self.opening = [Message(role="system", content=system)] if system else []
+        self.turns: list[Message] = []
+        self._replies = 0
+
+    def resume(self, messages: Sequence[Message]) -> None:
+        """Continue a conversation. The next reply gets the seed that it would have had here."""
+        self.opening = [x for x in messages[:1] if x["role"] == "system"]
+        self.turns = list(messages[len(self.opening) :])
+        self._replies = sum(turn["role"] == "assistant" for turn in self.turns)
+
+    def ask(self, question: str) -> Iterator[str]:
+        """Yield the reply as it is generated. If the caller stops early, that much is kept."""
+        self.turns.append(Message(role="user", content=question))
+        self._make_room()
+        sampling = replace(self.sampling, seed=self.sampling.seed + self._replies)
+        messages, self._replies = self.opening + self.turns, self._replies + 1
+        completion = reply(
+            self.model, self.template, messages, self.max_tokens, sampling, self.stop
+        )
+        if completion.cut_notice:
+            warn(completion.cut_notice)
+        self.turns.append(said := Message(role="assistant", content=""))
+        for text in completion:
+            if self.template.stop_strings and not said["content"]:  # the space after "Assistant:"
+                text = text.lstrip(" ")
+            said["content"] += text
+            yield text
+
+    def _make_room(self) -> None:
+        """Forget the earliest turns, until the prompt leaves room for a reply."""
+        context, before = self.model.shape.context, len(self.turns)
+        room = context - min(self.max_tokens, context // 4)
+
+        def fits(start: int) -> bool:
+            return len(self.template.prompt(self.opening + self.turns[start:])) <= room
+
+        starts = [n for n, turn in enumerate(self.turns) if n == 0 or turn["role"] == "user"]
+        del self.turns[: starts[bisect_left(starts[:-1], True, key=fits)]]
+        if forgotten := before - len(self.turns):
+            warn(f"The earliest {forgotten} turns no longer fit in the context of {context:,}.")

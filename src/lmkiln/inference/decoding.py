@@ -1,101 +1,55 @@
-"""Token-by-token generation with a key-value cache."""
+"""Generate tokens: `prefill` reads a prompt, `decode` appends to it, and `sample` draws one."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lmkiln.kernels.attention import inference_attention
-from lmkiln.kernels.masks import Mask
-from lmkiln.model.build import Model
-from lmkiln.model.transformer import Transformer
+from lmkiln.console import warn
+from lmkiln.distributed.ranks import Rank
+from lmkiln.hardware.discovery import discover
+from lmkiln.hardware.machine import Machine
+from lmkiln.hardware.process import keep_freed_memory
+from lmkiln.model.protocol import Model
 
-FIRST_CAPACITY = 256  # positions in a cache, which grows: a context may be of 128K
-
-
-class _LayerCache:
-    """Attention that keeps the keys and values it is given, and attends to all of them."""
-
-    def __init__(self, model: Transformer, window: int | None) -> None:
-        shape, self.window = model.shape, window
-        self.context = shape.context
-        size = (2, 1, shape.kv_heads, min(shape.context, FIRST_CAPACITY), shape.head_size)
-        self.keys, self.values = torch.empty(size, device=model.device)
-        self.length = 0
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        start, end = self.length, self.length + k.size(2)
-        if end > self.keys.size(2):
-            more = (0, 0, 0, min(2 * end, self.context) - self.keys.size(2))
-            self.keys, self.values = F.pad(self.keys, more), F.pad(self.values, more)
-        self.keys[:, :, start:end], self.values[:, :, start:end] = k, v
-        self.length = end
-        allowed = None
-        if self.window is not None:
-            keys = torch.arange(end, device=q.device)
-            allowed = Mask(end, self.window).allows(keys, None, keys[start:, None], keys)
-        return inference_attention(q, self.keys[:, :, :end], self.values[:, :, :end], allowed)
+Cache = object  # what a model keeps of a sequence's tokens; only the model reads it
 
 
-class _ShiftCache:
-    """A shift that keeps the last position of each tensor that one forward pass shifts."""
+def prefill(model: Model, tokens: Sequence[int]) -> tuple[Tensor, Cache]:
+    """Start a sequence. Return the logits [vocab_size] of its next token, and its cache."""
+    return decode(model, None, tokens)
 
-    def __init__(self) -> None:
-        self.last: deque[Tensor] = deque()  # in the order in which the next pass will ask
-        self.continues = False
 
-    def __call__(self, x: Tensor) -> Tensor:
-        first = self.last.popleft() if self.continues else torch.zeros_like(x[:, :1])
-        self.last.append(x[:, -1:])
-        return torch.cat((first, x[:, :-1]), dim=1)
-
-    def begin_pass(self, continues: bool) -> None:
-        self.continues = continues
-        if not continues:
-            self.last.clear()
+@torch.no_grad()
+def decode(model: Model, cache: Cache, tokens: Sequence[int]) -> tuple[Tensor, Cache]:
+    """Append tokens that fit in the context. The logits are returned on the CPU."""
+    logits, cache = model.next_logits(torch.tensor([tokens], device=model.device), cache)
+    return logits.cpu(), cache
 
 
 class Decoder:
-    """One growing sequence. When the context is full, it starts over from the last half."""
+    """One sequence of any length. When the context is full, it restarts from the last half."""
 
     def __init__(self, model: Model) -> None:
-        self.model = model
-        self.caches = (
-            [_LayerCache(model, w) for w in model.windows] if isinstance(model, Transformer) else []
-        )
-        self.seen: list[int] = []
-        self._shift = _ShiftCache()
-        self._custom_cache: object = None
+        self.model, self.seen = model, list[int]()
+        self._cache: Cache = None
 
-    @torch.no_grad()
     def feed(self, tokens: Sequence[int]) -> Tensor:
         """Append tokens, and return the logits [vocab_size] of the next one, on the CPU."""
-        model, shape, start = self.model, self.model.shape, len(self.seen)
         self.seen += tokens
-        keep = len(self.seen)
+        shape, keep = self.model.shape, len(self.seen)
         if keep > shape.context:
             keep = min(shape.context, max(len(tokens), shape.context // 2))
-        if shape.architecture.documents and shape.end_of_text in tokens:  # a new document
+        if shape.has_boundaries and shape.end_of_text in tokens:  # a new document
             keep = min(keep, self.seen[::-1].index(cast(int, shape.end_of_text)) + 1)
-        if keep < len(self.seen):
-            self.seen, start, self._custom_cache = self.seen[-keep:], 0, None
-            for cache in self.caches:
-                cache.length = 0
-        new = torch.tensor([self.seen[start:]], device=model.device)
-        if isinstance(model, Transformer):
-            self._shift.begin_pass(continues=start > 0)
-            places = slice(start, keep)
-            hidden = model(new, positions=places, attends=self.caches, shift=self._shift)
-        elif hasattr(model.module, "cached_forward"):
-            logits, self._custom_cache = model.module.eval().cached_forward(new, self._custom_cache)
-            return torch.as_tensor(logits)[0, -1].float().cpu()
+        if keep < len(self.seen) or self._cache is None:
+            self.seen = self.seen[-keep:]
+            logits, self._cache = prefill(self.model, self.seen)
         else:
-            hidden = model(torch.tensor([self.seen], device=model.device))
-        return model.logits(hidden[0, -1]).cpu()
+            logits, self._cache = decode(self.model, self._cache, tokens)
+        return logits
 
 
 @dataclass(frozen=True)
@@ -106,7 +60,7 @@ class Sampling:
     seed: int = 0
 
 
-def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     """Draw a token. The draw is made on the CPU, so a seed means the same on every device."""
     if sampling.temperature == 0:
         return int(logits.argmax())
@@ -129,14 +83,28 @@ def generate(
 ) -> Iterator[int]:
     """Continue a non-empty prompt for as long as the caller reads.
 
-    `vocab_size` is the tokenizer's: a pretrained model's tables may have spare rows. `watch` is
-    shown each token with the logits that it was drawn from.
+    `vocab_size` is the tokenizer's, since a pretrained model's embedding may have unused rows.
+    `watch` is called with each token and the logits that it was drawn from.
     """
     decoder, generator = Decoder(model), torch.Generator().manual_seed(sampling.seed)
     logits = decoder.feed(prompt)
     while True:
-        token = choose(logits[:vocab_size], sampling, generator)
+        token = sample(logits[:vocab_size], sampling, generator)
         if watch:
             watch(logits, token)
         yield token
         logits = decoder.feed([token])
+
+
+def inference_machine() -> Machine:
+    """Describe the machine, and let this process use all its cores."""
+    machine = discover()
+    for problem in machine.problems:
+        warn(problem)
+    torch.set_num_threads(machine.cores)
+    keep_freed_memory()
+    return machine
+
+
+def inference_rank() -> Rank:
+    return Rank(torch.device(inference_machine().best_device))

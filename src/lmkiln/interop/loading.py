@@ -1,23 +1,29 @@
-"""A model by its name: one of lmkiln's folders, one of transformers', or hf:ORG/NAME."""
+"""Open a model by its folder or its name on the hub, and store one that a run starts from."""
 
 import json
 import re
+import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lmkiln.console import count, detail
+from lmkiln.data.config import TokenizerConfig
 from lmkiln.data.tokenizer import INFO_FILE
-from lmkiln.data.tokenizer.sources import folder_tokenizer
-from lmkiln.data.tokenizer.special import TEMPLATE_FILE
-from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
+from lmkiln.data.tokenizer.sources import existing_tokenizer, folder_tokenizer
+from lmkiln.data.tokenizer.tokenizers import TEMPLATE_FILE, Tokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError
+from lmkiln.files import replacing_folder, sha256, write_versioned
 from lmkiln.interop.hf_config import shape_of
+from lmkiln.model.config import OPTIONAL_KEYS, model_keys
 from lmkiln.model.shape import Shape, read_shape
 
 if TYPE_CHECKING:
-    from lmkiln.model.build import Model
+    from lmkiln.model.protocol import Model
 
 WEIGHTS = "model*.safetensors"
 FILES = ("config.json", WEIGHTS, "tokenizer*", "vocab.json", "merges.txt", TEMPLATE_FILE)
+VERSION = 1  # of origin.json
 
 
 def model_files(folder: Path) -> dict[str, Path]:
@@ -63,10 +69,12 @@ def locate(name: str, base: Path, patterns: tuple[str, ...]) -> Path:
         return base / Path(name).expanduser()
     from huggingface_hub import snapshot_download
 
-    from lmkiln.data.corpus.hub.failures import asked, hub_errors
+    from lmkiln.data.hub.failures import hub_errors, with_retries
 
     with hub_errors(name[3:], "A folder on this machine needs no network."):
-        return Path(asked(lambda: snapshot_download(name[3:], allow_patterns=list(patterns))))
+        return Path(
+            with_retries(lambda: snapshot_download(name[3:], allow_patterns=list(patterns)))
+        )
 
 
 def _why_not(folder: Path, name: str) -> str:
@@ -92,3 +100,57 @@ def _config(folder: Path, name: str) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise LmkilnError(f"The config.json of {name} should hold an object.")
     return config
+
+
+def values_from(name: str, context: int, root: Path) -> dict[str, Any]:
+    """Return the keys of params.yaml that follow from starting with that model."""
+    shape = model_shape(name, root)
+    keys = model_keys(shape)
+    if shape.kv_heads == shape.heads:
+        keys["kv_heads"] = "auto"
+    if not shape.is_custom:  # `auto` takes the model's own
+        keys |= {key: "auto" for key in OPTIONAL_KEYS if key != "head_size" or not shape.head_dim}
+    values = {f"model.{key}": value for key, value in keys.items()}
+    return values | {"model.context": min(context, shape.context), "tokenizer.source": "init"}
+
+
+def check_claims(claims: Mapping[str, Any], tokenizer: TokenizerConfig, root: Path) -> Shape:
+    """Refuse the `model` keys of params.yaml that contradict `model.init`, and return its shape."""
+    name = claims["init"]
+    shape = model_shape(name, root)
+    if shape.is_custom:  # its code must be named, since the folder's own is never run
+        claims = {"arch": "not given", **claims}
+    wrong = [
+        f"model.{key} is {claims[key]}, and {name} has {value}."
+        for key, value in model_keys(shape).items()
+        if key != "context" and claims.get(key, value) != value
+    ]
+    if claims["context"] > shape.context:
+        wrong.append(f"model.context is {claims['context']}, and {name} has {shape.context}.")
+    if tokenizer.source != "init" and (
+        existing_tokenizer(tokenizer, root).hash != model_tokenizer(name, root).hash
+    ):
+        wrong.append(f"tokenizer.source is {tokenizer.source}, and {name} has another tokenizer.")
+    if wrong:
+        raise LmkilnError(" ".join(wrong) + f" `lmkiln set model.init={name}` takes its values.")
+    return shape
+
+
+def store_base(claims: Mapping[str, Any], config: TokenizerConfig, root: Path, out: Path) -> None:
+    """The base stage: store the model that `model.init` names in lmkiln's format."""
+    with replacing_folder(out) as new:
+        write_versioned(new / "origin.json", VERSION, {"init": claims["init"]})
+        if claims["init"] == "scratch":
+            return
+        if (shape := check_claims(claims, config, root)).is_custom:
+            # Only its weights are taken. The code that runs is the workspace's.
+            for name, path in model_files(locate(claims["init"], root, FILES)).items():
+                shutil.copyfile(path, new / name)
+        else:
+            from lmkiln.model.store import save_model  # a run from scratch need not wait for torch
+
+            model, tokenizer = open_model(claims["init"], root)
+            save_model(model, tokenizer.hash, new)
+            tokenizer.save(new)
+    digest = sha256(out / "model.safetensors")
+    detail(f"{claims['init']}: {count(shape.parameters)} parameters, hash {digest[:12]}")

@@ -1,6 +1,6 @@
 """What the trainer, the tuner and the decoder need of any model, and how one is computed."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -116,11 +116,3 @@ class Model(Protocol):
     def parameters(self) -> Iterator[nn.Parameter]: ...
     def named_parameters(self, *, remove_duplicate: bool = True) -> Iterator[tuple[str, Any]]: ...
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]: ...
-
-
-@torch.no_grad()
-def total_loss(
-    model: Model, batches: Iterable[tuple[Tensor, Tensor]], execution: Execution = PLAIN
-) -> float:
-    """Sum the loss over all targets, in nats."""
-    return sum(model.loss(inputs, targets, execution).item() for inputs, targets in batches)

@@ -340,14 +340,3 @@ def _unpack(inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     # A running maximum, by the conversations' numbers: Apple's GPUs lack cummax.
     numbers = starts.cumsum(1)
     return inputs.where(~starts, ~inputs), starts, places - torch.searchsorted(numbers, numbers)
-
-
-# Forwarded until the importers are updated.
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    moved = {
-        "Execution": ("lmkiln.model.protocol", "Execution"),
-        "PLAIN": ("lmkiln.model.protocol", "PLAIN"),
-    }
-    if name not in moved:
-        raise AttributeError(name)
-    return getattr(__import__(moved[name][0], fromlist=["_"]), moved[name][1])

@@ -8,25 +8,24 @@ from pathlib import Path
 import torch
 
 from lmkiln.console import say
-from lmkiln.data.chat.stored import read_conversations
+from lmkiln.data.chat.conversations import read_conversations
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
-from lmkiln.evaluation.samples import QUESTIONS, write_questions
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.machine import Probe
+from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.hardware.probe import probe
+from lmkiln.inference.samples import QUESTIONS, write_questions
 from lmkiln.model.config import ModelConfig, model_keys
 from lmkiln.model.shape import Shape
 from lmkiln.model.store import load_model, save_model
 from lmkiln.pipeline.jobs import training_job
 from lmkiln.pipeline.training import train_resumably
 from lmkiln.recipe.reading import Recipe
-from lmkiln.training.chat import pack_conversations, with_template
-from lmkiln.training.chat_config import ChatConfig
-from lmkiln.training.history import DIVERGED_ADVICE
+from lmkiln.training.config import ChatConfig
 from lmkiln.training.job import ChatJob
-from lmkiln.tuning.nodes import within_node
+from lmkiln.training.objectives.chat import pack_conversations, with_template
+from lmkiln.tuning.layouts import within_node
 from lmkiln.tuning.tune import Tuning, stored_tuning, tune
 from lmkiln.tuning.workload import Workload
 from lmkiln.workspace import paths
@@ -60,11 +59,7 @@ def tune_chat(recipe: Recipe, setup: Recipe, conversations: Path) -> None:
             "train_out": paths.CHAT,
         }
         job = job.model_copy(update={"chat": chat} | {k: str(x) for k, x in folders.items()})
-        try:
-            train_resumably(job, recipe, setup)
-        except LmkilnError as error:
-            error.args = (str(error).replace(DIVERGED_ADVICE, "Lower chat.lr."),)
-            raise
+        train_resumably(job, recipe, setup)
     held_out = islice(read_conversations(conversations, "val"), QUESTIONS)
     write_questions(held_out, paths.CHAT)
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln import __version__
-from lmkiln.data.shards.mixture import Weights
+from lmkiln.data.shards.order import Weights
 from lmkiln.hardware.machine import Probe
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainSettings
-from lmkiln.training.job import Job, Spread
+from lmkiln.training.job import Job, MultiNodePlan
 from lmkiln.workspace import paths
 
 
@@ -23,7 +23,7 @@ def training_job(
     root: Path = Path(),
     trials: Sequence[dict[str, Any]] = (),
     mix: Weights | None = None,
-    spreads: Sequence[Spread] = (),
+    spreads: Sequence[MultiNodePlan] = (),
 ) -> Job:
     versions = {
         "lmkiln": __version__,

@@ -29,9 +29,8 @@ from lmkiln.recipe.reading import Recipe
 from lmkiln.signals import stop_signals
 from lmkiln.storage import mirror, runs
 from lmkiln.training.config import TrainSettings
-from lmkiln.training.data import fitted_settings
 from lmkiln.training.epochs import length_notes
-from lmkiln.training.job import Job
+from lmkiln.training.job import Job, fitted_settings
 from lmkiln.training.launch import launch, library_copy
 from lmkiln.workspace import lockfile, paths
 from lmkiln.workspace.dvc import has_remote

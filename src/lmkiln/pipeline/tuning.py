@@ -10,13 +10,12 @@ from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.machine import Probe
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.model.shape import base_shape
 from lmkiln.recipe.reading import Recipe
-from lmkiln.training.job import Spread
+from lmkiln.training.job import MultiNodePlan
 from lmkiln.tuning.workload import Workload, request_hash, workload_of
 from lmkiln.workspace import paths
 
@@ -61,7 +60,7 @@ def choose_plan(recipe: Recipe) -> None:
 
 def current_plan(
     workload: Workload, pins: HardwareConfig, here: Probe, nodes: int
-) -> tuple[Plan, list[dict[str, Any]], list[Spread]]:
+) -> tuple[Plan, list[dict[str, Any]], list[MultiNodePlan]]:
     """Return the plan, its trials and its layouts over several nodes.
 
     The tuner, which imports torch, is called only if plan.json has no plan for this work here.
@@ -72,7 +71,7 @@ def current_plan(
         if stored["device"] and (stored["fingerprint"], stored["request"]) == made_for:
             detail(f"Using the trials in {paths.PLAN}.")
             plan = Plan(**{key: stored[key] for key in Plan.model_fields if key in stored})
-            return plan, stored["trials"], [Spread(**x) for x in stored.get("spreads", [])]
+            return plan, stored["trials"], [MultiNodePlan(**x) for x in stored.get("spreads", [])]
     from lmkiln.tuning.tune import current_tuning
 
     tuning = current_tuning(paths.PLAN, workload, pins, here, nodes)

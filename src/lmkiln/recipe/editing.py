@@ -35,7 +35,7 @@ def change_params(
     preset = dict(preset or {})
     init = values.get("model.init", "scratch")
     if init != "scratch":
-        from lmkiln.interop.base import (
+        from lmkiln.interop.loading import (
             check_claims,
             values_from,  # slow to import
         )

@@ -11,18 +11,17 @@ from typing import Annotated, Any, Literal, Self, get_args, get_origin
 from pydantic import AfterValidator, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from lmkiln.checkpoint.config import CheckpointConfig
+from lmkiln.checkpoint.folder import CheckpointConfig
 from lmkiln.config import Config, is_plugin
 from lmkiln.data.config import DataConfig, MixSource, TokenizerConfig
 from lmkiln.distributed.layouts.limits import refusal
 from lmkiln.errors import LmkilnError, suggest
-from lmkiln.evaluation.config import EvalConfig, SampleConfig
-from lmkiln.hardware.config import HardwareConfig
+from lmkiln.evaluation.config import EvalConfig
+from lmkiln.hardware.plan import HardwareConfig
+from lmkiln.inference.config import SampleConfig
 from lmkiln.interop.export.config import ExportConfig
 from lmkiln.model.config import OPTIONAL_KEYS, SHAPE_KEYS, ModelConfig
-from lmkiln.training.chat_config import ChatConfig
-from lmkiln.training.config import TrainConfig
-from lmkiln.training.length import EarlierRun
+from lmkiln.training.config import ChatConfig, EarlierRun, TrainConfig
 
 WORD_LISTS = ("eval.tasks", "export.formats")  # no item of these has a comma
 MIX_EXAMPLE = "{name: web, source: fineweb, weight: 0.8}"

@@ -10,11 +10,11 @@ from typing import Any
 
 from lmkiln.config import Config, is_plugin
 from lmkiln.console import warn
-from lmkiln.data.chat.config import ConversationsConfig
 from lmkiln.data.config import (
     CLEANING_KEYS,
     INHERITED_KEYS,
     WEIGHT_KEYS,
+    ConversationsConfig,
     DataConfig,
     TokenizerConfig,
     file_label,

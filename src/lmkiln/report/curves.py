@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from lmkiln.report.figures import BLUE, GREY, RED, data_url, new_axes
+from lmkiln.report.page import BLUE, GREY, RED, data_url, new_axes
 from lmkiln.training.history import LogRow, validation_curve
 
 POINTS = 500

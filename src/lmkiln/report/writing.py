@@ -1,20 +1,26 @@
-"""One HTML file that tells of a run, and needs no network."""
+"""The report's HTML page about a run, and the model card's Markdown."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lmkiln.console import fenced
 from lmkiln.files import sha256, write_text
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.shape import read_shape
 from lmkiln.report.curves import loss_plot, speed_plot
-from lmkiln.report.data import rows_of, title_of, visible
-from lmkiln.report.page import PAGE, template
+from lmkiln.report.page import TEMPLATES, render
 from lmkiln.report.reproducing import reproducing_command, without_paths
-from lmkiln.training.verdict import advising_on
+from lmkiln.report.summary import rows_of, title_of, visible
+from lmkiln.training.verdict import verdict_for_run
 
 Row = Mapping[str, Any]
+UNKNOWN = """
+## How it was made
+
+Its data, recipe and scores are not known: it was not published from the workspace that made it.
+"""
 
 
 def write_report(
@@ -29,38 +35,39 @@ def write_report(
     name: str | None = None,
 ) -> None:
     log, scored, mixed = _log(train), _read(scores), "mix" in recipe["data"]
-    tuned = None
+    stages, launches = {"train": _read(train / "metrics.json")}, _read(train / "plans.json")
+    plans, tuned, plots = launches["plans"], None, {}
     if chat and "chat" in recipe:
+        stages["chat"] = _read(chat / "metrics.json")
+        plans = plans + _read(chat / "plans.json")["plans"]
         tuned = {
-            "training": _read(chat / "metrics.json"),
+            "training": stages["chat"],
             "scores": score_rows(scored.pop("chat", {}), mixed=mixed),
             "plot": loss_plot(_log(chat), "loss on replies", from_scratch=False),
             "segments": _segments(chat),
         }
-    training = _read(train / "metrics.json")
-    stages = {"train": training} | (
-        {"chat": _read(chat / "metrics.json")} if chat and tuned else {}
-    )
-    plots = {}
     if log:
         is_new = recipe["model"]["init"] == "scratch"
         plots = {"Loss": loss_plot(log, from_scratch=is_new), "Throughput": speed_plot(log)}
-    launches = _read(train / "plans.json")
-    plans = launches["plans"] + (_read(chat / "plans.json")["plans"] if chat and tuned else [])
     distinct = {_plan(plan) for plan in plans}
     pins = distinct.pop().model_dump() if len(distinct) == 1 else None
     described = _read(description) if description and description.exists() else {}
-    page = template(
-        PAGE, plan=_plan, rows=rows_of, visible=visible, without_paths=without_paths
-    ).render(
+    page = render(
+        TEMPLATES / "report.html.jinja",
+        plan=_plan,
+        rows_of=rows_of,
+        visible=visible,
+        without_paths=without_paths,
         name=name,
         date=launches.get("finished", "")[:16].replace("T", " "),
         recipe=recipe,
         text=", ".join(x["source"] for x in recipe["data"].get("mix") or [recipe["data"]]),
         data=_data(described, recipe["data"]),
         shape=read_shape(model),
-        training=training,
-        verdicts={k: advising_on(x["verdict"], name) for k, x in stages.items() if "verdict" in x},
+        training=stages["train"],
+        verdicts={
+            k: verdict_for_run(x["verdict"], name) for k, x in stages.items() if "verdict" in x
+        },
         scores=scored,
         score_rows=score_rows(scored, mixed=mixed),
         chat=tuned,
@@ -122,3 +129,27 @@ def _plan(row: Row) -> Plan:
 
 def _read(path: Path) -> Any:
     return json.loads(path.read_bytes())
+
+
+def provenance(recipe: Mapping[str, Any], scores: Mapping[str, Any]) -> str:
+    """Return a model card's sections, in Markdown. The user's values go in code fences."""
+    sources = [f"text: {x['source']}" for x in recipe["data"].get("mix") or [recipe["data"]]]
+    data = [
+        *([f"starting model: {init}"] if (init := recipe["model"]["init"]) != "scratch" else []),
+        *(sources if recipe["train"]["tokens"] else []),
+        *([f"conversations: {recipe['chat']['source']}"] if "chat" in recipe else []),
+    ]
+    names = [name for name in ("data", "tokenizer", "model", "train", "chat") if name in recipe]
+    sections = (f"{name}: {json.dumps(recipe[name], ensure_ascii=False)}" for name in names)
+    rows = (
+        f"| {task} | {metric} | {value:.4f} | {f'{error:.4f}' if error else ''} | {count:,} |"
+        for task, metric, value, error, count in score_rows(scores, mixed="mix" in recipe["data"])
+    )
+    header = "| Task | Metric | Value | Standard error | Count |\n|---|---|---|---|---|"
+    parts = {
+        "Data": fenced("\n".join(data), "text"),
+        "Recipe": fenced("\n".join(sections), "yaml"),
+        "Scores": "\n".join((header, *rows)),
+        "How to reproduce it": fenced(reproducing_command(recipe), "sh"),
+    }
+    return "".join(f"\n## {title}\n\n{text}\n" for title, text in parts.items())

@@ -15,7 +15,7 @@ from lmkiln.console import count, duration, fenced, printable, warn
 from lmkiln.hardware.plan import Plan
 from lmkiln.report.curves import loss_plot
 from lmkiln.report.writing import score_rows
-from lmkiln.training.verdict import advising_on
+from lmkiln.training.verdict import verdict_for_run
 from lmkiln.workspace import paths
 from lmkiln.workspace.graph import read_graph
 
@@ -58,7 +58,7 @@ def _training(content: Any) -> str:
         ("Hardware", content["hardware"]),
         ("Skipped steps", content["skipped_steps"]),
     ]
-    verdict = advising_on(content.get("verdict", ""), None)  # the run has no name yet
+    verdict = verdict_for_run(content.get("verdict", ""), None)  # the run has no name yet
     return f"**Verdict:** {escaped(verdict)}\n\n" * bool(verdict) + as_table(("Training", ""), rows)
 
 

@@ -24,7 +24,7 @@ from lmkiln.experiments.records import read_runs
 from lmkiln.files import replacing
 from lmkiln.recipe.params_file import dotted
 from lmkiln.scheduling.artifacts import escaped, scores_of, tolerating
-from lmkiln.training.verdict import told
+from lmkiln.training.verdict import combined_verdict
 from lmkiln.workspace import paths
 
 NAME_LENGTH = 80
@@ -53,7 +53,7 @@ def conclude(experiment: Experiment, name: str | None) -> State[Any]:
         say(f"Kept {path}")
     say(f"`lmkiln runs --get {name}` gets the model.")
 
-    verdict = f"Verdict: {told(run.verdicts)}" if run.verdicts else ""
+    verdict = f"Verdict: {combined_verdict(run.verdicts)}" if run.verdicts else ""
     parts = [f"## {name}", escaped(verdict), scores_of(dict(scores)) if scores else ""]
     parts += [f"On {escaped(socket.gethostname())}:"]
     parts += [f"- {path.stem.capitalize()}: {escaped(path)}" for path in kept]

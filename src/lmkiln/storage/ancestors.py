@@ -20,8 +20,8 @@ from lmkiln.recipe.recipes import canonical
 from lmkiln.storage import results
 from lmkiln.storage.objects import Store
 from lmkiln.storage.remote import Unreachable, retry
-from lmkiln.training.extension import OPTIMIZER_FILE, checkpoint_from
 from lmkiln.training.job import Job
+from lmkiln.training.results import OPTIMIZER_FILE, checkpoint_from
 from lmkiln.workspace import lockfile, paths
 from lmkiln.workspace.graph import maker_of, read_graph
 

@@ -19,7 +19,7 @@ from lmkiln.config import (
     Seed,
     parse_count,
 )
-from lmkiln.data.chat.config import ConversationsConfig
+from lmkiln.data.config import ConversationsConfig
 from lmkiln.errors import LmkilnError
 from lmkiln.model.architectures import architecture_of
 from lmkiln.model.config import ModelConfig

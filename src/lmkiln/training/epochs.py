@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from lmkiln.console import count
-from lmkiln.data.shards.mixture import Weights, sequences_drawn
+from lmkiln.data.shards.order import Weights, sequences_drawn
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainSettings, epoch_tokens
 

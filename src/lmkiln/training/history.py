@@ -111,13 +111,3 @@ def require_progress(log: list[LogRow], steps: int, spikes: SpikeRule = "recheck
         hint = " If some text is only much harder, set train.spikes=recheck."
         sign = f"{skipped} steps were skipped, the last because {reason}"
         raise Diverged(len(log), sign, hint * (spikes == "skip" and "leapt" in reason))
-
-
-# Forwarded until the importers are updated.
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    moved = {
-        "DIVERGED_ADVICE": ("lmkiln.training.objectives.text", "DIVERGED_ADVICE"),
-    }
-    if name not in moved:
-        raise AttributeError(name)
-    return getattr(__import__(moved[name][0], fromlist=["_"]), moved[name][1])

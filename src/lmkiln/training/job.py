@@ -84,13 +84,3 @@ class Control:
         self.stopped = folder / "stopped"  # the ranks ended early, on request; holds what to say
         self.refusal = folder / "refusal"  # holds an error that a restart would only repeat
         self.out_of_memory = folder / "out-of-memory"  # restart on a plan that needs less
-
-
-# Forwarded until the importers are updated.
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    moved = {
-        "Spread": ("lmkiln.training.job", "MultiNodePlan"),
-    }
-    if name not in moved:
-        raise AttributeError(name)
-    return getattr(__import__(moved[name][0], fromlist=["_"]), moved[name][1])

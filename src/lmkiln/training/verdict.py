@@ -141,14 +141,3 @@ def _longer(run: Outcome, factor: int) -> str:
     if factor == 2:
         return f"Raise train.tokens: `lmkiln extend {tokens}` goes on from here."
     return f"Set train.tokens={tokens}."
-
-
-# Forwarded until the importers are updated.
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    moved = {
-        "advising_on": ("lmkiln.training.verdict", "verdict_for_run"),
-        "told": ("lmkiln.training.verdict", "combined_verdict"),
-    }
-    if name not in moved:
-        raise AttributeError(name)
-    return getattr(__import__(moved[name][0], fromlist=["_"]), moved[name][1])

@@ -9,7 +9,7 @@ from lmkiln.inference.completion import reply
 from lmkiln.inference.decoding import Sampling
 from lmkiln.model.shape import RotaryScaling
 from lmkiln.model.transformer import Transformer
-from lmkiln.training.chat import with_template
+from lmkiln.training.objectives.chat import with_template
 from tests.helpers import assistant, random_model, stored, user
 from tests.interop.export.runtimes import GREEDY, llama_cpp, needs_llama_cpp, needs_ollama, ollama
 

@@ -1,4 +1,4 @@
-"""A tokenizer as it travels with shards and models, identified by the hash of its definition."""
+"""The kinds of tokenizer. One is stored with every model, and identified by a hash."""
 
 import base64
 import copy
@@ -15,14 +15,17 @@ import numpy as np
 import tiktoken
 from numpy.typing import NDArray
 
+from lmkiln.config import Config
 from lmkiln.data.tokenizer import INFO_FILE
-from lmkiln.data.tokenizer.special import END_OF_TEXT, SpecialTokens
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_text, write_versioned
 
-VERSION = 1
-SENTENCEPIECE_VERSION = 2  # the same, with a third kind of file
-SPECIAL_VERSION = 3  # with reserved tokens, or with what a model uses its special ones for
+END_OF_TEXT = "<|endoftext|>"
+TURN_END = "<|im_end|>"
+CHAT_TOKENS = ("<|im_start|>", TURN_END)  # ChatML's
+ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")  # as transformers names them
+TEMPLATE_FILE = "chat_template.jinja"
+VERSION = 3
 # Trained tokenizers split text in one of two published ways, which inference runtimes know.
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 # DeepSeek-V3's keeps combining marks with their letters, where GPT-2's cuts Hindi at every vowel.
@@ -45,8 +48,59 @@ PATTERNS = {"gpt2": GPT2_PATTERN, "deepseek_v3": DEEPSEEK_PATTERN}
 PATTERN_NAMES = {pattern: name for name, pattern in PATTERNS.items()}
 RUN_LIMIT = 2**15  # characters
 _SPACE = re.compile(r"\s")
-
 Encoded = NDArray[np.uint32]
+
+
+class SpecialTokens(Config):
+    """How a model uses its special tokens. No field changes text's ids, so none is in the hash."""
+
+    begin: int | None = None  # the token that leads every text
+    stops: list[int] = []  # those that end generation, besides end-of-text
+    names: dict[str, str] = {}  # of the tokens that have one of ROLES
+    chat_template: str | None = None
+    max_length: int | None = None  # a rotary model's first context, before any shorter tuning
+
+
+def read_special_tokens(
+    folder: Path, definition: str, ids: dict[str, int], end_of_text: int
+) -> SpecialTokens:
+    """Read the special tokens of a transformers folder. `definition` is its tokenizer.json."""
+    settings, config = (_read(folder / name) for name in ("tokenizer_config.json", "config.json"))
+    named = {role: settings.get(role) for role in ROLES}
+    named = {role: x["content"] if isinstance(x, dict) else x for role, x in named.items()}
+    names = {role: name for role, name in named.items() if name in ids}
+    ends = config.get("eos_token_id")
+    stops = {*(ends if isinstance(ends, list) else [ends]), ids.get(names.get("eos_token", ""))}
+    template = settings.get("chat_template")
+    if isinstance(template, list):  # one for each use
+        template = {item["name"]: item["template"] for item in template}.get("default")
+    if (folder / TEMPLATE_FILE).exists():
+        template = (folder / TEMPLATE_FILE).read_text(encoding="utf-8")
+    begin = _leading_token(json.loads(definition).get("post_processor") or {})
+    if settings.get("add_bos_token") is not None and "bos_token" in names:
+        begin = ids[names["bos_token"]] if settings["add_bos_token"] else None
+    return SpecialTokens(
+        begin=begin,
+        stops=sorted(n for n in ids.values() if n in stops and n != end_of_text),
+        names=names,
+        chat_template=template,
+        max_length=config.get("max_position_embeddings"),
+    )
+
+
+def _leading_token(processor: dict[str, Any]) -> int | None:
+    """Return the token that a tokenizer.json's post-processor puts before a text."""
+    for step in processor.get("processors", [processor]):
+        if first := step.get("single", [{}])[0].get("SpecialToken"):
+            return int(step["special_tokens"][first["id"]]["ids"][0])
+    return None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise LmkilnError(f"{path} is damaged: {error}.") from None
 
 
 def safe_pieces(text: str) -> Iterator[str]:
@@ -63,10 +117,9 @@ def safe_pieces(text: str) -> Iterator[str]:
 
 
 class Tokenizer(ABC):
-    """No text encodes to end-of-text, not even that token's name."""
+    """No text encodes to the end-of-text token, not even that token's name."""
 
     file: str  # where `definition` is stored
-    version = VERSION
     special_ids: dict[str, int]  # by name
     special = SpecialTokens()
 
@@ -106,7 +159,7 @@ class Tokenizer(ABC):
         return np.array(list(dict.fromkeys((self.end_of_text, *self.begin))), np.uint32)
 
     def encode_between(self, text: str, *, first: bool) -> list[int]:
-        """Encode text that lies between special tokens, or `first` before any, to none of them."""
+        """Encode the text between special tokens, or `first` before any. It gives no special id."""
         return self.encode(text)
 
     def encode(self, text: str) -> list[int]:
@@ -126,12 +179,9 @@ class Tokenizer(ABC):
             "vocab_size": self.vocab_size,
             "end_of_text": self.end_of_text,
             "hash": self.hash,
+            "special": self.special.model_dump(exclude_defaults=True),
         }
-        special = self.special.model_dump(exclude_defaults=True)
-        version = SPECIAL_VERSION if special or "reserved" in self.setting else self.version
-        write_versioned(
-            folder / INFO_FILE, version, info | ({"special": special} if special else {})
-        )
+        write_versioned(folder / INFO_FILE, VERSION, info)
 
 
 class BpeTokenizer(Tokenizer):
@@ -189,13 +239,13 @@ class JsonTokenizer(Tokenizer):
 
     @cached_property
     def _later_backend(self) -> Any:
-        """Some tokenizers put a space before a text's first part alone."""
+        """A backend for text after a special token: some add a space only before the first part."""
         later, changes = re.subn(r'("prepend_scheme":\s*)"first"', r'\1"never"', self.definition)
         return _json_backend(later) if changes else self._backend
 
     @cached_property
     def _markers(self) -> list[int]:
-        """The special ids, but for the one that stands for an unknown character."""
+        """The special ids, except the one for an unknown character."""
         model = json.loads(self.definition)["model"]
         unknown = model.get("unk_id", self.special_ids.get(model.get("unk_token")))
         return [n for n in self.special_ids.values() if n != unknown or n == self.end_of_text]
@@ -210,9 +260,8 @@ class JsonTokenizer(Tokenizer):
         if len(text) == 1:
             raise LmkilnError(f"tokenizer.source has no token for {text!r}. Choose another.")
         cut = min(len(text) - 1, max(1, (start + end) // 2)) if len(text) < 256 else len(text) // 2
-        return np.concatenate(
-            [self._encode(part, backend, banned) for part in (text[:cut], text[cut:])]
-        )
+        halves = text[:cut], text[cut:]
+        return np.concatenate([self._encode(half, backend, banned) for half in halves])
 
     def decode_bytes(self, ids: list[int]) -> bytes:
         return str(self._backend.decode(ids, skip_special_tokens=False)).encode()
@@ -232,7 +281,6 @@ class SentencePieceTokenizer(Tokenizer):
     """A tokenizer.model, run by its own library. An end token is added if it has none."""
 
     file = "tokenizer.model.base64"
-    version = SENTENCEPIECE_VERSION
 
     def __init__(self, definition: str) -> None:
         import sentencepiece
@@ -274,7 +322,7 @@ def parse_ranks(listing: bytes) -> dict[bytes, int]:
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    info = read_versioned(folder / INFO_FILE, SPECIAL_VERSION)
+    info = read_versioned(folder / INFO_FILE, VERSION)
     kind = {kind.file: kind for kind in (BpeTokenizer, SentencePieceTokenizer)}.get(info["file"])
     path = folder / (kind or JsonTokenizer).file
     definition = path.read_bytes() if path.exists() else b""

@@ -9,12 +9,11 @@ from pathlib import Path
 import torch
 
 from lmkiln.console import progress, say, warn
-from lmkiln.data.chat.stored import SPLITS, count_conversations, read_conversations
+from lmkiln.data.chat.conversations import SPLITS, count_conversations, read_conversations
 from lmkiln.data.shards.batches import Batch, training_batches
 from lmkiln.data.shards.packed import PackedRows, Packing, RowOrder, write_rows
-from lmkiln.data.tokenizer.special import CHAT_TOKENS
 from lmkiln.data.tokenizer.template import ChatTemplate, Tokenized, with_chatml
-from lmkiln.data.tokenizer.tokenizers import Tokenizer
+from lmkiln.data.tokenizer.tokenizers import CHAT_TOKENS, Tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.model.protocol import Criterion, Model, cross_entropy
 from lmkiln.model.store import with_tokens

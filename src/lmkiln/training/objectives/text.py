@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from lmkiln.data.parts import naming_source
 from lmkiln.data.shards.batches import Batch, count_targets, training_batches
 from lmkiln.data.shards.format import TokenStream, open_stream, open_streams, validated_on
-from lmkiln.data.shards.mixture import MixtureOrder
-from lmkiln.data.shards.order import DataOrder
+from lmkiln.data.shards.order import DataOrder, MixtureOrder
 from lmkiln.data.shards.prompts import write_prompts
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
@@ -23,12 +22,12 @@ from lmkiln.training.job import Job, fitted_settings
 from lmkiln.training.step import Trainer
 from lmkiln.training.verdict import FinishedRun, Outcome, verdict
 
-DIVERGED_ADVICE = "Lower train.lr and train.adam_lr, or raise train.warmup."
 SAMPLE_PIECES, PIECE_TOKENS = 256, 2**14  # of a stream, for counting its tokens
 
 
 class TextObjective:
-    name, divergence_advice, can_extend = "train", DIVERGED_ADVICE, True
+    name, can_extend = "train", True
+    divergence_advice = "Lower train.lr and train.adam_lr, or raise train.warmup."
 
     def __init__(self, job: Job, tokenizer: Tokenizer) -> None:
         self.job, self.tokenizer = job, tokenizer

@@ -1,0 +1,222 @@
+"""Read any supported file: as documents of text, or as the records of conversations and tasks."""
+
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lmkiln.data.config import SourceConfig
+from lmkiln.data.corpus.layout import (
+    ARCHIVE_FORMATS,
+    COLUMNAR_FORMATS,
+    CSV_FORMATS,
+    JSON_FORMATS,
+    TEXT_FORMATS,
+    format_of,
+)
+from lmkiln.data.corpus.local import Files, readable_files
+from lmkiln.data.corpus.tally import Tally
+from lmkiln.data.formats.records import (
+    Located,
+    NoColumn,
+    json_records,
+    not_documents,
+    record_texts,
+    require_column,
+)
+from lmkiln.data.formats.streams import NotText, TextFile, require_size
+from lmkiln.data.formats.tables import Table
+from lmkiln.errors import LmkilnError
+
+MARKER = "<|endoftext|>"  # separates the documents of a .txt or .md file
+SETTINGS_BYTES = 2**20  # among source code, a larger .json or table is data
+BATCH_ROWS = 256
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def read_files(files: Files, config: SourceConfig, tally: Tally) -> Iterator[str]:
+    """Yield the files' documents. In a folder of code, package.json and the like are code too."""
+    is_code = 2 * sum(format_of(name) not in TEXT_FORMATS for name in files) > len(files)
+    for name, path in files.items():
+        if is_code and _is_settings(path, name, config):
+            tally.note("files with no text column, read whole like the code beside them", name)
+            text = TextFile.detect(path, name, config.encoding, tally).read()
+            yield from checked([(text, name)], tally)
+        else:
+            yield from read_file(path, name, config, tally)
+
+
+def _is_settings(path: Path, name: str, config: SourceConfig) -> bool:
+    if config.text_column != "auto" or format_of(name) not in (".json", *CSV_FORMATS):
+        return False
+    try:
+        is_small = path.stat().st_size <= SETTINGS_BYTES
+        return is_small and not list(read_file(path, name, config, Tally()))
+    except LmkilnError:
+        return True
+
+
+def read_file(path: Path, name: str, config: SourceConfig, tally: Tally) -> Iterator[str]:
+    try:
+        with _naming_file(name):
+            yield from checked(_texts(path, name, config, tally), tally)
+    except NotText:
+        if format_of(name) in TEXT_FORMATS:
+            raise
+        tally.note("binary files skipped", name, path.stat().st_size)
+
+
+def _texts(path: Path, name: str, config: SourceConfig, tally: Tally) -> Iterator[Located]:
+    kind, wanted = format_of(name), config.text_column
+    if kind in COLUMNAR_FORMATS:
+        yield from _columnar_rows(path, name, wanted)
+        return
+    file = TextFile.detect(path, name, config.encoding, tally)
+    if kind in JSON_FORMATS:
+        yield from record_texts(json_records(file, wanted), wanted)
+    elif kind in CSV_FORMATS and any(map(str.strip, file.lines())):
+        table = Table(file, wanted)
+        for row, where in table.rows(tally, config.quoted):
+            yield row.get(table.column), where
+    else:
+        for text, where in (
+            _marked_documents(file) if kind in TEXT_FORMATS else [(file.read(), name)]
+        ):
+            if markers := text.count(MARKER):
+                tally.note("end-of-text markers kept as text", where, count=markers)
+            yield text, where
+
+
+def read_records(
+    path: Path, name: str, tally: Tally, list_key: str, column: str, encoding: str = "auto"
+) -> Iterator[Located]:
+    """Yield the records of any of RECORD_FORMATS.
+
+    A JSON object with `list_key` is one record. A table's header is the line that has `column`.
+    """
+    with _naming_file(name):
+        if (kind := format_of(name)) in COLUMNAR_FORMATS:
+            yield from _columnar_rows(path, name)
+            return
+        file = TextFile.detect(path, name, encoding, tally)
+        if kind in JSON_FORMATS:
+            yield from json_records(file, list_key, with_lines=True)
+        elif any(map(str.strip, file.lines())):
+            try:
+                rows = Table(file, column).rows(tally)
+            except NoColumn:
+                raise LmkilnError(f"{name} has no header with the column {column}.") from None
+            yield from ((row, where) for row, where in rows if "".join(row.values()).strip())
+
+
+@contextmanager
+def _naming_file(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
+        raise LmkilnError(f"Cannot read {name}: {error}") from None
+
+
+def _columnar_rows(path: Path, name: str, wanted: str | None = None) -> Iterator[Located]:
+    """Yield the rows of a parquet or Arrow file, or only their `wanted` column."""
+    if not name.lower().endswith(COLUMNAR_FORMATS):
+        raise LmkilnError(f"{name}: parquet and Arrow cannot be read compressed. Decompress it.")
+    with pa.OSFile(str(path)) as file:
+        if format_of(name) == ".parquet":
+            reader = pq.ParquetFile(file, page_checksum_verification=True)
+            column = wanted and require_column(reader.schema_arrow.names, wanted, name)
+            batches = reader.iter_batches(BATCH_ROWS, columns=column and [column])
+        else:
+            is_stream = file.read_at(6, 0) != b"ARROW1"  # as `save_to_disk` writes it
+            file.seek(0)
+            batches = reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file)
+            column = wanted and require_column(reader.schema.names, wanted, name)
+            if not is_stream:
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+        values = (x for batch in batches for x in (batch[column] if column else batch).to_pylist())
+        yield from ((value, f"{name}, row {n}") for n, value in enumerate(values, start=1))
+
+
+def _marked_documents(file: TextFile) -> Iterator[tuple[str, str]]:
+    """Yield the text between end-of-text markers, without the blank lines around it."""
+    parts: list[str] = []
+    name, length, start, any_found = file.name, 0, 1, False
+    for number, line in enumerate(file.lines(), start=1):
+        for part in _around_markers(line) if MARKER in line else (line,):
+            if part is None:
+                if parts:
+                    yield "".join(parts).rstrip(), f"{name}, line {start}"
+                parts, length = [], 0
+            elif parts or part.strip():
+                start = start if parts else number
+                parts.append(part)
+                length, any_found = length + len(part), True
+                require_size(length, name)
+    if parts or not any_found:
+        yield "".join(parts).rstrip(), f"{name}, line {start}"
+
+
+def _around_markers(line: str) -> list[str | None]:
+    """Return a line's text, with None for each marker that separates documents.
+
+    Markers count only on a line that begins or ends with one. Other text may mention them.
+    """
+    if not (line.lstrip().startswith(MARKER) or line.rstrip().endswith(MARKER)):
+        return [line]
+    return [part for text in line.split(MARKER) for part in (None, text)][1:]
+
+
+def checked(values: Iterable[Located], tally: Tally) -> Iterator[str]:
+    """Yield the values that are text. Empty ones are counted, and anything else is an error."""
+    for value, where in values:
+        if value is None or value != value or (isinstance(value, str) and not value.strip()):
+            tally.note("documents without text skipped", where)  # pandas writes NaN for these
+            continue
+        if isinstance(value, list) and any(
+            isinstance(x, dict) and {"role", "from"} & {*x} for x in value
+        ):
+            raise not_documents(where)
+        if not isinstance(value, str):
+            raise LmkilnError(
+                f"{where}: the text is {repr(value)[:40]}, not a string. Check data.text_column."
+            )
+        require_size(len(value), where)
+        if not value.isascii():
+            value, replaced = _SURROGATE.subn("\ufffd", value)
+            if replaced:
+                tally.note("lone surrogates replaced", where, count=replaced)
+        yield value
+
+
+@contextmanager
+def unpacked(files: Files, near: Path, tally: Tally) -> Iterator[Files]:
+    """Yield the files, with each archive replaced by its content, which is unpacked in `near`."""
+    with tempfile.TemporaryDirectory(prefix=".unpacked-", dir=near) as folder:
+        found: Files = {}
+        for number, (name, path) in enumerate(files.items()):
+            if format_of(name) in ARCHIVE_FORMATS:
+                top = _extract(path, name, Path(folder, str(number)))
+                within = readable_files(top, tally, is_archive=True)
+                found |= {f"{name}/{own}": file for own, file in within.items()}
+            else:
+                found[name] = path
+        yield found
+
+
+def _extract(path: Path, name: str, folder: Path) -> Path:
+    from datasets.utils.extract import Extractor
+
+    for layer in ("outer", "inner"):  # a .tar.zst has two
+        try:
+            if (kind := Extractor.infer_extractor_format(path)) is None:
+                break
+            Extractor.extract(path, path := folder / layer, kind)
+        except Exception as error:  # each kind of archive raises its own
+            raise LmkilnError(f"Cannot unpack {name}: {error}") from None
+        if path.is_dir():
+            return path
+    raise LmkilnError(f"Cannot unpack {name}: it is damaged, or is not a zip or tar archive.")

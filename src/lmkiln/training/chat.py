@@ -1,9 +1,0 @@
-# Forwarded until the importers are updated.
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    moved = {
-        "pack_conversations": ("lmkiln.training.objectives.chat", "pack_conversations"),
-        "with_template": ("lmkiln.training.objectives.chat", "with_template"),
-    }
-    if name not in moved:
-        raise AttributeError(name)
-    return getattr(__import__(moved[name][0], fromlist=["_"]), moved[name][1])

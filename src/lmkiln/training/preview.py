@@ -1,8 +1,0 @@
-# Forwarded until the importers are updated.
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    moved = {
-        "load_checkpoint": ("lmkiln.training.checkpoints", "load_checkpoint"),
-    }
-    if name not in moved:
-        raise AttributeError(name)
-    return getattr(__import__(moved[name][0], fromlist=["_"]), moved[name][1])
