@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from lmkiln.console import size, table
-from lmkiln.data.chat.layouts import Conversation
+from lmkiln.data.chat.conversations import Conversation
 from lmkiln.data.chat.reading import file_conversations
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.data.shards.batches import inputs_and_targets
@@ -27,12 +27,12 @@ from lmkiln.data.task_items import Task
 from lmkiln.data.tokenizer.template import ChatTemplate
 from lmkiln.distributed.ranks import Rank
 from lmkiln.evaluation.tasks import score_task
-from lmkiln.hardware.memory import process_peak_bytes
 from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.process import process_peak_bytes
 from lmkiln.interop.loading import model_tokenizer, open_model
 from lmkiln.model.store import fill, save_model, stored_weights
 from lmkiln.model.transformer import Transformer
-from lmkiln.training.chat_config import ChatConfig
+from lmkiln.training.config import ChatConfig
 from lmkiln.training.step import Trainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.race import CPU, race_job, race_parser, race_workspace, stepper
 from lmkiln.console import say, table
-from lmkiln.experiments.sizes import Size, ladder
+from lmkiln.experiments.sizing import Size, ladder
 from lmkiln.hardware.host import cores
 from lmkiln.recipe.params_file import load_params
 from lmkiln.training.job import Job

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lmkiln.data.chat.stored import read_conversations
+from lmkiln.data.chat.conversations import read_conversations
 from lmkiln.data.shards.encoding import tokenize
 from lmkiln.data.shards.format import open_stream, open_streams, stored_lengths
 from lmkiln.data.task_items import Choice, Task, read_tasks

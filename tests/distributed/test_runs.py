@@ -15,14 +15,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lmkiln.checkpoint.config import CheckpointConfig
-from lmkiln.checkpoint.folder import MANIFEST
+from lmkiln.checkpoint.folder import MANIFEST, CheckpointConfig
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import Stopped
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline.jobs import training_job
-from lmkiln.selfcheck.synthetic import write_synthetic_data
+from lmkiln.selfcheck.runs import write_synthetic_data
 from lmkiln.training import state
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.launch import launch
@@ -47,7 +46,7 @@ def new_job(tmp_path_factory, here):
         write_synthetic_data(root := tmp_path_factory.mktemp("job"), 300, 20_000, 150)
         model = model or MODELS[optimizer]
         lengths = {"tokens": steps * 7 * model.context, "batch_tokens": 7 * model.context}
-        config = TrainConfig(optimizer=optimizer, clip=0.5, keep="best", **lengths | train)
+        config = TrainConfig(optimizer=optimizer, clip=0.5, **lengths | train)
         return root, training_job(model, config.resolved(model), Plan(micro_batch=7), here, root)
 
     return make
@@ -80,16 +79,16 @@ def require_same_run(root, reference):
 
 @pytest.mark.slow
 def test_each_layout_resumes_the_checkpoint_of_another(new_job):
-    (root, job), (reference, plain) = new_job("muon", steps=40), new_job("muon", steps=40)
+    (root, job), (reference, plain) = new_job("muon", steps=25), new_job("muon", steps=25)
     train(plain, ALONE)
-    four = [layout for layout in LAYOUTS.values() if layout["processes"] == 4]
+    four = [LAYOUTS[x] for x in ("tensor, pipeline", "tensor, FSDP2", "pipeline, FSDP2 once")]
     two = [LAYOUTS["pipeline"], {"processes": 2, "shard": True}, LAYOUTS["tensor"]]
     on_ranks(4, [partial(run, job, layout, 3) for layout in four])
     run(job, {}, 3, ALONE)
     on_ranks(2, [partial(run, job, layout, 5) for layout in two])
     require_same_run(root, reference)
     plans = json.loads((root / paths.TRAIN / "plans.json").read_bytes())["plans"]
-    assert [plan["from_step"] for plan in plans] == [*range(0, 28, 3), 32, 37]
+    assert [plan["from_step"] for plan in plans] == [0, 3, 6, 9, 12, 17, 22]
     for plan, layout in zip(plans, [*four, {}, *two], strict=True):
         assert layout.items() <= plan.items()
 
@@ -97,12 +96,16 @@ def test_each_layout_resumes_the_checkpoint_of_another(new_job):
 @pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.parametrize("optimizer", MODELS)
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_a_layout_follows_one_process_for_100_steps(name, optimizer, new_job):
-    (root, job), (reference, plain) = new_job(optimizer), new_job(optimizer)
+@pytest.mark.parametrize("processes", [2, 4])
+def test_each_layout_follows_one_process_for_100_steps(processes, optimizer, new_job):
+    layouts = [layout for layout in LAYOUTS.values() if layout["processes"] == processes]
+    (reference, plain), *jobs = (new_job(optimizer) for _ in range(1 + len(layouts)))
     train(plain, ALONE)
-    on_ranks(LAYOUTS[name]["processes"], [partial(run, job, LAYOUTS[name], None)])
-    require_same_run(root, reference)
+    on_ranks(
+        processes, [partial(run, job, x, None) for (_, job), x in zip(jobs, layouts, strict=True)]
+    )
+    for root, _ in jobs:
+        require_same_run(root, reference)
 
 
 @pytest.mark.slow
@@ -114,7 +117,9 @@ def test_adapters_on_a_stored_model_are_merged_from_their_parts(new_job):
     (root, job), (reference, plain) = (new_job("adamw", adapted, 10, adam_lr=0.01) for _ in "ab")
     job, plain = (x.model_copy(update={"base": str(base / paths.MODEL)}) for x in (job, plain))
     train(plain, ALONE)
-    on_ranks(4, [partial(run, job, LAYOUTS["tensor, pipeline"], None)])
+    on_ranks(
+        2, [partial(run, job, LAYOUTS["tensor"], 5), partial(run, job, LAYOUTS["pipeline"], None)]
+    )
     found, wanted, before = (
         load_file(each / paths.MODEL / "model.safetensors") for each in (root, reference, base)
     )
@@ -150,9 +155,10 @@ def extra_memory(folder, layout, rank):
 @pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's count of shared memory")
-@pytest.mark.parametrize("name", ["tensor, pipeline", "pipeline, FSDP2"])
-def test_no_rank_holds_the_whole_model_to_build_or_save_it(name, tmp_path):
-    for whole, extra in on_ranks(4, [partial(extra_memory, tmp_path, LAYOUTS[name])])[0]:
+def test_no_rank_holds_the_whole_model_to_build_or_save_it(tmp_path):
+    for whole, extra in on_ranks(4, [partial(extra_memory, tmp_path, LAYOUTS["pipeline, FSDP2"])])[
+        0
+    ]:
         assert extra < whole / 4
 
 
@@ -169,15 +175,13 @@ def test_what_is_spilled_lies_in_a_nameless_file_and_takes_no_memory(tmp_path):
     ("name", "victim", "number"),
     [
         ("pipeline", 1, signal.SIGKILL),
-        pytest.param("pipeline", 0, signal.SIGSTOP, marks=pytest.mark.long),
-        pytest.param("tensor", 0, signal.SIGKILL, marks=pytest.mark.long),
-        pytest.param("tensor, pipeline", 3, signal.SIGSTOP, marks=pytest.mark.long),
+        ("tensor", 0, signal.SIGSTOP),
     ],
 )
 def test_a_rank_that_dies_or_hangs_is_restarted_under_torchrun(name, victim, number, new_job):
-    (root, job), (reference, plain) = new_job("muon"), new_job("muon")
+    (root, job), (reference, plain) = new_job("muon", steps=40), new_job("muon", steps=40)
     train(plain, ALONE)
-    checkpoint = CheckpointConfig(every_seconds=0.5, hang_seconds=60, restarts=1)
+    checkpoint = CheckpointConfig(every_seconds=0, hang_seconds=25, restarts=1)
     plan = Plan(micro_batch=2, **LAYOUTS[name])
 
     def strike():

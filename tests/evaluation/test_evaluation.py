@@ -8,8 +8,8 @@ import torch
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.data.tokenizer.tokenizers import BpeTokenizer
 from lmkiln.evaluation import validation
-from lmkiln.evaluation.config import SampleConfig
-from lmkiln.evaluation.samples import sample
+from lmkiln.inference.config import SampleConfig
+from lmkiln.inference.samples import sample
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
 from tests.helpers import plain_log_probabilities, random_model, stored

@@ -12,13 +12,13 @@ ON_TWO_GPUS = """
 import numpy as np
 
 from lmkiln.data.shards.format import TokenStream
-from lmkiln.evaluation import planning
+from lmkiln.evaluation import scoring
 from lmkiln.evaluation.likelihood import Requests
 from lmkiln.evaluation.scoring import score_parts
 from lmkiln.evaluation.validation import ValidationText
 from tests.helpers import random_model
 
-planning.STARTING_SECONDS = 0
+scoring.STARTING_SECONDS = 0
 text = ValidationText(TokenStream([np.arange(2000) % 300], text_bytes=1))
 task = Requests("task", [([1, 2, 3], [[4], [5, 6]])] * 5)
 _, scores = score_parts(random_model("speedrun"), [text, task])

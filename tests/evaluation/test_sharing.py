@@ -11,14 +11,13 @@ import torch
 from lmkiln.data.shards.format import write_shards
 from lmkiln.data.task_items import Choice, Task
 from lmkiln.errors import LmkilnError
-from lmkiln.evaluation import checking, validation
+from lmkiln.evaluation import scoring, validation
 from lmkiln.evaluation.likelihood import Requests
-from lmkiln.evaluation.planning import evaluation_plan
-from lmkiln.evaluation.scoring import on_every_rank, score_parts
+from lmkiln.evaluation.scoring import evaluation_plan, on_every_rank, score_parts
 from lmkiln.hardware.machine import Device, Machine
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
-from lmkiln.model.transformer import PLAIN
+from lmkiln.model.protocol import PLAIN
 from tests.helpers import ARCHS, random_model, stored
 
 TEXT = "We the people of the United States, in order to form a more perfect Union, "
@@ -116,7 +115,7 @@ def test_only_validation_is_compiled_for_one_shape_and_if_that_works(
     def execution_of(plan, context, device):
         return replace(PLAIN, run_block=compiled, fixed_shapes=True) if plan.compile else PLAIN
 
-    monkeypatch.setattr(checking, "execution_of", execution_of)
+    monkeypatch.setattr(scoring, "execution_of", execution_of)
     monkeypatch.setattr(validation, "BATCH_TOKENS", 7 * 32)
     model = random_model("llama", 600)
     assert evaluate(model, compile=True) == pytest.approx(evaluate(model), rel=1e-6)

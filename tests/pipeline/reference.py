@@ -74,8 +74,9 @@ def stage_results(root):
         stored(fixed_model(params.model, tokenizer), tokenizer, paths.MODEL)
         run("evaluate", "sample", "export")
         scores = workspace.read("eval/metrics.json")
+        tasks, kinds = workspace.read("tasks.json")["tasks"], ("choices", "passages", "texts")
         found = {
-            "tasks": digest(workspace.read("tasks.json")["tasks"]),
+            "tasks": digest({name: {kind: x[kind] for kind in kinds} for name, x in tasks.items()}),
             "download": [digest(corpus_documents(paths.TEXT, part)) for part in ("train", "val")],
             "tokenizer": tokenizer.hash,
             "tokenize": [digest(p.read_bytes()) for p in sorted(root.glob("*/shards/*/*.bin"))],

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from lmkiln.errors import LmkilnError
-from lmkiln.interop.base import check_claims
+from lmkiln.interop.loading import check_claims
 from lmkiln.pipeline.recipes import recipe_texts
 from lmkiln.recipe.params import claims_of
 from lmkiln.recipe.params_file import load_params

@@ -16,9 +16,8 @@ from lmkiln.cli.main import main
 from lmkiln.inference import completion
 from lmkiln.inference.completion import Completion
 from lmkiln.inference.decoding import Sampling
-from lmkiln.serving.app import create_app
+from lmkiln.serving.app import create_app, listen
 from lmkiln.serving.engine import QUEUE_LIMIT, Engine
-from lmkiln.serving.listener import listen
 from tests.helpers import Workspace, plain_log_probabilities, random_model, stored, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # completions

@@ -9,8 +9,8 @@ from lmkiln.model.config import ModelConfig
 from lmkiln.model.store import load_weights
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.config import TrainConfig
-from lmkiln.training.extension import OPTIMIZER_FILE, checkpoint_from
 from lmkiln.training.loop import train
+from lmkiln.training.results import OPTIMIZER_FILE, checkpoint_from
 from tests.helpers import read_log
 from tests.training.test_resume import CPU, advance, outcome, output
 
@@ -65,7 +65,7 @@ def test_adapters_go_on_unmerged(new_job):
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_each_run_of_a_lineage_keeps_its_settings_and_its_schedule(optimizer):
-    model, keys = ModelConfig(), {"batch_tokens": 256, "optimizer": optimizer}
+    model, keys = ModelConfig(), {"batch_tokens": 256, "optimizer": optimizer, "max_epochs": "none"}
     parent = TrainConfig(tokens=400 * 256, **keys).resolved(model)
     longer = TrainConfig(tokens=800 * 256, lineage=[{"tokens": 400 * 256}], **keys).resolved(model)
     assert longer.ancestor(0) == parent

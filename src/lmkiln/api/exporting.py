@@ -16,7 +16,7 @@ from lmkiln.report.reproducing import with_code
 from lmkiln.workspace import lockfile, paths
 
 if TYPE_CHECKING:
-    from lmkiln.model.build import Model
+    from lmkiln.model.protocol import Model
 
 Opened = tuple["Model", Tokenizer]
 Origin = tuple[dict[str, Any], dict[str, Any]]

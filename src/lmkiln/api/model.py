@@ -57,7 +57,7 @@ def require_text(what: str, text: str) -> None:
 
 if TYPE_CHECKING:
     from lmkiln.inference.decoding import Sampling
-    from lmkiln.model.build import Model as Module
+    from lmkiln.model.protocol import Model as Module
 
 
 class Options(TypedDict, total=False):
@@ -77,7 +77,7 @@ def load(model: str | PathLike[str], *, trust_code: bool = False) -> "Model":
     """
     if run := runs.named_run(name := fspath(model)):
         checkpoint = runs.fresh_checkpoint(run)
-        from lmkiln.training.preview import load_checkpoint
+        from lmkiln.training.checkpoints import load_checkpoint
 
         module, tokenizer = load_checkpoint(checkpoint, run.steps, trust_code)
     else:
@@ -90,7 +90,7 @@ class Model:
 
     def __init__(self, name: str, module: "Module", tokenizer: Tokenizer, *, on_cpu: bool) -> None:
         """With `on_cpu`, it keeps off the GPU, whose memory a run may have filled."""
-        from lmkiln.inference.device import inference_rank
+        from lmkiln.inference.decoding import inference_rank
 
         self.name, self.tokenizer = name, tokenizer
         self.module = module if on_cpu else module.to(inference_rank().device)
@@ -143,7 +143,7 @@ class Model:
         The options are those of `generate`, with max_tokens=256. The earliest turns are left out
         if they do not fit in the context.
         """
-        from lmkiln.inference.dialogue import Dialogue
+        from lmkiln.inference.completion import Dialogue
 
         *earlier, last = _conversation(messages)
         dialogue = Dialogue(self.module, self.tokenizer, *_resolved(options, 256))

@@ -11,7 +11,11 @@ import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Annotated
 
+from pydantic import Field
+
+from lmkiln.config import Config, Count, NonNegative, Positive
 from lmkiln.console import warn
 from lmkiln.errors import LmkilnError
 from lmkiln.files import hold_lock, read_versioned, sha256, write_versioned
@@ -21,6 +25,16 @@ MANIFEST = "manifest.json"
 NAME = re.compile(r"\d{10}-[0-9a-f]{12}")
 PLAIN_FILE = re.compile(r"\w[\w.-]*")  # a manifest from elsewhere may not point out of its folder
 UPLOADING = ".uploading"  # a marker is named .uploading.CHECKPOINT.ID
+
+
+class CheckpointConfig(Config):
+    """The `checkpoint` section of params.yaml."""
+
+    every_seconds: NonNegative = 300
+    keep: Count = 3
+    final_state: bool = True
+    restarts: Annotated[int, Field(ge=0)] = 3
+    hang_seconds: Positive = 900
 
 
 class Damaged(LmkilnError):
@@ -48,13 +62,14 @@ def staging(run: Path) -> Iterator[Path]:
 
 
 def seal(folder: Path, step: int) -> Path:
-    """Make a staged folder a checkpoint. It is on the disk itself before it gets its name."""
+    """Write a staged folder's manifest, and publish it as a checkpoint."""
     hashes = {path.name: sha256(path) for path in sorted(folder.iterdir())}
     write_versioned(folder / MANIFEST, VERSION, {"step": step, "files": hashes})
     return publish(folder, f"{step:010d}-{sha256(folder / MANIFEST)[:12]}")
 
 
 def publish(folder: Path, name: str) -> Path:
+    """Flush a staged folder to the disk, and only then give it its name."""
     target = folder.with_name(name)
     for path in (*folder.iterdir(), folder):
         _sync(path)
@@ -92,7 +107,7 @@ def check(folder: Path, name: str) -> None:
 def newest_sound(run: Path) -> Path | None:
     """Return the newest undamaged checkpoint.
 
-    Damaged ones are renamed, so that they never push out a sound one.
+    Damaged ones are renamed, so that `prune` does not count them among those to keep.
     """
     for folder in checkpoints(run):
         try:
@@ -110,7 +125,8 @@ def newest_sound(run: Path) -> Path | None:
 def uploading(checkpoint: Path) -> Iterator[None]:
     """Keep `prune` from removing a checkpoint, by a marker file that this process holds locked.
 
-    Each uploader has its own, since a stopped run's may still be at work when the next begins.
+    Each uploader has its own marker: a stopped run's uploader may outlast the start of the next
+    run.
     """
     token = uuid.uuid4().hex
     new = checkpoint.with_name(f".{token}.tmp")
@@ -138,11 +154,11 @@ def _being_uploaded(run: Path) -> set[str]:
 
 def prune(run: Path, keep: int) -> None:
     """Remove all but the newest `keep` checkpoints and any being uploaded. 0 removes them all."""
-    spared = _being_uploaded(run)
+    in_use = _being_uploaded(run)
     for folder in checkpoints(run)[keep:]:
-        if keep and folder.name in spared:
+        if keep and folder.name in in_use:
             continue
-        with staging(run) as bin_:  # renamed first, so that no half of it is ever seen
+        with staging(run) as bin_:  # renamed first, so that nobody reads a half-deleted one
             folder.rename(bin_ / folder.name)
 
 

@@ -6,10 +6,9 @@ from lmkiln.console import flops, say, size, table
 from lmkiln.errors import LmkilnError
 from lmkiln.files import require_replaceable
 from lmkiln.hardware import probe
-from lmkiln.hardware.config import HardwareConfig
-from lmkiln.hardware.discovery import discover
+from lmkiln.hardware.discovery import discover, measure
 from lmkiln.hardware.machine import Device, Probe, Speed
-from lmkiln.hardware.measuring import measure
+from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.model.config import ModelConfig
 from lmkiln.selfcheck.report import FULL, SMALL, check_machine
 from lmkiln.training.config import TrainConfig

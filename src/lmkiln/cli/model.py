@@ -117,7 +117,7 @@ def _stream(pieces: Iterable[str]) -> bool:
 def serve(
     model: str, host: str, port: int, api_key: str | None, trust_code: bool, origins: list[str]
 ) -> None:
-    from lmkiln.serving.listener import listen, run
+    from lmkiln.serving.app import listen, run
 
     require_options({"port": port}, as_flags=True)
     origins = [origin.lower().removesuffix("/") for origin in origins]
@@ -150,7 +150,7 @@ def publish(
     network, tokenizer = exportable(model, config)
     from lmkiln.interop.export.folders import short_card
     from lmkiln.interop.export.formats import show_files, write_format
-    from lmkiln.report.card import UNKNOWN, provenance
+    from lmkiln.report.writing import UNKNOWN, provenance
 
     if (origin := origin_of(Path(model))) is None:
         warn(

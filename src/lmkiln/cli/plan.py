@@ -15,8 +15,8 @@ from lmkiln.experiments.data_size import source_tokens
 from lmkiln.experiments.run_time import RunTime, run_time
 from lmkiln.experiments.scaling_law import stored_fit
 from lmkiln.experiments.sizing import MOST_LAYERS, Sizer, usual_tokens
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.gpus import Gpu, find_gpu
+from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.hardware.probe import probe
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.params_file import load_params, set_params, with_values

@@ -18,8 +18,7 @@ from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import read_runs
 from lmkiln.hardware.probe import forget_probe
 from lmkiln.recipe.params_file import load_params, set_params
-from lmkiln.report.data import rows_of, title_of, visible
-from lmkiln.report.summary import headline
+from lmkiln.report.summary import headline, rows_of, title_of, visible
 from lmkiln.runner.display import choose_display
 from lmkiln.runner.executor import Executor
 from lmkiln.runner.sharing import fetch_recipes
@@ -29,7 +28,7 @@ from lmkiln.storage import runs
 from lmkiln.storage.mirror import stored_checkpoints
 from lmkiln.storage.remote import Remote, Unreachable
 from lmkiln.storage.runs import LATEST, ProgressRecord, progress_records
-from lmkiln.training.verdict import told
+from lmkiln.training.verdict import combined_verdict
 from lmkiln.workspace import paths
 from lmkiln.workspace.dvc import has_remote
 from lmkiln.workspace.graph import maker_of, named_stages, read_graph
@@ -58,7 +57,9 @@ def extend(tokens: str, start: str | None, note: str | None, verbose: bool) -> N
         (earlier,) = journal.named_runs(root, [start])
         name = extend_run(root, earlier, total, note, verbose=verbose)
         for longer in (run for run in read_runs(root) if run.name == name):
-            say(f"\n{name}: {_figures(longer.metrics)}\nVerdict: {told(longer.verdicts)}")
+            say(
+                f"\n{name}: {_figures(longer.metrics)}\nVerdict: {combined_verdict(longer.verdicts)}"
+            )
             say(f"\nNext: lmkiln runs --get {name}")
         return
     train = load_params(root).train

@@ -1,4 +1,4 @@
-"""The `data` and `tokenizer` sections of params.yaml."""
+"""The `data` and `tokenizer` sections of params.yaml, and the source of a chat."""
 
 import math
 import re
@@ -260,3 +260,40 @@ class TokenizerConfig(Config):
             return self
         unread = {"train_pattern": "gpt2", "kind": "bytes", "chat_tokens": False}
         return self.model_copy(update={"vocab_size": GPT2_VOCAB_SIZE, **unread})
+
+
+class ConversationsConfig(Config):
+    source: Source = "none"
+    subset: str = "auto"
+    split: str = "train"
+    revision: str = "main"
+    limit: Literal["all"] | Count = "all"
+    held_out: Auto | Count = "auto"
+
+    @field_validator("source")
+    @classmethod
+    def _source_is_data(cls, source: str) -> str:
+        if is_plugin(source):
+            raise ValueError("should be none, demo, hf:ORG/NAME or a path")
+        return source
+
+    @model_validator(mode="after")
+    def _hub_keys_apply(self) -> Self:
+        for key in ("subset", "split", "revision") if self.is_on and not self.repository else ():
+            if getattr(self, key) != (default := type(self).model_fields[key].default):
+                raise ValueError(
+                    f"chat.{key} does not apply to {self.source}. Set it to {default}."
+                )
+        return self
+
+    @property
+    def is_on(self) -> bool:
+        return self.source != "none"
+
+    @property
+    def repository(self) -> str | None:
+        return self.source.removeprefix("hf:") if self.source.startswith("hf:") else None
+
+    @property
+    def is_local(self) -> bool:
+        return self.source not in ("none", "demo") and not self.repository

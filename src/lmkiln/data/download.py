@@ -13,12 +13,11 @@ from lmkiln.config import is_plugin
 from lmkiln.console import size
 from lmkiln.data.config import OWN_VALIDATION, DataConfig, SourceConfig, files_under
 from lmkiln.data.corpus import demo, splits
-from lmkiln.data.corpus.formats.documents import checked, read_files
-from lmkiln.data.corpus.formats.packed import unpacked
 from lmkiln.data.corpus.layout import ARCHIVE_FORMATS, COMPRESSIONS, SHARD_FORMAT, format_of
 from lmkiln.data.corpus.local import Files, by_split, find_files, used_files
 from lmkiln.data.corpus.shuffle import shuffled
 from lmkiln.data.corpus.tally import Tally
+from lmkiln.data.formats.documents import checked, read_files, unpacked
 from lmkiln.data.parts import Reuse, always_make, naming_source
 from lmkiln.data.shards.ready import import_shards
 from lmkiln.errors import LmkilnError
@@ -190,7 +189,7 @@ class _Download:
         return manifest | {"files": hashes}
 
     def _from_hub(self, repository: str) -> Manifest:
-        from lmkiln.data.corpus.hub import failures, listing, reading, transfer  # slow to import
+        from lmkiln.data.hub import failures, listing, reading, transfer  # slow to import
 
         config, downloads = self.config, self.downloads
         with failures.hub_errors(repository, OFFLINE):

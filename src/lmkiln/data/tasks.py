@@ -11,14 +11,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from lmkiln.console import detail
-from lmkiln.data.chat.layouts import is_conversation
+from lmkiln.data.chat.conversations import is_conversation
 from lmkiln.data.chat.reading import file_conversations
 from lmkiln.data.config import SourceConfig
-from lmkiln.data.corpus.formats.documents import read_file, read_records
-from lmkiln.data.corpus.formats.records import Located, find_column
 from lmkiln.data.corpus.layout import COLUMNAR_FORMATS, JSON_FORMATS, TEXT_FORMATS, format_of
 from lmkiln.data.corpus.local import Files
 from lmkiln.data.corpus.tally import Tally
+from lmkiln.data.formats.documents import read_file, read_records
+from lmkiln.data.formats.records import Located, find_column
 from lmkiln.data.task_items import (
     CORE,
     HUB_TASKS,
@@ -116,7 +116,7 @@ def load_task(name: str, source: str | None, base: Path, downloads: Path) -> Tas
 
 
 def _fetch(name: str, downloads: Path) -> Files:
-    from lmkiln.data.corpus.hub.transfer import fetch_records  # slow to import
+    from lmkiln.data.hub.transfer import fetch_records  # slow to import
 
     repository, subset, split = HUB_TASKS[name]
     revision = REVISIONS[repository]

@@ -14,11 +14,10 @@ from torch import Tensor
 
 from lmkiln.console import Report
 from lmkiln.distributed.ranks import Rank
-from lmkiln.evaluation.checking import Score, Scores
+from lmkiln.evaluation.scoring import Score, Scores
 from lmkiln.kernels.attention import Attend, inference_attention
-from lmkiln.kernels.shifts import gathered
-from lmkiln.model.build import Model
-from lmkiln.model.transformer import PLAIN, Execution, Transformer
+from lmkiln.kernels.block import gathered
+from lmkiln.model.protocol import PLAIN, Execution, Model
 
 BATCH_TOKENS = 2048
 GPU_BATCH_TOKENS = 8192
@@ -89,7 +88,7 @@ class Requests:
 
     def _all_rows(self, scores: Scores, model: Model) -> Iterator[_Row]:
         for request, own in zip(self.requests, scores, strict=True):
-            if isinstance(model, Transformer):
+            if model.shape.traits.takes_masks:
                 yield from _rows(request, own, model.shape.context)
                 continue
             # A user's own model takes no mask, so each continuation has a row to itself.
@@ -139,7 +138,7 @@ def _score(model: Model, rows: list[_Row], execution: Execution) -> None:
         )
 
     layout: dict[str, object] = {}
-    if isinstance(model, Transformer):
+    if model.shape.traits.takes_masks:
         places, branches = padded([r.positions for r in rows]), padded([r.branches for r in rows])
         attends = {window: _attend(places, branches, window) for window in set(model.windows)}
         layout = {"positions": places, "attends": [attends[window] for window in model.windows]}

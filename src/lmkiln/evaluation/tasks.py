@@ -10,11 +10,10 @@ from lmkiln.console import progress, table
 from lmkiln.data.task_items import CORE, Task
 from lmkiln.data.tokenizer.template import ChatTemplate, Message, shared_start
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
-from lmkiln.evaluation.checking import Score, Scores
 from lmkiln.evaluation.likelihood import Request, Requests, likelihoods
-from lmkiln.evaluation.scoring import score_parts
+from lmkiln.evaluation.scoring import Score, Scores, score_parts
 from lmkiln.hardware.plan import Plan
-from lmkiln.model.build import Model
+from lmkiln.model.protocol import Model
 
 Metrics = dict[str, float]
 

@@ -19,17 +19,14 @@ from lmkiln.data.task_items import Task
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
-from lmkiln.evaluation.checking import Score, Scores
 from lmkiln.evaluation.config import HELD_OUT
-from lmkiln.evaluation.scoring import score_parts
+from lmkiln.evaluation.scoring import Score, Scores, score_parts
 from lmkiln.evaluation.tasks import Metrics, all_metrics, show_scores, task_requests
 from lmkiln.files import read_versioned, write_versioned
 from lmkiln.hardware.plan import Plan
 from lmkiln.kernels.loss import IGNORE
-from lmkiln.model.build import Model
-from lmkiln.model.scoring import total_loss
+from lmkiln.model.protocol import PLAIN, Execution, Model
 from lmkiln.model.store import load_model
-from lmkiln.model.transformer import PLAIN, Execution
 
 VERSION = 1
 BATCH_TOKENS = 4096  # without gradients, this fits wherever the model does
@@ -125,7 +122,7 @@ class ValidationText:
         windows = range(count_windows(self.stream, model.shape.context))
         inputs, targets = next(self._batches(model, execution, windows, lambda done: None))
         scored = min(self.tokens, targets.numel())
-        return [total_loss(model, [(inputs, targets)], execution) / scored], scored
+        return [model.loss(inputs, targets, execution).item() / scored], scored
 
     def score(
         self, model: Model, execution: Execution, rank: Rank, advance: Callable[[float], None]

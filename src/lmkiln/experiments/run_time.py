@@ -20,8 +20,7 @@ from lmkiln.data.tokenizer.sources import SAMPLE_BYTES
 from lmkiln.experiments.data_size import stale_stages
 from lmkiln.experiments.forecast import storage, training_seconds
 from lmkiln.recipe.params import Params
-from lmkiln.tuning.guesses import TRITON_BLOCKS, compiling
-from lmkiln.tuning.search import BUDGET_SECONDS, BUDGET_SHARE
+from lmkiln.tuning.search import BUDGET_SECONDS, BUDGET_SHARE, TRITON_BLOCKS, compiling
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import Workload
 from lmkiln.workspace import paths

@@ -19,8 +19,8 @@ from lmkiln.experiments.run_time import RunTime
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import Shape
 from lmkiln.recipe.params import Params
+from lmkiln.training.config import epoch_tokens
 from lmkiln.training.epochs import SAFE_EPOCHS
-from lmkiln.training.length import epoch_tokens
 from lmkiln.tuning.search import DoesNotFit
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import Workload, workload_of

@@ -19,11 +19,10 @@ from typing import Any, Literal, TypeVar
 import psutil
 
 from lmkiln.distributed.ranks import Rank
-from lmkiln.hardware.memory import is_out_of_memory
 from lmkiln.hardware.plan import Plan
-from lmkiln.hardware.process import joined
+from lmkiln.hardware.process import is_out_of_memory, joined
 from lmkiln.plugins.plugin import describe_error
-from lmkiln.processes import die_with_parent, setting_variable
+from lmkiln.processes import die_with_parent, setting_variable, watch_parent
 from lmkiln.signals import stop_signals
 
 T = TypeVar("T")
@@ -64,9 +63,9 @@ def run_isolated(work: Callable[[Rank], T], plan: Plan, deadline: float) -> list
 
 @contextmanager
 def forking_from_here(is_unused: bool) -> Iterator[None]:
-    """Fork the block's isolated work from a copy of this process, which spares importing torch.
+    """Fork the block's isolated work from a copy of this process, to save importing torch again.
 
-    That needs a torch that `is_unused`: it has computed nothing, and not been asked about GPUs.
+    That is safe only if torch `is_unused`: it has computed nothing, and not been asked about GPUs.
     """
     if not (FORKS and is_unused):
         yield
@@ -104,7 +103,8 @@ def _run_ranks(
     try:
         for index in range(plan.processes):
             reader, writer = context.Pipe(duplex=False)
-            child = context.Process(target=_child, args=(work, plan, index, folder, writer))
+            arguments = work, plan, index, folder, writer, os.getpid()
+            child = context.Process(target=_child, args=arguments)
             child.start()
             writer.close()
             children[reader] = child
@@ -116,8 +116,8 @@ def _run_ranks(
             reader.close()
 
 
-def bytes_spared(plan: Plan) -> int:
-    """Return the memory that forking spared this process, for adding back to a measurement.
+def bytes_saved_by_fork(plan: Plan) -> int:
+    """Return the memory that this process saved by being forked, to add to a measurement.
 
     A forked process is not charged for the pages of libraries that only the import touched.
     """
@@ -161,9 +161,14 @@ def _death(child: BaseProcess, output: Path) -> Failure:
 
 
 def _child(
-    work: Callable[[Rank], object], plan: Plan, index: int, folder: Path, answer: Connection
+    work: Callable[[Rank], object],
+    plan: Plan,
+    index: int,
+    folder: Path,
+    answer: Connection,
+    owner: int,
 ) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    watch_parent(signal.SIGKILL, owner)  # not its parent, if a fork server started it
     gc.freeze()  # as in a rank that trains: garbage is collected often, but not among the imports
     gc.set_threshold(700)
     with (folder / "output").open("ab") as output:  # libraries print at length as they fail
@@ -180,10 +185,3 @@ def _child(
         result = Failure("out of memory" if is_out_of_memory(error) else "failed", reason)
     answer.send(result)
     threading.Event().wait()  # leaving now would make the other ranks fail, and hide the cause
-
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)

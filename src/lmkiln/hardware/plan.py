@@ -1,21 +1,48 @@
-"""How this machine computes a recipe. No field changes the mathematics."""
+"""The `hardware` section of params.yaml, and the plan by which this machine computes a recipe."""
 
 from typing import Literal, Self
 
-from lmkiln.config import Config
-from lmkiln.hardware.config import (
-    Attention,
-    BlockKernel,
-    DeviceType,
-    LossKernel,
-    MatmulLibrary,
-    Precision,
-)
+from lmkiln.config import Auto, Config, Count, NonNegative, Positive
 
-PREFERENCE = 1.1  # by which another layout must be predicted to beat plain data parallelism
+DeviceType = Literal["cuda", "mps", "cpu"]  # to torch, a ROCm GPU is "cuda" too
+Precision = Literal["fp8", "bf16", "fp16", "tf32", "fp32"]  # with fp8, all but matmuls is bf16
+Attention = Literal["flash", "cudnn", "efficient", "varlen", "flex", "flex-small", "strips", "math"]
+LossKernel = Literal["triton", "torch"]
+BlockKernel = Literal["triton-mlp", "triton", "torch"]  # for what surrounds attention
+MatmulLibrary = Literal["default", "onednn"]  # for a CPU's fp32 matmuls
+PREFERENCE = 1.1  # another layout must be predicted this much faster than data parallelism
+
+
+class HardwareConfig(Config):
+    """Each key is measured when it is `auto`, or else pinned."""
+
+    device: Auto | DeviceType = "auto"
+    processes: Auto | Count = "auto"
+    micro_batch: Auto | Count = "auto"
+    precision: Auto | Precision = "auto"
+    attention: Auto | Attention = "auto"
+    loss: Auto | LossKernel = "auto"
+    block: Auto | BlockKernel = "auto"
+    matmul: Auto | MatmulLibrary = "auto"
+    compile: Auto | bool = "auto"
+    graphs: Auto | bool = "auto"
+    recompute: Auto | bool = "auto"
+    shard: Auto | bool = "auto"
+    tensor_parallel: Auto | Count = "auto"
+    pipeline_parallel: Auto | Count = "auto"
+    memory_gb: Auto | Positive = "auto"
+    tune_seconds: Auto | NonNegative = "auto"
+
+    @property
+    def pinned_layout(self) -> tuple[int, int]:
+        """The ranks that must split each layer, and the stages that there must be."""
+        tensor, pipeline = self.tensor_parallel, self.pipeline_parallel
+        return 1 if tensor == "auto" else tensor, 1 if pipeline == "auto" else pipeline
 
 
 class Plan(Config):
+    """No field changes the mathematics."""
+
     device: DeviceType = "cpu"
     processes: int = 1
     micro_batch: int = 1  # sequences
@@ -36,7 +63,7 @@ class Plan(Config):
 
     @property
     def data_parallel(self) -> int:
-        """The number of shares that a step's sequences are dealt into, on one machine."""
+        """The number of shares that a step's sequences are divided into, on one machine."""
         return self.processes // (self.tensor_parallel * self.pipeline_parallel)
 
     @property
@@ -63,8 +90,8 @@ class Plan(Config):
         }
         return " + ".join(name for name, used in axes.items() if used) or "data parallel"
 
-    def weighed(self, seconds: float) -> float:
-        """Return predicted seconds as they count in a choice of layout."""
+    def penalised(self, seconds: float) -> float:
+        """Return predicted seconds, with the penalty of a layout that divides the model."""
         return seconds * (PREFERENCE if self.divides_model else 1)
 
     def but(self, **changes: object) -> Self:
@@ -87,18 +114,8 @@ class Plan(Config):
             "compiled": self.compile,
             "replayed": self.graphs,
             "recomputing": self.recompute,
-            f"{self.pipeline_parallel} pipeline stages": self.pipeline_parallel > 1,
-            f"{self.tensor_parallel}-way tensor parallel": self.tensor_parallel > 1,
-            "sharded": self.shard,
-            "reducing once a step": self.reduce_once,
+            self.layout: self.divides_model,
         }
-        return ", ".join(
-            [
-                f"{self.processes} x {self.device}",
-                f"micro-batch {self.micro_batch}",
-                self.precision,
-                f"{self.attention} attention",
-                f"{self.loss} loss",
-                *(word for word, on in switches.items() if on),
-            ]
-        )
+        work = f"{self.processes} x {self.device}, micro-batch {self.micro_batch}, {self.precision}"
+        kernels = f"{self.attention} attention, {self.loss} loss"
+        return ", ".join([work, kernels, *(word for word, on in switches.items() if on)])

@@ -1,111 +1,54 @@
 """Generate tokens: `prefill` reads a prompt, `decode` appends to it, and `sample` draws one."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lmkiln.kernels.attention import inference_attention
-from lmkiln.kernels.masks import Mask
-from lmkiln.model.build import Model
-from lmkiln.model.transformer import Transformer
+from lmkiln.console import warn
+from lmkiln.distributed.ranks import Rank
+from lmkiln.hardware.discovery import discover
+from lmkiln.hardware.machine import Machine
+from lmkiln.hardware.process import keep_freed_memory
+from lmkiln.model.protocol import Model
 
-FIRST_CAPACITY = 256  # positions in a cache, which grows: a context may be of 128K
-
-
-class _LayerCache:
-    """Attention that keeps the keys and values it is given, and attends to all of them."""
-
-    def __init__(self, model: Transformer, window: int | None) -> None:
-        shape, self.window = model.shape, window
-        self.context = shape.context
-        size = (2, 1, shape.kv_heads, min(shape.context, FIRST_CAPACITY), shape.head_size)
-        self.keys, self.values = torch.empty(size, device=model.device)
-        self.length = 0
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        start, end = self.length, self.length + k.size(2)
-        if end > self.keys.size(2):
-            more = (0, 0, 0, min(2 * end, self.context) - self.keys.size(2))
-            self.keys, self.values = F.pad(self.keys, more), F.pad(self.values, more)
-        self.keys[:, :, start:end], self.values[:, :, start:end] = k, v
-        self.length = end
-        allowed = None
-        if self.window is not None:
-            keys = torch.arange(end, device=q.device)
-            allowed = Mask(end, self.window).allows(keys, None, keys[start:, None], keys)
-        return inference_attention(q, self.keys[:, :, :end], self.values[:, :, :end], allowed)
-
-
-class _ShiftCache:
-    """A token shift that keeps the last position of each tensor that a forward pass shifts."""
-
-    def __init__(self) -> None:
-        self.last: deque[Tensor] = deque()  # in the order in which the next pass needs them
-        self.continues = False
-
-    def __call__(self, x: Tensor) -> Tensor:
-        first = self.last.popleft() if self.continues else torch.zeros_like(x[:, :1])
-        self.last.append(x[:, -1:])
-        return torch.cat((first, x[:, :-1]), dim=1)
-
-
-class Cache:
-    """What a model has computed for the tokens of one sequence."""
-
-    def __init__(self, model: Model) -> None:
-        self.tokens: list[int] = []
-        self.layers, self.shift = [], _ShiftCache()
-        self.custom: object = None  # whatever a user's `cached_forward` returns
-        if isinstance(model, Transformer):
-            self.layers = [_LayerCache(model, window) for window in model.windows]
+Cache = object  # what a model keeps of a sequence's tokens; only the model reads it
 
 
 def prefill(model: Model, tokens: Sequence[int]) -> tuple[Tensor, Cache]:
-    """Start a sequence, and return the logits [vocab_size] of its next token, on the CPU."""
-    return decode(model, cache := Cache(model), tokens), cache
+    """Start a sequence. Return the logits [vocab_size] of its next token, and its cache."""
+    return decode(model, None, tokens)
 
 
 @torch.no_grad()
-def decode(model: Model, cache: Cache, tokens: Sequence[int]) -> Tensor:
-    """Append tokens that fit in the context, and return the next one's logits, on the CPU."""
-    start, new = len(cache.tokens), torch.tensor([tokens], device=model.device)
-    cache.tokens += tokens
-    if isinstance(model, Transformer):
-        cache.shift.continues, places = start > 0, slice(start, len(cache.tokens))
-        hidden = model(new, positions=places, attends=cache.layers, shift=cache.shift)
-    elif hasattr(model.module, "cached_forward"):
-        logits, cache.custom = model.module.eval().cached_forward(new, cache.custom)
-        return torch.as_tensor(logits)[0, -1].float().cpu()
-    else:
-        hidden = model(torch.tensor([cache.tokens], device=model.device))
-    return model.logits(hidden[0, -1]).cpu()
+def decode(model: Model, cache: Cache, tokens: Sequence[int]) -> tuple[Tensor, Cache]:
+    """Append tokens that fit in the context. The logits are returned on the CPU."""
+    logits, cache = model.next_logits(torch.tensor([tokens], device=model.device), cache)
+    return logits.cpu(), cache
 
 
 class Decoder:
     """One sequence of any length. When the context is full, it restarts from the last half."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.cache = model, Cache(model)
-
-    @property
-    def seen(self) -> list[int]:
-        return self.cache.tokens
+        self.model, self.seen = model, list[int]()
+        self._cache: Cache = None
 
     def feed(self, tokens: Sequence[int]) -> Tensor:
         """Append tokens, and return the logits [vocab_size] of the next one, on the CPU."""
-        shape, whole = self.model.shape, [*self.seen, *tokens]
-        if (keep := len(whole)) > shape.context:
+        self.seen += tokens
+        shape, keep = self.model.shape, len(self.seen)
+        if keep > shape.context:
             keep = min(shape.context, max(len(tokens), shape.context // 2))
-        if shape.architecture.documents and shape.end_of_text in tokens:  # a new document
-            keep = min(keep, whole[::-1].index(cast(int, shape.end_of_text)) + 1)
-        if keep == len(whole):
-            return decode(self.model, self.cache, tokens)
-        logits, self.cache = prefill(self.model, whole[-keep:])
+        if shape.has_boundaries and shape.end_of_text in tokens:  # a new document
+            keep = min(keep, self.seen[::-1].index(cast(int, shape.end_of_text)) + 1)
+        if keep < len(self.seen) or self._cache is None:
+            self.seen = self.seen[-keep:]
+            logits, self._cache = prefill(self.model, self.seen)
+        else:
+            logits, self._cache = decode(self.model, self._cache, tokens)
         return logits
 
 
@@ -151,3 +94,17 @@ def generate(
             watch(logits, token)
         yield token
         logits = decoder.feed([token])
+
+
+def inference_machine() -> Machine:
+    """Describe the machine, and let this process use all its cores."""
+    machine = discover()
+    for problem in machine.problems:
+        warn(problem)
+    torch.set_num_threads(machine.cores)
+    keep_freed_memory()
+    return machine
+
+
+def inference_rank() -> Rank:
+    return Rank(torch.device(inference_machine().best_device))

@@ -22,7 +22,7 @@ class Settings(StageSettings):
 
 
 def run(recipe: Recipe) -> None:
-    from lmkiln.interop.base import store_base
+    from lmkiln.interop.loading import store_base
 
     settings = recipe.read(Settings)
     store_base(settings.model, settings.tokenizer, paths.home(), paths.BASE)

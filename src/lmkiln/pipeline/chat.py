@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Annotated, Self
 
 from lmkiln.config import all_but, only
-from lmkiln.data.chat.config import ConversationsConfig
+from lmkiln.data.config import ConversationsConfig
 from lmkiln.files import write_versioned
 from lmkiln.model.config import ModelConfig
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.recipe import Launch, Recipe, StageSettings
 from lmkiln.recipe.sources import Files
-from lmkiln.training.chat_config import ChatConfig
+from lmkiln.training.config import ChatConfig
 from lmkiln.workspace import paths
 
 

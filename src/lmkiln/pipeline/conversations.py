@@ -3,8 +3,7 @@
 from typing import Annotated, Self
 
 from lmkiln.config import only
-from lmkiln.data.chat.config import ConversationsConfig
-from lmkiln.data.config import DataConfig
+from lmkiln.data.config import ConversationsConfig, DataConfig
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.recipe import Recipe, StageSettings
 from lmkiln.recipe.sources import Files, Hashes, files_of

@@ -9,8 +9,7 @@ from lmkiln.recipe.params import Params
 from lmkiln.recipe.recipe import Recipe, StageSettings
 from lmkiln.recipe.sharing import shareable
 from lmkiln.recipe.sources import Files
-from lmkiln.training.chat_config import ChatConfig
-from lmkiln.training.config import TrainConfig
+from lmkiln.training.config import ChatConfig, TrainConfig
 from lmkiln.workspace import paths
 
 

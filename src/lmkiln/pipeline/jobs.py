@@ -15,14 +15,13 @@ from lmkiln import __version__
 from lmkiln.checkpoint import folder
 from lmkiln.console import detail, say, warn
 from lmkiln.data.shards.format import stored_lengths
-from lmkiln.data.shards.mixture import Weights
+from lmkiln.data.shards.order import Weights
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
 from lmkiln.files import md5, read_versioned, sha256, write_versioned
-from lmkiln.hardware.config import HardwareConfig
 from lmkiln.hardware.machine import Probe
-from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.interop.export.tokenizer import require_tokenizer
 from lmkiln.migrations.results import adopt_checkpoints
@@ -33,9 +32,8 @@ from lmkiln.recipe import opened
 from lmkiln.recipe.recipe import Launch, Recipe
 from lmkiln.storage import mirror, runs
 from lmkiln.training.config import TrainSettings
-from lmkiln.training.data import fitted_settings
 from lmkiln.training.epochs import length_notes
-from lmkiln.training.job import Job, Spread
+from lmkiln.training.job import Job, MultiNodePlan, fitted_settings
 from lmkiln.training.launch import launch as launch_ranks
 from lmkiln.training.launch import library_copy
 from lmkiln.tuning.workload import Workload, request_hash, workload_of
@@ -63,7 +61,7 @@ def fitted_workload(recipe: Recipe) -> Workload:
 
 def current_plan(
     workload: Workload, pins: HardwareConfig, here: Probe, nodes: int
-) -> tuple[Plan, list[dict[str, Any]], list[Spread]]:
+) -> tuple[Plan, list[dict[str, Any]], list[MultiNodePlan]]:
     """Return the plan, its trials and its layouts over several nodes.
 
     The tuner, which imports torch, is called only if plan.json has no plan for this work here.
@@ -74,7 +72,7 @@ def current_plan(
         if stored["device"] and (stored["fingerprint"], stored["request"]) == made_for:
             detail(f"Using the trials in {paths.PLAN}.")
             plan = Plan(**{key: stored[key] for key in Plan.model_fields if key in stored})
-            return plan, stored["trials"], [Spread(**x) for x in stored.get("spreads", [])]
+            return plan, stored["trials"], [MultiNodePlan(**x) for x in stored.get("spreads", [])]
     from lmkiln.tuning.tune import current_tuning
 
     tuning = current_tuning(paths.PLAN, workload, pins, here, nodes)
@@ -89,7 +87,7 @@ def training_job(
     root: Path = Path(),
     trials: Sequence[dict[str, Any]] = (),
     mix: Weights | None = None,
-    spreads: Sequence[Spread] = (),
+    spreads: Sequence[MultiNodePlan] = (),
 ) -> Job:
     versions = {
         "lmkiln": __version__,

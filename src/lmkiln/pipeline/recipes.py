@@ -134,7 +134,7 @@ def _check_plugins(params: Params, root: Path) -> None:
     versions = [[plugin.entry, plugin.digest, plugin.custom] for plugin in plugins.values()]
     passed = paths.home(root) / paths.CHECKED / digest([versions, params.model.model_dump()])[:16]
     if plugins.keys() & {params.model.arch, params.train.optimizer} and not passed.exists():
-        from lmkiln.tuning.plugins import check_plugins  # other recipes need not wait for torch
+        from lmkiln.tuning.tune import check_plugins  # other recipes need not wait for torch
         from lmkiln.tuning.workload import workload_of
 
         vocab_size = params.tokenizer.resolved().vocab_size  # a guess; tune checks the real one

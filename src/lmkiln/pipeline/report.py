@@ -3,15 +3,15 @@
 from typing import Self
 
 from lmkiln.data.config import DataConfig, TokenizerConfig
-from lmkiln.evaluation.config import EvalConfig, SampleConfig
+from lmkiln.evaluation.config import EvalConfig
+from lmkiln.inference.config import SampleConfig
 from lmkiln.interop.export.config import ExportConfig
 from lmkiln.model.config import ModelConfig
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.recipe import Recipe, StageSettings
 from lmkiln.recipe.sharing import shareable
 from lmkiln.recipe.sources import Files, Hashes
-from lmkiln.training.chat_config import ChatConfig
-from lmkiln.training.config import TrainSettings
+from lmkiln.training.config import ChatConfig, TrainSettings
 from lmkiln.workspace import paths
 from lmkiln.workspace.lockfile import present_run_name
 

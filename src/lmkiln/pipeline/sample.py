@@ -1,6 +1,6 @@
 """Continue the prompts, and have any chat model answer questions."""
 
-from lmkiln.evaluation.config import SampleConfig
+from lmkiln.inference.config import SampleConfig
 from lmkiln.recipe.recipe import Recipe, StageSettings
 from lmkiln.workspace import paths
 
@@ -10,6 +10,6 @@ class Settings(StageSettings):
 
 
 def run(recipe: Recipe) -> None:
-    from lmkiln.evaluation.samples import sample
+    from lmkiln.inference.samples import sample
 
     sample(recipe.read(Settings).sample, paths.MODEL, paths.SAMPLES, paths.CHAT)

@@ -4,7 +4,7 @@ import sys
 from typing import Annotated, Self
 
 from lmkiln.config import only
-from lmkiln.hardware.config import HardwareConfig
+from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.model.config import ModelConfig
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.recipe import Recipe, StageSettings

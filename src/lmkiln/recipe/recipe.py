@@ -9,11 +9,11 @@ from typing import Any, ClassVar, Self, TypeVar, overload
 
 from pydantic import ValidationError
 
-from lmkiln.checkpoint.config import CheckpointConfig
+from lmkiln.checkpoint.folder import CheckpointConfig
 from lmkiln.config import Config
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned
-from lmkiln.hardware.config import HardwareConfig
+from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.interop.export.config import ExportConfig
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.recipe.code import changed_modules, code_hashes, plugin_names, read_plugins

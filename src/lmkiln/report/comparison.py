@@ -8,8 +8,7 @@ from typing import Any
 from lmkiln.console import count
 from lmkiln.files import write_text
 from lmkiln.report.curves import widen
-from lmkiln.report.figures import data_url, new_axes
-from lmkiln.report.page import TEMPLATES, render
+from lmkiln.report.page import TEMPLATES, data_url, new_axes, render
 from lmkiln.report.summary import headline
 
 PLOTS = {  # each one's stage, and kind of curve

@@ -1,13 +1,18 @@
-"""Render the HTML pages. Each is one file that needs no network."""
+"""Render HTML pages and their plots. Each page is one file that needs no network."""
 
+import base64
+import io
+import logging
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from lmkiln.console import count, duration, printable, size
-from lmkiln.training.verdict import is_sound, told
+from lmkiln.training.verdict import combined_verdict, is_sound
 
 TEMPLATES = Path(__file__).parent
+BLUE, RED, GREY = "#2563eb", "#dc2626", "#6b7280"
 
 
 def render(template: Path, **values: object) -> str:
@@ -15,8 +20,25 @@ def render(template: Path, **values: object) -> str:
     loader = jinja2.FileSystemLoader([template.parent, TEMPLATES])
     jinja = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     jinja.filters.update(count=count, duration=duration, size=size, printable=printable)
-    jinja.filters.update(is_sound=is_sound, told=told)
+    jinja.filters.update(is_sound=is_sound, told=combined_verdict)
     return jinja.get_template(template.name).render(values)
 
 
-HEAD = render(TEMPLATES / "base.html.jinja")
+def new_axes(x_label: str, y_label: str) -> Any:
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it logs building its font cache
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(5.2, 3), layout="constrained").subplots()
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.ticklabel_format(useOffset=False)
+    return axes
+
+
+def data_url(axes: Any) -> str:
+    import matplotlib
+
+    picture = io.BytesIO()
+    with matplotlib.rc_context({"svg.hashsalt": "lmkiln"}):  # the same bytes every time
+        axes.figure.savefig(picture, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()

@@ -1,15 +1,17 @@
-"""The few figures of a run that go into git, so that a clone has them without DVC's cache."""
+"""Short summaries: of a run's scores, which go into git, and of its data."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lmkiln.console import printable, size
 from lmkiln.evaluation.config import HELD_OUT
 from lmkiln.files import write_bytes, write_versioned
 
 VERSION = 1
 MAIN_METRICS = ("centred_mean", "acc_norm", "acc", "loss")  # a task gives the first that it has
+SPLITS = {"train": "training", "val": "validation"}
 
 
 def headline(scores: Mapping[str, Any]) -> dict[str, float]:
@@ -27,3 +29,34 @@ def headline(scores: Mapping[str, Any]) -> dict[str, float]:
 def write_summary(train: Path, scores: Path, out: Path) -> None:
     write_versioned(out / "metrics.json", VERSION, headline(json.loads(scores.read_bytes())))
     write_bytes(out / "loss.csv", (train / "loss.csv").read_bytes())
+
+
+def title_of(name: str, source: Mapping[str, Any]) -> str:
+    return visible(f"{name}: {source['source']}" if name else source["source"])
+
+
+def rows_of(source: Mapping[str, Any]) -> list[tuple[str, str]]:
+    rows = [
+        (label, f"{source[split]['documents']:,} documents, {source[split]['tokens']:,} tokens")
+        for split, label in SPLITS.items()
+        if split in source
+    ]
+    lengths = source.get("train", source["val"])["lengths"].items()
+    rows.append(("lengths", ", ".join(f"{name} {n:,}" for name, n in lengths) + " tokens"))
+    rows.append(("bytes a token", f"{source['bytes_per_token']:.2f}, in validation"))
+    for why, item in source["dropped"].items():
+        amount = f"{item['documents']:,} ({size(item['bytes'])})"
+        rows.append(("dropped", f'{amount} {why}, the first "{item["first"][:60]}"'))
+    if not source["dropped"]:
+        rows.append(("dropped", "nothing, in cleaning"))
+    if source["rewritten"]:
+        rows.append(("rewritten", f"{source['rewritten']:,} by the filter"))
+    for what, item in source["notes"].items():
+        place = f", the first at {item['first']}" if item["first"] else ""
+        rows.append(("in reading", f"{what}: {item['count']:,}{place}"))
+    return [(label, visible(text)) for label, text in rows]
+
+
+def visible(text: str) -> str:
+    """Escape line ends and tabs too, so that some text takes one line."""
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")

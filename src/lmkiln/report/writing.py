@@ -1,20 +1,26 @@
-"""The report stage: one HTML page about a run."""
+"""The report's HTML page about a run, and the model card's Markdown."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lmkiln.console import fenced
 from lmkiln.files import sha256, write_text
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.shape import read_shape
 from lmkiln.report.curves import loss_plot, speed_plot
-from lmkiln.report.data import rows_of, title_of, visible
 from lmkiln.report.page import TEMPLATES, render
 from lmkiln.report.reproducing import reproducing_command, without_paths
-from lmkiln.training.verdict import advising_on
+from lmkiln.report.summary import rows_of, title_of, visible
+from lmkiln.training.verdict import verdict_for_run
 
 Row = Mapping[str, Any]
+UNKNOWN = """
+## How it was made
+
+Its data, recipe and scores are not known: it was not published from the workspace that made it.
+"""
 
 
 def write_report(
@@ -59,7 +65,9 @@ def write_report(
         data=_data(described, recipe["data"]),
         shape=read_shape(model),
         training=stages["train"],
-        verdicts={k: advising_on(x["verdict"], name) for k, x in stages.items() if "verdict" in x},
+        verdicts={
+            k: verdict_for_run(x["verdict"], name) for k, x in stages.items() if "verdict" in x
+        },
         scores=scored,
         score_rows=score_rows(scored, mixed=mixed),
         chat=tuned,
@@ -121,3 +129,27 @@ def _plan(row: Row) -> Plan:
 
 def _read(path: Path) -> Any:
     return json.loads(path.read_bytes())
+
+
+def provenance(recipe: Mapping[str, Any], scores: Mapping[str, Any]) -> str:
+    """Return a model card's sections, in Markdown. The user's values go in code fences."""
+    sources = [f"text: {x['source']}" for x in recipe["data"].get("mix") or [recipe["data"]]]
+    data = [
+        *([f"starting model: {init}"] if (init := recipe["model"]["init"]) != "scratch" else []),
+        *(sources if recipe["train"]["tokens"] else []),
+        *([f"conversations: {recipe['chat']['source']}"] if "chat" in recipe else []),
+    ]
+    names = [name for name in ("data", "tokenizer", "model", "train", "chat") if name in recipe]
+    sections = (f"{name}: {json.dumps(recipe[name], ensure_ascii=False)}" for name in names)
+    rows = (
+        f"| {task} | {metric} | {value:.4f} | {f'{error:.4f}' if error else ''} | {count:,} |"
+        for task, metric, value, error, count in score_rows(scores, mixed="mix" in recipe["data"])
+    )
+    header = "| Task | Metric | Value | Standard error | Count |\n|---|---|---|---|---|"
+    parts = {
+        "Data": fenced("\n".join(data), "text"),
+        "Recipe": fenced("\n".join(sections), "yaml"),
+        "Scores": "\n".join((header, *rows)),
+        "How to reproduce it": fenced(reproducing_command(recipe), "sh"),
+    }
+    return "".join(f"\n## {title}\n\n{text}\n" for title, text in parts.items())

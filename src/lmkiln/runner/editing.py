@@ -26,7 +26,10 @@ def change_params(
     preset = dict(preset or {})
     init = values.get("model.init", "scratch")
     if init != "scratch":
-        from lmkiln.interop.base import check_claims, values_from  # slow to import
+        from lmkiln.interop.loading import (
+            check_claims,  # slow to import
+            values_from,
+        )
 
         validate_value("model.init", init)
         context = parse_count(preset.get("model.context") or _context(root))

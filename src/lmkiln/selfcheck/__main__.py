@@ -7,8 +7,8 @@ from pathlib import Path
 
 from lmkiln.errors import EXIT_REFUSED, EXIT_STOPPED, LmkilnError
 from lmkiln.hardware.probe import probe, show
-from lmkiln.processes import unwind_on_signals
 from lmkiln.selfcheck.report import FULL, SMALL, check_machine
+from lmkiln.signals import unwind_on_signals
 
 
 def main() -> int:

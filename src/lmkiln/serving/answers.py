@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.inference.completion import Completion
-from lmkiln.model.build import Model
+from lmkiln.model.protocol import Model
 from lmkiln.serving.engine import Reply
 from lmkiln.serving.protocol import ApiError, ChatOptions, Options, TextOptions
 

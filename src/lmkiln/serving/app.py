@@ -3,29 +3,35 @@
 import asyncio
 import base64
 import hashlib
+import ipaddress
 import re
 import secrets
+import socket
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from lmkiln.console import say
 from lmkiln.data.tokenizer.template import ChatTemplate
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.inference.completion import Completion, reply
 from lmkiln.inference.decoding import Sampling
-from lmkiln.model.build import Model
+from lmkiln.model.protocol import Model
 from lmkiln.serving.answers import Answer
 from lmkiln.serving.engine import Engine, Reply
 from lmkiln.serving.protocol import BODY_LIMIT, ApiError, ChatOptions, Options, TextOptions
+
+CONNECTION_LIMIT = 512
 
 
 def create_app(
@@ -146,3 +152,34 @@ async def _abandon_on_disconnect(request: Request, pieces: Reply[Any]) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
     pieces.abandoned = True
+
+
+def listen(host: str, port: int, *, protected: bool) -> socket.socket:
+    if not protected and not _is_loopback(host):
+        raise LmkilnError(
+            f"--host {host} can be reached from other machines, so it needs an API key. "
+            "Set LMKILN_API_KEY, or give --api-key."
+        )
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise LmkilnError(f"Cannot listen on --host {host}, --port {port}: {error}") from None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def run(app: FastAPI, listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    say(f"Serving at {address}/v1")
+    say(f"Chat in a browser at {address}/")
+    config = uvicorn.Config(
+        app, log_level="warning", limit_concurrency=CONNECTION_LIMIT, timeout_graceful_shutdown=2
+    )
+    uvicorn.Server(config).run([listener])

@@ -1,6 +1,7 @@
-"""The `train` section of params.yaml."""
+"""The `train` and `chat` sections of params.yaml, and the length and schedule of a run."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
@@ -18,21 +19,68 @@ from lmkiln.config import (
     Seed,
     parse_count,
 )
+from lmkiln.data.config import ConversationsConfig
 from lmkiln.errors import LmkilnError
-from lmkiln.model.architectures import architecture_of, window_scale
+from lmkiln.model.architectures import architecture_of
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import Shape
-from lmkiln.optim.schedule import Curve, decay_start, lr_factor
-from lmkiln.training.length import LENGTH_KEYS, EarlierRun, Epochs, epoch_tokens, steps_of
 
+Curve = Literal["linear", "cosine"]
+Epochs = Off | Annotated[Positive, Field(le=10**6)]
+LENGTH_KEYS = {"tokens", "epochs", "max_epochs"}
 OptimizerName = Literal["muon", "adamw"]
 SpikeRule = Literal["recheck", "skip", "ignore"]
 Keep = Literal["best", "last"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-LARGE_BATCH = 2**16  # tokens a step, from which Muon's recipe takes the GPT-2 speedrun's betas
-# An extension warms up again over this share of its steps. Its peak is below the first run's by
-# that factor times the share of the total that is done: so 0.55 of it for twice the tokens.
+LARGE_BATCH = 2**16  # tokens a step. From here on, Muon runs take the GPT-2 speedrun's betas
+# An extension warms up again over REWARM_SHARE of its steps. Its peak rate is the first run's times
+# (1 - REWARM_DISCOUNT * the share of the tokens already trained): 0.55 for twice the tokens.
 REWARM_SHARE, REWARM_DISCOUNT = 0.01, 0.9
+OWN_SHARE = 0.3  # of pretraining's automatic rate, for a model that was trained here
+PUBLISHED_LR, ADAPTER_LR = 1e-4, 1e-3  # AdamW's peak rates for a published model, and for adapters
+WANTED_STEPS, LARGEST_BATCH = 200, 2**16  # what an automatic batch aims for; tokens
+VALIDATIONS, LEAST_INTERVAL = 20, 10
+
+
+def decay_start(steps: int, *, warmup: float, decay: float) -> int:
+    """Return the first step of the decay, counted from 0."""
+    return max(steps - round(decay * steps), round(warmup * steps))
+
+
+def lr_factor(
+    step: int, steps: int, *, warmup: float, decay: float, final: float, curve: Curve
+) -> float:
+    """Return the share of the peak rate at `step`, counted from 0.
+
+    `warmup` and `decay` are shares of the run; a decay that would overlap the warm-up starts after
+    it. The rate would reach `final` one step after the last, so no step is wasted at zero.
+    """
+    warmup_steps = round(warmup * steps)
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    if step < (start := decay_start(steps, warmup=warmup, decay=decay)):
+        return 1.0
+    left = (steps - step) / (steps - start)
+    if curve == "cosine":
+        left = (1 - math.cos(math.pi * left)) / 2
+    return final + (1 - final) * left
+
+
+class EarlierRun(Config):
+    """An item of `train.lineage`: a finished run, with the length that its own recipe gave."""
+
+    tokens: Count
+    epochs: Epochs = "none"
+    max_epochs: Epochs = "none"
+    optimizer_state: Literal["kept", "reset"] = "kept"  # by the run that extends it
+    # If the run that extends it has more data: this run's data.tokens, and its shards' hash.
+    data_tokens: Count | None = None
+    shards: str | None = None
+
+
+def epoch_tokens(lengths: Iterable[float], context: int) -> int:
+    """Return the targets in one pass over sources of those lengths."""
+    return sum(max(1, int(length - 1) // context) * context for length in lengths)
 
 
 class TrainSettings(Config):
@@ -81,13 +129,6 @@ class TrainSettings(Config):
             for steps in self.segments
         ]
 
-    @property
-    def decay_step(self) -> int:
-        return self.decays[-1].start
-
-    def window_scale(self, step: int) -> float:
-        return window_scale(step, self.steps)
-
     def lr_factor(self, step: int) -> float:
         steps = next(x for x in reversed(self.segments) if step >= x.start)
         peak = 1 - REWARM_DISCOUNT * steps.start / steps.stop
@@ -104,13 +145,18 @@ class TrainSettings(Config):
         return REWARM_SHARE if segment.start else self.warmup
 
     def fitted(self, lengths: Collection[float], context: int) -> Self:
-        """Return it with every length in tokens, for sources that have those many tokens."""
+        """Return it with every length in tokens, given the tokens of each source."""
         runs, batch = list[EarlierRun](), self.batch_tokens
         for run in reversed([*self.lineage, EarlierRun(**self.model_dump(include=LENGTH_KEYS))]):
             lengths = [run.data_tokens] if run.data_tokens else lengths
             epoch = epoch_tokens(lengths, context)
-            steps = steps_of(run.tokens, run.epochs, run.max_epochs, batch, epoch)
-            length = {"tokens": steps * batch, "epochs": "none", "max_epochs": "none"}
+            wanted = run.tokens if run.epochs == "none" else run.epochs * epoch
+            allowed = wanted if run.max_epochs == "none" else min(wanted, run.max_epochs * epoch)
+            length = {
+                "tokens": max(1, round(allowed) // batch) * batch,
+                "epochs": "none",
+                "max_epochs": "none",
+            }
             runs.insert(0, run.model_copy(update=length))
         for before, after in pairwise(runs):
             if after.tokens <= before.tokens:
@@ -173,8 +219,7 @@ class TrainConfig(Config):
                 "warmup": 0.0,
             }
         else:
-            # At width 768 this is GPT-2's 6e-4. QK-norm keeps attention stable at a higher rate.
-            base = 0.008 if architecture_of(model.arch).qk_norm else 0.002
+            base = architecture_of(model.arch).adamw_lr  # at width 768, GPT-2 gets its 6e-4
             lr = _three_digits(base * (128 / width) ** 0.67) if self.lr == "auto" else self.lr
             defaults = {
                 "lr": lr,
@@ -188,7 +233,7 @@ class TrainConfig(Config):
             if first.epochs != "none":  # its steps are not known yet
                 defaults["warmup"] = 0.1
         if isinstance(model, ModelConfig) and model.init != "scratch":
-            # Trained weights want smaller steps; adapters, which start at nothing, less so.
+            # Trained weights need smaller steps than new ones, and than new adapters.
             adam = 1e-3 if model.lora_rank else 1e-4
             if self.optimizer == "muon":
                 if model.lora_rank and self.lr != "auto":  # adapters are all that is trained
@@ -207,3 +252,45 @@ class TrainConfig(Config):
 def _three_digits(value: float) -> float:
     """Round to three digits, since the last bit of a power differs between maths libraries."""
     return float(f"{value:.3g}")
+
+
+class ChatConfig(ConversationsConfig):
+    epochs: Annotated[Positive, Field(le=10**4)] = 2.0
+    batch_tokens: Auto | Annotated[Count, Field(le=2**30)] = "auto"
+    optimizer: Auto | Literal["muon", "adamw"] = "auto"
+    lr: Auto | Positive = "auto"
+    lora_rank: Annotated[int, Field(ge=0)] = 0
+    keep: Keep = "best"
+    seed: Seed = 0
+
+    def settings(self, shape: Shape, rows: int, *, published: bool) -> TrainSettings:
+        """Return the trainer's settings, for conversations that fill that many rows."""
+        sequences = self._sequences(rows, shape.context)
+        steps, batch_tokens = math.ceil(self.epochs * rows / sequences), sequences * shape.context
+        optimizer = self.optimizer
+        if optimizer == "auto" or self.lora_rank:  # adapters always take AdamW
+            optimizer = "adamw" if published or self.lora_rank else "muon"
+        usual = TrainConfig(
+            tokens=steps * batch_tokens,
+            batch_tokens=batch_tokens,
+            optimizer=optimizer,
+            warmup=0.05,
+            decay=0.95,
+            weight_decay=0.0,
+            max_epochs="none",
+            val_every=max(LEAST_INTERVAL, steps // VALIDATIONS),
+            keep=self.keep,
+            seed=self.seed,
+        ).resolved(shape)
+        if (lr := self.lr) == "auto":
+            lr = OWN_SHARE * usual.lr
+            if self.lora_rank or (published and optimizer == "adamw"):
+                lr = ADAPTER_LR if self.lora_rank else PUBLISHED_LR
+        return usual.model_copy(update={"lr": lr, "adam_lr": usual.adam_lr * lr / usual.lr})
+
+    def _sequences(self, rows: int, context: int) -> int:
+        if self.batch_tokens != "auto":
+            return self.batch_tokens // context
+        fewest = max(2, min(8, 2048 // context))
+        wanted = 2 ** math.floor(math.log2(self.epochs * rows / WANTED_STEPS))
+        return int(max(fewest, min(wanted, LARGEST_BATCH // context)))

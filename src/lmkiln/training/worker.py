@@ -11,16 +11,14 @@ from lmkiln.files import write_text
 from lmkiln.plugins.plugin import describe_error
 from lmkiln.processes import die_with_parent, end_quickly, watch_parent
 from lmkiln.signals import stop_signals
-from lmkiln.training.control import Control
-from lmkiln.training.job import Job
+from lmkiln.training.job import Control, Job
 
 
 def main(control: Control) -> None:
     gc.disable()  # collecting among the imports takes a third of their time
     import torch
 
-    from lmkiln.hardware.memory import is_out_of_memory, limit_allocator
-    from lmkiln.hardware.process import joined
+    from lmkiln.hardware.process import is_out_of_memory, joined, limit_allocator
     from lmkiln.training.loop import train
 
     gc.freeze()
@@ -36,7 +34,7 @@ def main(control: Control) -> None:
         signal.signal(number, lambda *_: control.stop.touch())
 
     def stop_requested() -> bool:
-        control.stepping.touch()  # first, so that the launcher never kills a rank that has begun
+        control.stepping.touch()  # first, so that the launcher never kills a rank in mid-run
         return control.stop.exists()
 
     meeting = control.folder / "meeting" if job.nodes.count == 1 else None
@@ -55,7 +53,8 @@ def main(control: Control) -> None:
     except Exception as error:
         if is_out_of_memory(error):
             control.out_of_memory.touch()
-        # A restart may cure a failed device, or a lost rank, which FSDP2 meets inside the model.
+        # An error in the user's code would only repeat. But a failed device, or under FSDP2 a lost
+        # rank, also raises inside that code, and a restart may cure those.
         elif not (isinstance(error, torch.AcceleratorError) or job.plan.shard) and (
             said := describe_error(error)
         ):

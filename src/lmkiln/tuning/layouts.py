@@ -3,29 +3,31 @@
 The times only rank the layouts for their trials. They count no overlap of traffic with arithmetic.
 """
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 from lmkiln.config import Config
 from lmkiln.console import size
-from lmkiln.distributed.layouts.limits import why_not_pipeline, why_not_tensor
+from lmkiln.distributed.layouts.limits import why_not_split
 from lmkiln.hardware.kernels import unsuited
-from lmkiln.hardware.plan import PREFERENCE, Plan
-from lmkiln.tuning.estimate import predict_memory
+from lmkiln.hardware.plan import PREFERENCE, HardwareConfig, Plan
+from lmkiln.training.job import MultiNodePlan
+from lmkiln.tuning.estimate import predict_memory, predict_traffic, rounds_in_step, shares_of
 from lmkiln.tuning.options import Options, why_not_laid_out
-from lmkiln.tuning.shares import rounds_in_step, shares_of
-from lmkiln.tuning.traffic import predict_traffic
+from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.workload import Workload
 
 # Past this many tokens a micro-batch seldom gains, so the search starts there.
 START_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32_768}
-IDLE_TOKENS = {"cpu": 32, "mps": 256, "cuda": 256}  # whose time each micro-batch is assumed to lose
+IDLE_TOKENS = {"cpu": 32, "mps": 256, "cuda": 256}  # a micro-batch's overhead, as tokens
 USUAL_SHARE = 0.4  # of the measured matmul ceiling: what an uncompiled step reaches
 ASSUMED_FLOPS = 1e14  # of a GPU that has not been measured
 
 
 class Prediction(Config):
-    """Of the busiest rank, in a step."""
+    """A layout's memory, traffic and time for a step, on its busiest rank."""
 
     layout: str
     plan: Plan | None = None  # none if the layout cannot hold the model at any size
@@ -38,19 +40,17 @@ class Prediction(Config):
     def fits(self) -> bool:
         return not self.left_out
 
-
-def micro_batches(workload: Workload, processes: int) -> list[int]:
-    """List sizes that split a rank's sequences about evenly, each half the one before."""
-    sizes = [workload.busiest_rank(processes)]
-    while sizes[-1] > 1:
-        sizes.append(-(-sizes[-1] // 2))
-    return sizes
+    @property
+    def cost(self) -> float:
+        return self.plan.penalised(self.seconds or 0) if self.plan else math.inf
 
 
 def micro_batches_for(workload: Workload, plan: Plan) -> list[int]:
-    """List those for a plan's layout. Every stage of a pipeline must have one to work on."""
-    sizes = micro_batches(workload, plan.data_parallel)
-    return [n for n in sizes if n == 1 or n * plan.pipeline_parallel <= sizes[0]]
+    """List sizes that split a rank's sequences about evenly, each half the one before."""
+    sizes = [workload.busiest_rank(plan.data_parallel)]
+    while sizes[-1] > 1:
+        sizes.append(-(-sizes[-1] // 2))
+    return [n for n in sizes if n == 1 or n * plan.pipeline_parallel <= sizes[0]]  # one a stage
 
 
 def predict_layouts(plan: Plan, workload: Workload, options: Options) -> list[Prediction]:
@@ -60,17 +60,16 @@ def predict_layouts(plan: Plan, workload: Workload, options: Options) -> list[Pr
     """
     limit, found = options.memory_for(plan.processes), dict[str, Prediction]()
     for laid_out in _layouts(plan, workload, options):
-        if reason := _why_not(laid_out, workload):
-            found.setdefault(reason, Prediction(layout=laid_out.layout, left_out=reason))
+        axes = laid_out.tensor_parallel, laid_out.pipeline_parallel
+        if why := why_not_split(workload.shape, workload.optimizer, *axes) or why_not_laid_out(
+            laid_out
+        ):
+            found.setdefault(why, Prediction(layout=laid_out.layout, left_out=why))
         else:
             found[laid_out.layout] = _best_fit(laid_out, workload, options, limit)
-
-    def order(each: Prediction) -> tuple[int, float]:
-        if each.plan is None:
-            return 2, 0
-        return (1, each.memory_bytes or 0) if each.left_out else (0, weighed_seconds(each))
-
-    return sorted(found.values(), key=order)
+    return sorted(
+        found.values(), key=lambda x: (0, x.cost) if x.fits else (1, x.memory_bytes or math.inf)
+    )
 
 
 def fitted(plan: Plan, workload: Workload, options: Options) -> Plan:
@@ -85,13 +84,8 @@ def fitted(plan: Plan, workload: Workload, options: Options) -> Plan:
     return first
 
 
-def weighed_seconds(prediction: Prediction) -> float:
-    assert prediction.plan and prediction.seconds is not None
-    return prediction.plan.weighed(prediction.seconds)
-
-
 def compute_seconds(workload: Workload, plan: Plan, options: Options) -> float:
-    """Predict a step's arithmetic. A pipeline goes at its slowest stage's pace, and must fill."""
+    """Predict the seconds of a step's arithmetic, including a pipeline's idle time."""
     flops = options.matmul_flops.get("bf16" if plan.precision == "fp8" else plan.precision)
     speed = USUAL_SHARE * (flops or ASSUMED_FLOPS) / (plan.processes if plan.device == "cpu" else 1)
     return flops_in_step(workload, plan, IDLE_TOKENS[plan.device]) / speed
@@ -129,15 +123,6 @@ def _adapted(plan: Plan, options: Options) -> Plan:
     return plan
 
 
-def _why_not(plan: Plan, workload: Workload) -> str | None:
-    shape, optimizer = workload.shape, workload.optimizer
-    return (
-        why_not_tensor(shape, optimizer, plan.tensor_parallel)
-        or why_not_pipeline(shape, optimizer, plan.pipeline_parallel)
-        or why_not_laid_out(plan)
-    )
-
-
 def _best_fit(plan: Plan, workload: Workload, options: Options, limit: int) -> Prediction:
     """Choose the micro-batch, and whether to recompute."""
     start = max(1, START_TOKENS[plan.device] // workload.shape.context)
@@ -150,7 +135,7 @@ def _best_fit(plan: Plan, workload: Workload, options: Options, limit: int) -> P
         least = predictions[-1]
         reason = f"it needs about {size(least.memory_bytes or 0)} of {size(limit)}"
         return least.model_copy(update={"left_out": reason})
-    return min(fitting, key=weighed_seconds) if plan.divides_model else fitting[0]
+    return min(fitting, key=lambda each: each.cost) if plan.divides_model else fitting[0]
 
 
 def _predict(plan: Plan, workload: Workload, options: Options) -> Prediction:
@@ -166,7 +151,7 @@ def _predict(plan: Plan, workload: Workload, options: Options) -> Prediction:
 
 
 def why_first(predictions: Sequence[Prediction]) -> str:
-    """Say why the first of `predict_layouts` comes before plain data parallelism, or is that."""
+    """Explain the choice of the first of `predict_layouts`, beside plain data parallelism."""
     first = predictions[0]
     plain = next((x for x in predictions if x.plan and not x.plan.divides_model), None)
     if plain is first:
@@ -183,14 +168,72 @@ def layout_rows(predictions: Sequence[Prediction]) -> list[list[str]]:
     """Return a table of the predictions, with a header."""
     rows = [["layout", "memory", "sent a step", "step", ""]]
     for each in predictions:
-        fits = each.fits
-        rows.append(
-            [
-                each.layout,
-                size(each.memory_bytes or 0) if fits else "-",
-                size(each.bytes_sent or 0) if fits else "-",
-                f"{(each.seconds or 0) / (predictions[0].seconds or 1):.2f} x" if fits else "-",
-                each.left_out and f"left out: {each.left_out}",
-            ]
-        )
+        if each.left_out:
+            rows.append([each.layout, "-", "-", "-", f"left out: {each.left_out}"])
+        else:
+            sizes = size(each.memory_bytes or 0), size(each.bytes_sent or 0)
+            time = (each.seconds or 0) / (predictions[0].seconds or 1)
+            rows.append([each.layout, *sizes, f"{time:.2f} x", ""])
     return rows
+
+
+def stages_across(pins: HardwareConfig, nodes: int) -> int:
+    """Return how many ways a pinned pipeline divides the layers between the nodes."""
+    return 1 if pins.pipeline_parallel == "auto" else math.gcd(pins.pipeline_parallel, nodes)
+
+
+def within_node(pins: HardwareConfig, nodes: int) -> HardwareConfig:
+    """Return the pins that hold for one node's ranks by themselves."""
+    if pins.pipeline_parallel == "auto":
+        return pins
+    stages = pins.pipeline_parallel // stages_across(pins, nodes)
+    return pins.model_copy(update={"pipeline_parallel": stages})
+
+
+def with_fewer_layers(workload: Workload, parts: int) -> Workload:
+    """Return a model as large as a node's share of the layers, to try kernels on."""
+    shape = workload.shape.with_layers(-(-workload.shape.layers // parts))
+    return workload if parts == 1 else workload.model_copy(update={"shape": shape})
+
+
+def multi_node_plans(
+    workload: Workload,
+    pins: HardwareConfig,
+    options: Options,
+    nodes: int,
+    tried: Workload,
+    trial: Trial,
+) -> list[MultiNodePlan]:
+    """List the layouts over all nodes that are predicted to fit, given one node's best trial."""
+    own, everywhere = trial.plan, trial.plan.but(processes=nodes * trial.plan.processes)
+    assert trial.tokens_per_second
+    waiting = max(x.total.seconds(options.link) for x in predict_traffic(tried, own))
+    measured = tried.batch_tokens / trial.tokens_per_second
+    correction = max(measured - waiting, measured / 2) / compute_seconds(tried, own, options)
+    # A CPU's processes share its memory and its cores, and each node brings a CPU.
+    times = nodes if own.device == "cpu" else 1
+    options = replace(
+        options,
+        memory_bytes=times * options.memory_bytes,
+        tensor_parallel=own.tensor_parallel,  # which never leaves a node
+        pipeline_parallel=None if pins.pipeline_parallel == "auto" else pins.pipeline_parallel,
+    )
+    offers = []
+    for prediction in predict_layouts(everywhere, workload, options):
+        plan = prediction.plan
+        if plan and not (plan.divides_model or own.divides_model) and tried == workload:
+            most = workload.busiest_rank(everywhere.processes)
+            plan = everywhere.but(micro_batch=min(own.micro_batch, most))  # as its trials found it
+        elif plan is None or not prediction.fits:
+            continue
+        data_stays = plan.pipeline_parallel % nodes == 0
+        stages = predict_traffic(workload, plan)
+        near = max((x.tensor + data_stays * x.data).seconds(options.link) for x in stages)
+        across = (x.pipeline + (not data_stays) * x.data for x in stages)
+        far = max(across, key=lambda sent: sent.n_bytes)
+        seconds = correction * compute_seconds(workload, plan, options) / times + near
+        plan = plan.but(processes=own.processes)
+        offers.append(
+            MultiNodePlan(plan=plan, seconds=seconds, bytes_sent=far.n_bytes, messages=far.messages)
+        )
+    return offers

@@ -7,8 +7,8 @@ from pathlib import Path
 from pydantic import Field
 
 from lmkiln.config import Config, PluginName
-from lmkiln.files import digest, read_versioned, write_versioned
-from lmkiln.hardware.config import HardwareConfig
+from lmkiln.files import digest, write_versioned
+from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import Shape
 from lmkiln.plugins.plugin import Plugin
@@ -33,6 +33,10 @@ class Workload(Config):
         return self.batch_tokens // self.shape.context
 
     @property
+    def uses_muon(self) -> bool:
+        return self.optimizer == "muon" and not self.shape.lora_rank  # adapters take AdamW
+
+    @property
     def tokens(self) -> int:
         return self.steps * self.batch_tokens
 
@@ -51,10 +55,6 @@ class Workload(Config):
         write_versioned(path, VERSION, self.model_dump())
 
 
-def read_workload(path: Path) -> Workload:
-    return Workload(**read_versioned(path, VERSION))
-
-
 def request_hash(workload: Workload, pins: HardwareConfig, nodes: int = 1) -> str:
     text = workload.model_dump_json() + pins.model_dump_json() + f"{nodes} nodes" * (nodes > 1)
     text += "".join(digest([plugin.digest, plugin.custom]) for plugin in workload.plugins)
@@ -69,10 +69,10 @@ def workload_of(
     plugins: Mapping[str, Plugin] | None = None,
 ) -> Workload:
     shape = model.shape(vocab_size, base=base, plugins=plugins)
-    if shape.is_custom:
-        from lmkiln.model.build import build_model  # imports torch
+    if not shape.is_counted:
+        from lmkiln.model.store import build_model  # imports torch
 
-        shape = build_model(shape).shape  # building it counts it
+        shape = build_model(shape).shape
     return Workload(
         shape=shape,
         optimizer=train.optimizer,

@@ -9,12 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lmkiln.data.chat.config import ConversationsConfig
+from lmkiln.data.chat.conversations import read_conversations
 from lmkiln.data.chat.splits import prepare_conversations
-from lmkiln.data.chat.stored import read_conversations
-from lmkiln.data.config import DataConfig
-from lmkiln.data.corpus.formats.documents import read_file
+from lmkiln.data.config import ConversationsConfig, DataConfig
 from lmkiln.data.corpus.tally import Tally
+from lmkiln.data.formats.documents import read_file
 from lmkiln.errors import LmkilnError
 from tests.data.hub import Hub, point_at
 from tests.helpers import assistant, user, write_lines

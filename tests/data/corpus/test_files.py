@@ -12,13 +12,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from lmkiln.data.config import DataConfig
-from lmkiln.data.corpus.formats import streams
-from lmkiln.data.corpus.formats.documents import read_file
 from lmkiln.data.corpus.layout import split_roles
 from lmkiln.data.corpus.local import find_files
 from lmkiln.data.corpus.splits import read_manifest, split_validation
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.data.download import download
+from lmkiln.data.formats import streams
+from lmkiln.data.formats.documents import read_file
 from lmkiln.errors import LmkilnError
 from tests.helpers import corpus_documents
 

@@ -17,9 +17,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from lmkiln.data.config import DataConfig
-from lmkiln.data.corpus.hub import failures, transfer
 from lmkiln.data.corpus.splits import read_manifest
 from lmkiln.data.download import download
+from lmkiln.data.hub import failures, transfer
 from lmkiln.data.shards.format import open_stream, write_shards
 from lmkiln.errors import LmkilnError, Transient
 from tests.data.hub import COMMIT, Hub, point_at

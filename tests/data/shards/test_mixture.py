@@ -4,8 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lmkiln.data.shards.format import TokenStream
-from lmkiln.data.shards.mixture import MixtureOrder, apportion
-from lmkiln.data.shards.order import DataOrder, share
+from lmkiln.data.shards.order import DataOrder, MixtureOrder, apportion, share
 
 WEIGHTS = {"a": (0.7, 0.1), "b": (0.3, 0.3), "c": (0.0, 0.6)}
 

@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from lmkiln.data.chat.config import ConversationsConfig
-from lmkiln.data.chat.layouts import LAYOUTS, Conversation, conversation_of
-from lmkiln.data.config import SourceConfig
+from lmkiln.data.chat.conversations import LAYOUTS, Conversation, conversation_of
+from lmkiln.data.config import ConversationsConfig, SourceConfig
 from lmkiln.data.corpus.demo import demo_documents
 from lmkiln.data.corpus.layout import RECORD_FORMATS, format_of
 from lmkiln.data.corpus.local import Files, by_split, find_files
@@ -68,7 +67,7 @@ def file_conversations(
     path: Path, name: str, tally: Tally, encoding: str = "auto"
 ) -> Iterator[tuple[Conversation, str]]:
     """Yield a file's conversations, each with its place in the file."""
-    from lmkiln.data.corpus.formats.documents import read_records  # slow to import
+    from lmkiln.data.formats.documents import read_records  # slow to import
 
     for record, where in read_records(path, name, tally, "messages", "instruction", encoding):
         turns = [] if record is None else conversation_of(record, where)
@@ -87,7 +86,7 @@ def source_conversations(
     if config.source == "demo":
         return demo_conversations()
     if config.repository:
-        from lmkiln.data.corpus.hub.transfer import fetch_records  # slow to import
+        from lmkiln.data.hub.transfer import fetch_records  # slow to import
 
         keys = config.model_dump(include={"source", "subset", "split", "revision"})
         remedy = "chat.source can also be a file on this machine."

@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from lmkiln.console import detail, warn
-from lmkiln.data.chat.config import ConversationsConfig
-from lmkiln.data.chat.layouts import Conversation
+from lmkiln.data.chat.conversations import SPLITS, VERSION, Conversation
 from lmkiln.data.chat.reading import source_conversations
-from lmkiln.data.chat.stored import SPLITS, VERSION
+from lmkiln.data.config import ConversationsConfig
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, replacing_folder, write_versioned

@@ -19,9 +19,9 @@ from xxhash import xxh3_64_intdigest
 from lmkiln.data.cleaning.hashing import BANDS, Hashes, Ngrams, ngrams, signatures, words_of
 from lmkiln.data.config import DataConfig
 from lmkiln.data.corpus.edits import Verdict
-from lmkiln.data.corpus.formats.documents import checked
 from lmkiln.data.corpus.splits import read_group
 from lmkiln.data.corpus.tally import Tally
+from lmkiln.data.formats.documents import checked
 from lmkiln.errors import LmkilnError
 from lmkiln.plugins.plugin import Plugin, explaining_errors
 from lmkiln.processes import die_with_parent

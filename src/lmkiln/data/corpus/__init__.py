@@ -1,1 +1,1 @@
-"""Sources and file formats, from which documents come."""
+"""Find a source's files, and store its documents as a corpus."""

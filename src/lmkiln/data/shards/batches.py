@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.data.shards.format import TokenStream
-from lmkiln.data.shards.mixture import MixtureOrder
-from lmkiln.data.shards.order import DataOrder
+from lmkiln.data.shards.order import DataOrder, MixtureOrder
 from lmkiln.data.shards.packed import PackedRows, RowOrder
 from lmkiln.kernels.loss import IGNORE
 

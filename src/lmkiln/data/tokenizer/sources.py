@@ -2,6 +2,7 @@
 
 import base64
 import codecs
+import io
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -15,22 +16,25 @@ from lmkiln.console import detail, say
 from lmkiln.data.config import GPT2_VOCAB_SIZE, TokenizerConfig
 from lmkiln.data.corpus import splits
 from lmkiln.data.corpus.edits import Verdict, clean_groups, judged_groups
-from lmkiln.data.tokenizer.sentencepiece import train_sentencepiece
-from lmkiln.data.tokenizer.special import CHAT_TOKENS, read_special_tokens
 from lmkiln.data.tokenizer.tokenizers import (
+    CHAT_TOKENS,
+    END_OF_TEXT,
     GPT2_PATTERN,
     PATTERNS,
     BpeTokenizer,
     JsonTokenizer,
     SentencePieceTokenizer,
+    SpecialTokens,
     Tokenizer,
     parse_ranks,
+    read_special_tokens,
     safe_pieces,
 )
 from lmkiln.errors import LmkilnError
 from lmkiln.files import replacing_folder, sha256
 from lmkiln.processes import setting_variable
 
+SENTENCE = 4096  # characters; the trainer takes text in short parts
 GPT2_REPOSITORY = "openai-community/gpt2"
 GPT2_FILES = {
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
@@ -40,6 +44,40 @@ END_OF_TEXT_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]
 SAMPLE_BYTES = 2**28  # of training text; more changes few merges
 SAMPLE_BYTES_PER_TOKEN = 500  # of the vocabulary
 OFFLINE = "With no network, use `lmkiln set tokenizer.source=train`."
+
+
+def train_sentencepiece(documents: Iterator[str], vocab_size: int) -> SentencePieceTokenizer:
+    """Train BPE over characters, with bytes for the rare ones. No text is normalised.
+
+    End-of-text is id 1, with which llama2.c starts a text and at which it stops. The bytes follow
+    from id 3.
+    """
+    import sentencepiece
+
+    model = io.BytesIO()
+    parts = (text[n : n + SENTENCE] for text in documents for n in range(0, len(text), SENTENCE))
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=parts,
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=vocab_size,
+            max_sentence_length=4 * SENTENCE,  # bytes
+            byte_fallback=True,
+            split_digits=True,
+            allow_whitespace_only_pieces=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            eos_id=1,
+            eos_piece=END_OF_TEXT,
+            bos_id=2,
+            minloglevel=2,
+        )
+    except RuntimeError as error:
+        reason = str(error).rpartition("] ")[2]
+        raise LmkilnError(f"tokenizer.vocab_size does not suit the text: {reason}") from None
+    tokenizer = SentencePieceTokenizer(base64.b64encode(model.getvalue()).decode())
+    return tokenizer.with_special(SpecialTokens(begin=tokenizer.end_of_text))
 
 
 def build_tokenizer(
@@ -172,7 +210,7 @@ def _fetch(repository: str, name: str) -> Path | None:
     from huggingface_hub import hf_hub_download  # slow to import, and seldom needed
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    from lmkiln.data.corpus.hub.failures import hub_errors, with_retries
+    from lmkiln.data.hub.failures import hub_errors, with_retries
 
     with hub_errors(repository, OFFLINE), suppress(RemoteEntryNotFoundError):
         return Path(with_retries(lambda: hf_hub_download(repository, name)))

@@ -11,8 +11,7 @@ from typing import Any, NoReturn, TypedDict
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from lmkiln.data.tokenizer.special import CHAT_TOKENS, TURN_END
-from lmkiln.data.tokenizer.tokenizers import Tokenizer
+from lmkiln.data.tokenizer.tokenizers import CHAT_TOKENS, TURN_END, Tokenizer
 from lmkiln.errors import LmkilnError
 
 CHATML = (

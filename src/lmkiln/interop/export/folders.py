@@ -7,16 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from lmkiln.console import count, warn
-from lmkiln.data.tokenizer.special import ROLES
 from lmkiln.data.tokenizer.template import ChatTemplate, token_names
-from lmkiln.data.tokenizer.tokenizers import Tokenizer
+from lmkiln.data.tokenizer.tokenizers import ROLES, Tokenizer
 from lmkiln.files import to_json, write_text
 from lmkiln.interop.export.config import Quantization
 from lmkiln.interop.export.tokenizer import end_of_text_name, splits_as_qwen, tokenizer_json
 from lmkiln.interop.export.tying import tied
 from lmkiln.interop.hf_config import KEYS, config_of, stated_context
 from lmkiln.interop.hf_weights import hf_weights, renamed
-from lmkiln.model.build import Model
+from lmkiln.model.protocol import Model
 from lmkiln.model.store import save_weights
 from lmkiln.model.transformer import Transformer
 

@@ -15,7 +15,7 @@ from lmkiln.interop.export.gguf_file import NAMES, write_gguf
 from lmkiln.interop.export.llama2c import write_llama2c
 from lmkiln.interop.export.quantizing import Cost, quantizing_cost, rounded_copy
 from lmkiln.interop.export.tokenizer import require_tokenizer
-from lmkiln.model.build import Model
+from lmkiln.model.protocol import Model
 from lmkiln.model.store import load_model
 from lmkiln.model.transformer import Transformer
 

@@ -9,9 +9,9 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, normalizers
 
-from lmkiln.data.tokenizer.special import END_OF_TEXT
 from lmkiln.data.tokenizer.tokenizers import (
     DEEPSEEK_PATTERN,
+    END_OF_TEXT,
     GPT2_PATTERN,
     BpeTokenizer,
     SentencePieceTokenizer,

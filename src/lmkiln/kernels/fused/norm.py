@@ -1,6 +1,6 @@
 """`block.read_stream`: RMSNorm with a gain, or with the token shift.
 
-It returns a stream that the branch's last matmul may add into, which spares a kernel for the sum.
+It returns a stream that the branch's last matmul may add into, which saves a kernel for the sum.
 With a gain, the backward pass needs only the norm's output, so that stream can be the input itself.
 The stream's gradient comes back through here, and is added as the norm's is written.
 """
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lmkiln.kernels.block import NormWeights
+from lmkiln.kernels.block import NormWeights, Previous
 from lmkiln.kernels.fused.tiles import (
     follows_of,
     linked,
@@ -22,7 +22,6 @@ from lmkiln.kernels.fused.tiles import (
     tile_rows,
     tiling,
 )
-from lmkiln.kernels.shifts import Previous
 
 TILE = 2048  # values
 
@@ -156,11 +155,8 @@ class _Norm(torch.autograd.Function):
         assert x.is_contiguous()
         block = triton.next_power_of_2(width := x.size(-1))
         ctx.programs, sizes = tiling(x, max(1, TILE // block))
-        ctx.sizes = sizes | {
-            "WIDTH": width,
-            "BLOCK": block,
-            "num_warps": min(16, max(4, block // 512)),
-        }
+        warps = min(16, max(4, block // 512))
+        ctx.sizes = sizes | {"WIDTH": width, "BLOCK": block, "num_warps": warps}
         y, scales = torch.empty_like(x), x.new_empty(x.shape[:2], dtype=torch.float32)
         copy = torch.empty_like(x) if copies else None
         weights = gain, taps, None if taps is None else follows_of(shift)
