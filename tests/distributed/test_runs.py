@@ -79,16 +79,16 @@ def require_same_run(root, reference):
 
 @pytest.mark.slow
 def test_each_layout_resumes_the_checkpoint_of_another(new_job):
-    (root, job), (reference, plain) = new_job("muon", steps=25), new_job("muon", steps=25)
+    (root, job), (reference, plain) = new_job("muon", steps=30), new_job("muon", steps=30)
     train(plain, ALONE)
     four = [LAYOUTS[x] for x in ("tensor, pipeline", "tensor, FSDP2", "pipeline, FSDP2 once")]
     two = [LAYOUTS["pipeline"], {"processes": 2, "shard": True}, LAYOUTS["tensor"]]
     on_ranks(4, [partial(run, job, layout, 3) for layout in four])
     run(job, {}, 3, ALONE)
-    on_ranks(2, [partial(run, job, layout, 5) for layout in two])
+    on_ranks(2, [partial(run, job, layout, 7) for layout in two])
     require_same_run(root, reference)
     plans = json.loads((root / paths.TRAIN / "plans.json").read_bytes())["plans"]
-    assert [plan["from_step"] for plan in plans] == [0, 3, 6, 9, 12, 17, 22]
+    assert [plan["from_step"] for plan in plans] == [0, 3, 6, 9, 12, 19, 26]
     for plan, layout in zip(plans, [*four, {}, *two], strict=True):
         assert layout.items() <= plan.items()
 

@@ -110,3 +110,12 @@ def test_a_single_rank_that_hangs_does_not_outlive_a_killed_launcher(new_job):
 
 def has_open(process, path):
     return any(Path(file.path) == path.resolve() for file in process.open_files())
+
+
+def test_the_launcher_and_the_settings_import_no_torch():
+    modules = ["training.launch", "training.epochs", "training.verdict", "tuning.workload"]
+    modules += ["hardware.probe", "checkpoint.progress", "distributed.layouts.limits"]
+    code = "".join(f"import lmkiln.{name}\n" for name in modules)
+    subprocess.run(
+        [sys.executable, "-c", code + "import sys; sys.exit('torch' in sys.modules)"], check=True
+    )
