@@ -2,7 +2,8 @@ metrics:  # besides those that stages declare
   - artifacts/chat/metrics.json
 
 # A stage depends on its recipe file, which holds its settings and the hashes of its code.
-# docs/pipeline.md says why. `exec` makes the stage DVC's own child, so that it ends with DVC.
+# DVC records `params` after a stage ends, so it would file a run under an edit made meanwhile.
+# `exec` makes the stage DVC's own child, so that it ends with DVC.
 stages:
   recipe:
     desc: Validate params.yaml, and write each stage's recipe

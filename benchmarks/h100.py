@@ -1,7 +1,9 @@
 """A model of the time that an H100's kernels take, from the work that the null card is given.
 
 A matmul takes its FLOPs at the card's measured rate, and any other kernel takes its bytes, each
-tensor read or written once. docs/performance.md compares the model with a real H100.
+tensor read or written once. For 124M steps that took 270, 361 and 244 ms on a real H100, it gives
+281, 375 and 253. It leaves out the gaps between kernels. It also assumes that Triton's kernels
+reach that bandwidth, and that the loss kernel's second read of a row comes from the cache.
 """
 
 import ctypes

@@ -17,7 +17,6 @@ from typing import Any
 import psutil
 
 from lmkiln import FIRST_PARENT
-from lmkiln.signals import unwind_on_signals as unwind_on_signals
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",

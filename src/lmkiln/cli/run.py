@@ -57,9 +57,8 @@ def extend(tokens: str, start: str | None, note: str | None, verbose: bool) -> N
         (earlier,) = journal.named_runs(root, [start])
         name = extend_run(root, earlier, total, note, verbose=verbose)
         for longer in (run for run in read_runs(root) if run.name == name):
-            say(
-                f"\n{name}: {_figures(longer.metrics)}\nVerdict: {combined_verdict(longer.verdicts)}"
-            )
+            say(f"\n{name}: {_figures(longer.metrics)}")
+            say(f"Verdict: {combined_verdict(longer.verdicts)}")
             say(f"\nNext: lmkiln runs --get {name}")
         return
     train = load_params(root).train

@@ -18,7 +18,7 @@ from lmkiln.data.cleaning.scan import BYTES, VERDICT, Scanner, scan_groups, task
 from lmkiln.data.config import DataConfig
 from lmkiln.data.corpus import splits
 from lmkiln.data.corpus.edits import NOT_VALIDATED, REASONS, VERSION, Verdict
-from lmkiln.data.parts import Reuse, always_make, naming_source
+from lmkiln.data.mixture import Reuse, always_make, naming_source
 from lmkiln.data.task_items import Task
 from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, replacing_folder, sha256, write_versioned

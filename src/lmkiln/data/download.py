@@ -18,7 +18,7 @@ from lmkiln.data.corpus.local import Files, by_split, find_files, used_files
 from lmkiln.data.corpus.shuffle import shuffled
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.data.formats.documents import checked, read_files, unpacked
-from lmkiln.data.parts import Reuse, always_make, naming_source
+from lmkiln.data.mixture import Reuse, always_make, naming_source
 from lmkiln.data.shards.ready import import_shards
 from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, replacing_folder, sha256

@@ -21,7 +21,7 @@ from lmkiln.data.download import OFFLINE, text_bytes
 from lmkiln.data.formats.documents import read_files, unpacked
 from lmkiln.data.hub.failures import hub_errors
 from lmkiln.data.hub.listing import list_files
-from lmkiln.data.parts import naming_source
+from lmkiln.data.mixture import naming_source
 from lmkiln.data.shards.ready import stored_tokens
 from lmkiln.data.tokenizer.sources import existing_tokenizer, train_tokenizer
 from lmkiln.data.tokenizer.tokenizers import PATTERNS, Tokenizer

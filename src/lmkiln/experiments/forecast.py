@@ -8,7 +8,7 @@ from lmkiln.config import Auto
 from lmkiln.data.config import DataConfig
 from lmkiln.data.corpus.splits import wanted_bytes
 from lmkiln.data.download import DISK_PER_BYTE
-from lmkiln.data.parts import naming_source
+from lmkiln.data.mixture import naming_source
 from lmkiln.data.tokenizer.sources import existing_tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.data_size import available_bytes, is_shards

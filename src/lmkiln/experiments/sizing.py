@@ -1,7 +1,7 @@
 """Choose a model's size and a run's length, for a time or a depth.
 
 The rules for large models follow nanochat's published ones, and those for small models are fitted
-to the grid in docs/performance.md. They only propose values for params.yaml. `Sizer` touches no
+to runs of `benchmarks.sizing`. They only propose values for params.yaml. `Sizer` touches no
 device or clock: it is given the function that times a workload.
 """
 

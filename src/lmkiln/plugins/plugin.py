@@ -72,12 +72,9 @@ class Plugin(Config):
 
 
 def require_plugin(key: str, entry: str, plugin: Plugin | None) -> Plugin:
-    """Refuse to go on without an entry's code, which the first release's stages do not pass on."""
+    """Refuse to go on without an entry's code, which a user's own stage may have left out."""
     if plugin is None:
-        raise LmkilnError(
-            f"{key} is {entry}, and this stage is too old to run it. If you have edited the stage, "
-            "merge the .new file in stages/ into it."
-        )
+        raise LmkilnError(f"{key} is {entry}. The stage must pass `recipe.plugins()` to run it.")
     return plugin
 
 

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class EarlierParts:
-    """A `lmkiln.data.parts.Reuse` for a stage's recipe. `lmkiln rerun` makes every part anew."""
+    """A `lmkiln.data.mixture.Reuse` for a stage's recipe. `lmkiln rerun` makes every part anew."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.root, self.store = recipe, Path(), Store(Path())

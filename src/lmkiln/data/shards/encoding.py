@@ -16,7 +16,7 @@ from lmkiln.data.corpus.edits import (
     read_summary,
 )
 from lmkiln.data.corpus.splits import Split, last_break, read_manifest, source_names, text_file
-from lmkiln.data.parts import Reuse, always_make, naming_source
+from lmkiln.data.mixture import Reuse, always_make, naming_source
 from lmkiln.data.shards.format import (
     VERSION,
     Ids,

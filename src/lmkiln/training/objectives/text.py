@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lmkiln.data.parts import naming_source
+from lmkiln.data.mixture import naming_source
 from lmkiln.data.shards.batches import Batch, count_targets, training_batches
 from lmkiln.data.shards.format import TokenStream, open_stream, open_streams, validated_on
 from lmkiln.data.shards.order import DataOrder, MixtureOrder

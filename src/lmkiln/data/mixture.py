@@ -1,6 +1,6 @@
 """A mixture's sources as parts of one stage's output, each of which an earlier result may supply.
 
-dvc.yaml cannot have a stage for each source, since an older params.yaml has no list to loop over.
+dvc.yaml cannot have a stage for each source, since params.yaml need not have a list to loop over.
 """
 
 from collections.abc import Callable, Iterator
