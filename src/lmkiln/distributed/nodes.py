@@ -8,7 +8,6 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
 from pydantic import ValidationError
 
 from lmkiln.config import Config
@@ -73,6 +72,7 @@ def meet(nodes: Nodes, attempt: int, give_up: Callable[[], bool]) -> int | None:
 
 def _store(address: str, port: int, **options: Any) -> Any:
     """Open a TCPStore. Its errors are RuntimeErrors."""
+    import torch.distributed as dist  # here, so that a run on one node starts without torch
 
     return dist.TCPStore(address, port, timeout=STORE_TIMEOUT, **options)  # type: ignore[attr-defined]
 
