@@ -17,7 +17,7 @@ from lmkiln.hardware.probe import probe
 from lmkiln.hardware.process import joined
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
-from lmkiln.pipeline.jobs import training_job
+from lmkiln.pipeline.plans import training_job
 from lmkiln.selfcheck.runs import write_synthetic_data
 from lmkiln.training.checkpoints import Checkpoints
 from lmkiln.training.config import TrainConfig

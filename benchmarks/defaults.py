@@ -24,7 +24,7 @@ from lmkiln.hardware.probe import probe
 from lmkiln.hardware.process import keep_freed_memory
 from lmkiln.model.architectures import Arch
 from lmkiln.model.config import ModelConfig
-from lmkiln.pipeline.jobs import training_job
+from lmkiln.pipeline.plans import training_job
 from lmkiln.training.config import OptimizerName, TrainConfig
 from lmkiln.training.loop import train
 from lmkiln.workspace import paths

@@ -23,7 +23,7 @@ from lmkiln.hardware.probe import probe
 from lmkiln.model.architectures import Arch
 from lmkiln.model.shape import Shape
 from lmkiln.model.store import build_model
-from lmkiln.pipeline.jobs import training_job
+from lmkiln.pipeline.plans import training_job
 from lmkiln.recipe.params_file import load_params, parse_assignments, set_params
 from lmkiln.runner.workspaces import create_workspace
 from lmkiln.training.job import Job

@@ -54,7 +54,7 @@ def test_a_wheel_works_and_so_does_its_workspace_after_an_upgrade_from_git(tmp_p
     # The next version changes a stage and the library, and no result.
     for name in ("stages/sample.py", "src/lmkiln/data/download.py"):
         (source / name).write_text(f"{(source / name).read_text()}RELEASE = 2\n")
-    call(sys.executable, "-m", "lmkiln.recipe.shipped", cwd=source, PYTHONPATH="src")
+    call(sys.executable, "-m", "lmkiln.recipe.code", cwd=source, PYTHONPATH="src")
     for arguments in (("init", "-q"), ("add", "."), ("commit", "-qm", "The next version")):
         call("git", *arguments, cwd=source)
     call(*install, "--reinstall-package", "lmkiln", f"lmkiln @ git+file://{source}")

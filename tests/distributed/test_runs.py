@@ -20,7 +20,7 @@ from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import Stopped
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
-from lmkiln.pipeline.jobs import training_job
+from lmkiln.pipeline.plans import training_job
 from lmkiln.selfcheck.runs import write_synthetic_data
 from lmkiln.training import state
 from lmkiln.training.config import TrainConfig

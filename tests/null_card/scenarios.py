@@ -37,7 +37,7 @@ from lmkiln.hardware.probe import probe
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.store import load_model
 from lmkiln.model.transformer import Transformer
-from lmkiln.pipeline.jobs import training_job
+from lmkiln.pipeline.plans import training_job
 from lmkiln.selfcheck.runs import write_synthetic_data
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.loop import train

@@ -22,7 +22,7 @@ from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.model.transformer import Transformer
-from lmkiln.pipeline.jobs import training_job
+from lmkiln.pipeline.plans import training_job
 from lmkiln.pipeline.recipes import SETTINGS
 from lmkiln.recipe.params_file import load_params
 from lmkiln.training.loop import train

@@ -3,7 +3,7 @@ import torch
 
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
-from lmkiln.pipeline.jobs import training_job
+from lmkiln.pipeline.plans import training_job
 from lmkiln.selfcheck.runs import write_synthetic_data
 from lmkiln.training.config import TrainConfig
 from tests.helpers import attention_on

@@ -15,7 +15,7 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig, model_keys
 from lmkiln.model.store import load_model
 from lmkiln.model.transformer import Transformer
-from lmkiln.pipeline.jobs import training_job
+from lmkiln.pipeline.plans import training_job
 from lmkiln.training.config import ChatConfig
 from lmkiln.training.job import ChatJob
 from lmkiln.training.loop import train

@@ -17,7 +17,7 @@ from lmkiln.model.config import ModelConfig
 from lmkiln.model.layers import dropout, sequence_keys
 from lmkiln.model.shape import trained_tokens
 from lmkiln.model.store import load_model
-from lmkiln.pipeline.jobs import training_job
+from lmkiln.pipeline.plans import training_job
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.epochs import length_notes, subset_stride, validation_interval
 from lmkiln.training.history import best_step, lost_patience, validation_curve

@@ -21,7 +21,8 @@ from lmkiln.inference.samples import QUESTIONS, write_questions
 from lmkiln.model.config import ModelConfig, model_keys
 from lmkiln.model.shape import Shape
 from lmkiln.model.store import load_model, save_model
-from lmkiln.pipeline.jobs import Inputs, train_resumably, training_job
+from lmkiln.pipeline.jobs import Inputs, train_resumably
+from lmkiln.pipeline.plans import training_job
 from lmkiln.recipe.recipe import Launch, Recipe
 from lmkiln.training.config import ChatConfig
 from lmkiln.training.job import ChatJob

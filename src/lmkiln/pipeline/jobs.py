@@ -1,42 +1,36 @@
-"""Run a training job in a workspace: its plan, its lock, its checkpoints and their mirror.
+"""Run a training job in a workspace: its lock, its checkpoints and their mirror.
 
 Only the ranks need torch, so what imports it is imported where it is used.
 """
 
 import os
-import platform
 import shutil
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lmkiln import __version__
 from lmkiln.checkpoint import folder
-from lmkiln.console import detail, say, warn
+from lmkiln.console import say, warn
 from lmkiln.data.shards.format import stored_lengths
-from lmkiln.data.shards.order import Weights
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.nodes import nodes_from_environment
-from lmkiln.errors import LmkilnError
-from lmkiln.files import md5, read_versioned, sha256, write_versioned
-from lmkiln.hardware.machine import Probe
-from lmkiln.hardware.plan import HardwareConfig, Plan
+from lmkiln.files import md5, sha256, write_versioned
 from lmkiln.hardware.probe import probe
 from lmkiln.interop.export.tokenizer import require_tokenizer
 from lmkiln.migrations.results import adopt_checkpoints
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import base_shape
 from lmkiln.pipeline.loggers import logged
+from lmkiln.pipeline.plans import current_plan, training_job
 from lmkiln.recipe import opened
 from lmkiln.recipe.recipe import Launch, Recipe
 from lmkiln.storage import mirror, runs
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.epochs import length_notes
-from lmkiln.training.job import Job, MultiNodePlan, fitted_settings
+from lmkiln.training.job import Job, fitted_settings
 from lmkiln.training.launch import launch as launch_ranks
 from lmkiln.training.launch import library_copy
-from lmkiln.tuning.workload import Workload, request_hash, workload_of
+from lmkiln.tuning.workload import Workload, workload_of
 from lmkiln.workspace import lockfile, paths
 
 
@@ -57,60 +51,6 @@ def fitted_workload(recipe: Recipe) -> Workload:
     settings = recipe.section("train").resolved(recipe.section("model"))
     fitted = settings.fitted(stored_lengths(paths.TRAIN_SHARDS).values(), workload.shape.context)
     return workload.model_copy(update={"steps": len(fitted.segments[-1])})
-
-
-def current_plan(
-    workload: Workload, pins: HardwareConfig, here: Probe, nodes: int
-) -> tuple[Plan, list[dict[str, Any]], list[MultiNodePlan]]:
-    """Return the plan, its trials and its layouts over several nodes.
-
-    The tuner, which imports torch, is called only if plan.json has no plan for this work here.
-    """
-    with suppress(LmkilnError):
-        stored = read_versioned(paths.PLAN, 1)
-        made_for = here.machine.fingerprint, request_hash(workload, pins, nodes)
-        if stored["device"] and (stored["fingerprint"], stored["request"]) == made_for:
-            detail(f"Using the trials in {paths.PLAN}.")
-            plan = Plan(**{key: stored[key] for key in Plan.model_fields if key in stored})
-            return plan, stored["trials"], [MultiNodePlan(**x) for x in stored.get("spreads", [])]
-    from lmkiln.tuning.tune import current_tuning
-
-    tuning = current_tuning(paths.PLAN, workload, pins, here, nodes)
-    return tuning.require_plan(), [x.model_dump() for x in tuning.trials], tuning.spreads
-
-
-def training_job(
-    model: ModelConfig,
-    train: TrainSettings,
-    plan: Plan,
-    probe: Probe,
-    root: Path = Path(),
-    trials: Sequence[dict[str, Any]] = (),
-    mix: Weights | None = None,
-    spreads: Sequence[MultiNodePlan] = (),
-) -> Job:
-    versions = {
-        "lmkiln": __version__,
-        "torch": probe.machine.torch,
-        "python": platform.python_version(),
-    }
-    return Job(
-        model=model,
-        train=train,
-        mix=dict(mix or {}),
-        plan=plan,
-        spreads=list(spreads),
-        machine=probe.machine.devices(plan.device)[0].name,
-        matmul_ceiling=probe.matmul_ceiling(plan.device, plan.precision, plan.processes),
-        record={"trials": list(trials), "versions": versions},
-        run_folder=str(root / paths.CHECKPOINTS / "unnamed"),
-        base=str(root / paths.BASE),
-        tokenizer=str(root / paths.TOKENIZER),
-        train_shards=str(root / paths.TRAIN_SHARDS),
-        val_shards=str(root / paths.VAL_SHARDS),
-        model_out=str(root / paths.MODEL),
-        train_out=str(root / paths.TRAIN),
-    )
 
 
 def pretrain(

@@ -23,7 +23,7 @@ from lmkiln.hardware.machine import Probe
 from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.hardware.process import limit_allocator, peak_bytes
 from lmkiln.model.config import ModelConfig
-from lmkiln.pipeline.jobs import training_job
+from lmkiln.pipeline.plans import training_job
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.job import Job
 from lmkiln.training.launch import launch
