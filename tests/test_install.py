@@ -19,7 +19,8 @@ pytestmark = pytest.mark.slow
 def test_a_wheel_works_and_so_does_its_workspace_after_an_upgrade_from_git(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     source, venv, root = tmp_path / "source", tmp_path / "venv", tmp_path / "w"
-    ignored = shutil.ignore_patterns(".git", ".venv*", ".tools", ".lmkiln", "artifacts", "*cache*")
+    caches = ("cache", ".*_cache", "__pycache__")
+    ignored = shutil.ignore_patterns(".git", ".venv*", ".tools", ".lmkiln", "artifacts", *caches)
     shutil.copytree(template_folder(), source, ignore=ignored)
     pins = "constraints-cuda12.txt" if torch.__version__ < "2.11" else "constraints.txt"
     install = (UV, "pip", "install", "--quiet", "--python", venv, "-c", source / pins)
