@@ -1,6 +1,8 @@
 """Nodes that wait for each other, over real sockets on loopback."""
 
 import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
@@ -65,3 +67,19 @@ def test_nodes_that_disagree_are_refused(arrive):
     for node in (arrive(1, count=2), arrive(0)):
         with pytest.raises(LmkilnError, match="NNODES"):
             node.result(60)
+
+
+FIRST_MEETING = """
+import gc, socket, sys
+from lmkiln.distributed.nodes import Nodes, meet
+
+gc.disable()
+meet(Nodes(count=2, address="127.0.0.1", port=(port := int(sys.argv[1]))), 0, lambda: False)
+socket.create_server(("127.0.0.1", port))
+"""
+
+
+def test_the_port_is_freed_by_a_process_that_had_not_imported_torch(arrive):
+    other = arrive(1, count=2)
+    subprocess.run([sys.executable, "-c", FIRST_MEETING, str(arrive.port)], check=True)
+    assert other.result(60) == 0

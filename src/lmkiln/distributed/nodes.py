@@ -81,17 +81,20 @@ def _host(nodes: Nodes, attempt: int, keep_waiting: Callable[[str], bool]) -> in
     """Serve a store until the others have reported in it. It then frees the port for torchrun."""
     listener = _listen(nodes).detach()  # by itself, the store would listen on every interface
     store = _store("127.0.0.1", nodes.port, is_master=True, master_listen_fd=listener)
-    _require_same_count(store, nodes)
-    absent = others = [str(index) for index in range(1, nodes.count)]
-    while absent:
-        if not all(keep_waiting(f"node {', '.join(absent)}") for _ in range(ROLL_CALL_POLLS)):
-            return None
-        absent = [index for index in others if not store.delete_key(index)]
+    try:
         _require_same_count(store, nodes)
-    store.set("attempt", str(attempt))
-    with suppress(RuntimeError):  # a node has just left: torchrun will miss it, and restart
-        store.wait([f"{index} started" for index in others])
-    return attempt
+        absent = others = [str(index) for index in range(1, nodes.count)]
+        while absent:
+            if not all(keep_waiting(f"node {', '.join(absent)}") for _ in range(ROLL_CALL_POLLS)):
+                return None
+            absent = [index for index in others if not store.delete_key(index)]
+            _require_same_count(store, nodes)
+        store.set("attempt", str(attempt))
+        with suppress(RuntimeError):  # a node has just left: torchrun will miss it, and restart
+            store.wait([f"{index} started" for index in others])
+        return attempt
+    finally:
+        del store  # it has no close(), and torch's import keeps this frame alive
 
 
 def _require_same_count(store: Any, nodes: Nodes) -> None:
