@@ -77,7 +77,7 @@ def write_text(documents: list[str], n_bytes: int, folder: Path) -> Path:
         manifest = splits.write_corpus(
             chain(["held out"], cycle(documents)), config, 0, folder, Tally()
         )
-    write_versioned(folder / splits.MANIFEST, splits.VERSION, manifest)
+    write_versioned(folder / splits.MANIFEST, splits.VERSION, {"source": "text", **manifest})
     return folder
 
 

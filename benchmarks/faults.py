@@ -48,7 +48,8 @@ RECIPE = {
 BRIEF = ("save", "upload")  # over before the processes could be listed, so that is done in advance
 TRAINING_KILLS, RECORD_KILLS = 8, 2  # of one run
 STAGE = [sys.executable, "-m", "stages.train"]  # starts in half the time of COMMAND
-COMMAND = [sys.executable, "-m", "lmkiln", "run", "train", "--verbose"]
+RUN = [sys.executable, "-m", "lmkiln", "run"]
+COMMAND = [*RUN, "train", "--verbose"]
 
 Sign = Callable[[], object]  # true once the moment for a kill has come
 
@@ -186,7 +187,7 @@ def prepare(folder: Path, prepared: Path) -> bytes:
     set_params(root, RECIPE)
     set_remote(root, str(folder / "storage"), None)
     for stage in ("tokenize", "tune"):
-        subprocess.run([*COMMAND[:-1], stage], cwd=root, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([*RUN, stage], cwd=root, check=True, stdout=subprocess.DEVNULL)
     shutil.copytree(folder, prepared)
     subprocess.run(STAGE, cwd=root, check=True, stdout=subprocess.DEVNULL)
     return (root / paths.MODEL / "model.safetensors").read_bytes()
