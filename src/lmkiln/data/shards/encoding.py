@@ -158,7 +158,10 @@ class _Source:
         if cuts:
             total = sum(cut.bytes for cut in cuts)
             record_cuts(folder, {"passages": len(cuts), "bytes": total, "first": cuts[0].start})
-            say(f"{source}: cut out {len(cuts):,} ({size(total)}) passages that validation has too")
+            say(
+                f"{source}: cut {size(total)} from the training text, because the validation text "
+                "has the same passages."
+            )
         detail(f"{label}: {tokens:,} tokens")
         if limit is not None and tokens < limit:
             cause = " after cleaning" if cuts or self.cleaning.get("dropped") else ""
