@@ -32,8 +32,8 @@ tokenizer:
   pattern: gpt2           # how a .tiktoken file splits text: either of those, or a regular expression
 
 model:
-  arch: lfm2              # lfm2 | speedrun2 | modern | speedrun | gpt2 | llama | qwen2 | qwen3
-                          # | FILE.py:NAME
+  arch: lfm2              # lfm2 | speedrun3 | modern | gpt2 | llama | qwen2 | qwen3 | speedrun
+                          # | speedrun2 | FILE.py:NAME
   init: scratch           # the starting weights: scratch | hf:ORG/NAME | a model folder
   lora_rank: 0            # above 0, only adapters of this rank are trained; it needs init
   layers: 2               # transformer blocks
@@ -44,6 +44,8 @@ model:
   head_size: auto         # auto is width / heads
   tied_head: auto         # true shares the embedding with the output; auto does only for gpt2
   context: 256            # tokens in a sequence
+  rotary_base: auto       # auto is 100,000, or 10,000 for llama, qwen2 and qwen3
+  copy_start: true        # a new lfm2 model starts with a head that can copy from its context
   dropout: 0.0            # about 0.1 makes more epochs pay; it slows a run of one or two
 
 train:
@@ -71,6 +73,8 @@ train:
   val_every: auto         # steps between validations on a fixed subset; auto gives about 20
   keep: best              # the weights of the best validation | the last
   patience: none          # stop after this many validations with no improvement
+  sampled_softmax: auto   # tokens that the head scores in the first 85% of the steps | none; auto is
+                          # a quarter of a large vocabulary, where the head is much of the arithmetic
   seed: 0                 # of the starting weights and the data order
 
 chat:
@@ -105,7 +109,7 @@ sample:
 
 export:
   formats: [hf]           # hf | gguf (not modern) | mlx (lfm2 and modern) | llama2c (llama); the
-                          # speedruns have none
+                          # speedruns and your own model have only hf
   quantize: none          # f16 | q8_0 | q4_0; the last two are for gguf
 
 custom: {}                # any keys, for your own model, optimizer, data source and stages

@@ -21,7 +21,7 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.race import CPU, race_job, race_parser, race_workspace, run_stage, stepper
+from benchmarks.workspaces import CPU, race_job, race_parser, race_workspace, run_stage, stepper
 from lmkiln.console import say, table
 from lmkiln.hardware import host
 from lmkiln.hardware.process import keep_freed_memory
@@ -38,6 +38,10 @@ Change = Callable[[], AbstractContextManager[object]]
 
 def unit_gain() -> AbstractContextManager[object]:
     return patch("lmkiln.model.transformer.FAN_IN_GAIN", 1.0)
+
+
+def random_start() -> AbstractContextManager[object]:
+    return patch("lmkiln.model.config.ModelConfig._starts_copying", return_value=False)
 
 
 def one_adam_rate() -> AbstractContextManager[object]:
@@ -76,13 +80,15 @@ CUSTOMARY = {"lr": 0.015, "beta1": 0.8, "beta2": 0.95, "decay": 0.6, "final_lr":
 PARTS: dict[Arch, tuple[str, ...]] = {
     "speedrun": ("value_embeddings", "skips", "documents", "windows"),
     "speedrun2": ("token_shift", "key_shift", "keys_as_queries", "bigrams"),
+    "speedrun3": ("ngrams",),
 }
 VARIANTS = {
     "customary": Variant(
         "modern",
-        (unit_gain, one_adam_rate, plain_muon, plain_head, without("fitted_rotary", "modern")),
+        (unit_gain, one_adam_rate, plain_muon, plain_head),
         CUSTOMARY,
     ),
+    "no-copy-start": Variant("lfm2", (random_start,)),
     "plain-muon": Variant("modern", (plain_muon,)),
     "plain-head": Variant("modern", (plain_head,)),
     **{arch: Variant(arch) for arch in get_args(Arch)},

@@ -17,7 +17,14 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.race import race_job, race_parser, race_workspace, run_stage, shape_of, stepper
+from benchmarks.workspaces import (
+    race_job,
+    race_parser,
+    race_workspace,
+    run_stage,
+    shape_of,
+    stepper,
+)
 from lmkiln.console import table
 from lmkiln.hardware.process import keep_freed_memory
 from lmkiln.inference.decoding import Sampling, generate

@@ -2,7 +2,7 @@
 
 import statistics
 
-from benchmarks.race import race_job, race_parser, race_workspace, run_stage, stepper
+from benchmarks.workspaces import race_job, race_parser, race_workspace, run_stage, stepper
 from lmkiln.console import table
 from lmkiln.hardware.process import keep_freed_memory
 from lmkiln.pipeline.eject import eject_model

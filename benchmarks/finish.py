@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
-from benchmarks.race import race_job, race_parser, race_workspace, run_stage
 from benchmarks.turns import time_steps
+from benchmarks.workspaces import race_job, race_parser, race_workspace, run_stage
 from lmkiln.console import say, table
 from lmkiln.model.architectures import Arch
 from lmkiln.training.job import Job

@@ -111,7 +111,7 @@ def gpu_cases() -> list[Case]:
         Case("124M", "lfm2", size_124m()),
         Case("124M", "lfm2, cuBLAS in the MLP", size_124m(), {"block": "triton"}),
         Case("124M", "lfm2, compiled blocks", size_124m(), {"block": "torch"}),
-        Case("124M", "speedrun2", size_124m(arch="speedrun2", context=2048)),
+        Case("124M", "speedrun3", size_124m(arch="speedrun3", context=2048)),
         *(
             Case(name, way, each, pins)
             for name, each in small.items()

@@ -4,7 +4,7 @@ from collections import Counter
 
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.race import race_job, race_parser, race_workspace, run_stage, stepper
+from benchmarks.workspaces import race_job, race_parser, race_workspace, run_stage, stepper
 from lmkiln.console import table
 from lmkiln.hardware.process import keep_freed_memory
 

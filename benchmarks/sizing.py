@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.race import CPU, race_job, race_parser, race_workspace, stepper
+from benchmarks.workspaces import CPU, race_job, race_parser, race_workspace, stepper
 from lmkiln.console import say, table
 from lmkiln.experiments.sizing import Size, ladder
 from lmkiln.hardware.host import cores

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.race import race_parser, race_workspace, run_stage
+from benchmarks.workspaces import race_parser, race_workspace, run_stage
 from lmkiln.console import flops, say, size, table
 from lmkiln.data.shards.batches import training_batches
 from lmkiln.data.shards.format import open_stream

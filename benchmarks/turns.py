@@ -11,7 +11,14 @@ from functools import partial
 
 import torch
 
-from benchmarks.race import race_job, race_parser, race_workspace, run_stage, shape_of, stepper
+from benchmarks.workspaces import (
+    race_job,
+    race_parser,
+    race_workspace,
+    run_stage,
+    shape_of,
+    stepper,
+)
 from lmkiln.console import flops, say, size, table
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware import host

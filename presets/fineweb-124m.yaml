@@ -1,4 +1,4 @@
-# GPT-2 small's size, as `modern` with Muon. Its untied head adds 39M parameters and no arithmetic.
+# GPT-2 small's size in the default architecture, which runs in Ollama. Not yet run at full size.
 data:
   source: fineweb
   tokens: 2.5B
@@ -6,7 +6,7 @@ data:
 tokenizer:
   source: gpt2
 model:
-  arch: modern
+  arch: lfm2
   layers: 12
   heads: 6
   width: 768
@@ -23,3 +23,5 @@ sample:
   prompts:
   - The meaning of life is
   - In a surprising discovery, scientists
+export:
+  formats: [hf, gguf]

@@ -1,4 +1,4 @@
-# 1.1B parameters as `modern` with Muon, on 20 tokens for each. It is meant for several GPUs:
+# 1.1B parameters in the default architecture, on 20 tokens for each. It is meant for several GPUs:
 # `lmkiln plan --for h100 --cards 8` shows the layout. It has never been trained, so its rates are
 # those of fineweb-124m, and untuned.
 data:
@@ -9,7 +9,7 @@ data:
 tokenizer:
   source: gpt2
 model:
-  arch: modern
+  arch: lfm2
   layers: 18
   heads: 16
   width: 2048
@@ -26,3 +26,5 @@ sample:
   prompts:
   - The meaning of life is
   - In a surprising discovery, scientists
+export:
+  formats: [hf, gguf]

@@ -17,6 +17,7 @@ import torch
 
 from lmkiln.data.corpus.demo import demo_documents
 from lmkiln.model.config import ModelConfig
+from lmkiln.model.ejected import model_source
 from lmkiln.model.store import save_model
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.recipes import start_run
@@ -24,7 +25,7 @@ from lmkiln.recipe.params_file import parse_assignments, set_params
 from lmkiln.runner.workspaces import create_workspace
 from lmkiln.workspace.dvc import environment
 
-ARCHS = ["modern", "gpt2", "llama", "speedrun", "lfm2", "speedrun2"]
+ARCHS = ["modern", "gpt2", "llama", "speedrun", "lfm2", "speedrun2", "speedrun3"]
 TINY = [
     "data.tokens=60K",
     "data.val_tokens=1K",
@@ -57,6 +58,10 @@ def random_model(arch, vocab_size=300, **keys):
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight), alpha=0.1)
     return model
+
+
+def ejected_source(arch):
+    return model_source(ModelConfig(arch=arch).shape(1))
 
 
 def attention_on(device):

@@ -19,15 +19,22 @@ from lmkiln.model.transformer import Transformer
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.state import gather
 from lmkiln.training.step import Trainer
-from tests.distributed.layouts import LAYOUTS, on_ranks
+from tests.distributed.layouts import LAYOUTS as SPLIT
+from tests.distributed.layouts import on_ranks
 
+LAYOUTS = SPLIT | {"data": {"processes": 2}, "FSDP2": {"processes": 2, "shard": True}}
 SEQUENCES, CONTEXT = 7, 16
+SAMPLED = {"sampled_softmax": 64}
 ADAPTERS = {"lora_rank": 4, "packed": True}
 # A layout, an architecture, and what departs from the usual shape and plan.
 CASES = [
     ("tensor", "gpt2", {"dropout": 0.1}, {}),
     ("tensor", "speedrun2", {"end_of_text": 7}, {"recompute": True}),
     ("tensor", "lfm2", {}, {"precision": "fp16"}),
+    ("tensor", "speedrun3", {"end_of_text": 7} | SAMPLED, {}),
+    ("data", "speedrun3", {"end_of_text": 7} | SAMPLED, {}),
+    ("FSDP2", "speedrun3", SAMPLED, {}),
+    ("pipeline", "lfm2", SAMPLED, {}),
     ("tensor", "qwen3", ADAPTERS | {"tuned_tables": True}, {}),
     ("pipeline", "gpt2", {"dropout": 0.1}, {"recompute": True}),
     ("pipeline", "llama", ADAPTERS, {}),
@@ -46,6 +53,8 @@ CASES = [
 def step(arch, departures, plan, rank):
     torch.manual_seed(0)
     config = ModelConfig(arch=arch, layers=3, heads=4, width=32, context=CONTEXT)
+    departures = dict(departures)
+    sampled = departures.pop("sampled_softmax", "none")
     grouped = {} if arch == "gpt2" else {"kv_heads": 2}
     model = Transformer(shape := config.shape(300).model_copy(update=grouped | departures))
     for weight in model.parameters():
@@ -55,12 +64,13 @@ def step(arch, departures, plan, rank):
     if shape.packed:
         inputs[:, 5].bitwise_not_()
     held_out = TokenStream([torch.randint(shape.vocab_size, (5 * CONTEXT + 3,)).numpy()])
-    settings = TrainConfig(batch_tokens=SEQUENCES * CONTEXT, clip=0.05).resolved(shape)
-    trainer = Trainer(model, settings, plan, rank)
+    train = TrainConfig(batch_tokens=SEQUENCES * CONTEXT, clip=0.05, sampled_softmax=sampled)
+    trainer = Trainer(model, train.resolved(shape), plan, rank)
 
     rows = list(share(SEQUENCES, trainer.mesh.data.index, trainer.mesh.data.size))
+    trainer.draw_candidates(3, targets[rows])
     loss, norm = trainer.backward(inputs[rows], targets[rows], torch.tensor(rows))
-    trained = model.trained_weights().items()
+    trained = [x for x in model.trained_weights().items() if x[0] != "ngrams"]  # see its state
     gradients = gather({name: gradient_of(w) for name, w in trained}, rank)
     trainer.update(norm, 1.0)
     tensors = gradients | gather(trainer.state(), rank)

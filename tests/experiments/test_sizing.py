@@ -165,3 +165,23 @@ def test_the_run_takes_the_plan_that_sizing_measured(tmp_path):
     assert (
         workspace.read("train/metrics.json")["tokens"] == load_params(workspace.root).train.tokens
     )
+
+
+def test_the_vocabulary_and_context_are_chosen_unless_the_user_has_set_them(tmp_path, monkeypatch):
+    create_workspace(root := tmp_path / "w", "demo")
+    monkeypatch.chdir(root)
+
+    def sized(layers):
+        assert main(["size", "--layers", str(layers), "--for", "h100"]) == 0
+        params = load_params(root)
+        assert params.train.batch_tokens % params.model.context == 0
+        return params.tokenizer.vocab_size, params.model.context
+
+    assert sized(8) == (4096, 1024), "the demo's text cannot fill a larger vocabulary"
+    assert main(["set", "data.source=fineweb", "data.tokens=1B"]) == 0
+    assert sized(16) == (32_768, 2048) and sized(4) == (8192, 512)
+    assert main(["set", "model.context=256"]) == 0
+    assert sized(8) == (16_384, 256)
+    text = (root / "params.yaml").read_text()
+    (root / "params.yaml").write_text(text.replace("vocab_size: 16384", "vocab_size: 5000"))
+    assert sized(16) == (5000, 256)

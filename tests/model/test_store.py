@@ -41,7 +41,7 @@ def test_what_does_not_match_is_refused(tmp_path):
 
 @pytest.mark.parametrize(("version", "arch"), [(1, "modern"), (2, "lfm2")])
 def test_a_folder_of_an_earlier_version_loads(version, arch, tmp_path):
-    model, tokens = random_model(arch), torch.randint(300, (1, 32))
+    model, tokens = random_model(arch, rotary_base=32), torch.randint(300, (1, 32))
     save_model(model, "hash", tmp_path)
     sizes = {"layers": 2, "heads": 4, "kv_heads": 4, "width": 64, "context": 32, "vocab_size": 300}
     shape = sizes | {"arch": arch, "mlp_width": model.shape.mlp_width, "rotary_base": 32.0}

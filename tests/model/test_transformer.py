@@ -28,11 +28,41 @@ def test_a_seed_fixes_the_start_which_is_near_a_uniform_guess(arch):
     assert models[0].loss(inputs, targets).item() / 1024 == pytest.approx(math.log(1000), abs=0.1)
 
 
-@pytest.mark.parametrize(("arch", "base"), [("modern", 512), ("speedrun", 512), ("llama", 10_000)])
-def test_the_rotary_base_is_chosen_once_and_kept_in_fine_tuning(arch, base):
-    shape = ModelConfig(arch=arch, context=512).shape(300)
+@pytest.mark.parametrize(
+    ("arch", "given", "base"), [("lfm2", "auto", 1e5), ("llama", "auto", 1e4), ("modern", 512, 512)]
+)
+def test_the_rotary_base_is_chosen_once_and_kept_in_fine_tuning(arch, given, base):
+    shape = ModelConfig(arch=arch, context=512, rotary_base=given).shape(300)
     tuned = ModelConfig(arch=arch, context=64).shape(300, base=shape)
     assert shape.architecture.rotary_base == tuned.architecture.rotary_base == base
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"layers": 5, "heads": 4, "kv_heads": 2},
+        {"layers": 2, "heads": 6, "width": 768},
+        {"heads": 4, "width": 256, "head_size": 32},
+    ],
+)
+def test_an_untrained_default_model_copies_from_its_context(keys):
+    text = torch.randperm(1000)[:100]
+    for copy_start in (True, False):
+        model = Transformer(ModelConfig(copy_start=copy_start, **keys).shape(1000))
+        model.initialise(0)
+        logits = model.logits(model(text.repeat(2)[None]))[0, 102:-1]
+        logits[range(97), text[2:-1]] = -torch.inf  # a token also raises its own logit
+        copied = (logits.argmax(-1) == text[3:]).float().mean()
+        assert copied > 0.8 if copy_start else copied < 0.05
+
+
+@pytest.mark.parametrize(
+    "keys", [{"layers": 1}, {"width": 8}, {"tied_head": True}, {"arch": "llama"}, {"init": "x"}]
+)
+def test_a_model_that_cannot_start_copying_has_one_recipe_either_way(keys):
+    on, off = (ModelConfig(copy_start=choice, **keys) for choice in (True, False))
+    assert on.resolved() == off.resolved() and on.shape(300) == off.shape(300)
 
 
 def test_gpt2_small_has_its_published_size():
@@ -58,8 +88,9 @@ def test_speedrun_attends_within_a_document_and_a_window():
     assert reached() == list(range(2, 6))
 
 
-def test_nothing_of_speedrun2_crosses_the_start_of_a_document():
-    model, tokens = random_model("speedrun2", layers=3), torch.randint(298, (1, 32))
+@pytest.mark.parametrize("arch", ["speedrun2", "speedrun3"])
+def test_nothing_crosses_the_start_of_a_document(arch):
+    model, tokens = random_model(arch, layers=3), torch.randint(298, (1, 32))
     tokens[0, 6] = 299
     changed = tokens.clone()
     changed[0, 5] += 1

@@ -15,14 +15,14 @@ from lmkiln.inference.decoding import Decoder
 from lmkiln.model.config import ModelConfig, model_keys
 from lmkiln.model.contract import check_contract, disturb, is_random
 from lmkiln.model.store import build_model, load_model, save_model
-from lmkiln.pipeline.eject import eject_model, model_source
+from lmkiln.pipeline.eject import eject_model
 from lmkiln.plugins.plugin import Plugin, explaining_errors
 from lmkiln.recipe.params_file import load_params
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.step import Trainer
 from lmkiln.tuning.tune import tune
 from lmkiln.tuning.workload import workload_of
-from tests.helpers import ARCHS, Workspace, plain_log_probabilities
+from tests.helpers import ARCHS, Workspace, ejected_source, plain_log_probabilities
 from tests.training.curves import CPU, VOCAB, token_ids
 
 ENTRY = "model.py:Model"
@@ -94,7 +94,7 @@ def test_an_ejected_model_gives_the_built_in_curve(arch, optimizer):
     config = ModelConfig(arch=arch, layers=5, heads=4, width=32, context=32, **keys)
     settings = TrainConfig(tokens=30 * 256, batch_tokens=256, optimizer=optimizer).resolved(config)
     built_in = build_model(config.shape(VOCAB), seed=7)
-    ejected = own_model(source := model_source(arch), 7, **model_keys(built_in.shape))
+    ejected = own_model(source := ejected_source(arch), 7, **model_keys(built_in.shape))
     if arch.startswith("speedrun"):  # see tests/training/curves.py
         for ours, theirs in zip(built_in.blocks, ejected.module.blocks, strict=True):
             theirs.mlp.down.weight.data.copy_(ours.down.weight.data.normal_(std=0.02))
@@ -151,7 +151,7 @@ def test_a_broken_contract_is_named(old, new, said):
         check_contract(own_model(AVERAGE.replace(old, new)))
 
 
-@pytest.mark.parametrize("source", [AVERAGE, model_source("speedrun")], ids=["cache", "none"])
+@pytest.mark.parametrize("source", [AVERAGE, ejected_source("speedrun")], ids=["cache", "none"])
 def test_decoding_and_tasks_agree_with_the_forward_pass(source):
     disturb(model := own_model(source))
     ids, decoder = torch.randint(VOCAB - 1, (40,)).tolist(), Decoder(model)
@@ -202,15 +202,15 @@ def test_a_stored_model_runs_only_trusted_code_from_its_own_folder(tmp_path, mon
 @pytest.mark.parametrize(
     ("source", "pins"),
     [
-        (model_source("gpt2"), {"precision": "bf16", "recompute": True}),
+        (ejected_source("gpt2"), {"precision": "bf16", "recompute": True}),
         pytest.param(AVERAGE, {"processes": 2, "shard": True}, marks=pytest.mark.slow),
         pytest.param(
-            model_source("speedrun"),
+            ejected_source("speedrun"),
             {"processes": 2, "shard": True, "precision": "bf16"},
             marks=pytest.mark.slow,
         ),
         pytest.param(
-            model_source("modern"), {"compile": True, "recompute": True}, marks=pytest.mark.slow
+            ejected_source("modern"), {"compile": True, "recompute": True}, marks=pytest.mark.slow
         ),
     ],
     ids=["recomputed", "sharded", "sharded in bf16", "compiled"],

@@ -7,7 +7,6 @@ import signal
 import pytest
 
 from lmkiln.errors import LmkilnError
-from lmkiln.pipeline.eject import model_source
 from lmkiln.pipeline.recipes import recipe_texts
 from lmkiln.recipe.params_file import load_params
 from lmkiln.recipe.sharing import require_needs
@@ -16,6 +15,7 @@ from tests.helpers import (
     Workspace,
     conversations,
     corpus_documents,
+    ejected_source,
     live_steps,
     random_model,
     stages_run,
@@ -175,7 +175,7 @@ def test_a_source_is_made_again_when_its_file_is_edited(workspace, tmp_path, is_
 def test_a_run_resumes_only_with_the_files_that_it_began_with(workspace, is_declared):
     root = workspace.root
     reading = "\n\ndef scale():\n    return float(open('scale.txt').read())\n\n\nscale()\n"
-    (root / "net.py").write_text(model_source("llama") + reading)
+    (root / "net.py").write_text(ejected_source("llama") + reading)
     (root / "scale.txt").write_text("1")
     workspace.set("model.arch=net.py:Model", "export.formats=[]", "train.tokens=76800")
     if is_declared:

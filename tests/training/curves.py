@@ -14,13 +14,14 @@ import torch
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.plan import Plan
+from lmkiln.migrations.recipes import FITTED_ROTARY
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.step import Trainer
 from tests.helpers import ARCHS
 
-RUNS = list(product(ARCHS, ["muon", "adamw"]))
+RUNS = list(product([*ARCHS, "lfm2 copying"], ["muon", "adamw"]))
 STEPS, SEQUENCES, CONTEXT, VOCAB = 40, 8, 32, 300
 CPU = torch.device("cpu")
 
@@ -35,8 +36,10 @@ def token_ids(length):
 
 def curve(arch, optimizer, device=CPU, **plan):
     """Each step's loss, then the validation loss."""
-    kv_heads = 2 if arch == "llama" else 4
-    config = ModelConfig(arch=arch, layers=5, heads=4, kv_heads=kv_heads, width=32, context=CONTEXT)
+    keys = {"layers": 5, "heads": 4, "kv_heads": 2 if arch == "llama" else 4, "width": 32}
+    if arch in FITTED_ROTARY:  # as an upgraded params.yaml states them
+        keys |= {"rotary_base": CONTEXT, "copy_start": False}
+    config = ModelConfig(arch=arch.removesuffix(" copying"), context=CONTEXT, **keys)
     batch = SEQUENCES * CONTEXT
     train = TrainConfig(tokens=STEPS * batch, batch_tokens=batch, optimizer=optimizer)
     settings, model = train.resolved(config), Transformer(config.shape(VOCAB))

@@ -9,7 +9,7 @@ from tests.training.curves import RUNS, curve
 
 STORED = json.loads(Path(__file__).with_name("reference_curves.json").read_text())
 # Later, at this tiny width, these magnify another CPU's rounding to a few thousandths.
-STEADY_STEPS = {("lfm2", "muon"): 12, ("speedrun2", "muon"): 12}
+STEADY_STEPS = {(arch, "muon"): 12 for arch in ("lfm2", "lfm2 copying", "speedrun2", "speedrun3")}
 
 
 @pytest.mark.parametrize(("arch", "optimizer"), RUNS)

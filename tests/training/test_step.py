@@ -24,9 +24,10 @@ from lmkiln.training.step import Trainer
 from tests.helpers import ARCHS, attention_on, random_model
 
 
-def trainer_of(model, optimizer="muon", **plan):
+def trainer_of(model, optimizer="muon", train=(), **plan):
     """On the model's device."""
-    settings = TrainConfig(batch_tokens=256, optimizer=optimizer).resolved(model.shape)
+    keys = {"batch_tokens": 256, "optimizer": optimizer} | dict(train)
+    settings = TrainConfig(**keys).resolved(model.shape)
     plan = Plan(**{"device": model.device.type, "micro_batch": 8} | plan)
     return Trainer(copy.deepcopy(model), settings, plan, Rank(model.device))
 
@@ -35,7 +36,7 @@ def batch(device="cpu"):
     return torch.randint(300, (2, 8, 32)).to(device).unbind()
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch != "speedrun3"])
 def test_an_adamw_step_is_plain_pytorchs(arch, device):
     model, (inputs, targets) = random_model(arch, layers=3).to(device), batch(device)
     trainer = trainer_of(

@@ -29,6 +29,7 @@ def export_to(
     quantize: Quantization,
     text: Path | None,
     opened: Opened | None = None,
+    trust_code: bool = False,
 ) -> None:
     """Write a model to a new or empty folder. It is loaded by name, unless it is `opened`."""
     for what, value, choices in (("format", kind, Format), ("quantize", quantize, Quantization)):
@@ -39,7 +40,8 @@ def export_to(
             f"{out} exists. Name a new or empty folder{'' if opened else ' with --out'}."
         )
     sample = _sample(text) if text else None
-    network, tokenizer = exportable(name, ExportConfig(formats=[kind], quantize=quantize), opened)
+    config = ExportConfig(formats=[kind], quantize=quantize)
+    network, tokenizer = exportable(name, config, opened, trust_code)
     from lmkiln.interop.export.formats import show_files, write_format
 
     out.mkdir(parents=True, exist_ok=True)  # filled, and not replaced: it may be the shell's `.`
@@ -50,7 +52,9 @@ def export_to(
     show_files(out, out, quantize, cost)
 
 
-def exportable(name: str, config: ExportConfig, opened: Opened | None = None) -> Opened:
+def exportable(
+    name: str, config: ExportConfig, opened: Opened | None = None, trust_code: bool = False
+) -> Opened:
     """Return the model on the CPU, after refusing what its shape tells.
 
     An error names the command's flags, or for an `opened` model the method's arguments.
@@ -61,7 +65,7 @@ def exportable(name: str, config: ExportConfig, opened: Opened | None = None) ->
             raise LmkilnError(problem)
         if shape.lora_rank:
             raise LmkilnError(f"{name} has adapters that are still training. Export its result.")
-        network, tokenizer = opened or open_model(name)
+        network, tokenizer = opened or open_model(name, Path(), trust_code)
         from lmkiln.interop.export.formats import require_exportable
 
         require_exportable(config, network, tokenizer)

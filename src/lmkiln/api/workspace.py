@@ -13,6 +13,7 @@ from lmkiln.experiments import journal
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import Run
 from lmkiln.processes import setting_variable
+from lmkiln.recipe import sized
 from lmkiln.recipe.params_file import dotted, parse_assignments
 from lmkiln.runner.display import choose_display
 from lmkiln.runner.editing import change_params
@@ -63,7 +64,9 @@ class Workspace:
                 values |= parse_assignments([change])
             else:
                 values |= dotted(json.loads(json.dumps(dict(change), default=_plain)))
-        return change_params(find_workspace(self._root), values)
+        changed = change_params(root := find_workspace(self._root), values)
+        sized.remember(root, dict.fromkeys(values))
+        return changed
 
     def run(
         self,

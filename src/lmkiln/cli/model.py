@@ -134,12 +134,19 @@ def serve(
         run(create_app(model, loaded.module, loaded.tokenizer, api_key, origins), listener)
 
 
-def export(model: str, kind: Format, out: Path, quantize: Quantization, text: Path | None) -> None:
-    export_to(model, kind, out, quantize, text)
+def export(
+    model: str, kind: Format, out: Path, quantize: Quantization, text: Path | None, trust_code: bool
+) -> None:
+    export_to(model, kind, out, quantize, text, trust_code=trust_code)
 
 
 def publish(
-    model: str, repository: str, formats: list[Format], quantize: Quantization, public: bool
+    model: str,
+    repository: str,
+    formats: list[Format],
+    quantize: Quantization,
+    public: bool,
+    trust_code: bool,
 ) -> None:
     from lmkiln.interop.export.upload import require_publishable, upload
 
@@ -147,7 +154,7 @@ def publish(
     config = ExportConfig(formats=list(dict.fromkeys(formats or ["hf"])), quantize=quantize)
     if {"hf", "mlx"} <= set(config.formats):
         raise LmkilnError("--format hf and mlx have files of the same names. Publish them apart.")
-    network, tokenizer = exportable(model, config)
+    network, tokenizer = exportable(model, config, trust_code=trust_code)
     from lmkiln.interop.export.folders import short_card
     from lmkiln.interop.export.formats import show_files, write_format
     from lmkiln.report.writing import UNKNOWN, provenance

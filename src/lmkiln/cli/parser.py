@@ -207,6 +207,7 @@ def build_parser() -> argparse.ArgumentParser:
     def export_command(name: str, summary: str) -> argparse.ArgumentParser:
         sub = command(name, f"model:{name}", summary)
         sub.add_argument("model", metavar="MODEL", help="a model's folder, or hf:ORG/NAME")
+        sub.add_argument("--trust-code", action="store_true", help="run Python that is in MODEL")
         kinds = ["none", "f16", "q8_0", "q4_0"]
         sub.add_argument(
             "--quantize", choices=kinds, default="none", type=str.lower, help="hf takes only f16"

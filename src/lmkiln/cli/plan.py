@@ -14,12 +14,13 @@ from lmkiln.experiments import forecast
 from lmkiln.experiments.data_size import source_tokens
 from lmkiln.experiments.run_time import RunTime, run_time
 from lmkiln.experiments.scaling_law import stored_fit
-from lmkiln.experiments.sizing import MOST_LAYERS, Sizer, usual_tokens
+from lmkiln.experiments.sizing import MOST_LAYERS, Size, Sizer, text_keys
 from lmkiln.hardware.gpus import Gpu, find_gpu
 from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.hardware.probe import probe
 from lmkiln.recipe.params import Params
-from lmkiln.recipe.params_file import load_params, set_params, with_values
+from lmkiln.recipe.params_file import load_params, recipe_values, set_params, with_values
+from lmkiln.recipe.sized import remember, unset_keys
 from lmkiln.runner.workspaces import find_workspace
 from lmkiln.training.epochs import length_notes, source_draws, source_epochs
 from lmkiln.tuning.layouts import USUAL_SHARE, Prediction, layout_rows, why_first
@@ -171,7 +172,6 @@ def size(
     root = find_workspace()
     params, tunings = load_params(root), dict[str, Tuning]()
     present, pins = forecast.planned_workload(params, root), params.hardware
-    lengths = source_tokens(params, present.shape.vocab_size, root)
 
     def timed(workload: Workload) -> Trial:
         if known:
@@ -188,15 +188,33 @@ def size(
         flops = gpus * known.half_flops[0]
     else:
         flops = USUAL_SHARE * probe().matmul_ceiling(device, options.precision[0], devices)
-    rule, loss = stored_fit(params, root) or (usual_tokens, None)
-    run = run_time(params, root, lengths, present, None if known else device)
-    sizer = Sizer(params, present, lengths, timed, run, devices * LEAST_BATCH[device], rule, loss)
-    choice = sizer.for_depth(layers) if layers else sizer.for_time(seconds, flops)
+    fit = stored_fit(params, root)
 
-    sized, before = with_values(params, choice.values), params.model_dump()
+    def sizer_for(params: Params) -> Sizer:
+        workload = forecast.planned_workload(params, root)
+        lengths = source_tokens(params, workload.shape.vocab_size, root)
+        run = run_time(params, root, lengths, workload, None if known else device)
+        return Sizer(
+            params, workload, lengths, timed, run, devices * LEAST_BATCH[device], *fit or ()
+        )
+
+    sizer, text = sizer_for(params), {}
+    if keys := [] if fit else _free_keys(params, root):  # a fit holds only for its own
+        likely = Size.of_depth(layers) if layers else sizer.likeliest(seconds, flops)
+        suited = text_keys(likely, sum(sizer.lengths.values()))
+        text = {key: suited[key] for key in keys}
+    if not text.items() <= recipe_values(params).items():
+        context = text.get("model.context", params.model.context)
+        batch = context * max(1, params.train.batch_tokens // params.model.context)
+        anew = {"train.batch_tokens": batch, "train.tokens": batch, "train.lineage": []}
+        sizer = sizer_for(with_values(params, text | anew))
+    choice = sizer.for_depth(layers) if layers else sizer.for_time(seconds, flops)
+    values, lengths, run = text | choice.values, sizer.lengths, sizer.run
+
+    sized, before = with_values(params, values), params.model_dump()
     changes = [
         (key, str(value), f"was {old}" if old != value else "")
-        for key, value in choice.values.items()
+        for key, value in values.items()
         if (old := before[key.split(".")[0]][key.split(".")[1]]) != value
         or isinstance(value, int | float)
     ]
@@ -208,10 +226,20 @@ def size(
     if dry_run:
         say("\nparams.yaml is unchanged.")
         return
-    set_params(root, {key: choice.values[key] for key, *_ in changes})
+    set_params(root, {key: values[key] for key, *_ in changes})
+    remember(root, text)
     if tuning := tunings.get(choice.workload.shape.model_dump_json()):
         tuning.serving(choice.workload, pins).write(root / paths.PLANNED)
     say("\nparams.yaml now has these values. `lmkiln run` trains it.")
+
+
+def _free_keys(params: Params, root: Path) -> list[str]:
+    """Name those of the vocabulary and the context that nothing else decides."""
+    is_free = {
+        "tokenizer.vocab_size": params.tokenizer.source == "train",
+        "model.context": params.model.init == "scratch" and params.chat.batch_tokens == "auto",
+    }
+    return [key for key in unset_keys(params, root) if is_free[key]]
 
 
 def _seconds(time: str | None, cost: float | None, price: float | None) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 from lmkiln.api.workspace import Workspace
 from lmkiln.console import printable, say, table
 from lmkiln.pipeline.eject import eject_model
+from lmkiln.recipe import sized
 from lmkiln.recipe.params_file import preset_files, preset_values, set_params
 from lmkiln.recipe.sharing import require_needs
 from lmkiln.runner.workspaces import find_workspace
@@ -31,6 +32,7 @@ def apply_preset(name: str | None) -> None:
         return
     root = find_workspace()
     set_params(root, preset_values(name, root, template_folder()))
+    sized.forget(root)
     say(f"params.yaml now holds the {name} recipe.")
 
 

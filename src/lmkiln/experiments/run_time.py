@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from lmkiln.data.corpus.splits import VAL_BYTES_PER_TOKEN
@@ -60,6 +61,7 @@ class Pace:
     device: float = 1.5
 
 
+@cache
 def measure_pace(device: str) -> Pace:
     wholes, devices = [], []
     for _ in range(3):

@@ -9,7 +9,8 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
@@ -32,6 +33,10 @@ MOST_LAYERS = 64
 TOKENS_PER_PARAMETER = {0.25e6: 3.0, 1e6: 4.5, 110e6: 12.0}
 SMALL_BATCH, SMALL_RUN = 2048, 3e6  # the batch that suits runs of up to that many tokens
 LARGE_BATCH, LARGE_RUN, LARGE_EXPONENT = 2**19, 1.32e9, 0.383
+# The vocabulary and the context are these multiples of the width, as powers of two within limits.
+VOCABULARY = {"multiple": 32, "least": 4096, "most": 65_536}
+CONTEXT = {"multiple": 2, "least": 256, "most": 2048}
+TOKENS_PER_ENTRY = 500  # of the text, for each entry of a vocabulary that is trained on it
 LEAST_STEPS = 100  # a shorter run takes a smaller batch
 
 Rule = Callable[[float], float]  # from parameters to the tokens at which that size is the best
@@ -45,6 +50,10 @@ class Size:
     width: int
     layers: int
 
+    @classmethod
+    def of_depth(cls, layers: int) -> Self:
+        return cls(HEAD_SIZE * layers, layers)
+
     @property
     def keys(self) -> dict[str, Any]:
         """The keys of `model` that it sets. Those that follow from the width return to `auto`."""
@@ -57,7 +66,7 @@ class Size:
 
 
 def ladder() -> list[Size]:
-    deep = [Size(HEAD_SIZE * layers, layers) for layers in range(2, MOST_LAYERS + 1)]
+    deep = [Size.of_depth(layers) for layers in range(2, MOST_LAYERS + 1)]
     return [Size(width, 2) for width in NARROW] + deep
 
 
@@ -80,6 +89,19 @@ def batch_for(tokens: float, context: int, least: int = 1) -> int:
     batch = math.exp(between) * max(1, tokens / LARGE_RUN) ** LARGE_EXPONENT
     batch = min(max(batch, least), tokens / LEAST_STEPS)
     return context << max(0, round(math.log2(batch / context)))
+
+
+def text_keys(size: Size, text_tokens: float) -> dict[str, int]:
+    """Return the vocabulary and the context that suit a size, given that much text."""
+
+    def scaled(width: float, multiple: int, least: int, most: int) -> int:
+        return min(most, max(least, 1 << round(math.log2(max(1, multiple * width)))))
+
+    filled = text_tokens / TOKENS_PER_ENTRY / VOCABULARY["multiple"]
+    return {
+        "tokenizer.vocab_size": scaled(min(size.width, filled), **VOCABULARY),
+        "model.context": scaled(size.width, **CONTEXT),
+    }
 
 
 @dataclass(frozen=True)
@@ -126,38 +148,22 @@ class Sizer:
     def for_depth(self, layers: int) -> Choice:
         if self._is_fixed:
             raise LmkilnError(f"model.init is {self.params.model.init}, which fixes the depth.")
-        size = Size(HEAD_SIZE * layers, layers)
+        size = Size.of_depth(layers)
         workload = self._workload(size, min(self._wanted(size), self.most_tokens))
         return self._choice(size, workload, self.time(workload), self._wanted(size))
+
+    def likeliest(self, seconds: float, flops: float) -> Size:
+        """Return the best size for the time at that many FLOP/s, without timing any."""
+        return min(ladder(), key=partial(self._misfit, seconds, flops))
 
     def for_time(self, seconds: float, flops: float) -> Choice:
         """Time the likeliest size, and choose again at that speed. `flops` is a first guess.
 
         The seconds are those of the whole run, of which training gets what the rest leaves.
         """
-        if (left := seconds - sum(self.run.fixed_parts.values())) <= 0:
-            raise _too_short(seconds, self.run.fixed_parts)
         present = Size(self.present.shape.width, self.present.shape.layers)
-        sizes = [present] if self._is_fixed else ladder()
-        too_large = None
-
-        def affordable(size: Size) -> float:
-            """Return the tokens that fit in the time, at the nearest timed size's FLOP/s."""
-            if size in self._timed:
-                return self._tokens_within(seconds, *self._timed[size])
-            cost = self._shape(size).flops_per_token
-            if not self._timed:
-                return left * flops / cost
-            nearest = min(self._timed, key=lambda other: abs(math.log(other.width / size.width)))
-            return affordable(nearest) * self._shape(nearest).flops_per_token / cost
-
-        def misfit(size: Size) -> float:
-            """Return the log of the ratio between the tokens that a size gets and needs."""
-            tokens = affordable(size)
-            if tokens > self.most_tokens:  # then the spare time goes to a larger model
-                tokens = min(tokens, SPARE_SIZE * self.most_tokens)
-            return abs(math.log(tokens / self._wanted(size)))
-
+        sizes, too_large = [present] if self._is_fixed else ladder(), None
+        affordable, misfit = (partial(f, seconds, flops) for f in (self._affordable, self._misfit))
         while True:
             offered = sizes if len(self._timed) < MOST_TIMINGS else list(self._timed)
             size = min(offered, key=misfit)
@@ -180,6 +186,25 @@ class Sizer:
         if too_large and misfit(too_large) < misfit(size):
             choice.limits.append("A larger model would be better, and does not fit in memory.")
         return choice
+
+    def _affordable(self, seconds: float, flops: float, size: Size) -> float:
+        """Return the tokens that fit in the time, at the nearest timed size's FLOP/s."""
+        if size in self._timed:
+            return self._tokens_within(seconds, *self._timed[size])
+        cost = self._shape(size).flops_per_token
+        if not self._timed:
+            if (left := seconds - sum(self.run.fixed_parts.values())) <= 0:
+                raise _too_short(seconds, self.run.fixed_parts)
+            return left * flops / cost
+        near = min(self._timed, key=lambda other: abs(math.log(other.width / size.width)))
+        return self._affordable(seconds, flops, near) * self._shape(near).flops_per_token / cost
+
+    def _misfit(self, seconds: float, flops: float, size: Size) -> float:
+        """Return the log of the ratio between the tokens that a size gets and needs."""
+        tokens = self._affordable(seconds, flops, size)
+        if tokens > self.most_tokens:  # then the spare time goes to a larger model
+            tokens = min(tokens, SPARE_SIZE * self.most_tokens)
+        return abs(math.log(tokens / self._wanted(size)))
 
     def _larger_if_better(
         self, size: Size, sizes: list[Size], affordable: Callable[[Size], float]

@@ -130,6 +130,8 @@ def shape_of(config: dict[str, Any], name: str) -> Shape:
     defaults = {"kv_heads": fields["heads"], "mlp_width": 4 * config[KEYS[arch]["width"]]}
     if arch == "llama":
         defaults["norm_eps"] = 1e-6
+    if arch == "modern":
+        defaults["rotary_base"] = 10_000.0
     if config["rope_type"] == "llama3":
         defaults["rotary_scaling"] = _rotary_scaling(config, name)
     if "final_logit_softcapping" in config and arch == "modern":

@@ -6,7 +6,8 @@ so no more than one chunk exists at any time.
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -108,6 +109,51 @@ def chunked_loss(
     matmuls = head_matmuls(cast(head, hidden.dtype))
     loss: Tensor = _ChunkedLoss.apply(hidden, head, targets, matmuls, row_losses, grad_sum(head))
     return loss
+
+
+class Candidates(NamedTuple):
+    """The tokens that a sampled softmax scores."""
+
+    tokens: Tensor
+    boosts: Tensor  # added to their logits
+    columns: Tensor  # each token's place among them. An absent one takes the last place
+
+
+class _BoostedHead(PlainHead):
+    def __init__(self, weight: Tensor, boosts: Tensor) -> None:
+        self.weight, self.boosts = weight, boosts.to(weight.dtype)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return torch.addmm(self.boosts, hidden, self.weight.T)
+
+
+def sampled_loss(
+    hidden: Tensor,
+    head: Tensor,
+    own: Tensor,
+    targets: Tensor,
+    candidates: Candidates,
+    softcap: float,
+    kernel: RowKernel,
+) -> Tensor:
+    """Compute the summed loss over the candidates, whose rows of the head are given.
+
+    Each row's `own` logit, that of its target, takes the place of one of theirs.
+    """
+    waiting = iter(own.detach()[:, None].split(chunk_rows(hidden.device.type, len(head))))
+    grad_own = []
+
+    def with_own(logits: Tensor, columns: Tensor, size: int, cap: float) -> tuple[Tensor, Tensor]:
+        index = columns.clamp(min=0)[:, None]
+        logits.scatter_(1, index, next(waiting).to(logits.dtype))
+        losses, grad = kernel(logits, columns, size, cap)
+        grad_own.append(grad.gather(1, index))
+        return losses, grad.scatter_(1, index, 0)
+
+    columns = candidates.columns[targets].where(targets != IGNORE, IGNORE)
+    matmuls = partial(_BoostedHead, boosts=candidates.boosts)
+    loss = chunked_loss(hidden, head, columns, len(head), softcap, with_own, matmuls)
+    return loss + ((own - own.detach()) * torch.cat(grad_own)[:, 0]).sum()  # adds only a gradient
 
 
 @torch.no_grad()

@@ -14,6 +14,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+class UsedRows:
+    """The gradient of a large table, for only the rows that a step uses.
+
+    Its tensors keep their size and place from step to step, so that graphs can read them.
+    """
+
+    def __init__(self, table: Tensor, count: int) -> None:
+        self.rows = torch.arange(count, device=table.device)  # no two are the same
+        self.slots = self.rows.new_zeros(len(table))  # each used row's place among them
+        # It takes the table's place wherever `.grad` is kept, and has no memory of its own.
+        self.holder = table.new_zeros(()).expand(count, table.size(1)).requires_grad_()
+        vars(table)["used_rows"] = self
+
+    def choose(self, is_used: Tensor) -> None:
+        """Take the rows that are flagged, and unused ones for the slots that are left."""
+        self.rows.copy_(is_used.argsort(descending=True, stable=True)[: len(self.rows)])
+        self.slots.scatter_(0, self.rows, torch.arange(len(self.rows), device=self.rows.device))
+
+
+def used_rows(table: Tensor) -> UsedRows | None:
+    return getattr(table, "used_rows", None)
+
+
+def gradient_holder(weight: Tensor) -> Tensor:
+    return used.holder if (used := used_rows(weight)) else weight
+
+
 @contextmanager
 def prepared(weights: Sequence[Tensor], casts: Mapping[Tensor, Tensor]) -> Iterator[None]:
     """Attach casts and gradient sums to the weights for one step, in which none may change.
@@ -23,10 +50,10 @@ def prepared(weights: Sequence[Tensor], casts: Mapping[Tensor, Tensor]) -> Itera
     for weight, copy in casts.items():
         vars(weight)["cast"] = copy
     for weight in weights:
-        if weight.grad is not None:
+        if (grad := gradient_holder(weight).grad) is not None:
             # `.data` has a version counter of its own: each layer writes to the one buffer while
             # the others' parts of it are saved for their backward pass.
-            vars(weight)["grad_sum"] = weight.grad.data
+            vars(weight)["grad_sum"] = grad.data
     try:
         yield
     finally:
@@ -67,7 +94,8 @@ def add_linear(stream: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 def lookup(tokens: Tensor, table: Tensor) -> Tensor:
     """Look up the tokens' rows, in fp32."""
     if (total := grad_sum(table)) is not None:
-        rows: Tensor = _Lookup.apply(tokens, table, total)
+        slots = used.slots if (used := used_rows(table)) else None
+        rows: Tensor = _Lookup.apply(tokens, table, total, slots)
         return rows
     return F.embedding(tokens, table).float()
 
@@ -149,13 +177,15 @@ class _Vector(torch.autograd.Function):
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, table: Tensor, total: Tensor) -> Tensor:
-        ctx.save_for_backward(tokens)
+    def forward(
+        ctx: Any, tokens: Tensor, table: Tensor, total: Tensor, slots: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(tokens if slots is None else slots[tokens])
         ctx.total = total
         return F.embedding(tokens, table)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        (tokens,) = ctx.saved_tensors
-        torch.ops.lmkiln.add_rows(ctx.total, tokens.flatten(), grad.flatten(0, -2))
-        return None, None, None
+        (places,) = ctx.saved_tensors
+        torch.ops.lmkiln.add_rows(ctx.total, places.flatten(), grad.flatten(0, -2))
+        return None, None, None, None

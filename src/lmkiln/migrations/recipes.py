@@ -27,7 +27,7 @@ OLD_DEFAULTS: dict[str, Settings] = {
     "model": {"arch": "modern", "layers": 4},
     "train": {
         **{"tokens": "1M", "spikes": "skip", "max_epochs": "none"},
-        **{"shift_windows": False, "keep": "last"},
+        **{"shift_windows": False, "keep": "last", "sampled_softmax": "none"},
     },
     "sample": {"prompts": ["The state of our Union is", "We must"]},
 }
@@ -38,15 +38,24 @@ OMITTED: dict[str, Settings] = {
         **{"dedup": "none", "decontaminate": False, "filter": "none"},
     },
     "tokenizer": {"train_pattern": "gpt2", "kind": "bytes", "chat_tokens": False},
-    "model": {"mlp_width": "auto", "head_size": "auto", "tied_head": "auto", "dropout": 0.0},
+    "model": {
+        "mlp_width": "auto",
+        "head_size": "auto",
+        "tied_head": "auto",
+        "dropout": 0.0,
+        "copy_start": False,
+    },
     "train": {
         **{"spikes": "skip", "epochs": "none", "max_epochs": "none", "shift_windows": False},
         **{"val_every": "auto", "keep": "last", "patience": "none", "lineage": []},
+        "sampled_softmax": "none",
     },
     "eval": {"shots": 0, "scoring": "harness"},
     "sample": {"questions": []},
     "export": {"quantize": "none"},
 }
+# A new model of these had its context as its rotary base.
+FITTED_ROTARY = ("lfm2", "modern", "speedrun", "speedrun2")
 OMITTED_IN_MIX = {"subset": "auto", "split": "train", "revision": "main", "val_source": "none"}
 
 # The first release lacked four stages. f1ca3a4 gave each this recipe and this output when it had
@@ -110,6 +119,11 @@ def _settings(stage: str, texts: Mapping[str, str]) -> Settings:
     if stage in ("train", "report") and base["init"] != "scratch":
         # The starting model decides these, and the recipe had the defaults if they were not stated.
         settings["model"] |= {x: old for x, old in OLD_DEFAULTS["model"].items() if x not in base}
+    if stage in ("train", "report"):
+        model = settings["model"]
+        is_fitted = model["arch"] in FITTED_ROTARY and model["init"] == "scratch"
+        old_base = model["context"] if is_fitted else "auto"
+        settings["model"] = _without(model, {"rotary_base": old_base})
     for name in OMITTED.keys() & settings.keys() - ({"model"} if stage == "base" else set()):
         settings[name] = _without(settings[name], OMITTED[name])
     if mix := settings.get("data", {}).pop("mix", None):  # it came last

@@ -3,19 +3,24 @@
 import json
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ruamel.yaml.comments import CommentedMap
 
+from lmkiln.config import parse_count
 from lmkiln.files import text_md5, write_bytes, write_text
 from lmkiln.migrations.recipes import (
+    FITTED_ROTARY,
     OLD_DEFAULTS,
     UNUSED_CONTENT,
     UNUSED_FILES,
     UNUSED_RECIPE,
+    Settings,
     unused_output,
 )
 from lmkiln.migrations.results import fault_of, with_inputs
+from lmkiln.model.config import ModelConfig
 from lmkiln.workspace import lockfile, paths, template
 from lmkiln.workspace.dvc_internals import cache_folder, object_path, read_stages
 from lmkiln.workspace.yaml_files import dump_yaml, make_utf8, parse_yaml
@@ -70,10 +75,22 @@ def with_old_defaults(text: bytes, name: str) -> bytes:
         if document.get(section) is None:
             document[section] = CommentedMap()
         keys = document[section]
+        if section == "model" and isinstance(keys, dict):
+            defaults = defaults | _old_start(keys)
         for key in reversed([x for x in defaults if isinstance(keys, dict) and x not in keys]):
             keys.insert(0, key, defaults[key])  # the last key holds the next section's comments
             is_changed = True
     return dump_yaml(document).encode() if is_changed else text
+
+
+def _old_start(model: Mapping[str, object]) -> Settings:
+    """Return the keys that start a new model as an earlier release did."""
+    arch = model.get("arch", OLD_DEFAULTS["model"]["arch"])
+    keys: Settings = {"copy_start": False} if arch == "lfm2" else {}
+    with suppress(ValueError):  # validation will say so
+        if arch in FITTED_ROTARY:
+            keys["rotary_base"] = parse_count(model.get("context", ModelConfig().context))
+    return keys
 
 
 def rekey_lock(root: Path, texts: Mapping[str, str]) -> bool:

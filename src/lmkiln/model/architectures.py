@@ -3,9 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Arch = Literal["lfm2", "speedrun2", "modern", "gpt2", "llama", "speedrun", "qwen2", "qwen3"]
+Arch = Literal[
+    "lfm2", "speedrun3", "modern", "gpt2", "llama", "qwen2", "qwen3", "speedrun", "speedrun2"
+]
 TAPS = 3  # of every convolution
-BIGRAM_ROWS = 4  # for each token of the vocabulary
+BIGRAM_ROWS, NGRAM_ROWS = 4, 16  # for each token of the vocabulary
+NGRAM_VALUES = 2**28  # at most: 1 GB, and as much again for the gradient
+NGRAMS = 2  # rows that a token looks up: for the pair and the triple that it ends
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,6 @@ class Architecture:
     softcap: float = 0.0
     zero_init: bool = False  # of the head, and of the projections into the residual stream
     rotary_base: float = 10_000.0
-    fitted_rotary: bool = False  # a new model's base is its context, so every channel rotates
     value_embeddings: bool = False  # extra tables are added to every layer's attention values
     skips: bool = False  # from the embedding to every layer, and U-net-wise from early to late
     documents: bool = False  # attention stops at the start of a document
@@ -32,10 +35,11 @@ class Architecture:
     key_shift: bool = False  # half of each head is not rotated, and takes the previous token's key
     keys_as_queries: bool = False  # they start equal, so a token attends to similar tokens
     bigrams: bool = False  # a table of hashed token pairs adds to every layer's input
+    ngrams: bool = False  # a larger one, of pairs and triples, adds to the embedding
 
     @property
     def shifts(self) -> bool:
-        return self.convolutions or self.token_shift or self.key_shift or self.bigrams
+        return any((self.convolutions, self.token_shift, self.key_shift, self.bigrams, self.ngrams))
 
     @property
     def is_gated(self) -> bool:
@@ -56,9 +60,10 @@ _MODERN = Architecture(
     qk_norm=True,
     softcap=15.0,
     zero_init=True,
-    fitted_rotary=True,
+    rotary_base=100_000.0,
 )
 _SPEEDRUN = replace(_MODERN, value_embeddings=True, skips=True, documents=True, windows=True)
+_SHIFTING = replace(_SPEEDRUN, token_shift=True, key_shift=True, keys_as_queries=True)
 ARCHITECTURES: dict[str, Architecture] = {
     "gpt2": Architecture("layer", 1e-5, "gelu", rotation=0, bias=True, tied_head=True),
     "llama": Architecture("rms", 1e-5, "swiglu", rotation=1),
@@ -69,14 +74,13 @@ ARCHITECTURES: dict[str, Architecture] = {
         _MODERN, norm="rms", activation="swiglu", rotation=1, softcap=0.0, convolutions=True
     ),
     "speedrun": _SPEEDRUN,
-    "speedrun2": replace(
-        _SPEEDRUN, token_shift=True, key_shift=True, keys_as_queries=True, bigrams=True
-    ),
+    "speedrun2": replace(_SHIFTING, bigrams=True),
+    "speedrun3": replace(_SHIFTING, skips=False, ngrams=True),
 }
 
 
 # What formulas assume of a user's own model.
-_CUSTOM = Architecture("weightless", 1e-6, "relu2", rotation=1)
+_CUSTOM = Architecture("weightless", 1e-6, "relu2", rotation=1, rotary_base=100_000.0)
 
 
 def architecture_of(arch: str) -> Architecture:

@@ -5,19 +5,26 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from lmkiln.config import Auto, Config, Count, PluginName, Source, is_plugin
-from lmkiln.model.architectures import ARCHITECTURES, Arch, architecture_of
+from lmkiln.config import Auto, Config, Count, PluginName, Positive, Source, is_plugin
+from lmkiln.model.architectures import (
+    ARCHITECTURES,
+    NGRAM_ROWS,
+    NGRAM_VALUES,
+    Arch,
+    architecture_of,
+)
 from lmkiln.model.shape import Shape, round_up
 from lmkiln.plugins.plugin import Plugin
 
 SHAPE_KEYS = ("arch", "layers", "heads", "kv_heads", "width")  # that `model.init` decides
-OPTIONAL_KEYS = ("mlp_width", "head_size", "tied_head")  # likewise, but they may be `auto`
+OPTIONAL_KEYS = ("mlp_width", "head_size", "tied_head", "rotary_base")  # likewise, or `auto`
 
 
 def model_keys(shape: Shape) -> dict[str, Any]:
     """Return a shape as the keys of `model` in params.yaml, with a value for every `auto`."""
     keys = (*SHAPE_KEYS, "context", "mlp_width", "head_size")
-    return {key: getattr(shape, key) for key in keys} | {"tied_head": shape.architecture.tied_head}
+    features = {key: getattr(shape.architecture, key) for key in ("tied_head", "rotary_base")}
+    return {key: getattr(shape, key) for key in keys} | features
 
 
 class ModelConfig(Config):
@@ -32,6 +39,8 @@ class ModelConfig(Config):
     head_size: Auto | Count = "auto"
     tied_head: Auto | bool = "auto"
     context: Annotated[Count, Field(le=2**20)] = 256
+    rotary_base: Auto | Annotated[Positive, Field(ge=1)] = "auto"
+    copy_start: bool = True
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
     @model_validator(mode="after")
@@ -83,7 +92,15 @@ class ModelConfig(Config):
         """Return it as recipes hold it. An optional key that has its automatic value is `auto`."""
         usual = self._automatic().items()
         same = {key: "auto" for key, value in usual if getattr(self, key) == value}
-        return self.model_copy(update={"kv_heads": self._kv_heads(), **same})
+        decided = {"kv_heads": self._kv_heads(), "copy_start": self._starts_copying()}
+        return self.model_copy(update=decided | same)
+
+    def _starts_copying(self) -> bool:
+        """Return whether it asks for the copy start, and is a new model that has room for one."""
+        head_size = self.width // self.heads if self.head_size == "auto" else self.head_size
+        has_room = self.layers >= 2 and self.width >= 16 and head_size >= 8
+        is_new = self.arch == "lfm2" and self.init == "scratch" and self.tied_head is not True
+        return self.copy_start and is_new and has_room
 
     def _automatic(self) -> dict[str, Any]:
         architecture = architecture_of(self.arch)
@@ -93,6 +110,7 @@ class ModelConfig(Config):
             "mlp_width": round_up(8 * self.width // 3, 64) if gated else 4 * self.width,
             "head_size": self.width // self.heads,
             "tied_head": architecture.tied_head,
+            "rotary_base": architecture.rotary_base,
         }
 
     def shape(
@@ -112,6 +130,7 @@ class ModelConfig(Config):
         end_of_text = vocab_size - 1 if end_of_text is None else end_of_text
         architecture, automatic = architecture_of(self.arch), self._automatic()
         given = {key: x for key in automatic if (x := getattr(self.resolved(), key)) != "auto"}
+        ngram_rows = round_up(min(NGRAM_ROWS * vocab_size, NGRAM_VALUES // self.width), 64)
         return Shape(
             arch=self.arch,
             layers=self.layers,
@@ -123,7 +142,9 @@ class ModelConfig(Config):
             vocab_size=vocab_size,
             end_of_text=end_of_text if architecture.documents or is_plugin(self.arch) else None,
             dropout=self.dropout or None,
-            rotary_base=self.context if architecture.fitted_rotary else None,
+            rotary_base=given.get("rotary_base"),
+            copy_start=self._starts_copying() or None,
+            ngram_rows=ngram_rows if architecture.ngrams else None,
             tied_head=given.get("tied_head"),
             head_dim=given.get("head_size"),
             # Exports fold this norm into the table, which would change a tied head.

@@ -53,7 +53,11 @@ def small_random_model(shape: Shape, least_layers: int = 1) -> tuple[Model, Tens
         disturb(model := CustomModel(shape))
         model.train(not is_random(model))  # no two devices draw the same dropout masks
     else:
-        model = Transformer(shape.with_layers(max(shape.representative_layers, least_layers)))
+        shape = shape.with_layers(max(shape.representative_layers, least_layers))
+        if shape.ngram_rows:  # smaller, but still with rows that two sequences do not use
+            rows = min(shape.ngram_rows, 64 * -(-shape.context // 2))
+            shape = shape.model_copy(update={"ngram_rows": rows})
+        model = Transformer(shape)
         for weight in model.parameters():
             scale = weight.size(-1) ** -0.5 if weight.ndim == 2 else 0.1
             weight.data.add_(torch.randn(weight.shape, generator=generator), alpha=scale)

@@ -17,8 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lmkiln.distributed.ranks import Axis
 from lmkiln.errors import LmkilnError
 from lmkiln.kernels.loss import IGNORE, capped_logits, chunked_loss, token_losses
+from lmkiln.kernels.weights import lookup
 from lmkiln.model.config import model_keys
 from lmkiln.model.layers import EMBEDDING, HEAD, MATRIX, SCALAR, Role, declared_roles
 from lmkiln.model.protocol import PLAIN, Criterion, Execution, cross_entropy
@@ -47,6 +49,7 @@ class CustomModel(nn.Module):
         super().__init__()
         plugin = require_plugin("model.arch", shape.arch, shape.plugin)
         tokens = {"vocab_size": shape.vocab_size, "end_of_text": shape.end_of_text}
+        self.settings = model_keys(shape) | tokens | {"custom": plugin.custom}  # of its `config`
         with seeded(seed):
             self.module: Any = plugin.load()(plugin.config(model_keys(shape) | tokens))
         if not isinstance(self.module, nn.Module) or not self.trained_weights():
@@ -81,6 +84,9 @@ class CustomModel(nn.Module):
     def softcap(self) -> float:
         return float(getattr(self.module, "logit_softcap", None) or 0)
 
+    def head_vectors(self, tokens: Tensor) -> Tensor:
+        return lookup(tokens, self.module.head_weight)
+
     def trained_weights(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
@@ -96,6 +102,9 @@ class CustomModel(nn.Module):
     def set_step(self, step: int, steps: int) -> None:
         if hasattr(self.module, "set_step"):
             self.module.set_step(step, steps)
+
+    def note_inputs(self, inputs: Tensor, ranks: Axis) -> None:
+        """Its tables have whole gradients, so there is nothing to prepare."""
 
     def forward(
         self, tokens: Tensor, execution: Execution = PLAIN, dropout_keys: object = None

@@ -31,12 +31,15 @@ class Role(Config):
     kind: Literal["matrix", "embedding", "head", "scalar", "adapter"]
     parts: tuple[int, ...] = ()  # the rows of each matrix within a fused one
     normalised: bool = False  # of an embedding whose rows are normalised after the lookup
+    row_wise: bool = False  # of an embedding too large for Adam's state. See `RowAdam`
     rate: Positive = 1.0  # of an embedding or scalar: times train.adam_lr
 
     @model_validator(mode="after")
     def _rate_applies(self) -> Self:
         if self.rate != 1 and self.kind not in ("embedding", "scalar"):
             raise ValueError("only an embedding or a scalar has a rate")
+        if self.row_wise and self.kind != "embedding":
+            raise ValueError("only an embedding can be row_wise")
         return self
 
 
@@ -136,10 +139,13 @@ def derive(keys: Tensor, count: int) -> Tensor:
     return _hash(_hash(keys)[..., None] + torch.arange(count, device=keys.device))
 
 
+def step_key(seed: int, step: int) -> Tensor:
+    return _hash(_hash(_hash(torch.tensor(seed)) + (seed >> 32)) + step)
+
+
 def sequence_keys(seed: int, step: int, rows: range) -> Tensor:
     """Return a key for each of those sequences of a step."""
-    of_step = _hash(_hash(_hash(torch.tensor(seed)) + (seed >> 32)) + step)
-    return derive(of_step, rows.stop)[rows.start :]
+    return derive(step_key(seed, step), rows.stop)[rows.start :]
 
 
 def dropout(x: Tensor, rate: float, keys: Tensor) -> Tensor:

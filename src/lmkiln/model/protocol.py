@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor, nn
 
+from lmkiln.distributed.ranks import Axis
 from lmkiln.kernels.attention import AttentionKernel, inference_kernel
 from lmkiln.kernels.block import PLAIN_BLOCK, BlockKernels
 from lmkiln.kernels.loss import Head, PlainHead, RowKernel, torch_rows
@@ -64,6 +65,12 @@ class Model(Protocol):
     def network(self) -> nn.Module:
         """The module whose weights are stored, and that a user's optimizer is given."""
 
+    @property
+    def softcap(self) -> float: ...
+
+    def head_vectors(self, tokens: Tensor) -> Tensor:
+        """Return those tokens' rows of the head, if `shape.traits.chunks_loss`."""
+
     def __call__(self, tokens: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
         """Map tokens [batch, time], an execution and dropout keys to what `logits` takes."""
 
@@ -98,6 +105,9 @@ class Model(Protocol):
 
     def set_step(self, step: int, steps: int) -> None:
         """Tell the model which step comes next, counted from 1."""
+
+    def note_inputs(self, inputs: Tensor, ranks: Axis) -> None:
+        """Tell it this rank's share of the step's inputs. All the `ranks` must call it."""
 
     def trained_weights(self) -> dict[str, nn.Parameter]: ...
 

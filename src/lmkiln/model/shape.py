@@ -13,6 +13,7 @@ from lmkiln.config import Config, PluginName, is_plugin
 from lmkiln.files import read_versioned
 from lmkiln.model.architectures import (
     BIGRAM_ROWS,
+    NGRAMS,
     Arch,
     Architecture,
     architecture_of,
@@ -20,7 +21,7 @@ from lmkiln.model.architectures import (
 from lmkiln.model.costs import Attention, BlockParts, GatedConvolution, InputTables, Mlp, OutputHead
 from lmkiln.plugins.plugin import Plugin
 
-VERSION = 3  # of a model's folder. Versions 2 and 3 only added architectures and fields
+VERSION = 4  # of a model's folder. Versions 2 to 4 only added architectures and fields
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -80,6 +81,7 @@ class Shape(Config):
     end_of_text: int | None = None  # if attention stops at documents, or may in a user's model
     lora_rank: int = 0  # while fine-tuning; a stored model has its adapters merged
     dropout: float | None = None  # while training; a stored model has none
+    copy_start: bool | None = None  # while training: whether it starts with an induction head
     packed: bool | None = None  # while it is tuned on rows of several conversations
     tuned_tables: bool | None = None  # whether tables train beside adapters, to learn new tokens
     # Values that override the architecture's.
@@ -92,6 +94,7 @@ class Shape(Config):
     embedding_norm: bool | None = None
     convolution_layers: list[int] | None = None
     bigram_tokens: int | None = None  # the vocabulary before tokens were added, which sizes bigrams
+    ngram_rows: int | None = None
     # Of a user's own model. Its source is stored beside the shape, never in it.
     counts: Counts | None = None
     plugin: Plugin | None = Field(None, exclude=True, repr=False)
@@ -101,6 +104,7 @@ class Shape(Config):
         """Leave out later fields that are unset, so that workload.json keeps its hash."""
         later = {"head_dim", "counts", "embedding_norm", "convolution_layers", "dropout"}
         later |= {"packed", "tuned_tables", "rotary_scaling", "bigram_tokens"}
+        later |= {"copy_start", "ngram_rows"}
         return {key: x for key, x in dump(self).items() if x is not None or key not in later}
 
     @property
@@ -199,10 +203,11 @@ class Shape(Config):
     @property
     def tables(self) -> InputTables:
         features = self.architecture
+        hashed = self.bigram_rows + (self.ngram_rows or 0)
         return InputTables(
             self.width,
-            rows=self.vocab_size + self.bigram_rows + (0 if features.rotation else self.context),
-            lookups=1 + features.bigrams,
+            rows=self.vocab_size + hashed + (0 if features.rotation else self.context),
+            lookups=1 + features.bigrams + NGRAMS * features.ngrams,
             # The layers take these tables in turn.
             value_tables=-(-self.layers // 4) if features.value_embeddings else 0,
             value_shape=(self.vocab_size, self.qkv_rows[2]),

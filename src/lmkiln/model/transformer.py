@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lmkiln.distributed.ranks import Axis
 from lmkiln.distributed.tensors import allocate, unallocated
 from lmkiln.kernels.attention import Attend, Mask
 from lmkiln.kernels.block import Previous, Shift
@@ -16,10 +17,11 @@ from lmkiln.kernels.loss import (
     scored_first,
     token_losses,
 )
-from lmkiln.kernels.weights import lookup
+from lmkiln.kernels.weights import lookup, used_rows
 from lmkiln.model.architectures import TAPS, window_scale
 from lmkiln.model.block import BLOCKS, Surroundings
 from lmkiln.model.cache import Cache
+from lmkiln.model.copy_start import start_copying
 from lmkiln.model.layers import (
     ADAPTER,
     HEAD,
@@ -37,6 +39,7 @@ from lmkiln.model.shape import Shape
 INIT_STD = 0.02
 FAN_IN_GAIN = 0.4  # small initial weights let training dominate sooner
 BIGRAMS = Role(kind="embedding", rate=2)
+NGRAMS = Role(kind="embedding", row_wise=True, rate=4)
 
 
 class Transformer(nn.Module):
@@ -64,6 +67,7 @@ class Transformer(nn.Module):
         self.value_embeddings = nn.ParameterList(rows)
         self.bigram_rows = shape.bigram_rows
         self.bigrams = table(self.bigram_rows) if architecture.bigrams else None
+        self.ngrams = table(shape.ngram_rows) if shape.ngram_rows else None
         self.embedding_norm: nn.Module = nn.Identity()
         if architecture.embedding_norm:
             self.embedding_norm = nn.RMSNorm(shape.width, architecture.norm_eps, False)
@@ -77,7 +81,11 @@ class Transformer(nn.Module):
         self.final_norm = Norm(shape)
         self.head = None if architecture.tied_head else table(shape.padded_vocab)
         embedding = Role(kind="embedding", normalised=architecture.embedding_norm)
-        own = {"head": HEAD, "bigrams": BIGRAMS}
+        own = {
+            "head": HEAD,
+            "bigrams": BIGRAMS,
+            "ngrams": NGRAMS,
+        }
         own |= dict.fromkeys(("embedding_mix", "unet_mix", "bigram_mix"), MIXING)
         self.weight_roles = {
             name: own.get(name, embedding) for name, _ in self.named_parameters(recurse=False)
@@ -113,6 +121,14 @@ class Transformer(nn.Module):
             self.windows = windows
             self.window_sizes.copy_(torch.tensor(windows))
 
+    def note_inputs(self, inputs: Tensor, ranks: Axis) -> None:
+        if self.ngrams is not None and (used := used_rows(self.ngrams)):
+            tokens, starts, _ = self._locate(inputs)
+            rows = self._hash_ngrams(tokens, Previous(None if starts is None else ~starts))
+            is_used = torch.zeros(len(self.ngrams), device=self.device)
+            ranks.all_reduce(is_used.index_fill_(0, rows.flatten(), 1))
+            used.choose(is_used)
+
     def matmul_weights(self) -> list[Tensor]:
         projections = (module for module in self.modules() if isinstance(module, Linear))
         matrices = [w for module in projections for w in module.parameters() if w.ndim == 2]
@@ -124,7 +140,24 @@ class Transformer(nn.Module):
             self.get_parameter(name).copy_(values)
 
     def starting_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
-        """Draw the random weights one at a time, on the CPU so that every device has the same."""
+        """Yield the weights one at a time, drawn on the CPU so that every device has the same."""
+        if not self.shape.copy_start:
+            yield from self._random_weights(seed)
+            return
+        n = 0 if self.shape.is_convolution(0) else 1
+        convolution = [f"blocks.{n}.{x}" for x in ("conv_in.weight", "taps", "conv_out.weight")]
+        attention = [f"blocks.{n + 1}.{x}.weight" for x in ("qkv", "query_norm", "out")]
+        names = ("embedding", "head", *convolution, *attention)
+        held = {name: torch.zeros(self.get_parameter(name).shape) for name in names}
+        for name, values in self._random_weights(seed):
+            if name in held:
+                held[name] = values
+            else:
+                yield name, values
+        start_copying(*held.values())
+        yield from held.items()
+
+    def _random_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         generator, shape = torch.Generator().manual_seed(seed), self.shape
         for name, weight in self.trained_weights().items():
             if weight.ndim == 2 and (std := self._init_std(name, weight.size(1))):
@@ -159,6 +192,13 @@ class Transformer(nn.Module):
     @property
     def head_weight(self) -> Tensor:
         return self.embedding if self.head is None else self.head
+
+    @property
+    def softcap(self) -> float:
+        return self.architecture.softcap
+
+    def head_vectors(self, tokens: Tensor) -> Tensor:
+        return self._look_up(tokens, self.head_weight)
 
     def forward(
         self,
@@ -243,6 +283,8 @@ class Transformer(nn.Module):
         x = self.embedding_norm(self._look_up(tokens, self.embedding))
         if self.positions is not None:
             x = x + self.positions[positions]
+        if self.ngrams is not None:
+            x = x + self._look_up(self._hash_ngrams(tokens, shift), self.ngrams).sum(-2)
         x = x.to(stream_dtype(dtype))
         values = [self._values(tokens, table, dtype) for table in self.value_embeddings]
         addends: list[Tensor | None] = [None] * len(self.blocks)
@@ -256,6 +298,11 @@ class Transformer(nn.Module):
                 for addend, gain in zip(addends, self.bigram_mix.unbind(), strict=True)
             ]
         return x, values, addends
+
+    def _hash_ngrams(self, tokens: Tensor, shift: Shift) -> Tensor:
+        pairs = _hash_pairs(shift(tokens), tokens)
+        triples = _hash_pairs(shift(pairs), tokens + 1)
+        return torch.stack((pairs, triples), -1) % (self.shape.ngram_rows or 1)
 
     def _look_up(self, tokens: Tensor, table: Tensor) -> Tensor:
         return lookup(tokens, table)
@@ -280,8 +327,7 @@ class Transformer(nn.Module):
         return [kernels[window] for window in self.windows]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        softcap = self.architecture.softcap
-        return capped_logits(hidden, self.head_weight, self.shape.vocab_size, softcap)
+        return capped_logits(hidden, self.head_weight, self.shape.vocab_size, self.softcap)
 
     def loss(
         self,
@@ -309,14 +355,14 @@ class Transformer(nn.Module):
         if rows is not None:
             chosen = scored_first(targets)[:rows]
             hidden, targets = hidden.index_select(0, chosen), targets[chosen]
-        vocabulary = self.shape.vocab_size, self.architecture.softcap
+        vocabulary = self.shape.vocab_size, self.softcap
         kernels = execution.loss_rows, execution.head_matmuls
         return chunked_loss(hidden, self.head_weight, targets, *vocabulary, *kernels)
 
     @torch.no_grad()
     def token_losses(self, inputs: Tensor, targets: Tensor, execution: Execution = PLAIN) -> Tensor:
         hidden, targets = self.forward(inputs, execution).flatten(0, 1), targets.flatten()
-        vocabulary = self.shape.vocab_size, self.architecture.softcap
+        vocabulary = self.shape.vocab_size, self.softcap
         return token_losses(hidden, self.head_weight, targets, *vocabulary, execution.loss_rows)
 
 

@@ -1,31 +1,14 @@
 """Write the workspace's architecture as one plain PyTorch file, and point params.yaml at it."""
 
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from lmkiln.config import is_plugin
 from lmkiln.errors import LmkilnError
 from lmkiln.files import write_text
-from lmkiln.model.architectures import ARCHITECTURES, Architecture
 from lmkiln.model.config import OPTIONAL_KEYS, model_keys
 from lmkiln.recipe.params import Params, validate_value
 from lmkiln.recipe.params_file import load_params, set_params
-
-
-def model_source(arch: str, parts: Architecture | None = None) -> str:
-    """Return the source of a built-in architecture, with none of the other architectures' parts."""
-    import jinja2
-
-    parts = parts or ARCHITECTURES[arch]
-    template = files("lmkiln.model").joinpath("ejected.py.jinja").read_text(encoding="utf-8")
-    options: dict[str, Any] = {
-        "trim_blocks": True,
-        "lstrip_blocks": True,
-        "keep_trailing_newline": True,
-    }
-    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, **options)
-    return environment.from_string(template).render(arch=arch, shifts=parts.shifts, **vars(parts))
 
 
 def eject_model(root: Path, file: str) -> dict[str, Any]:
@@ -42,7 +25,9 @@ def eject_model(root: Path, file: str) -> dict[str, Any]:
     if (root / file).exists():
         raise LmkilnError(f"{file} exists. Name a new file with --out.")
     values = {"model.arch": entry} | _same_recipe(params, entry)
-    source = model_source(params.model.arch, params.model.shape(1).architecture)
+    from lmkiln.model.ejected import model_source  # it imports torch
+
+    source = model_source(params.model.shape(1))
     set_params(root, values, lambda _: write_text(root / file, source))
     return values
 
@@ -55,4 +40,8 @@ def _same_recipe(params: Params, entry: str) -> dict[str, Any]:
     rate, new_rate = (params.train.resolved(model).lr for model in (params.model, ejected))
     if rate != new_rate:
         values["train.lr"] = rate
-    return values | ({"export.formats": []} if params.export.formats else {})
+    if set(params.export.formats) - {"hf"}:  # no other runtime takes a model's own code
+        values["export.formats"] = [name for name in params.export.formats if name == "hf"]
+        if params.export.quantize != "f16" or not values["export.formats"]:
+            values["export.quantize"] = "none"
+    return values

@@ -12,7 +12,15 @@ from lmkiln.recipe.sources import Files
 from lmkiln.training.config import TrainConfig
 from lmkiln.workspace import paths
 
-TUNED_FOR = ("tokens", "batch_tokens", "optimizer", "epochs", "max_epochs", "lineage")
+TUNED_FOR = (
+    "tokens",
+    "epochs",
+    "max_epochs",
+    "lineage",
+    "batch_tokens",
+    "optimizer",
+    "sampled_softmax",
+)
 
 
 class Settings(StageSettings):
@@ -22,9 +30,9 @@ class Settings(StageSettings):
 
     @classmethod
     def of(cls, params: Params, files: Files) -> Self:
-        train = params.train.model_copy(
-            update={"tokens": params.train.resolved(params.model).tokens}
-        )
+        resolved = params.train.resolved(params.model)
+        known = resolved.model_dump(include={"tokens", "sampled_softmax"})
+        train = params.train.model_copy(update=known)
         return cls(model=params.model.resolved(), train=train, hardware=params.hardware)
 
 

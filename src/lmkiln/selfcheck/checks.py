@@ -127,7 +127,7 @@ class Checks:
         self._compare("plain steps", self.runner.direct(self.plan.but(graphs=False)), replayed)
 
     def speedrun(self) -> None:
-        """Train `speedrun2`, with its masks, skips and tables, verified against the CPU."""
+        """Train `speedrun3`, with its masks, shifts and tables, verified against the CPU."""
         runner = self._speedrunner()
         plan, trials = _tuned(runner)
         run = self.runs["speedrun"] = runner.direct(plan)

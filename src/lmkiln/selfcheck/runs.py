@@ -70,7 +70,7 @@ class Size:
 
     @property
     def speedrun(self) -> Self:
-        return replace(self, model=self.model.model_copy(update={"arch": "speedrun2"}))
+        return replace(self, model=self.model.model_copy(update={"arch": "speedrun3"}))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from lmkiln.data.config import ConversationsConfig
 from lmkiln.errors import LmkilnError
 from lmkiln.model.architectures import architecture_of
 from lmkiln.model.config import ModelConfig
-from lmkiln.model.shape import Shape
+from lmkiln.model.shape import Shape, round_up
 
 Curve = Literal["linear", "cosine"]
 Epochs = Off | Annotated[Positive, Field(le=10**6)]
@@ -40,6 +40,12 @@ OWN_SHARE = 0.3  # of pretraining's automatic rate, for a model that was trained
 PUBLISHED_LR, ADAPTER_LR = 1e-4, 1e-3  # AdamW's peak rates for a published model, and for adapters
 WANTED_STEPS, LARGEST_BATCH = 200, 2**16  # what an automatic batch aims for; tokens
 VALIDATIONS, LEAST_INTERVAL = 20, 10
+# A sampled softmax costs the loss of about a tenth fewer tokens. From this share of a step's
+# arithmetic in the head, the time that it saves is worth more.
+SAMPLED_HEAD_SHARE = 0.25
+LEAST_CANDIDATES = 2048
+SAMPLED_STEPS = 0.85  # the share of a run that samples. The rest has the whole softmax
+Candidates = Auto | Off | Annotated[Count, Field(ge=2)]
 
 
 def decay_start(steps: int, *, warmup: float, decay: float) -> int:
@@ -64,6 +70,12 @@ def lr_factor(
     if curve == "cosine":
         left = (1 - math.cos(math.pi * left)) / 2
     return final + (1 - final) * left
+
+
+def mean_flops(shape: Shape, candidates: int | None, sampled: float = SAMPLED_STEPS) -> float:
+    """Return a token's FLOPs, if that share of the steps has a softmax of so many candidates."""
+    left_out = 1 - (candidates or shape.vocab_size) / shape.vocab_size
+    return shape.flops_per_token - sampled * left_out * shape.head.flops
 
 
 class EarlierRun(Config):
@@ -108,6 +120,7 @@ class TrainSettings(Config):
     val_every: Auto | int = "auto"
     keep: Keep = "last"
     patience: Off | int = "none"
+    sampled_softmax: Candidates = "none"
     lineage: list[EarlierRun] = []
 
     @property
@@ -140,6 +153,22 @@ class TrainSettings(Config):
             final=self.final_lr,
             curve=self.schedule,
         )
+
+    def candidates(self, shape: Shape) -> int | None:
+        """Return how many tokens a sampled softmax scores, or None if the run has none."""
+        if self.sampled_softmax == "auto":
+            is_large = shape.head.flops >= SAMPLED_HEAD_SHARE * shape.flops_per_token
+            count = round_up(shape.vocab_size // 4, 64)
+            is_worth_it = is_large and shape.traits.chunks_loss and count >= LEAST_CANDIDATES
+            return count if is_worth_it else None
+        if self.sampled_softmax == "none" or self.sampled_softmax >= shape.vocab_size:
+            return None
+        if not shape.traits.chunks_loss:
+            raise LmkilnError(
+                f"train.sampled_softmax needs the hooks hidden_states and head_weight, which "
+                f"{shape.arch} lacks. Set it to auto."
+            )
+        return self.sampled_softmax
 
     def _warmup(self, segment: range) -> float:
         return REWARM_SHARE if segment.start else self.warmup
@@ -201,6 +230,7 @@ class TrainConfig(Config):
     val_every: Auto | Count = "auto"
     keep: Keep = "best"
     patience: Off | Count = "none"
+    sampled_softmax: Candidates = "auto"
     lineage: list[EarlierRun] = []
 
     def resolved(self, model: ModelConfig | Shape) -> TrainSettings:
@@ -242,7 +272,11 @@ class TrainConfig(Config):
             else:
                 lr = adam if self.lr == "auto" else self.lr
                 defaults |= {"lr": lr, "adam_lr": lr, "warmup": 0.1}
+        # Fine-tuning is too short to recover from sampling, and a run with patience may end early.
+        is_new = isinstance(model, Shape) or model.init == "scratch"
         values = self.model_dump()
+        if self.sampled_softmax == "auto" and not (is_new and self.patience == "none"):
+            values["sampled_softmax"] = "none"
         values |= {key: value for key, value in defaults.items() if values[key] == "auto"}
         if self.epochs != "none":  # so that the unused train.tokens is no part of the recipe
             values["tokens"] = self.batch_tokens
@@ -280,6 +314,7 @@ class ChatConfig(ConversationsConfig):
             max_epochs="none",
             val_every=max(LEAST_INTERVAL, steps // VALIDATIONS),
             keep=self.keep,
+            sampled_softmax="none",
             seed=self.seed,
         ).resolved(shape)
         if (lr := self.lr) == "auto":

@@ -18,6 +18,7 @@ from lmkiln.model.layers import sequence_keys
 from lmkiln.model.shape import base_shape
 from lmkiln.model.store import starting_model
 from lmkiln.training.checkpoints import Checkpoints
+from lmkiln.training.config import SAMPLED_STEPS
 from lmkiln.training.history import (
     Diverged,
     LogRow,
@@ -82,6 +83,7 @@ def _train_segment(
     batches = objective.batches(steps, rows, rank.device)
     validation = Validation(objective, trainer, segment)
     peak_lr = settings.adam_lr if model.shape.lora_rank else settings.lr
+    first_whole = segment.start + int(SAMPLED_STEPS * len(segment))
     is_final = segment.stop == settings.steps
     keeps_best = is_final and settings.keep == "best"
     patience = settings.patience if is_final else "none"
@@ -115,6 +117,7 @@ def _train_segment(
             (batch, scored), keys = next(batches), None
             if model.shape.dropout:
                 keys = sequence_keys(settings.seed, step, rows).to(rank.device)
+            trainer.draw_candidates(step, batch[1], whole=step >= first_whole)
             loss, norm = trainer.backward(*batch, keys, scored)
             fault = why_skip(loss, norm, log, trainer.loss_scale.enabled, settings.spikes, rescore)
             if not fault:

@@ -16,6 +16,7 @@ from lmkiln.model.custom import seeded
 from lmkiln.model.protocol import Model
 from lmkiln.optim.adamw import AdamW, WhitenedAdam
 from lmkiln.optim.muon import Muon
+from lmkiln.optim.row_adam import RowAdam
 from lmkiln.plugins.plugin import Plugin, require_plugin
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.state import Tensors
@@ -35,14 +36,16 @@ class Optimizer:
     def __init__(self, model: Model, settings: TrainSettings, precision: str, ranks: Axis) -> None:
         self.names: dict[Tensor, str] = {w: name for name, w in model.trained_weights().items()}
         self.lr, betas = settings.lr, (settings.beta1, settings.beta2)
-        self.adamw: list[AdamW] = []
+        self.adamw: list[AdamW | RowAdam] = []
         with_muon, roles = settings.optimizer == "muon", model.roles()
         matrices: dict[Tensor, tuple[int, ...]] = {}  # Muon's, and the rows of their parts
         groups: dict[tuple[float, float], list[Tensor]] = defaultdict(list)  # by rate and decay
         for weight, name in self.names.items():
             role = roles[name]
             lr = settings.lr if role.kind == "matrix" else role.rate * settings.adam_lr
-            if not with_muon:
+            if role.row_wise:
+                self.adamw.append(RowAdam(weight, lr))
+            elif not with_muon:
                 groups[lr, 0.0 if role.kind == "scalar" else settings.weight_decay].append(weight)
             elif role.kind == "matrix":
                 matrices[weight] = role.parts

@@ -12,15 +12,17 @@ from torch import Tensor
 
 from lmkiln.console import say
 from lmkiln.distributed.data_parallel import Gradients, ShardedGradients, shard
-from lmkiln.distributed.layouts.limits import refusal
+from lmkiln.distributed.layouts.limits import gradient_rows, refusal
 from lmkiln.distributed.ranks import Mesh, Rank
 from lmkiln.distributed.tensors import allocate
 from lmkiln.errors import LmkilnError
 from lmkiln.hardware.machine import Link
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES, measure_link
+from lmkiln.kernels.weights import UsedRows, gradient_holder
 from lmkiln.model.layers import HEAD
 from lmkiln.model.protocol import Criterion, Execution, MicroBatch, Model
+from lmkiln.training.config import TrainSettings
 from lmkiln.training.job import Job, MultiNodePlan
 from lmkiln.training.state import Heartbeat
 
@@ -92,11 +94,13 @@ def _cost(offer: MultiNodePlan, link: Link) -> float:
 
 
 def place(
-    model: Model, optimizer: str, plan: Plan, rank: Rank, mesh: Mesh
+    model: Model, settings: TrainSettings, plan: Plan, rank: Rank, mesh: Mesh
 ) -> "Gradients | ShardedGradients | PartGradients":
     """Change the model in place, and return what keeps its gradients."""
+    optimizer = settings.optimizer
     if not plan.splits_layers:
-        return _along_data(model, plan, rank, mesh)
+        rows = gradient_rows(model.shape, optimizer, settings.batch_tokens, plan.shard)
+        return _along_data(model, plan, rank, mesh, rows)
     from lmkiln.distributed.layouts.part import PartGradients, keep_part
 
     if problem := refusal(model.shape, optimizer, plan.tensor_parallel, plan.pipeline_parallel):
@@ -106,14 +110,20 @@ def place(
     return PartGradients(part, over_data)
 
 
-def _along_data(model: Model, plan: Plan, rank: Rank, mesh: Mesh) -> Gradients | ShardedGradients:
+def _along_data(
+    model: Model, plan: Plan, rank: Rank, mesh: Mesh, ngram_rows: int = 0
+) -> Gradients | ShardedGradients:
     if plan.shard:
         dtype = DTYPES[plan.precision] if model.shape.traits.casts_weights else torch.float32
         shard(model, rank, mesh, dtype, plan.reduce_once)
         return ShardedGradients(model.trained_weights().values(), mesh.data)
     allocate(model.network, rank.device)
     weights, roles = model.to(rank.device).trained_weights(), model.roles()
-    in_order_of_use = [weights[name] for name in sorted(weights, key=lambda n: roles[n] == HEAD)]
+    if "ngrams" in weights and 0 < ngram_rows < len(weights["ngrams"]):
+        UsedRows(weights["ngrams"], ngram_rows)
+    in_order_of_use = [
+        gradient_holder(weights[name]) for name in sorted(weights, key=lambda n: roles[n] == HEAD)
+    ]
     return Gradients(in_order_of_use, mesh.data, overlap=not plan.graphs)  # no graph can send
 
 

@@ -23,6 +23,7 @@ from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import read_shape
 from lmkiln.model.store import build_model, load_into, load_weights, save_model, save_weights
 from lmkiln.training.checkpoints import Checkpoints
+from lmkiln.training.config import mean_flops
 from lmkiln.training.history import LogRow, best_step, validation_curve
 from lmkiln.training.job import Job
 from lmkiln.training.objectives.objective import Objective, Validation
@@ -85,7 +86,7 @@ def write_results(run: Checkpoints, objective: Objective, tokenizer: Tokenizer) 
     _write_record(Path(job.train_out), log, plans, metrics)
 
     ceiling = job.matmul_ceiling * job.nodes.count if len(log) > run.first_step else 0
-    used = speed * model.shape.flops_per_token
+    used = speed * mean_flops(model.shape, settings.candidates(model.shape))
     share = f", {used / ceiling:.0%} of the matmul ceiling" if ceiling else ""
     detail(f"Trained to validation loss {val_loss:.4f} at {speed:,.0f} tokens/s{share}.")
     said = str(own["verdict"])

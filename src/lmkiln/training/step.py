@@ -37,6 +37,7 @@ from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.optimizer import build_optimizer
 from lmkiln.training.placement import pipeline_of, place
+from lmkiln.training.sampled_softmax import SampledSoftmax
 from lmkiln.training.state import Heartbeat, model_state
 
 T = TypeVar("T")
@@ -81,9 +82,12 @@ class Trainer:
         criterion: Criterion = cross_entropy,
     ) -> None:
         self.model, self.settings, self.rank, self.heartbeat = model, settings, rank, heartbeat
-        self.criterion, self._optimizer_plugin = criterion, optimizer_plugin
+        self.sampled = None
+        if count := settings.candidates(model.shape):
+            self.sampled = SampledSoftmax(model.shape.vocab_size, count, settings.seed, rank.device)
+        self.criterion, self._optimizer_plugin = self.sampled or criterion, optimizer_plugin
         self.mesh = mesh_of(rank, plan.tensor_parallel, plan.pipeline_parallel)
-        self.gradients = place(model, settings.optimizer, plan, rank, self.mesh)
+        self.gradients = place(model, settings, plan, rank, self.mesh)
         self._weights, own = list(model.parameters()), dict(model.named_parameters())
         for name, values in weights:
             heartbeat()
@@ -92,7 +96,7 @@ class Trainer:
         self._use(plan)
         self.pipeline = None
         if plan.pipeline_parallel > 1:
-            self.pipeline = pipeline_of(model, plan, self.execution, criterion, heartbeat)
+            self.pipeline = pipeline_of(model, plan, self.execution, self.criterion, heartbeat)
         self.reset_optimizer()
         fp16 = plan.precision == "fp16"
         self.loss_scale = LossScale(fp16, 2.0**16 if fp16 else 1.0)
@@ -109,7 +113,8 @@ class Trainer:
         movable = self._weights if self._optimizer_plugin else []  # it may replace their memory
 
         def frozen_by_graphs() -> object:
-            return model.python_state(), [weight.data_ptr() for weight in movable]
+            samples = self.sampled and self.sampled.is_on
+            return model.python_state(), samples, [weight.data_ptr() for weight in movable]
 
         self.graphs = Graphs(CudaRecorder(), frozen_by_graphs) if plan.graphs else Graphs(None)
 
@@ -121,6 +126,13 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """Return the live tensors that a checkpoint holds."""
         return model_state(self.model) | self.optimizer.state()
+
+    def draw_candidates(self, step: int, targets: Tensor, *, whole: bool = False) -> None:
+        """Prepare any sampled softmax for a step, unless it is to take the `whole` vocabulary."""
+        if self.sampled and whole:
+            self.sampled.is_on = False
+        elif self.sampled:
+            self.sampled.draw(step, targets, self.mesh.data)
 
     def backward(
         self,
@@ -135,6 +147,7 @@ class Trainer:
         Returns that loss and the gradient's norm, which are the same on every rank.
         """
         scale_before = replace(self.loss_scale)
+        self.model.note_inputs(inputs, self.mesh.data)
         while True:
             self._within_memory(
                 lambda: self.accumulate(inputs, targets, dropout_keys, last=True, scored=scored)

@@ -11,7 +11,7 @@ from functools import cache
 
 import torch
 
-from lmkiln.distributed.layouts.limits import rounds_of, stage_layers
+from lmkiln.distributed.layouts.limits import gradient_rows, rounds_of, stage_layers
 from lmkiln.hardware.machine import Link, ring_share
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES
@@ -119,6 +119,8 @@ def _resident(workload: Workload, plan: Plan, share: Share) -> int:
     shape, mode = workload.shape, _mode(plan)
     # In fp32: the weights, their gradients, and Adam's two moments or Muon's one.
     weights = share.tables + 3 * share.trained + (0 if workload.uses_muon else share.matrices)
+    table, gradient = _ngram_values(workload, plan)  # it has almost no optimizer state
+    weights += gradient - 3 * table
     # A pipeline has a buffer for all that each neighbour sends in a round.
     buffered = rounds_in_step(workload, plan)[1] * share.neighbours * plan.micro_batch
     has_casts = mode.item < 4 and not (plan.shard or plan.recompute)
@@ -127,6 +129,14 @@ def _resident(workload: Workload, plan: Plan, share: Share) -> int:
         + mode.item * (share.head + share.matrices) * has_casts
         + mode.stream * buffered * shape.context * shape.width
     )
+
+
+def _ngram_values(workload: Workload, plan: Plan) -> tuple[int, int]:
+    """Return the values in a rank's share of the n-gram table, and in its gradient."""
+    shape = workload.shape
+    kept = gradient_rows(shape, workload.optimizer, workload.batch_tokens, plan.divides_model)
+    per_row = shape.width // plan.tensor_parallel
+    return (shape.ngram_rows or 0) * per_row, kept * per_row
 
 
 def _gathered(plan: Plan, share: Share) -> int:
@@ -244,7 +254,9 @@ def _of_weights(workload: Workload, plan: Plan, share: Share, count: int) -> Sen
     """Return what the data axis sends for `count` micro-batches."""
     ranks, modules = plan.data_parallel, len(share.blocks) + 1
     if not plan.shard:
-        return _all_reduce(4 * share.trained, ranks)
+        table, gradient = _ngram_values(workload, plan)
+        flags = (gradient < table) * _all_reduce(4 * table / workload.shape.width, ranks)
+        return _all_reduce(4 * (share.trained - table + gradient), ranks) + flags
     item = DTYPES[plan.precision].itemsize if workload.shape.traits.casts_weights else 4
     reduce_scatter = _all_reduce if plan.device == "cpu" else _all_gather  # gloo has none
     forward = _all_gather(item * (share.matrices + share.tables), ranks, modules)

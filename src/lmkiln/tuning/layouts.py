@@ -94,7 +94,9 @@ def compute_seconds(workload: Workload, plan: Plan, options: Options) -> float:
 def flops_in_step(workload: Workload, plan: Plan, idle_tokens: int = 0) -> float:
     """Return the FLOPs that one rank could do in a step's time, if traffic took none."""
     again = 4 / 3 if plan.recompute else 1  # the blocks' forward pass runs twice
-    per_token = max(again * x.block_flops + x.head_flops for x in shares_of(workload.shape, plan))
+    shape = workload.shape
+    head = 1 - (shape.flops_per_token - workload.flops_per_token) / shape.head.flops  # if sampled
+    per_token = max(again * x.block_flops + head * x.head_flops for x in shares_of(shape, plan))
     rounds, length = rounds_in_step(workload, plan)
     turns = rounds * (length + plan.pipeline_parallel - 1)
     sequences = turns * plan.micro_batch

@@ -26,6 +26,7 @@ from lmkiln.hardware.process import (
     seconds_each,
 )
 from lmkiln.model.store import starting_model
+from lmkiln.training.config import mean_flops
 from lmkiln.training.step import Trainer
 from lmkiln.tuning.estimate import predict_memory, rounds_in_step
 from lmkiln.tuning.options import usable_memory
@@ -103,18 +104,22 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float = TIMIN
     inputs, targets = tokens[:, :-1].to(rank.device), tokens[:, 1:].to(rank.device)
     keys = torch.arange(timed, device=rank.device) if shape.dropout else None
 
-    def step() -> None:
+    def step(whole: bool = False) -> None:
+        trainer.draw_candidates(0, targets, whole=whole)
         trainer.update(trainer.backward(inputs, targets, keys)[1], lr_factor=0.1)
 
-    def step_and_validate() -> None:
-        step()
+    def step_and_validate(whole: bool = False) -> None:
+        step(whole)
         trainer.validate(val_stream)
 
     def seconds(work: Callable[[], object], share: float = 1.0) -> float:
         return seconds_each(work, rank, budget=share * timing)
 
-    for _ in range(3 if plan.graphs else 1):  # to compile, warm the allocator, and capture
-        step_and_validate()
+    # A run that samples its softmax is timed so, and must also have memory for the whole one.
+    phases = [partial(step_and_validate, whole) for whole in (True, False)[not trainer.sampled :]]
+    for phase in phases:
+        for _ in range(3 if plan.graphs else 1):  # to compile, warm the allocator, and capture
+            phase()
     step_seconds = seconds(step, 0)
     each = rank.sum(step_seconds) / rank.world_size  # the ranks must agree on how long to go on
     if (timing := min(timing, TIMING_SHARE * workload.steps * each * sequences / timed)) > 2 * each:
@@ -128,10 +133,11 @@ def _time_step(workload: Workload, plan: Plan, rank: Rank, timing: float = TIMIN
             first = inputs[: plan.micro_batch], targets[: plan.micro_batch], keys
             more = max(more / 4, 2 * (more - seconds(lambda: trainer.accumulate(*first))))
         step_seconds += more * (computed / timed - 1)
+    step_seconds *= workload.flops_per_token / mean_flops(workload.shape, workload.candidates, 1)
     val_seconds = seconds(lambda: trainer.validate(val_stream), 0.1)
     memory = process_memory = process_peak_bytes(rank.device)
     if not plan.graphs:  # a replay allocates nothing, so with graphs their whole pool counts
-        memory = peak_bytes(rank.device, step_and_validate, tensors_held(trainer))
+        memory = max(peak_bytes(rank.device, phase, tensors_held(trainer)) for phase in phases)
     return Trial(
         plan=plan,
         verdict="ok",

@@ -6,7 +6,7 @@ that will train. A long pipeline is checked as several short ones.
 
 import gc
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import islice
 
@@ -29,10 +29,12 @@ from lmkiln.inference.decoding import Decoder, Sampling, generate
 from lmkiln.kernels.attention import reference_kernel
 from lmkiln.kernels.loss import IGNORE
 from lmkiln.kernels.matmuls import onednn_matmuls
+from lmkiln.kernels.weights import gradient_holder, used_rows
 from lmkiln.model.contract import small_random_model
-from lmkiln.model.protocol import Execution, Model
+from lmkiln.model.protocol import PLAIN, Execution, Model
 from lmkiln.optim.adamw import REFRESH_STEPS
 from lmkiln.training.optimizer import CustomOptimizer, Optimizer, build_optimizer
+from lmkiln.training.sampled_softmax import SampledSoftmax
 from lmkiln.training.step import Trainer
 from lmkiln.tuning.workload import Workload
 
@@ -93,19 +95,28 @@ def checked_stages(plan: Plan) -> int:
 def reference_results(workload: Workload, stages: int = 1) -> Results:
     """Compute the results that every plan with that many `checked_stages` must reproduce."""
     model, tokens = small_random_model(workload.shape, fewest_layers(workload.shape, stages))
+    settings, plugin = workload.settings(), workload.optimizer_plugin
+
+    def backward(nats: Callable[[Tensor, Tensor], Tensor]) -> tuple[Tensor, float]:
+        total = 0.0
+        for key, row in enumerate(tokens):
+            hidden = model(inputs_of(model, row[None]), PLAIN_PYTORCH, torch.tensor([key]))
+            (loss := nats(hidden, row[None, 1:]) / tokens[:, 1:].numel()).backward()
+            total += loss.item()
+        return hidden[0].detach(), total
+
     results: Results = {}
-    for key, row in enumerate(tokens):
-        hidden = model(inputs_of(model, row[None]), PLAIN_PYTORCH, torch.tensor([key]))[0]
-        nats = F.cross_entropy(model.logits(hidden), row[1:], reduction="sum")
-        loss = nats / tokens[:, 1:].numel()
-        loss.backward()
-        results["loss"] = results.get("loss", 0) + loss.detach()
-    results |= {"forward pass": hidden.detach(), **_gradients(model)}
+    if count := settings.candidates(model.shape):
+        sampled = SampledSoftmax(model.shape.vocab_size, count, settings.seed, tokens.device)
+        sampled.draw(0, tokens[:, 1:], ONE_RANK)
+        results |= _sampled(model, backward(lambda x, y: sampled(model, x, y, PLAIN, None))[1])
+        model.network.zero_grad()
+    hidden, loss = backward(lambda x, y: F.cross_entropy(model.logits(x[0]), y[0], reduction="sum"))
+    results |= {"loss": torch.tensor(loss), "forward pass": hidden, **_gradients(model)}
 
     with torch.no_grad():
         ids = _prompt(tokens)
         results["decoding"] = model.logits(model(torch.tensor([ids]), PLAIN_PYTORCH)[0, -1])
-    settings, plugin = workload.settings(), workload.optimizer_plugin
     optimizer = build_optimizer(model, settings, plugin, "fp32", ONE_RANK)
     return results | _updates(model, optimizer)
 
@@ -154,13 +165,14 @@ def _steps(workload: Workload, plan: Plan, rank: Rank) -> Results:
             tokens = torch.randint(shape.vocab_size, size, generator=generator, device=device)
             batch, keys = (inputs_of(model, tokens), tokens[:, 1:]), tokens[:, 0]
             count, times = rank.world_size * tokens.numel(), 1 + step % 3
+            trainer.draw_candidates(step, batch[1])
             loss, _ = trainer.backward(*batch, keys if shape.dropout else None, times * count)
             losses += [times * loss, trainer.score(*batch, count)]
         if step == steps - 1:
             changes = torch.tensor(losses, dtype=torch.float64).diff().float()  # all are near
             results = {**_gradients(model), "change in the loss": changes}
         for weight in weights.values():
-            gradient_of(weight).normal_(generator=generator)
+            gradient_of(gradient_holder(weight)).normal_(generator=generator)
         trainer.update(2.0 + step % 2, lr_factor=0.02 * (1 + step % 3))
     return results | {f"update of {n}": w.detach().cpu() - before[n] for n, w in weights.items()}
 
@@ -173,10 +185,10 @@ def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
     decoded = _decode(model.to(rank.device), _prompt(tokens))  # while the model is whole
     shares = rank.world_size // (plan.tensor_parallel * plan.pipeline_parallel)
     scored = tokens[:, 1:].numel() * shares  # each adds the same gradient
-    settings = workload.settings().model_copy(update={"batch_tokens": scored})
-    trainer = FixedTrainer(model, settings, plan, rank, optimizer_plugin=workload.optimizer_plugin)
     # The reference's two sequences go first and last; those between are computed but not scored.
     size, generator = (max(2, plan.micro_batch), tokens.size(1)), torch.Generator().manual_seed(2)
+    settings = workload.settings().model_copy(update={"batch_tokens": size[0] * size[1]})
+    trainer = FixedTrainer(model, settings, plan, rank, optimizer_plugin=workload.optimizer_plugin)
     batch = torch.randint(model.shape.vocab_size, size, generator=generator)
     batch[[0, -1]] = tokens
     inputs, targets = inputs_of(model, batch).to(rank.device), batch[:, 1:].clone().to(rank.device)
@@ -190,7 +202,11 @@ def _results(workload: Workload, plan: Plan, rank: Rank) -> Results:
             hidden = model(last, trainer.execution, keys[-len(last) :])
             results["forward pass"] = hidden[-1].detach().cpu()
             del hidden
-    loss, _ = trainer.backward(inputs, targets, keys)
+    if trainer.sampled:
+        trainer.sampled.draw(0, targets, ONE_RANK)  # every rank has the same targets
+        results |= _sampled(model, trainer.backward(inputs, targets, keys, scored)[0])
+        trainer.sampled.is_on = False
+    loss, _ = trainer.backward(inputs, targets, keys, scored)
     results |= {"loss": torch.tensor(loss), **_gradients(model), "decoding": decoded}
     if workload.optimizer_plugin and not plan.shard:  # then the plan has no part in its step
         return results
@@ -210,9 +226,23 @@ class FixedTrainer(Trainer):
 
 def _gradients(model: Model) -> Results:
     return {
-        f"gradient of {name}": whole(gradient_of(weight)).to("cpu", copy=True)
+        f"gradient of {name}": _whole_gradient(weight)
         for name, weight in reversed(model.trained_weights().items())
     }
+
+
+def _whole_gradient(weight: Tensor) -> Tensor:
+    grad = whole(gradient_of(gradient_holder(weight))).to("cpu", copy=True)
+    used = used_rows(weight)
+    return grad.new_zeros(weight.shape).index_copy_(0, used.rows.cpu(), grad) if used else grad
+
+
+def _sampled(model: Model, loss: float) -> Results:
+    """Return what a pass with a sampled softmax gave: its loss, and the tables' gradients."""
+    weights, roles = model.trained_weights(), model.roles()
+    tables = {n: w for n, w in weights.items() if roles[n].kind in ("embedding", "head")}
+    found = {f"gradient of {n}, when sampled": _whole_gradient(w) for n, w in tables.items()}
+    return {"sampled loss": torch.tensor(loss)} | found
 
 
 def _prompt(tokens: Tensor) -> list[int]:
@@ -244,7 +274,10 @@ def _updates(model: Model, optimizer: Optimizer | CustomOptimizer) -> Results:
     for name, weight in (trained := model.trained_weights()).items():
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(whole_shape(weight), generator=generator)
-        local(gradient_of(weight)).copy_(rows_for(weight, values))
+        if model.roles()[name].row_wise:  # only the rows that were used can have a gradient
+            values *= _whole_gradient(weight).any(1, keepdim=True)
+        own = values[used.rows.cpu()] if (used := used_rows(weight)) else rows_for(weight, values)
+        local(gradient_of(gradient_holder(weight))).copy_(own)
         before[name] = whole(weight).to("cpu", copy=True)
     torch.manual_seed(0)
     optimizer.step(10.0)  # large beside the rounding of the weights themselves

@@ -12,7 +12,7 @@ from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import Shape
 from lmkiln.plugins.plugin import Plugin
-from lmkiln.training.config import OptimizerName, TrainConfig, TrainSettings
+from lmkiln.training.config import OptimizerName, TrainConfig, TrainSettings, mean_flops
 
 VERSION = 1
 
@@ -22,6 +22,7 @@ class Workload(Config):
     optimizer: OptimizerName | PluginName
     batch_tokens: int
     steps: int
+    candidates: int | None = Field(default=None, exclude=True)  # of a sampled softmax
     optimizer_plugin: Plugin | None = Field(None, exclude=True, repr=False)
 
     @property
@@ -40,6 +41,11 @@ class Workload(Config):
     def tokens(self) -> int:
         return self.steps * self.batch_tokens
 
+    @property
+    def flops_per_token(self) -> float:
+        """The mean over the run."""
+        return mean_flops(self.shape, self.candidates)
+
     def busiest_rank(self, processes: int) -> int:
         """Return the sequences in a step on the rank that has most."""
         return -(-self.sequences // processes)
@@ -47,7 +53,10 @@ class Workload(Config):
     def settings(self) -> TrainSettings:
         """Return settings for a trial. Rates do not affect speed, so the defaults serve."""
         config = TrainConfig(
-            tokens=self.tokens, batch_tokens=self.batch_tokens, optimizer=self.optimizer
+            tokens=self.tokens,
+            batch_tokens=self.batch_tokens,
+            optimizer=self.optimizer,
+            sampled_softmax=self.candidates or "none",
         )
         return config.resolved(self.shape)
 
@@ -57,6 +66,7 @@ class Workload(Config):
 
 def request_hash(workload: Workload, pins: HardwareConfig, nodes: int = 1) -> str:
     text = workload.model_dump_json() + pins.model_dump_json() + f"{nodes} nodes" * (nodes > 1)
+    text += f"{workload.candidates} candidates" * bool(workload.candidates)
     text += "".join(digest([plugin.digest, plugin.custom]) for plugin in workload.plugins)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -78,5 +88,6 @@ def workload_of(
         optimizer=train.optimizer,
         batch_tokens=train.batch_tokens,
         steps=train.tokens // train.batch_tokens,
+        candidates=train.resolved(model).candidates(shape),
         optimizer_plugin=(plugins or {}).get(train.optimizer),
     )

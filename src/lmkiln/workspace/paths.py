@@ -45,6 +45,7 @@ DOWNLOADS = STATE / "downloads"
 SOURCES = STATE / "sources"
 PAST_RECIPES = STATE / "recipes"
 PLANNED = STATE / "planned.json"  # the trials of `lmkiln plan`, which the next tune takes over
+SIZED = STATE / "sized.json"  # which values of params.yaml `lmkiln size` may choose again
 CHAT_PLAN = STATE / "chat-plan.json"  # so that tuning a chat resumes without trials
 CHECKED = STATE / "checked"  # an empty file for each plugin and shape that has passed its check
 RAN = STATE / "ran"  # when each stage last ran here

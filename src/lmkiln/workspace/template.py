@@ -65,6 +65,9 @@ def update_files(root: Path) -> None:
     changed = [name for name in files if given and given.get(name) != _hash(files[name])]
     for name in changed:
         write_bytes(root / (f"{name}.new" if is_edited(root, name) else name), files[name])
+    for path in (root / paths.PRESETS).glob("*.yaml") if changed else ():
+        if (name := path.relative_to(root).as_posix()) not in files and not is_edited(root, name):
+            path.unlink()  # lmkiln no longer has this preset
     if changed:
         write_stamp(root)
         print(f"Updated {len(changed)} files for this version of lmkiln.", file=sys.stderr)

@@ -4,6 +4,7 @@ from functools import cache
 from itertools import accumulate, pairwise
 
 from lmkiln.config import is_plugin
+from lmkiln.model.architectures import NGRAMS
 from lmkiln.model.shape import Shape
 
 ROUND_PER_STAGE = 8  # micro-batches at most, which idles the stages for under a ninth of the time
@@ -23,13 +24,13 @@ def why_not_split(shape: Shape, optimizer: str, tensor: int = 1, pipeline: int =
         "model.mlp_width": shape.mlp_width,
         "model.width": shape.width * (shape.attention_layers < shape.layers),
         "the padded vocabulary": shape.padded_vocab,
-        "the table of bigrams": shape.bigram_rows,
+        "the table of n-grams": shape.bigram_rows or shape.ngram_rows or 0,
     }
     for name, size in sizes.items():
         if size % tensor:
             return f"{name} ({size:,}) does not divide by {tensor}"
-    if pipeline > 1 and shape.architecture.skips:
-        return f"{shape.arch} has skips between its layers, which would cross the stages"
+    if pipeline > 1 and shape.tables.value_tables:
+        return f"{shape.arch} has tables that every layer reads, which would cross the stages"
     if shape.layers < fewest_layers(shape, pipeline):
         return f"model.layers ({shape.layers}) is too few for {pipeline} stages"
     return None
@@ -41,6 +42,15 @@ def refusal(shape: Shape, optimizer: str, tensor: int, pipeline: int) -> str | N
         if why := why_not_split(shape, optimizer, **{axis: count}):
             return f"hardware.{axis}_parallel is {count}, but {why}. Set it to auto."
     return None
+
+
+def gradient_rows(shape: Shape, optimizer: str, batch_tokens: int, is_divided: bool) -> int:
+    """Return the rows of the n-gram table for which a gradient is kept.
+
+    They are those that a step can use, unless the table is divided or a user's optimizer reads it.
+    """
+    rows = shape.ngram_rows or 0
+    return rows if is_divided or is_plugin(optimizer) else min(rows, NGRAMS * batch_tokens)
 
 
 def fewest_layers(shape: Shape, stages: int) -> int:

@@ -20,7 +20,7 @@ from lmkiln.model.block import AttentionBlock
 from lmkiln.model.layers import Linear, Matmul
 from lmkiln.model.transformer import Transformer
 
-TABLES = ("embedding", "head", "value_embeddings", "bigrams")
+TABLES = ("embedding", "head", "value_embeddings", "bigrams", "ngrams")
 READERS, WRITERS = ("qkv", "conv_in", "up"), ("out", "conv_out", "down")  # of the stream
 # The dimension in which each weight is cut, by the end of its name.
 DIMS = {

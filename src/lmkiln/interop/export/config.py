@@ -18,6 +18,7 @@ POSSIBLE: dict[str, tuple[Format, ...]] = {
     "modern": ("hf", "mlx"),
     "lfm2": ("hf", "gguf", "mlx"),
 }
+WITH_CODE: tuple[Format, ...] = ("hf",)  # for any other model, which then brings its own code
 # The runtimes of these formats take the size of a head to be width / heads.
 DERIVE_HEAD_SIZE: dict[str, tuple[Format, ...]] = {
     "gpt2": ("hf", "gguf"),
@@ -48,8 +49,8 @@ class ExportConfig(Config):
 
     def problem(self, arch: str, pattern: str = "gpt2", shape: Shape | None = None) -> str | None:
         """Say why such a model cannot be written in these formats, if it cannot."""
-        possible, model = POSSIBLE.get(arch, ()), f"model.arch {arch}"
-        for cause, names in _obstacles(shape).items() if shape and possible else ():
+        possible, model = POSSIBLE.get(arch, WITH_CODE), f"model.arch {arch}"
+        for cause, names in _obstacles(shape).items() if shape else ():
             model += f" with {cause}" if set(names) & set(self.formats) & set(possible) else ""
             possible = tuple(name for name in possible if name not in names)
         if impossible := [name for name in self.formats if name not in possible]:

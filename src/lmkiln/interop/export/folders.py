@@ -11,9 +11,10 @@ from lmkiln.data.tokenizer.template import ChatTemplate, token_names
 from lmkiln.data.tokenizer.tokenizers import ROLES, Tokenizer
 from lmkiln.files import to_json, write_text
 from lmkiln.interop.export.config import Quantization
+from lmkiln.interop.export.remote_code import write_code
 from lmkiln.interop.export.tokenizer import end_of_text_name, splits_as_qwen, tokenizer_json
 from lmkiln.interop.export.tying import tied
-from lmkiln.interop.hf_config import KEYS, config_of, stated_context
+from lmkiln.interop.hf_config import FAMILIES, KEYS, config_of, stated_context
 from lmkiln.interop.hf_weights import hf_weights, renamed
 from lmkiln.model.protocol import Model
 from lmkiln.model.store import save_weights
@@ -33,6 +34,7 @@ MLX_NORM_EPS = 1e-5
 
 BASE_MODEL = "It is a base model: it continues text, follows no instructions"
 CHAT_MODEL = "It is a chat model, with a template of its own. It makes things up"
+HAS_CODE = "Its code is in `network.py`, so transformers loads it with `trust_remote_code=True`.\n"
 CARD = """---
 library_name: {library}
 pipeline_tag: text-generation
@@ -49,19 +51,23 @@ tags: [lmkiln]
 - a context of {shape.context:,} tokens, and a vocabulary of {shape.vocab_size:,}
 
 Each training document began with `{end}`. The tokenizer's hash is `{hash}`.
-"""
+{code}"""
 
 
 def write_hf(
-    model: Transformer,
+    model: Model,
     tokenizer: Tokenizer,
     history: str,
     folder: Path,
     quantization: Quantization = "none",
 ) -> None:
-    config, weights = config_of(model.shape, tokenizer.end_of_text), hf_weights(model)
+    if isinstance(model, Transformer) and model.shape.arch in FAMILIES:
+        config, weights = config_of(model.shape, tokenizer.end_of_text), hf_weights(model)
+    else:
+        config, weights = write_code(model, folder)
     if quantization == "f16":
-        config["dtype"], weights = "float16", {name: x.half() for name, x in weights.items()}
+        halved = {name: x.half() for name, x in weights.items() if x.is_floating_point()}
+        config["dtype"], weights = "float16", weights | halved
     if model.shape.arch == "qwen2" and not splits_as_qwen(tokenizer_json(tokenizer)):
         warn(
             "AutoTokenizer splits a qwen2 model's text in Qwen's way, whatever its files say, and "
@@ -95,7 +101,7 @@ def _nanochat_weights(model: Transformer) -> dict[str, Tensor]:
 
 
 def _write_settings(
-    model: Transformer,
+    model: Model,
     config: dict[str, Any],
     tokenizer: Tokenizer,
     history: str,
@@ -105,14 +111,16 @@ def _write_settings(
     shape, special, names = model.shape, tokenizer.special, token_names(tokenizer)
     ids = {f"{role}_id": tokenizer.special_ids[names[role]] for role in ROLES[:3]}
     stops = list(dict.fromkeys((ids["eos_token_id"], *sorted(_stop_ids(tokenizer)))))
-    context = stated_context(shape, special.max_length)
     config |= {key: ids[key] for key in ("bos_token_id", "eos_token_id")}
     config |= {"pad_token_id": ids["pad_token_id"]} if "pad_token" in special.names else {}
-    config[KEYS[shape.arch]["context"]] = context
+    context, has_code = shape.context, shape.arch not in FAMILIES
+    if not has_code:
+        config[KEYS[shape.arch]["context"]] = context = stated_context(shape, special.max_length)
     others = [name for name in tokenizer.special_ids if name not in names.values()]
     if set(stops[1:]) - {tokenizer.end_of_text}:  # naming only the first would lose these
         config["eos_token_id"] = stops
     generation = {"eos_token_id": stops if stops[1:] else stops[0], "max_length": context}
+    generation |= {"use_cache": False} if has_code else {}
     processor = {"post_processor": _post_processor(tokenizer)}
     files = {
         "config.json": config,
@@ -142,6 +150,7 @@ def short_card(model: Model, tokenizer: Tokenizer, history: str, library: str) -
         parameters=count(model.shape.parameters),
         end=end_of_text_name(tokenizer),
         hash=tokenizer.hash[:12],
+        code=HAS_CODE * (model.shape.arch not in FAMILIES),
     )
 
 

@@ -1,5 +1,6 @@
 """The export stage: write each format, and report each file's size and quantization loss."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -17,10 +18,14 @@ from lmkiln.interop.export.quantizing import Cost, quantizing_cost, rounded_copy
 from lmkiln.interop.export.tokenizer import require_tokenizer
 from lmkiln.model.protocol import Model
 from lmkiln.model.store import load_model
-from lmkiln.model.transformer import Transformer
 
 VERSION = 1
-WRITERS = {"hf": write_hf, "gguf": write_gguf, "mlx": write_mlx, "llama2c": write_llama2c}
+WRITERS: dict[Format, Callable[..., None]] = {
+    "hf": write_hf,
+    "gguf": write_gguf,
+    "mlx": write_mlx,
+    "llama2c": write_llama2c,
+}
 
 
 def export(config: ExportConfig, model_folder: Path, history: str, out: Path) -> None:
@@ -55,12 +60,11 @@ def write_format(
     text: str | None = None,
 ) -> Cost | None:
     """Write one format. If it is quantized, return what that costs on the text."""
-    assert isinstance(model, Transformer)
     if quantization == "none":
         WRITERS[name](model, tokenizer, history, folder)
         return None
     after = rounded_copy(model, NAMES[model.shape.arch] if name == "gguf" else None, quantization)
-    (write_gguf if name == "gguf" else write_hf)(model, tokenizer, history, folder, quantization)
+    WRITERS[name](model, tokenizer, history, folder, quantization)
     return quantizing_cost(model, after, tokenizer, text)
 
 

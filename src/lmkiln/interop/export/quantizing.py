@@ -1,6 +1,7 @@
 """Weights in fewer bits, by the gguf package's quantizers, and the loss that this costs."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -15,7 +16,9 @@ from lmkiln.data.corpus.demo import demo_documents
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.interop.export.config import Quantization
+from lmkiln.interop.hf_config import FAMILIES
 from lmkiln.interop.hf_weights import hf_weights, renamed
+from lmkiln.model.protocol import Model
 from lmkiln.model.transformer import Transformer
 
 Kind = gguf.GGMLQuantizationType
@@ -42,14 +45,17 @@ def quantized(name: str, weight: Tensor, kind: Kind) -> NDArray[Any]:
 
 @torch.no_grad()
 def rounded_copy(
-    model: Transformer, gguf_names: dict[str, str] | None, quantization: Quantization
-) -> Transformer:
+    model: Model, gguf_names: dict[str, str] | None, quantization: Quantization
+) -> Model:
     """Return the model as a runtime reads it back: from a GGUF file, or else all in f16."""
     model = copy.deepcopy(model)
-    if model.shape.arch == "lfm2":  # fold its norm in, so that each exported tensor is a view
-        model.embedding.copy_(model.embedding_norm(model.embedding))
-        model.embedding_norm = torch.nn.Identity()
-    for name, view in (renamed(model, gguf_names) if gguf_names else hf_weights(model)).items():
+    views: Mapping[str, Tensor] = dict(model.named_parameters())
+    if isinstance(model, Transformer) and model.shape.arch in FAMILIES:
+        if model.shape.arch == "lfm2":  # fold its norm in, so that each exported tensor is a view
+            model.embedding.copy_(model.embedding_norm(model.embedding))
+            model.embedding_norm = torch.nn.Identity()
+        views = renamed(model, gguf_names) if gguf_names else hf_weights(model)
+    for name, view in views.items():
         kind = tensor_kind(name, view, quantization) if gguf_names else Kind.F16
         view.copy_(torch.from_numpy(np.array(gguf.dequantize(quantized(name, view, kind), kind))))
     return model
@@ -66,9 +72,7 @@ class Cost:
 
 
 @torch.no_grad()
-def quantizing_cost(
-    model: Transformer, after: Transformer, tokenizer: Tokenizer, text: str | None
-) -> Cost:
+def quantizing_cost(model: Model, after: Model, tokenizer: Tokenizer, text: str | None) -> Cost:
     """Compare two models on the start of a text, or of the demo's speeches."""
     documents = [text] if text else islice(demo_documents(), 8)
     share = MEASURED_TOKENS if text else MEASURED_TOKENS // 8
