@@ -140,6 +140,8 @@ def _operator_bytes(operator: Any, arguments: Any, result: Any) -> int:
         return 2 * n_bytes(result)
     if name == "index_add_":
         return 3 * n_bytes(arguments[3])
+    if name == "scatter_":  # each element that it writes costs a sector of 32 bytes
+        return n_bytes(arguments[2]) + 32 * int(arguments[2].numel())
     if name == "_fused_adamw_":  # it declares that it writes the gradients, and does not
         return 7 * n_bytes(arguments[0])
     if name.endswith("_like") or name.startswith("new_"):

@@ -76,6 +76,7 @@ def count_kernels(trainer: Trainer) -> dict[str, int]:
     """
     shape = (trainer.plan.micro_batch, trainer.model.shape.context)
     tokens = torch.zeros(shape, dtype=torch.long, device=trainer.rank.device)
+    trainer.draw_candidates(0, tokens)
     trainer.update(trainer.backward(tokens, tokens)[1], 1.0)  # compiles
     micro_batch, waits = counted(lambda: trainer.accumulate(tokens, tokens))
     updates = [counted(lambda: trainer.update(2.0, 1.0)) for _ in range(REFRESH_STEPS)]
@@ -93,6 +94,7 @@ def stepper(trainer: Trainer) -> Callable[[], None]:
 
     def step() -> None:
         tokens = on_host.to(trainer.rank.device, non_blocking=True)
+        trainer.draw_candidates(0, tokens[:, 1:])
         trainer.backward(tokens[:, :-1], tokens[:, 1:])
         trainer.update(2.0, 1.0)
 
@@ -118,7 +120,9 @@ def count_host_calls(trainer: Trainer) -> dict[str, int]:
 def modelled(trainer: Trainer, attention: str) -> Clock:
     """Model a step that neither clips nor renews the whitening, as most do not."""
     clock, context = Clock(attention, trainer.model.shape.context), trainer.model.shape.context
-    tokens = torch.zeros(STEP_TOKENS // context, context, dtype=torch.long, device="cuda")
+    rows = trainer.settings.batch_tokens // context
+    tokens = torch.zeros(rows, context, dtype=torch.long, device="cuda")
+    clock.time(lambda: trainer.draw_candidates(0, tokens))
     clock.time(lambda: trainer.update(trainer.backward(tokens, tokens)[1], 1.0))
     return clock
 

@@ -20,6 +20,7 @@ train:
   warmup: 0.037
   decay: 1.0
   final_lr: 0.0
+  sampled_softmax: none
 eval:
   tasks: [hellaswag, lambada]
 sample:

@@ -15,9 +15,9 @@ from lmkiln.training.config import TrainConfig
 from lmkiln.tuning.workload import workload_of
 
 
-def gpt2(batch_tokens=2**19, **keys):
+def gpt2(batch_tokens=2**19, sampled_softmax="none", **keys):
     keys = {"arch": "gpt2", "layers": 12, "heads": 12, "width": 768, "context": 1024} | keys
-    train = TrainConfig(tokens=10**9, batch_tokens=batch_tokens)
+    train = TrainConfig(tokens=10**9, batch_tokens=batch_tokens, sampled_softmax=sampled_softmax)
     return workload_of(ModelConfig(**keys), train, 50_257)
 
 
@@ -80,6 +80,12 @@ def test_several_gpus_pay_for_their_traffic_and_for_an_uneven_split():
 
 def test_the_h100s_range_starts_at_the_measured_speed():
     assert speeds("h100", 1, gpt2(arch="lfm2", heads=6)) == pytest.approx([454e3, 502e3], rel=5e-3)
+
+
+def test_a_sampled_softmax_saves_its_share_of_the_arithmetic():
+    saved = 0.85 * 0.75 * 0.27  # of the steps, of the vocabulary, and the head's of the work
+    sampled = speeds("a100", 1, gpt2(sampled_softmax="auto"))
+    assert sampled == pytest.approx([x / (1 - saved) for x in speeds("a100")], rel=0.01)
 
 
 def test_fp8_may_lose_or_gain():

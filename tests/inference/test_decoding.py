@@ -17,6 +17,7 @@ from tests.helpers import random_model
         ("speedrun", 2),
         ("lfm2", 2),
         ("speedrun2", 2),
+        ("speedrun3", 2),
     ],
 )
 def test_cached_decoding_agrees_with_the_full_forward_pass(arch, kv_heads):

@@ -34,7 +34,7 @@ def test_what_does_not_match_is_refused(tmp_path):
     with pytest.raises(LmkilnError, match="Cannot read"):
         load_model(tmp_path, "hash", CPU)
 
-    config.write_text(config.read_text().replace('"version": 3', '"version": 99'))
+    config.write_text(config.read_text().replace('"version": 4', '"version": 99'))
     with pytest.raises(LmkilnError, match="format version 99"):
         load_model(tmp_path, "hash", CPU)
 

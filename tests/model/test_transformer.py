@@ -41,9 +41,9 @@ def test_the_rotary_base_is_chosen_once_and_kept_in_fine_tuning(arch, given, bas
     "keys",
     [
         {},
-        {"layers": 5, "heads": 4, "kv_heads": 2},
+        {"layers": 5, "heads": 4, "kv_heads": 2, "width": 256},
         {"layers": 2, "heads": 6, "width": 768},
-        {"heads": 4, "width": 256, "head_size": 32},
+        {"heads": 4, "head_size": 64},
     ],
 )
 def test_an_untrained_default_model_copies_from_its_context(keys):

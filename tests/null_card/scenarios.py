@@ -62,7 +62,7 @@ def candidates(arch):
     """Replayed steps with each precision and kernel that is offered. Gives what each raised.
 
     FlexAttention is slow to compile, so each of its two tilings runs once: the large one in
-    `speedrun2`'s 124M step, with masks, and the small one here, for `lfm2`.
+    `speedrun3`'s 124M step, with masks, and the small one here, for `lfm2`.
     """
     workload, machine = workload_of(small(arch), TRAIN, 300), probe().machine
     options = options_for(workload, HardwareConfig(), machine)
@@ -90,7 +90,7 @@ def candidates(arch):
 def step_124m(arch, precision="auto"):
     workload = workload_124m(arch)
     plan = likeliest_plan(workload, precision=precision, compile=True)
-    is_modelled = arch in ("lfm2", "speedrun2") and torch.cuda.get_device_capability() == (9, 0)
+    is_modelled = arch in ("lfm2", "speedrun3") and torch.cuda.get_device_capability() == (9, 0)
     found, _ = measure(workload, plan, is_modelled)
     step = stepper(trainer := new_trainer(workload, plan))
     for _ in range(3):
@@ -214,7 +214,7 @@ def checks():
     kernels.largest_error = verify.largest_error = lambda *_, **__: 0.0
     verify._decode = lambda *_: torch.zeros(1)
     found = {}
-    for arch in ("lfm2", "speedrun2"):
+    for arch in ("lfm2", "speedrun3"):
         workload = workload_of(small(arch), TRAIN, 300)
         plan = likeliest_plan(workload, block="triton-mlp", attention="efficient", compile=False)
         for operation in KERNELS:

@@ -76,7 +76,7 @@ def test_a_run_saves_resumes_and_loads(gpu, result):
     ("gpu", "model", "micro_batch", "update", "gigabytes", "milliseconds"),
     [
         ("h100", "lfm2", 470, 160, 12.0, 220),
-        ("h100", "speedrun2", 680, 135, 19.3, 280),
+        ("h100", "speedrun3", 680, 135, 19.3, 280),
         ("t4", "gpt2", 930, 135, 12.6, None),  # fp16 has compiled blocks, and Muon in fp32
         pytest.param("4090", "modern fp8", 950, 130, 11.0, None, marks=pytest.mark.long),
     ],
@@ -106,7 +106,7 @@ def test_a_wait_during_capture_fails_and_the_function_then_runs_plainly(result):
 
 
 def test_kernels_are_timed_and_replayed_steps_are_checked(result):
-    assert result("4090", "checks") == {"lfm2": ["ok", True], "speedrun2": ["ok", True]}
+    assert result("4090", "checks") == {"lfm2": ["ok", True], "speedrun3": ["ok", True]}
 
 
 def test_the_tuner_refuses_a_gpu_that_computes_nothing(result):

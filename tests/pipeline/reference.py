@@ -64,7 +64,7 @@ def fixed_model(config, tokenizer):
 
 def stage_results(root):
     keys = "model.arch=modern", "eval.tasks=[quiz=quiz.jsonl]", "sample.temperature=0.5"
-    workspace = Workspace.create(root, *keys)
+    workspace = Workspace.create(root, *keys, "model.rotary_base=32")
     (root / "quiz.jsonl").write_text("".join(json.dumps(item) + "\n" for item in QUIZ))
     with chdir(root):
         run("recipe", "base", "tasks", "download", "tokenizer", "tokenize")

@@ -15,10 +15,10 @@ CPU = torch.device("cpu")
 def new_job(tmp_path_factory, here):
     """Makes a job of eight sequences a step in a new folder, and returns both."""
 
-    def make(steps=100, val_tokens=41, train=None, on=CPU, **plan):
+    def make(steps=100, val_tokens=41, train=None, on=CPU, arch="modern", **plan):
         root = tmp_path_factory.mktemp("job")
         write_synthetic_data(root, 300, 20_000, val_tokens)
-        model = ModelConfig(arch="modern", layers=2, width=32, context=32)  # the steadiest curve
+        model = ModelConfig(arch=arch, layers=2, width=32, context=32)  # modern is the steadiest
         keys = {"tokens": steps * 256, "batch_tokens": 256, "keep": "last"} | (train or {})
         settings = TrainConfig(**keys).resolved(model)
         plan = Plan(**{"attention": attention_on(on), "micro_batch": 8} | plan)

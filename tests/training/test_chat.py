@@ -71,7 +71,7 @@ def test_a_step_is_the_mean_over_its_replies_tokens_each_as_if_alone(
     assert norms[0] == pytest.approx(norms[1], rel=1e-4)
 
 
-@pytest.mark.parametrize("arch", ["gpt2", "speedrun2"])
+@pytest.mark.parametrize("arch", ["gpt2", "speedrun2", "speedrun3"])
 def test_rows_for_new_tokens_change_no_old_logit(arch, tokenizer):
     old, ids = random_model(arch, 600), torch.randint(600, (1, 20))
     new, _ = with_template(old, tokenizer)

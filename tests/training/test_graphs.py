@@ -38,7 +38,8 @@ def _taped(device, monkeypatch):
 
 
 def trainer_of(model, device, graphs, optimizer="muon", plugin=None, **plan):
-    train = TrainConfig(tokens=STEPS * 160, batch_tokens=160, optimizer=optimizer, warmup=0.2)
+    keys = {"optimizer": optimizer, "sampled_softmax": plan.pop("sampled_softmax", "none")}
+    train = TrainConfig(tokens=STEPS * 160, batch_tokens=160, warmup=0.2, **keys)
     plan = Plan(device=device.type, micro_batch=3, attention=attention_on(device), **plan)
     plan, settings = plan.but(graphs=graphs), train.resolved(model.shape)
     trainer = Trainer(copy.deepcopy(model), settings, plan, Rank(device), optimizer_plugin=plugin)
@@ -65,6 +66,7 @@ def curve(trainer, steps=STEPS):
         model.set_step(step + 1, steps)
         if trainer.loss_scale.enabled and step == 12:
             trainer.loss_scale.value = 2.0**22  # it overflows, and the step is repeated
+        trainer.draw_candidates(step, targets.to(device), whole=step >= 20)
         loss, norm = trainer.backward(inputs.to(device), targets.to(device), keys, scored)
         trainer.update(norm, trainer.settings.lr_factor(step))
         found += [loss, norm, *([trainer.validate(held_out)] if step % 4 == 0 else [])]
@@ -86,12 +88,15 @@ def chat_model(**changes):
     return model
 
 
-CASES = {arch: (partial(random_model, arch, layers=3), {}) for arch in ("gpt2", "speedrun2")} | {
+CASES = {
+    arch: (partial(random_model, arch, layers=3), {}) for arch in ("gpt2", "speedrun2", "speedrun3")
+} | {
     "adamw": (partial(random_model, "llama"), {"optimizer": "adamw"}),
     "dropout": (partial(random_model, "lfm2", dropout=0.2), {}),
     "bf16": (partial(random_model, "lfm2"), {"precision": "bf16"}),
     "fp16": (partial(random_model, "modern", layers=1), {"precision": "fp16"}),
     "recomputing": (partial(random_model, "lfm2"), {"recompute": True}),
+    "sampled": (partial(random_model, "modern"), {"sampled_softmax": 64}),
     "chat": (chat_model, {}),
     "adapters": (partial(chat_model, lora_rank=4), {}),
 }

@@ -44,7 +44,14 @@ def saved_steps(job):
 
 
 @pytest.mark.parametrize(
-    "keys", [{"micro_batch": 3}, {"train": {"optimizer": "adamw"}}, {"precision": "fp16"}], ids=str
+    "keys",
+    [
+        {"micro_batch": 3},
+        {"train": {"optimizer": "adamw"}},
+        {"precision": "fp16"},
+        {"arch": "speedrun3", "train": {"sampled_softmax": 64}},
+    ],
+    ids=str,
 )
 def test_stops_at_3_and_8_equal_12_steps_straight_bit_for_bit(keys, new_job, device):
     (straight, job), (stopped, other) = (new_job(12, on=device, **keys) for _ in range(2))

@@ -4,12 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lmkiln.distributed.ranks import ONE_RANK
+from lmkiln.distributed.ranks import ONE_RANK, Rank
 from lmkiln.kernels.loss import IGNORE
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import ChatConfig, TrainConfig
+from lmkiln.training.loop import train
 from lmkiln.training.sampled_softmax import SampledSoftmax
-from tests.helpers import random_model
+from tests.helpers import random_model, read_log
 from tests.training.curves import CPU, token_ids
 from tests.training.test_step import trainer_of
 
@@ -32,7 +33,7 @@ def test_the_boosted_candidates_stand_for_the_whole_vocabulary():
     targets, values = torch.from_numpy(token_ids(256)), torch.rand(300)
     draws = (drawn(step, targets) for step in range(400))
     sums = [(values[x.tokens] * x.boosts.exp()).sum() for x in draws]
-    assert torch.stack(sums).mean() == pytest.approx(values.sum(), rel=0.02)
+    assert torch.stack(sums).mean().item() == pytest.approx(values.sum().item(), rel=0.02)
 
 
 @pytest.mark.parametrize("arch", ["gpt2", "modern"])
@@ -63,7 +64,7 @@ def test_the_loss_and_its_gradients_are_plain_pytorchs(arch):
 
 
 @pytest.mark.parametrize(
-    ("model", "vocabulary", "train", "count"),
+    ("model", "vocabulary", "keys", "count"),
     [
         ({"layers": 6, "width": 384, "context": 1024}, 32_768, {}, 8192),
         ({"layers": 12, "width": 768, "context": 1024}, 50_257, {}, 12_608),
@@ -75,7 +76,18 @@ def test_the_loss_and_its_gradients_are_plain_pytorchs(arch):
         ({}, 300, {"sampled_softmax": 512}, None),
     ],
 )
-def test_auto_samples_where_a_new_models_head_is_costly(model, vocabulary, train, count):
+def test_auto_samples_where_a_new_models_head_is_costly(model, vocabulary, keys, count):
     shape = (config := ModelConfig(**model)).shape(vocabulary)
-    assert TrainConfig(**train).resolved(config).candidates(shape) == count
+    assert TrainConfig(**keys).resolved(config).candidates(shape) == count
     assert ChatConfig().settings(shape, 100, published=False).candidates(shape) is None
+
+
+def test_a_run_ends_on_the_whole_softmax_and_validates_on_it(new_job):
+    logs = []
+    for count in (64, "none"):
+        root, job = new_job(20, train={"sampled_softmax": count, "lr": 1e-9, "adam_lr": 1e-9})
+        train(job, Rank(CPU))
+        logs.append(read_log(root))
+    same = [abs(a["loss"] - b["loss"]) < 1e-5 for a, b in zip(*logs, strict=True)]
+    assert same == [False] * 17 + [True] * 3
+    assert logs[0][0]["start_loss"] == logs[1][0]["start_loss"]

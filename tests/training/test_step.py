@@ -288,7 +288,7 @@ def test_gradients_are_sent_once_as_they_are_ready_and_the_heads_first(arch, cap
     trainer = trainer_of(random_model(arch, layers=3), micro_batch=4)
     trainer.rank = Rank(torch.device("cpu"), 0, world_size=2)
     mesh = Mesh(data=Axis(0, 2), stage=Axis())
-    trainer.gradients = place(trainer.model, "muon", trainer.plan, trainer.rank, mesh)
+    trainer.gradients = place(trainer.model, trainer.settings, trainer.plan, trainer.rank, mesh)
     trainer = captured(trainer) if capture else trainer
     trainer.backward(*batch())
     buckets, during_backward = zip(*sent, strict=True)

@@ -108,7 +108,7 @@ def test_what_a_gpu_is_offered_is_decided_from_its_description(here):
         return {f"{getattr(x.plan, x.operation)} {x.operation}, {x.shape.arch}" for x in cases}
 
     new, old = offered("4090"), offered("t4")
-    assert "flash attention, lfm2" in new and "flash attention, speedrun2" not in new
-    assert {"flex attention, speedrun2", "triton loss, lfm2", "triton-mlp block, lfm2"} < new
-    assert "efficient attention, speedrun2" in old
+    assert "flash attention, lfm2" in new and "flash attention, speedrun3" not in new
+    assert {"flex attention, speedrun3", "triton loss, lfm2", "triton-mlp block, lfm2"} < new
+    assert "efficient attention, speedrun3" in old
     assert not {"flash attention, lfm2", "triton block, lfm2"} & old

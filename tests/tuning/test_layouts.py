@@ -96,7 +96,7 @@ def test_trials_overrule_the_prediction_and_a_failed_layout_gives_way():
 def test_each_layout_that_is_left_out_has_its_reason():
     found = layouts(workload("speedrun", 12, 768, 6), FAST, memory_gb=40)
     assert {x.left_out for x in found if x.plan is None} == {
-        "speedrun has skips between its layers, which would cross the stages",
+        "speedrun has tables that every layer reads, which would cross the stages",
         "model.heads (6) does not divide by 4",
     }
     plain = next(x for x in layouts(TOO_LARGE, FAST) if x.layout == "data parallel")

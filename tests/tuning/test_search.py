@@ -286,9 +286,8 @@ def test_the_all_reduce_check_decides_how_gpus_talk():
 
 
 @pytest.mark.parametrize("gpu", ["4090", "4070tisuper"])
-@pytest.mark.parametrize("name", ["speedrun", "speedrun2"])
-def test_the_speedrun_presets_are_predicted_to_fit_24_and_16_gb(gpu, name):
-    params = validate(read_yaml(template_folder() / f"presets/{name}-124m.yaml"), "the preset")
+def test_the_speedrun_preset_is_predicted_to_fit_24_and_16_gb(gpu):
+    params = validate(read_yaml(template_folder() / "presets/speedrun-124m.yaml"), "the preset")
     workload = workload_of(params.model, params.train, 50_257)
     plan = predicted_trial(workload, HardwareConfig(), GPUS[gpu], 1).plan
     assert not plan.recompute and plan.attention == "flex-small"

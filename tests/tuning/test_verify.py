@@ -24,11 +24,12 @@ REAL_SDPA = attention._sdpa
 
 
 def workload(arch="modern"):
-    return workload_of(ModelConfig(arch=arch, layers=4, width=64, context=32), TrainConfig(), 300)
+    train = TrainConfig(batch_tokens=256, sampled_softmax=64 if arch == "speedrun3" else "none")
+    return workload_of(ModelConfig(arch=arch, layers=4, width=64, context=32), train, 300)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ["gpt2", "lfm2", "speedrun2"])
+@pytest.mark.parametrize("arch", ["gpt2", "lfm2", "speedrun2", "speedrun3"])
 @pytest.mark.parametrize(
     ("precision", "micro_batch", "margin"),
     [("fp32", 1, 100), ("tf32", 2, 5), ("fp16", 3, 5), ("bf16", 4, 2), ("fp8", 2, 1.4)],
@@ -120,7 +121,7 @@ def stale_validation(self, function, *arguments, run=Graphs.run):
 )
 def test_replayed_steps_must_match_plain_ones(fault, said, monkeypatch):
     monkeypatch.setattr(step, "CudaRecorder", TapeRecorder)
-    work, plan = workload("speedrun2"), Plan(micro_batch=2, graphs=True)
+    work, plan = workload("speedrun3"), Plan(micro_batch=2, graphs=True)
     reference = reference_results(work)
     if not fault:
         assert verify(work, plan, RANK, reference) < 1e-4

@@ -81,11 +81,7 @@ class Transformer(nn.Module):
         self.final_norm = Norm(shape)
         self.head = None if architecture.tied_head else table(shape.padded_vocab)
         embedding = Role(kind="embedding", normalised=architecture.embedding_norm)
-        own = {
-            "head": HEAD,
-            "bigrams": BIGRAMS,
-            "ngrams": NGRAMS,
-        }
+        own = {"head": HEAD, "bigrams": BIGRAMS, "ngrams": NGRAMS}
         own |= dict.fromkeys(("embedding_mix", "unet_mix", "bigram_mix"), MIXING)
         self.weight_roles = {
             name: own.get(name, embedding) for name, _ in self.named_parameters(recurse=False)

@@ -127,7 +127,7 @@ def test_llama2c_gets_its_layout(changes, pieces, tmp_path):
     [
         ("llama", "--format llama2c", "tokenizer.kind=sentencepiece"),
         ("lfm2", "--format llama2c", "It can be written as [hf, gguf, mlx]"),
-        ("speedrun", "--format hf", "It has no export"),
+        ("speedrun", "--format mlx", "It can be written as [hf]"),
         ("llama", "--format hf --quantize q4_0", "--quantize is q4_0, which needs gguf"),
         ("llama", "--format gguf --quantize q4_0 --text nowhere.txt", "nowhere.txt"),
     ],

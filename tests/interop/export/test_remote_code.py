@@ -26,6 +26,9 @@ def modules(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setenv("HF_MODULES_CACHE", folder := str(tmp_path / "modules"))
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", folder)
+    yield
+    for name in [x for x in sys.modules if x.startswith(("transformers_modules", "lab."))]:
+        del sys.modules[name]
 
 
 def own_model(vocab_size):
@@ -60,7 +63,7 @@ def test_transformers_gives_the_same_logits_and_text(arch, tokenizer, tmp_path):
     wanted = model.logits(model(tokens))
     torch.testing.assert_close(theirs(tokens).logits, wanted, atol=1e-4, rtol=0)
     loss = model.loss(tokens[:, :-1], tokens[:, 1:]) / 62
-    assert theirs(tokens, labels=tokens).loss == pytest.approx(loss, abs=1e-4)
+    assert theirs(tokens, labels=tokens).loss.item() == pytest.approx(loss.item(), abs=1e-4)
 
     splitter = transformers.AutoTokenizer.from_pretrained(out, trust_remote_code=True)
     prompts = ["We must", "The state of our Union is"]
