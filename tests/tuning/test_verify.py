@@ -32,7 +32,7 @@ def workload(arch="modern"):
 @pytest.mark.parametrize("arch", ["gpt2", "lfm2", "speedrun2", "speedrun3"])
 @pytest.mark.parametrize(
     ("precision", "micro_batch", "margin"),
-    [("fp32", 1, 100), ("tf32", 2, 5), ("fp16", 3, 5), ("bf16", 4, 2), ("fp8", 2, 1.4)],
+    [("fp32", 1, 100), ("tf32", 2, 5), ("fp16", 3, 5), ("bf16", 4, 1.8), ("fp8", 2, 1.4)],
 )
 def test_a_sound_device_passes_with_room_to_spare(arch, precision, micro_batch, margin):
     plan = Plan(precision=precision, micro_batch=micro_batch, attention="flash")

@@ -203,6 +203,8 @@ def size(
         likely = Size.of_depth(layers) if layers else sizer.likeliest(seconds, flops)
         suited = text_keys(likely, sum(sizer.lengths.values()))
         text = {key: suited[key] for key in keys}
+    if "model.context" in text and params.model.rotary_base == params.model.context:
+        text["model.rotary_base"] = "auto"  # an upgraded workspace has the two equal
     if not text.items() <= recipe_values(params).items():
         context = text.get("model.context", params.model.context)
         batch = context * max(1, params.train.batch_tokens // params.model.context)
