@@ -95,6 +95,11 @@ def test_the_files_keep_their_meaning_their_comments_and_a_copy(release, old):
     assert (root / ".lmkiln/before-upgrade/params.yaml").read_text() == before
     mine, shipped = (preset_values(x, root, template_folder()) for x in ("mine", "demo"))
     assert (mine["train.seed"], mine["model.layers"], shipped["model.layers"]) == (7, 4, 2)
+    assert (params.model.rotary_base, params.train.sampled_softmax) == (
+        params.model.context,
+        "none",
+    )
+    assert not (root / "presets/lfm2-124m.yaml").exists()
 
     reasons = status.stale_reasons(params, root, "")
     own = {x for x in reasons if any(not why.startswith("follows") for why in reasons[x])}

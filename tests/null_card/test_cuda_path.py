@@ -75,8 +75,8 @@ def test_a_run_saves_resumes_and_loads(gpu, result):
 @pytest.mark.parametrize(
     ("gpu", "model", "micro_batch", "update", "gigabytes", "milliseconds"),
     [
-        ("h100", "lfm2", 470, 160, 12.0, 220),
-        ("h100", "speedrun3", 680, 135, 19.3, 280),
+        ("h100", "lfm2", 520, 160, 12.5, 185),
+        ("h100", "speedrun3", 680, 155, 19.3, 245),
         ("t4", "gpt2", 930, 135, 12.6, None),  # fp16 has compiled blocks, and Muon in fp32
         pytest.param("4090", "modern fp8", 950, 130, 11.0, None, marks=pytest.mark.long),
     ],
@@ -95,7 +95,7 @@ def test_the_124m_step_keeps_to_its_launches_waits_memory_and_time(
     tolerance = 0.2 if "fp8" in model else 0.1
     assert step["predicted_bytes"] == pytest.approx(step["peak_bytes"], rel=tolerance)
     if milliseconds:
-        assert 144 < step["modelled_kinds"]["matmul"] < step["modelled_ms"] <= milliseconds
+        assert 110 < step["modelled_kinds"]["matmul"] < step["modelled_ms"] <= milliseconds
 
 
 def test_a_wait_during_capture_fails_and_the_function_then_runs_plainly(result):

@@ -103,7 +103,7 @@ def test_a_leak_or_an_error_is_refused_before_any_stage_with_its_line(workspace)
     edit(source, "self.norm(x)", "self.nrom(x)")
     said = workspace.lmkiln("run", code=2)
     assert "convolution.py, line 14: AttributeError" in said and "Traceback" not in said
-    assert "export.formats" in workspace.lmkiln("set", "export.formats=[hf]", code=2)
+    assert "export.formats" in workspace.lmkiln("set", "export.formats=[gguf]", code=2)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ that to the step's sum. Within `prepared`, a weight is cast once, and the backwa
 straight into its fp32 `.grad`, inside the compiled graph. Outside it, these are plain PyTorch.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,19 +17,23 @@ from torch import Tensor
 class UsedRows:
     """The gradient of a large table, for only the rows that a step uses.
 
-    Its tensors keep their size and place from step to step, so that graphs can read them.
+    `rows_of` maps inputs to the rows that they look up. The tensors keep their size and place from
+    step to step, so that graphs can read them.
     """
 
-    def __init__(self, table: Tensor, count: int) -> None:
+    def __init__(self, table: Tensor, count: int, rows_of: Callable[[Tensor], Tensor]) -> None:
+        self.rows_of, self.flags = rows_of, table.new_zeros(len(table))
         self.rows = torch.arange(count, device=table.device)  # no two are the same
         self.slots = self.rows.new_zeros(len(table))  # each used row's place among them
         # It takes the table's place wherever `.grad` is kept, and has no memory of its own.
         self.holder = table.new_zeros(()).expand(count, table.size(1)).requires_grad_()
-        vars(table)["used_rows"] = self
 
-    def choose(self, is_used: Tensor) -> None:
+    def flag(self, inputs: Tensor) -> None:
+        self.flags.zero_().index_fill_(0, self.rows_of(inputs).flatten(), 1)
+
+    def choose(self) -> None:
         """Take the rows that are flagged, and unused ones for the slots that are left."""
-        self.rows.copy_(is_used.argsort(descending=True, stable=True)[: len(self.rows)])
+        self.rows.copy_(self.flags.argsort(descending=True, stable=True)[: len(self.rows)])
         self.slots.scatter_(0, self.rows, torch.arange(len(self.rows), device=self.rows.device))
 
 

@@ -17,7 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lmkiln.distributed.ranks import Axis
 from lmkiln.errors import LmkilnError
 from lmkiln.kernels.loss import IGNORE, capped_logits, chunked_loss, token_losses
 from lmkiln.kernels.weights import lookup
@@ -102,9 +101,6 @@ class CustomModel(nn.Module):
     def set_step(self, step: int, steps: int) -> None:
         if hasattr(self.module, "set_step"):
             self.module.set_step(step, steps)
-
-    def note_inputs(self, inputs: Tensor, ranks: Axis) -> None:
-        """Its tables have whole gradients, so there is nothing to prepare."""
 
     def forward(
         self, tokens: Tensor, execution: Execution = PLAIN, dropout_keys: object = None

@@ -7,7 +7,6 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor, nn
 
-from lmkiln.distributed.ranks import Axis
 from lmkiln.kernels.attention import AttentionKernel, inference_kernel
 from lmkiln.kernels.block import PLAIN_BLOCK, BlockKernels
 from lmkiln.kernels.loss import Head, PlainHead, RowKernel, torch_rows
@@ -105,9 +104,6 @@ class Model(Protocol):
 
     def set_step(self, step: int, steps: int) -> None:
         """Tell the model which step comes next, counted from 1."""
-
-    def note_inputs(self, inputs: Tensor, ranks: Axis) -> None:
-        """Tell it this rank's share of the step's inputs. All the `ranks` must call it."""
 
     def trained_weights(self) -> dict[str, nn.Parameter]: ...
 

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmkiln.distributed.ranks import Axis
 from lmkiln.distributed.tensors import allocate, unallocated
 from lmkiln.kernels.attention import Attend, Mask
 from lmkiln.kernels.block import Previous, Shift
@@ -17,7 +16,7 @@ from lmkiln.kernels.loss import (
     scored_first,
     token_losses,
 )
-from lmkiln.kernels.weights import lookup, used_rows
+from lmkiln.kernels.weights import lookup
 from lmkiln.model.architectures import TAPS, window_scale
 from lmkiln.model.block import BLOCKS, Surroundings
 from lmkiln.model.cache import Cache
@@ -117,13 +116,10 @@ class Transformer(nn.Module):
             self.windows = windows
             self.window_sizes.copy_(torch.tensor(windows))
 
-    def note_inputs(self, inputs: Tensor, ranks: Axis) -> None:
-        if self.ngrams is not None and (used := used_rows(self.ngrams)):
-            tokens, starts, _ = self._locate(inputs)
-            rows = self._hash_ngrams(tokens, Previous(None if starts is None else ~starts))
-            is_used = torch.zeros(len(self.ngrams), device=self.device)
-            ranks.all_reduce(is_used.index_fill_(0, rows.flatten(), 1))
-            used.choose(is_used)
+    def ngram_rows(self, inputs: Tensor) -> Tensor:
+        """Return the rows of the n-gram table that training on these inputs looks up."""
+        tokens, starts, _ = self._locate(inputs)
+        return self._hash_ngrams(tokens, Previous(None if starts is None else ~starts))
 
     def matmul_weights(self) -> list[Tensor]:
         projections = (module for module in self.modules() if isinstance(module, Linear))

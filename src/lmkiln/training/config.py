@@ -42,7 +42,7 @@ WANTED_STEPS, LARGEST_BATCH = 200, 2**16  # what an automatic batch aims for; to
 VALIDATIONS, LEAST_INTERVAL = 20, 10
 # A sampled softmax costs the loss of about a tenth fewer tokens. From this share of a step's
 # arithmetic in the head, the time that it saves is worth more.
-SAMPLED_HEAD_SHARE = 0.25
+SAMPLED_HEAD_SHARE = 0.2
 LEAST_CANDIDATES = 2048
 SAMPLED_STEPS = 0.85  # the share of a run that samples. The rest has the whole softmax
 Candidates = Auto | Off | Annotated[Count, Field(ge=2)]

@@ -22,6 +22,7 @@ from lmkiln.hardware.process import DTYPES, measure_link
 from lmkiln.kernels.weights import UsedRows, gradient_holder
 from lmkiln.model.layers import HEAD
 from lmkiln.model.protocol import Criterion, Execution, MicroBatch, Model
+from lmkiln.model.transformer import Transformer
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.job import Job, MultiNodePlan
 from lmkiln.training.state import Heartbeat
@@ -119,8 +120,8 @@ def _along_data(
         return ShardedGradients(model.trained_weights().values(), mesh.data)
     allocate(model.network, rank.device)
     weights, roles = model.to(rank.device).trained_weights(), model.roles()
-    if "ngrams" in weights and 0 < ngram_rows < len(weights["ngrams"]):
-        UsedRows(weights["ngrams"], ngram_rows)
+    if (table := weights.get("ngrams")) is not None and 0 < ngram_rows < len(table):
+        vars(table)["used_rows"] = UsedRows(table, ngram_rows, cast(Transformer, model).ngram_rows)
     in_order_of_use = [
         gradient_holder(weights[name]) for name in sorted(weights, key=lambda n: roles[n] == HEAD)
     ]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.distributed.ranks import Axis
+from lmkiln.hardware.graphs import Run, call
 from lmkiln.kernels.loss import IGNORE, Candidates, sampled_loss
 from lmkiln.model.layers import derive, step_key
 from lmkiln.model.protocol import Execution, Model
@@ -24,22 +25,32 @@ class SampledSoftmax:
 
     def __init__(self, vocab_size: int, count: int, seed: int, device: torch.device) -> None:
         self.seed, self.is_on = seed, False
+        self._counts = torch.zeros(vocab_size, device=device)
+        self._key = torch.zeros((), dtype=torch.long, device=device)
         self.candidates = Candidates(
             tokens=torch.zeros(count, dtype=torch.long, device=device),
             boosts=torch.zeros(count, device=device),
             columns=torch.zeros(vocab_size, dtype=torch.long, device=device),
         )
 
-    def draw(self, step: int, targets: Tensor, ranks: Axis) -> None:
+    def draw(self, step: int, targets: Tensor, ranks: Axis, run: Run = call) -> None:
         """Draw for a step whose targets the `ranks` share. All of them must call it."""
-        self.is_on, (tokens, boosts, columns) = True, self.candidates
-        targets, ids = targets.flatten(), torch.arange(len(columns), device=columns.device)
-        counts = boosts.new_zeros(len(ids))
-        ranks.all_reduce(counts.index_add_(0, targets.clamp(min=0), (targets != IGNORE).float()))
-        weights = (
-            UNIT * counts.clamp(max=UNIT**2).long() + UNIT // 2
-        )  # an absent token counts as a half
-        noise = derive(step_key(self.seed, step).to(ids.device), len(ids)) >> (32 - NOISE_BITS)
+        self.is_on = True
+        self._key.fill_(step_key(self.seed, step).tolist())
+        run(self._count, targets)
+        ranks.all_reduce(self._counts)
+        run(self._choose)
+
+    def _count(self, targets: Tensor) -> None:
+        targets = targets.flatten()
+        self._counts.zero_().index_add_(0, targets.clamp(min=0), (targets != IGNORE).float())
+
+    def _choose(self) -> None:
+        tokens, boosts, columns = self.candidates
+        ids = torch.arange(len(columns), device=columns.device)
+        # A token that the step lacks counts as half an occurrence.
+        weights = UNIT * self._counts.clamp(max=UNIT**2).long() + UNIT // 2
+        noise = derive(self._key, len(ids)) >> (32 - NOISE_BITS)
         priorities = (weights << NOISE_BITS) // (noise + 1)
         order = (priorities * len(ids) + ids).topk(len(tokens) + 1).indices  # ids break ties
         tokens.copy_(order[:-1])

@@ -31,7 +31,7 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import is_out_of_memory
 from lmkiln.kernels.loss import IGNORE
 from lmkiln.kernels.matmuls import onednn_matmuls, tf32_matmuls
-from lmkiln.kernels.weights import prepared
+from lmkiln.kernels.weights import prepared, used_rows
 from lmkiln.model.protocol import Criterion, MicroBatch, Model, cross_entropy
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.config import TrainSettings
@@ -89,6 +89,7 @@ class Trainer:
         self.mesh = mesh_of(rank, plan.tensor_parallel, plan.pipeline_parallel)
         self.gradients = place(model, settings, plan, rank, self.mesh)
         self._weights, own = list(model.parameters()), dict(model.named_parameters())
+        self._used_rows = [used for weight in self._weights if (used := used_rows(weight))]
         for name, values in weights:
             heartbeat()
             if name in own:
@@ -132,7 +133,7 @@ class Trainer:
         if self.sampled and whole:
             self.sampled.is_on = False
         elif self.sampled:
-            self.sampled.draw(step, targets, self.mesh.data)
+            self.sampled.draw(step, targets, self.mesh.data, self.graphs.run)
 
     def backward(
         self,
@@ -147,7 +148,10 @@ class Trainer:
         Returns that loss and the gradient's norm, which are the same on every rank.
         """
         scale_before = replace(self.loss_scale)
-        self.model.note_inputs(inputs, self.mesh.data)
+        for used in self._used_rows:  # those of every rank, so that their gradients line up
+            self.graphs.run(used.flag, inputs)
+            self.mesh.data.all_reduce(used.flags)
+            self.graphs.run(used.choose)
         while True:
             self._within_memory(
                 lambda: self.accumulate(inputs, targets, dropout_keys, last=True, scored=scored)
