@@ -45,7 +45,7 @@ model:
   tied_head: auto         # true shares the embedding with the output; auto does only for gpt2
   context: 256            # tokens in a sequence
   rotary_base: auto       # auto is 100,000, or 10,000 for llama, qwen2 and qwen3
-  copy_start: true        # a new lfm2 model starts with a head that can copy from its context
+  copy_start: auto        # a new lfm2 starts able to copy from its context; auto does up to 8M tokens
   dropout: 0.0            # about 0.1 makes more epochs pay; it slows a run of one or two
 
 train:

@@ -89,6 +89,7 @@ def race_job(root: Path, arch: Arch | None = None) -> Job:
     """Compiled, in one process and fp32, unless `hardware` has pins. It needs the shards."""
     params = load_params(root)
     model = params.model.model_copy(update={"arch": arch or params.model.arch})
+    model = params.train.model_for(model)
     settings = params.train.resolved(model)
     pins = {key: x for key, x in params.hardware if key in Plan.model_fields and x != "auto"}
     sequences = settings.batch_tokens // model.context // pins.get("processes", 1)

@@ -61,7 +61,7 @@ def random_model(arch, vocab_size=300, **keys):
 
 
 def ejected_source(arch):
-    return model_source(ModelConfig(arch=arch).shape(1))
+    return model_source(ModelConfig(arch=arch, copy_start=True).shape(1))
 
 
 def attention_on(device):

@@ -5,6 +5,7 @@ import torch
 
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
+from lmkiln.training.config import TrainConfig
 from tests.helpers import ARCHS, random_model
 
 
@@ -63,6 +64,22 @@ def test_an_untrained_default_model_copies_from_its_context(keys):
 def test_a_model_that_cannot_start_copying_has_one_recipe_either_way(keys):
     on, off = (ModelConfig(copy_start=choice, **keys) for choice in (True, False))
     assert on.resolved() == off.resolved() and on.shape(300) == off.shape(300)
+
+
+@pytest.mark.parametrize(
+    ("train", "copy_start", "starts_copying"),
+    [
+        ({"tokens": "6M"}, "auto", True),
+        ({"tokens": "24M"}, "auto", False),
+        ({"tokens": "24M"}, True, True),
+        ({"tokens": "6M"}, False, False),
+        ({"epochs": 2}, "auto", False),
+        ({"tokens": "24M", "lineage": [{"tokens": "6M"}]}, "auto", True),
+    ],
+)
+def test_only_a_short_run_starts_copying_by_default(train, copy_start, starts_copying):
+    model = TrainConfig(**train).model_for(ModelConfig(copy_start=copy_start))
+    assert model.shape(300).copy_start == starts_copying
 
 
 def test_gpt2_small_has_its_published_size():

@@ -77,7 +77,7 @@ def test_a_run_saves_resumes_and_loads(gpu, result):
     [
         ("h100", "lfm2", 520, 160, 12.5, 185),
         ("h100", "speedrun3", 680, 155, 19.3, 245),
-        ("t4", "gpt2", 930, 135, 12.6, None),  # fp16 has compiled blocks, and Muon in fp32
+        ("t4", "gpt2", 930, 135, 13.2, None),  # fp16 has compiled blocks, and Muon in fp32
         pytest.param("4090", "modern fp8", 950, 130, 11.0, None, marks=pytest.mark.long),
     ],
 )

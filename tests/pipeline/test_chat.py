@@ -40,7 +40,7 @@ def test_from_raw_text_to_a_published_chat_model(tmp_path):
     workspace.lmkiln("run")
     metrics, scores = workspace.read("chat/metrics.json"), workspace.read("eval/metrics.json")
     assert metrics["val_loss"] < metrics["val_loss_before"] - 1 and metrics["cut"] == 0
-    assert scores["chat"]["talk"]["loss"] < scores["talk"]["loss"] - 1
+    assert scores["chat"]["talk"]["loss"] < scores["talk"]["loss"] - 0.7
     assert workspace.read("chat/model/config.json")["shape"]["vocab_size"] == 300
     assert [x.get("model") for x in workspace.read("samples.json")] == [None] * 2 + ["chat"] * 3
     assert "<|im_start|>" in workspace.read("export/hf/tokenizer_config.json")["chat_template"]

@@ -91,7 +91,9 @@ def test_the_ends_of_a_sequential_model_are_not_its_blocks(layers):
 @pytest.mark.parametrize(("arch", "optimizer"), [*((x, "muon") for x in ARCHS), ("gpt2", "adamw")])
 def test_an_ejected_model_gives_the_built_in_curve(arch, optimizer):
     keys = {"kv_heads": 2, "head_size": 6} if arch == "llama" else {}
-    config = ModelConfig(arch=arch, layers=5, heads=4, width=32, context=32, **keys)
+    config = ModelConfig(
+        arch=arch, layers=5, heads=4, width=32, context=32, copy_start=True, **keys
+    )
     settings = TrainConfig(tokens=30 * 256, batch_tokens=256, optimizer=optimizer).resolved(config)
     built_in = build_model(config.shape(VOCAB), seed=7)
     ejected = own_model(source := ejected_source(arch), 7, **model_keys(built_in.shape))

@@ -37,8 +37,9 @@ def token_ids(length):
 def curve(arch, optimizer, device=CPU, **plan):
     """Each step's loss, then the validation loss."""
     keys = {"layers": 5, "heads": 4, "kv_heads": 2 if arch == "llama" else 4, "width": 32}
-    if arch in FITTED_ROTARY:  # as an upgraded params.yaml states them
-        keys |= {"rotary_base": CONTEXT, "copy_start": False}
+    keys["copy_start"] = arch.endswith(" copying")
+    if arch in FITTED_ROTARY:  # as an upgraded params.yaml states it
+        keys["rotary_base"] = CONTEXT
     config = ModelConfig(arch=arch.removesuffix(" copying"), context=CONTEXT, **keys)
     batch = SEQUENCES * CONTEXT
     train = TrainConfig(tokens=STEPS * batch, batch_tokens=batch, optimizer=optimizer)

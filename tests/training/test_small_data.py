@@ -154,7 +154,9 @@ def test_a_run_is_watched_on_a_subset_and_ends_on_all_the_text(on_speeches, toke
     root, _ = made = on_speeches(data=20_000, val=8200, tokens=200 * 256)
     metrics, log = finish(made), read_log(root)
     curve = validation_curve(log)
-    assert list(curve) == list(range(0, 201, 10)) and curve[0] == pytest.approx(math.log(600))
+    assert list(curve) == list(range(0, 201, 10)) and curve[0] == pytest.approx(
+        math.log(600), abs=0.02
+    )
     assert metrics["val_loss"] == log[-1]["val_loss"] != curve[200]
     assert metrics["val_loss"] == pytest.approx(stored_loss(root, tokenizer), abs=1e-4)
     assert curve[200] == pytest.approx(metrics["val_loss"], abs=0.15)

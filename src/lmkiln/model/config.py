@@ -40,7 +40,7 @@ class ModelConfig(Config):
     tied_head: Auto | bool = "auto"
     context: Annotated[Count, Field(le=2**20)] = 256
     rotary_base: Auto | Annotated[Positive, Field(ge=1)] = "auto"
-    copy_start: bool = True
+    copy_start: Auto | bool = "auto"  # `TrainConfig.model_for` decides `auto`, by the run's length
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
     @model_validator(mode="after")
@@ -100,7 +100,7 @@ class ModelConfig(Config):
         head_size = self.width // self.heads if self.head_size == "auto" else self.head_size
         has_room = self.layers >= 2 and self.width >= 16 and head_size >= 8
         is_new = self.arch == "lfm2" and self.init == "scratch" and self.tied_head is not True
-        return self.copy_start and is_new and has_room
+        return self.copy_start is True and is_new and has_room
 
     def _automatic(self) -> dict[str, Any]:
         architecture = architecture_of(self.arch)
@@ -143,7 +143,7 @@ class ModelConfig(Config):
             end_of_text=end_of_text if architecture.documents or is_plugin(self.arch) else None,
             dropout=self.dropout or None,
             rotary_base=given.get("rotary_base"),
-            copy_start=self._starts_copying() or None,
+            copy_start=self._starts_copying(),
             ngram_rows=ngram_rows if architecture.ngrams else None,
             tied_head=given.get("tied_head"),
             head_dim=given.get("head_size"),

@@ -3,6 +3,8 @@
 A transformer takes many steps to grow an induction head (Catherine Olsson and others, 2022), which
 finds an earlier occurrence of the last tokens and predicts what followed it. Here one is written
 into the first convolution and the attention after it. The architecture stays as it is.
+
+This helps short runs only. In a long one, the heads that a model grows by itself end up better.
 """
 
 import torch

@@ -81,7 +81,7 @@ class Shape(Config):
     end_of_text: int | None = None  # if attention stops at documents, or may in a user's model
     lora_rank: int = 0  # while fine-tuning; a stored model has its adapters merged
     dropout: float | None = None  # while training; a stored model has none
-    copy_start: bool | None = None  # while training: whether it starts with an induction head
+    copy_start: bool = Field(default=False, exclude=True)  # of its starting weights alone
     packed: bool | None = None  # while it is tuned on rows of several conversations
     tuned_tables: bool | None = None  # whether tables train beside adapters, to learn new tokens
     # Values that override the architecture's.
@@ -103,8 +103,7 @@ class Shape(Config):
     def _without_unused_fields(self, dump: Callable[["Shape"], dict[str, Any]]) -> dict[str, Any]:
         """Leave out later fields that are unset, so that workload.json keeps its hash."""
         later = {"head_dim", "counts", "embedding_norm", "convolution_layers", "dropout"}
-        later |= {"packed", "tuned_tables", "rotary_scaling", "bigram_tokens"}
-        later |= {"copy_start", "ngram_rows"}
+        later |= {"packed", "tuned_tables", "rotary_scaling", "bigram_tokens", "ngram_rows"}
         return {key: x for key, x in dump(self).items() if x is not None or key not in later}
 
     @property

@@ -27,7 +27,7 @@ def eject_model(root: Path, file: str) -> dict[str, Any]:
     values = {"model.arch": entry} | _same_recipe(params, entry)
     from lmkiln.model.ejected import model_source  # it imports torch
 
-    source = model_source(params.model.shape(1))
+    source = model_source(params.train.model_for(params.model).shape(1))
     set_params(root, values, lambda _: write_text(root / file, source))
     return values
 

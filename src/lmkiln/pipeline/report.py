@@ -35,7 +35,7 @@ class Settings(StageSettings):
         return cls(
             data=params.data.resolved(),
             tokenizer=params.tokenizer.resolved(),
-            model=params.model.resolved(),
+            model=params.train.model_for(params.model),
             train=params.train.resolved(params.model),
             eval=params.eval,
             sample=params.sample,

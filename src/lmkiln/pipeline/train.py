@@ -19,7 +19,9 @@ class Settings(StageSettings):
     def of(cls, params: Params, files: Files) -> Self:
         mix = {name: list(weights) for name, weights in params.data.weights.items()} or None
         return cls(
-            model=params.model.resolved(), train=params.train.resolved(params.model), mix=mix
+            model=params.train.model_for(params.model),
+            train=params.train.resolved(params.model),
+            mix=mix,
         )
 
 

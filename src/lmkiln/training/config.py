@@ -44,6 +44,7 @@ VALIDATIONS, LEAST_INTERVAL = 20, 10
 # arithmetic in the head, the time that it saves is worth more.
 SAMPLED_HEAD_SHARE = 0.2
 LEAST_CANDIDATES = 2048
+COPYING_TOKENS = 8_000_000  # the copy start gains 0.07 after 6M tokens, and loses 0.05 after 24M
 SAMPLED_STEPS = 0.85  # the share of a run that samples. The rest has the whole softmax
 Candidates = Auto | Off | Annotated[Count, Field(ge=2)]
 
@@ -232,6 +233,14 @@ class TrainConfig(Config):
     patience: Off | Count = "none"
     sampled_softmax: Candidates = "auto"
     lineage: list[EarlierRun] = []
+
+    def model_for(self, model: ModelConfig) -> ModelConfig:
+        """Return the model as this run's recipe holds it. Only a short run starts copying."""
+        first = self.lineage[0] if self.lineage else self
+        if model.copy_start == "auto":
+            is_short = first.epochs == "none" and first.tokens <= COPYING_TOKENS
+            model = model.model_copy(update={"copy_start": is_short})
+        return model.resolved()
 
     def resolved(self, model: ModelConfig | Shape) -> TrainSettings:
         """Replace each `auto` with its value. Adam's rates fall with width; Muon's need not."""
