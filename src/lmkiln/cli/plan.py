@@ -198,7 +198,7 @@ def size(
             params, workload, lengths, timed, run, devices * LEAST_BATCH[device], *fit or ()
         )
 
-    sizer, text = sizer_for(params), {}
+    sizer, text = sizer_for(params), dict[str, object]()
     if keys := [] if fit else _free_keys(params, root):  # a fit holds only for its own
         likely = Size.of_depth(layers) if layers else sizer.likeliest(seconds, flops)
         suited = text_keys(likely, sum(sizer.lengths.values()))
@@ -206,7 +206,7 @@ def size(
     if "model.context" in text and params.model.rotary_base == params.model.context:
         text["model.rotary_base"] = "auto"  # an upgraded workspace has the two equal
     if not text.items() <= recipe_values(params).items():
-        context = text.get("model.context", params.model.context)
+        context = suited["model.context"] if "model.context" in text else params.model.context
         batch = context * max(1, params.train.batch_tokens // params.model.context)
         anew = {"train.batch_tokens": batch, "train.tokens": batch, "train.lineage": []}
         sizer = sizer_for(with_values(params, text | anew))

@@ -25,13 +25,7 @@ from lmkiln.plugins.plugin import Plugin
 from lmkiln.plugins.trust import require_trust
 
 CODE = "code"
-WHILE_TRAINING = {
-    "lora_rank",
-    "dropout",
-    "copy_start",
-    "packed",
-    "tuned_tables",
-}  # fields of a shape
+WHILE_TRAINING = {"lora_rank", "dropout", "packed", "tuned_tables"}  # fields of a shape
 PLUGIN_FILE = re.compile(r"(\w[\w-]*/)*\w[\w-]*\.py")  # it cannot point out of its folder
 
 

@@ -36,7 +36,7 @@ class SampledSoftmax:
     def draw(self, step: int, targets: Tensor, ranks: Axis, run: Run = call) -> None:
         """Draw for a step whose targets the `ranks` share. All of them must call it."""
         self.is_on = True
-        self._key.fill_(step_key(self.seed, step).tolist())
+        self._key.fill_(int(step_key(self.seed, step)))
         run(self._count, targets)
         ranks.all_reduce(self._counts)
         run(self._choose)
