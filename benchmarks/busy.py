@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from itertools import islice
 from multiprocessing import get_context
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -26,8 +26,10 @@ from benchmarks.workspaces import (
     stepper,
 )
 from lmkiln.console import table
+from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.hardware.process import keep_freed_memory
-from lmkiln.inference.decoding import Sampling, generate
+from lmkiln.inference.batch import Generation
+from lmkiln.inference.decoding import Decoder
 from lmkiln.model.store import build_model
 from lmkiln.training.job import Job
 
@@ -46,7 +48,8 @@ def prepare(job: Job) -> None:
     tokens = torch.randint(model.shape.vocab_size, (2, job.plan.micro_batch, model.shape.context))
     WORK["training"] = stepper(job)
     WORK["evaluation"] = lambda: model.token_losses(*tokens)
-    WORK["generation"] = lambda: list(islice(generate(model, [0], Sampling(0)), 32))
+    decoder = Decoder(model, load_tokenizer(Path(job.tokenizer)))
+    WORK["generation"] = lambda: decoder.run([Generation([0], 32)])
     for work in WORK.values():
         work()
 

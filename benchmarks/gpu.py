@@ -14,12 +14,12 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from benchmarks.launches import numbered_tokenizer
 from lmkiln.console import count, say, size, table
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.discovery import discover
@@ -31,7 +31,9 @@ from lmkiln.hardware.process import (
     seconds_each,
     use_compiler_cache,
 )
-from lmkiln.inference.decoding import Sampling, generate
+from lmkiln.inference.batch import Generation
+from lmkiln.inference.decoding import Decoder
+from lmkiln.inference.sampling import Sampling
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
 from lmkiln.selfcheck.speed import Baseline, kernel_times
@@ -41,7 +43,7 @@ from lmkiln.tuning.search import first_guesses
 from lmkiln.tuning.verify import FixedTrainer
 from lmkiln.tuning.workload import Workload, workload_of
 
-WARM_UP_STEPS, NEW_TOKENS = 12, 32  # the eleventh step captures the last graph
+WARM_UP_STEPS, NEW_TOKENS = 12, 200  # the eleventh step captures the last graph
 BASELINE = "transformers' GPT-2, compiled"
 Row = dict[str, Any]
 
@@ -173,17 +175,33 @@ def time_case(case: Case) -> Row:
 
 
 def generating(case: Case) -> dict[str, float]:
-    """Return tokens/s for one sequence. transformers has the precision of training."""
-    rank = Rank(torch.device((plan := case.plan()).device))
-    ours = random_model(case, rank.device).eval()
-    theirs: Any = Baseline(ours.shape, plan, rank.device).model.to(DTYPES[plan.precision]).eval()
-    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "pad_token_id": 0}
-    prompt = torch.ones(1, 3, dtype=torch.long, device=rank.device)
-    ways: dict[str, Callable[[], object]] = {
-        "lmkiln": lambda: list(islice(generate(ours, [1, 1, 1], Sampling(0.8, 50)), NEW_TOKENS)),
-        "transformers": lambda: theirs.generate(prompt, do_sample=True, use_cache=True, **lengths),
-    }
-    return {name: round(NEW_TOKENS / seconds_each(x, rank, budget=1)) for name, x in ways.items()}
+    """Return tokens/s for 1 and 64 sequences. transformers has the precision of training."""
+    rank, rates = Rank(torch.device((plan := case.plan()).device)), {}
+    model = random_model(case, rank.device).eval()
+    decoder = Decoder(model, numbered_tokenizer(model.shape.vocab_size))
+    peer: Any = Baseline(model.shape, plan, rank.device).model.to(DTYPES[plan.precision]).eval()
+    tokens = min(NEW_TOKENS, model.shape.context - 3)
+
+    def ours(rows: int) -> None:
+        decoder.run([Generation([1, 1, 1], tokens, Sampling(0.8, 50, seed=n)) for n in range(rows)])
+
+    def theirs(rows: int) -> None:
+        prompts = torch.ones(rows, 3, dtype=torch.long, device=rank.device)
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
+        peer.generate(prompts, do_sample=True, use_cache=True, **lengths)
+
+    def measure(name: str, work: Callable[[int], None]) -> None:
+        for rows in (64, 1):
+            work(rows)
+            seconds = seconds_each(partial(work, rows), rank, budget=1)
+            rates[f"{name} x {rows}"] = rows * tokens / seconds
+
+    measure("transformers", theirs)
+    measure(f"lmkiln ({decoder.way})", ours)
+    decoder.compile()
+    if decoder.way.compiled:
+        measure(f"lmkiln ({decoder.way})", ours)
+    return {name: round(rate) for name, rate in rates.items()}
 
 
 def show(rows: list[Row]) -> None:
@@ -236,7 +254,7 @@ def main() -> int:
         torch.cuda.empty_cache()
     show(rows)
     rates = generating(cases[0])
-    say(f"\nGenerating, in tokens/s: {', '.join(f'{x} {rate}' for x, rate in rates.items())}.")
+    say(f"\nGenerating, in tokens/s: {'; '.join(f'{x}: {rate}' for x, rate in rates.items())}.")
     say(f"All this took {(seconds := round(time.monotonic() - started))} s.")
     if options.out:
         options.out.write_text(

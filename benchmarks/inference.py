@@ -1,4 +1,4 @@
-"""GPT-2 in lmkiln, beside transformers' `generate` and lm-evaluation-harness, on the same cores.
+"""GPT-2's scores in lmkiln, beside lm-evaluation-harness's on the same cores.
 
 Give tasks as NAME=FILE. They need the harness: pip install lm-eval accelerate
 """
@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 from transformers import AutoModelForCausalLM
 
 from lmkiln.console import say
@@ -19,14 +18,11 @@ from lmkiln.data.tasks import load_task
 from lmkiln.evaluation.tasks import score_task
 from lmkiln.files import cache_folder
 from lmkiln.hardware.process import keep_freed_memory
-from lmkiln.inference.completion import Completion
-from lmkiln.inference.decoding import Sampling
 from lmkiln.interop.loading import open_model
 
 T = TypeVar("T")
 
 NAME = "openai-community/gpt2"
-PROMPT, NEW_TOKENS = "Once upon a time, there was a little girl named Lily.", 128
 
 
 def timed(work: Callable[[], T]) -> tuple[float, T]:
@@ -53,26 +49,12 @@ def harness_accuracy(peer: Any, task: Task, batch_size: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*")
+    parser.add_argument("tasks", nargs="+")
     parser.add_argument("--limit", type=int, default=100)
     options = parser.parse_args()
     keep_freed_memory()
     (model, tokenizer), peer = open_model(f"hf:{NAME}"), AutoModelForCausalLM.from_pretrained(NAME)
 
-    def ours() -> str:
-        return "".join(Completion(model, tokenizer, PROMPT, NEW_TOKENS, Sampling(0)))
-
-    def theirs() -> str:
-        ids, generate = torch.tensor([tokenizer.encode(PROMPT)]), getattr(peer, "generate")  # noqa: B009
-        made = generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=0)
-        return tokenizer.decode(made[0, ids.size(1) :].tolist())
-
-    rounds = [(timed(ours), timed(theirs)) for _ in range(3)]
-    (mine, text), (other, wanted) = map(min, zip(*rounds, strict=True))
-    say(
-        f"generate: {NEW_TOKENS / mine:.1f} tokens/s, {other / mine:.2f} x transformers; "
-        f"the text {'is the same' if text == wanted else 'DIFFERS'}"
-    )
     for name, source in parse_sources(options.tasks).items():
         task = load_task(name, source, Path(), cache_folder() / "downloads").first(options.limit)
         mine, scores = timed(partial(score_task, model, tokenizer, name, task))

@@ -19,9 +19,13 @@ import torch._inductor.config
 from benchmarks.h100 import Clock
 from lmkiln.console import say, size, table
 from lmkiln.data.shards.format import TokenStream
+from lmkiln.data.tokenizer.tokenizers import GPT2_PATTERN, BpeTokenizer, Tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.discovery import discover
 from lmkiln.hardware.plan import BlockKernel, HardwareConfig, Plan, Precision
+from lmkiln.inference.batch import Generation
+from lmkiln.inference.decoding import Decoder
+from lmkiln.inference.sampling import Sampling
 from lmkiln.model.architectures import Arch
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
@@ -117,6 +121,36 @@ def count_host_calls(trainer: Trainer) -> dict[str, int]:
     }
 
 
+def numbered_tokenizer(vocab_size: int) -> Tokenizer:
+    """A tokenizer of any size, for a model with random weights."""
+    ranks = {n.to_bytes(1 if n < 256 else 3): n for n in range(vocab_size - 1)}
+    return BpeTokenizer(ranks, GPT2_PATTERN)
+
+
+def count_decoding(workload: Workload) -> dict[str, Any]:
+    """The calls from the host for a token of 1 and of 64 sequences, and the kernels in one."""
+    with torch.device("cuda", 0):
+        model = Transformer(workload.shape)
+    decoder, found = Decoder(model, numbered_tokenizer(model.shape.vocab_size)), {}
+
+    def count(rows: int, prompt: int) -> dict[str, int]:
+        generations = [Generation([1] * prompt, 8, Sampling(0.8, 50)) for _ in range(rows)]
+        for generation in generations:
+            decoder.add(generation)
+        calls = [sum(counted(decoder.step)) for _ in range(4)]
+        decoder.scheduler.batch.graphs.reset()  # so that the next step launches every kernel
+        kernels, _ = counted(decoder.step)
+        while decoder.scheduler.unfinished():
+            decoder.step()
+        return {"host_calls": max(calls[2:]), "kernels": kernels}
+
+    found[str(decoder.way)] = [count(1, 3), count(64, 3)]
+    decoder.compile()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        found[str(decoder.way)] = [count(1, 3), count(64, workload.shape.context // 2 + 1)]
+    return found
+
+
 def modelled(trainer: Trainer, attention: str) -> Clock:
     """Model a step that neither clips nor renews the whitening, as most do not."""
     clock, context = Clock(attention, trainer.model.shape.context), trainer.model.shape.context
@@ -152,10 +186,14 @@ def main() -> None:
     parser.add_argument("--block", choices=get_args(BlockKernel), default="auto")
     parser.add_argument("--uncompiled", action="store_true")
     parser.add_argument("--kernels", type=int, default=0, help="also list the costliest so many")
+    parser.add_argument("--decoding", action="store_true", help="count generating instead")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if not hasattr(ctypes.CDLL(None), "null_launches"):
         parser.error("only the null card counts: put `python -m tests.null_card h100` before this")
+    if options.decoding:
+        say(json.dumps(count_decoding(workload_124m(options.arch))))
+        return
     torch._inductor.config.benchmark_kernel = True  # so that each compiled kernel states its bytes
     torch._inductor.config.triton.autotune_pointwise = False  # all tilings move the same bytes
     workload, pins = workload_124m(options.arch), {"compile": not options.uncompiled}

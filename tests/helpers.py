@@ -12,10 +12,14 @@ import time
 from itertools import cycle, islice
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
 from lmkiln.data.corpus.demo import demo_documents
+from lmkiln.inference.batch import Generation
+from lmkiln.inference.completion import Completion, Settings
+from lmkiln.inference.decoding import Decoder
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.ejected import model_source
 from lmkiln.model.store import save_model
@@ -228,3 +232,29 @@ def write_texts(folder):
 def write_lines(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def generated(model, tokenizer, prompt, tokens, sampling):
+    return Decoder(model, tokenizer).run([Generation(prompt, tokens, sampling)])[0]
+
+
+def completed(model, tokenizer, prompt, tokens, sampling):
+    return "".join(Completion(Decoder(model, tokenizer), prompt, Settings(tokens, sampling)))
+
+
+def scripted(monkeypatch, script):
+    """Make every model say `script(prompt)`, through the real decoder. Returns the prompts."""
+    prompts, add = [], Decoder.add
+
+    def forced(decoder, generation):
+        prompts.append(generation.prompt)
+        ids = [*script(generation.prompt), decoder.tokenizer.end_of_text]
+
+        def bias(tokens):
+            return np.float32(1e4) * (np.arange(decoder.vocab_size) == ids[len(tokens)])
+
+        generation.biases.append(bias)
+        add(decoder, generation)
+
+    monkeypatch.setattr(Decoder, "add", forced)
+    return prompts

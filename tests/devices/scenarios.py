@@ -9,7 +9,7 @@ import tempfile
 import traceback
 from contextlib import redirect_stdout, suppress
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -23,7 +23,8 @@ from lmkiln.evaluation.likelihood import Requests
 from lmkiln.evaluation.scoring import score_share
 from lmkiln.evaluation.validation import ValidationText
 from lmkiln.hardware.plan import Plan
-from lmkiln.inference.decoding import Sampling, generate
+from lmkiln.inference.sampling import Sampling
+from lmkiln.model.cache import decoded_logits
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.store import load_model
 from lmkiln.selfcheck.runs import write_synthetic_data
@@ -32,7 +33,7 @@ from lmkiln.training.job import Job
 from lmkiln.training.loop import train
 from lmkiln.workspace import paths
 from tests.devices import twin
-from tests.helpers import ARCHS, random_model, read_log
+from tests.helpers import ARCHS, generated, random_model, read_log
 
 STEPS, STOP_AFTER, CONTEXT = 4, 2, 16
 RUNS = {  # the architecture, the optimizer, and the plan
@@ -89,7 +90,7 @@ def life_of_a_model(name, device):
             "resumed_from_step": metrics["resumed_from_step"],
             "training": [row[key] for row in log for key in ("loss", "grad_norm")],
             "evaluation": [log[-1]["val_loss"], *evaluation(model, stream, job.plan, rank)],
-            "generation": list(islice(generate(model, prompt, Sampling(top_k=20)), CONTEXT)),
+            "generation": generated(model, tokenizer, prompt, CONTEXT, Sampling(top_k=20)),
         }
 
 
@@ -105,7 +106,7 @@ def stray_buffer(device):
     """What a forgotten `device=` does: the rotary table stays on the CPU."""
     model = random_model("llama").to(device)
     model.rotary = model.rotary.cpu()
-    return next(generate(model, [1, 2], Sampling()))
+    return decoded_logits(model, [1, 2], 1).tolist()
 
 
 def stray_total(device):

@@ -9,8 +9,8 @@ from lmkiln.data.tasks import load_task, load_tasks
 from lmkiln.data.tokenizer.sources import gpt2_tokenizer
 from lmkiln.evaluation.tasks import score_task
 from lmkiln.evaluation.validation import score
-from lmkiln.inference.completion import Completion
-from lmkiln.inference.decoding import Sampling
+from lmkiln.inference.sampling import Sampling
+from tests.helpers import completed
 
 pytestmark = pytest.mark.slow
 PROMPT = "Once upon a time, there was a little girl named Lily."
@@ -24,7 +24,7 @@ def test_its_logits_and_greedy_text(gpt2):
     ids = torch.tensor([tokenizer.encode(PROMPT)])
     wanted = AutoModelForCausalLM.from_pretrained("openai-community/gpt2")(ids).logits
     torch.testing.assert_close(model.logits(model(ids)), wanted, rtol=0, atol=1e-4)
-    assert "".join(Completion(model, tokenizer, PROMPT, 20, Sampling(0))) == (
+    assert completed(model, tokenizer, PROMPT, 20, Sampling(0)) == (
         " She was a little girl who was very beautiful and very smart."
         " She was very beautiful and very smart"
     )

@@ -6,8 +6,9 @@ import torch
 from lmkiln.data.tasks import load_task
 from lmkiln.data.tokenizer.template import ChatTemplate
 from lmkiln.evaluation.tasks import score_task
-from lmkiln.inference.completion import reply
-from lmkiln.inference.decoding import Sampling
+from lmkiln.inference.completion import Settings, reply
+from lmkiln.inference.decoding import Decoder
+from lmkiln.inference.sampling import Sampling
 from lmkiln.interop.loading import open_model
 from tests.helpers import user
 
@@ -29,8 +30,9 @@ def test_its_ids_and_logits_are_those_of_transformers():
 def test_the_instruct_model_has_its_own_template_and_known_replies(real_data):
     model, tokenizer = open_model(f"hf:{NAME}-Instruct")
     asked = [user("What is the capital of France?")]
-    answer = reply(model, ChatTemplate(tokenizer), asked, 20, Sampling(0))
-    assert (len(answer.prompt_ids), "".join(answer)) == (37, "The capital of France is Paris.")
+    prompt = (template := ChatTemplate(tokenizer)).prompt(asked)
+    answer = reply(Decoder(model, tokenizer), template, prompt, Settings(20, Sampling(0)))
+    assert (len(prompt), "".join(answer)) == (37, "The capital of France is Paris.")
     task = load_task("talk", "instructions_alpaca.json", real_data, real_data).first(20)
     scores = score_task(model, tokenizer, "talk", task)
     assert (scores["count"], scores["loss"]) == pytest.approx((272, 0.85718), abs=2e-5)

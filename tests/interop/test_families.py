@@ -11,10 +11,12 @@ from lmkiln.data.task_items import Task
 from lmkiln.data.tokenizer.fast_encoder import GroupEncoder
 from lmkiln.data.tokenizer.tokenizers import CHAT_TOKENS
 from lmkiln.evaluation.tasks import score_task
-from lmkiln.inference.completion import Completion
-from lmkiln.inference.decoding import Decoder, Sampling
+from lmkiln.inference.completion import Completion, Settings
+from lmkiln.inference.decoding import Decoder
+from lmkiln.inference.sampling import Sampling
 from lmkiln.interop.export.tokenizer import tokenizer_json
 from lmkiln.interop.loading import open_model, store_base
+from lmkiln.model.cache import decoded_logits
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.results import write_untrained
 
@@ -78,9 +80,8 @@ def test_the_logits_are_those_of_transformers_in_and_out(family, pieces, tmp_pat
     model, _ = open_model(str(tmp_path / "theirs"))
     wanted = peer(ids := torch.randint(600, (1, 300))).logits
     torch.testing.assert_close(model.logits(model(ids)), wanted, rtol=0, atol=1e-4)
-    (decoder := Decoder(model)).feed(ids[0, :250].tolist())  # then its cache must grow
     torch.testing.assert_close(
-        decoder.feed(ids[0, 250:].tolist()), wanted[0, -1], rtol=0, atol=1e-4
+        decoded_logits(model, ids[0].tolist(), 50), wanted[0, -1], rtol=0, atol=1e-4
     )
     assert (
         main(["export", str(tmp_path / "theirs"), "--format", "hf", "--out", str(tmp_path / "out")])
@@ -95,7 +96,8 @@ def test_a_beginning_token_leads_every_text(pieces, tmp_path):
     ids = theirs(TEXT, return_tensors="pt").input_ids
     scores = score_task(model, tokenizer, "text", Task(texts=[TEXT]))
     assert scores["loss"] == pytest.approx(float(peer(ids, labels=ids).loss), abs=1e-5)
-    assert Completion(model, tokenizer, TEXT, 1, Sampling()).prompt_ids == ids[0].tolist()
+    completion = Completion(Decoder(model, tokenizer), TEXT, Settings(1, Sampling()))
+    assert completion.generation.prompt == ids[0].tolist()
     assert GroupEncoder(tokenizer)([TEXT]).tolist() == [1, *ids[0].tolist()] and ids[0, 0] == 2
 
 

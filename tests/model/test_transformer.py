@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from lmkiln.model.cache import decoded_logits
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
 from lmkiln.training.config import TrainConfig
@@ -130,7 +131,6 @@ def test_its_parts_count_the_matrices_that_it_has(arch):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_cache_gives_the_logits_of_a_whole_pass(arch):
-    model, tokens, cache = random_model(arch), torch.randint(299, (1, 24)), None
-    for part in tokens.split([20, 1, 3], dim=1):
-        logits, cache = model.next_logits(part, cache)
+    model, tokens = random_model(arch), torch.randint(299, (1, 24))
+    logits = decoded_logits(model, tokens[0].tolist(), steps=4)
     torch.testing.assert_close(logits, model.logits(model(tokens))[0, -1], atol=1e-4, rtol=1e-4)

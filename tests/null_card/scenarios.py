@@ -19,6 +19,7 @@ import torch._inductor.config
 from safetensors.torch import save_file
 
 from benchmarks.launches import (
+    count_decoding,
     count_kernels,
     counted,
     likeliest_plan,
@@ -99,6 +100,10 @@ def step_124m(arch, precision="auto"):
     with torch.compiler.set_stance("fail_on_recompile"):
         found["step_waits"] = counted(step)[1]  # a capture would wait too
     return found | {"plan": trainer.plan.model_dump()}
+
+
+def decoding(arch):
+    return count_decoding(workload_124m(arch))
 
 
 def captures():

@@ -71,6 +71,22 @@ def test_a_run_saves_resumes_and_loads(gpu, result):
     assert result(gpu, f"save_and_load {ARCH[gpu]}") == wanted
 
 
+@pytest.mark.parametrize(
+    ("gpu", "arch", "precision", "kernels"),
+    [
+        ("h100", "lfm2", "bf16", 190),
+        ("4090", "speedrun3", "bf16", 320),
+        ("t4", "gpt2", "fp16", 220),
+    ],
+)
+def test_a_decoded_token_takes_three_calls_from_the_host(gpu, arch, precision, kernels, result):
+    found = result(gpu, f"decoding {arch}")
+    assert list(found) == [f"{precision}, replayed", f"{precision}, replayed, compiled"]
+    plain, compiled = found.values()
+    assert {case["host_calls"] for case in plain + compiled} == {3}
+    assert max(case["kernels"] for case in compiled) <= kernels
+
+
 # At most so many kernels in a micro-batch and in the update, GB at the peak, and modelled ms.
 @pytest.mark.parametrize(
     ("gpu", "model", "micro_batch", "update", "gigabytes", "milliseconds"),

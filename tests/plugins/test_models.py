@@ -7,6 +7,7 @@ import textwrap
 import pytest
 import torch
 
+from benchmarks.launches import numbered_tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
 from lmkiln.evaluation.likelihood import likelihoods
@@ -23,6 +24,7 @@ from lmkiln.training.step import Trainer
 from lmkiln.tuning.tune import tune
 from lmkiln.tuning.workload import workload_of
 from tests.helpers import ARCHS, Workspace, ejected_source, plain_log_probabilities
+from tests.inference.test_decoding import check_under_load
 from tests.training.curves import CPU, VOCAB, token_ids
 
 ENTRY = "model.py:Model"
@@ -156,10 +158,8 @@ def test_a_broken_contract_is_named(old, new, said):
 @pytest.mark.parametrize("source", [AVERAGE, ejected_source("speedrun")], ids=["cache", "none"])
 def test_decoding_and_tasks_agree_with_the_forward_pass(source):
     disturb(model := own_model(source))
-    ids, decoder = torch.randint(VOCAB - 1, (40,)).tolist(), Decoder(model)
-    for token in ids:  # past the context, it starts again from the last half
-        logits = decoder.feed([token])
-        torch.testing.assert_close(logits, model.module(torch.tensor([decoder.seen]))[0, -1])
+    ids = torch.randint(VOCAB - 1, (40,)).tolist()
+    check_under_load(Decoder(model, numbered_tokenizer(VOCAB)))
     endings = [ids[5:9], ids[20:21], ids[30:37]]
     (scores,) = likelihoods(model, [(ids[:5], endings)], lambda done: None)
     wanted = [float(plain_log_probabilities(model, ids[:5] + each)[4:].sum()) for each in endings]

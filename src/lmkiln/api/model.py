@@ -3,6 +3,8 @@
 import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from numbers import Integral, Real
 from os import PathLike, fspath
 from pathlib import Path
@@ -10,10 +12,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, get_args, ove
 
 from lmkiln.console import warn
 from lmkiln.data.task_items import Scoring, Task, parse_sources
-from lmkiln.data.tokenizer.template import Message
+from lmkiln.data.tokenizer.template import ChatTemplate, Message
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.files import cache_folder
+from lmkiln.inference.config import Precision
 from lmkiln.interop.export.config import Format, Quantization
 from lmkiln.interop.loading import open_model
 from lmkiln.storage import runs
@@ -56,7 +59,10 @@ def require_text(what: str, text: str) -> None:
 
 
 if TYPE_CHECKING:
-    from lmkiln.inference.decoding import Sampling
+    from torch import Tensor
+
+    from lmkiln.inference.completion import Completion, Settings
+    from lmkiln.inference.decoding import Decoder
     from lmkiln.model.protocol import Model as Module
 
 
@@ -65,16 +71,23 @@ class Options(TypedDict, total=False):
     temperature: float  # 0 always takes the likeliest token
     top_k: int  # 0 is all
     top_p: float
-    seed: int
+    seed: int | Sequence[int]  # for a list of prompts, each may have its own
     stop: str | Sequence[str]
 
 
-def load(model: str | PathLike[str], *, trust_code: bool = False) -> "Model":
+def load(
+    model: str | PathLike[str], *, trust_code: bool = False, precision: Precision = "auto"
+) -> "Model":
     """Open a model's folder, or `hf:ORG/NAME`, on this machine's best device.
 
     `latest` is the run that is training in the workspace around the working directory.
-    `trust_code` runs Python that is in the folder, as a model of someone's own has.
+    `trust_code` runs Python that is in the folder, as a model of someone's own has. `precision`
+    is that of generating: `auto`, `fp32`, `bf16` or `fp16`.
     """
+    if precision not in get_args(Precision):
+        raise LmkilnError(
+            f"precision is {precision!r}, and should be one of {', '.join(get_args(Precision))}."
+        )
     if run := runs.named_run(name := fspath(model)):
         checkpoint = runs.fresh_checkpoint(run)
         from lmkiln.training.checkpoints import load_checkpoint
@@ -82,18 +95,27 @@ def load(model: str | PathLike[str], *, trust_code: bool = False) -> "Model":
         module, tokenizer = load_checkpoint(checkpoint, run.steps, trust_code)
     else:
         module, tokenizer = open_model(name, Path(), trust_code)
-    return Model(name, module, tokenizer, on_cpu=bool(run and run.is_live))
+    return Model(name, module, tokenizer, precision, on_cpu=bool(run and run.is_live))
 
 
 class Model:
     """A language model. `module` is its `torch.nn.Module`, and `tokenizer` encodes for it."""
 
-    def __init__(self, name: str, module: "Module", tokenizer: Tokenizer, *, on_cpu: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        module: "Module",
+        tokenizer: Tokenizer,
+        precision: Precision = "auto",
+        *,
+        on_cpu: bool,
+    ) -> None:
         """With `on_cpu`, it keeps off the GPU, whose memory a run may have filled."""
-        from lmkiln.inference.decoding import inference_rank
+        from lmkiln.inference.runtime import inference_rank
 
-        self.name, self.tokenizer = name, tokenizer
+        self.name, self.tokenizer, self.precision = name, tokenizer, precision
         self.module = module if on_cpu else module.to(inference_rank().device)
+        self._decoding: tuple[Decoder, object, Tensor] | None = None
 
     def __repr__(self) -> str:
         shape = self.module.shape
@@ -107,21 +129,32 @@ class Model:
     def generate(
         self, prompt: str = "", *, stream: Literal[True], **options: Unpack[Options]
     ) -> Iterator[str]: ...
+    @overload
+    def generate(self, prompt: list[str], **options: Unpack[Options]) -> list[str]: ...
     def generate(
-        self, prompt: str = "", *, stream: bool = False, **options: Unpack[Options]
-    ) -> str | Iterator[str]:
+        self, prompt: str | list[str] = "", *, stream: bool = False, **options: Unpack[Options]
+    ) -> str | Iterator[str] | list[str]:
         """Return the prompt's continuation, or with `stream` its pieces as they come.
 
-        The options and their defaults: max_tokens=100, temperature=0.8, top_k=50, top_p=1, seed=0,
-        and stop, a string or several that end the text.
+        A list of prompts is decoded together, and gives a list. The options and their defaults:
+        max_tokens=100, temperature=0.8, top_k=50, top_p=1, seed=0, and stop, a string or several
+        that end the text.
         """
+        from lmkiln.inference.completion import texts_of
+
+        if isinstance(prompt, list | tuple):
+            _require_whole(stream)
+            return list(texts_of(self.completions(prompt, options)))
+        (completion,) = self.completions([prompt], options)
+        return _streamed(completion) if stream else "".join(_streamed(completion))
+
+    def completions(self, prompts: Sequence[str], options: Options) -> list["Completion"]:
         from lmkiln.inference.completion import Completion
 
-        require_text("The prompt", prompt)
-        completion = Completion(self.module, self.tokenizer, prompt, *_resolved(options, 100))
-        if completion.cut_notice:
-            warn(completion.cut_notice)
-        return iter(completion) if stream else "".join(completion)
+        for number, prompt in enumerate(prompts, start=1):
+            require_text(f"Prompt {number}" if prompts[1:] else "The prompt", prompt)
+        settings, decoder = _resolved(options, 100, len(prompts)), self._decoder()
+        return [Completion(decoder, *each) for each in zip(prompts, settings, strict=True)]
 
     @overload
     def chat(
@@ -135,21 +168,60 @@ class Model:
     def chat(
         self, messages: str | Messages, *, stream: Literal[True], **options: Unpack[Options]
     ) -> Iterator[str]: ...
+    @overload
     def chat(
-        self, messages: str | Messages, *, stream: bool = False, **options: Unpack[Options]
-    ) -> str | Iterator[str]:
+        self, messages: list[str] | Sequence[Messages], **options: Unpack[Options]
+    ) -> list[str]: ...
+    def chat(
+        self, messages: Any, *, stream: bool = False, **options: Unpack[Options]
+    ) -> str | Iterator[str] | list[str]:
         """Return the reply to a question, or to a list of `{"role": ..., "content": ...}`.
 
-        The options are those of `generate`, with max_tokens=256. The earliest turns are left out
-        if they do not fit in the context.
+        A list of questions or of conversations gives a list of replies. The options are those of
+        `generate`, with max_tokens=256. The earliest turns are left out if they do not fit in the
+        context.
         """
-        from lmkiln.inference.completion import Dialogue
+        from lmkiln.inference.completion import recent_turns, reply, texts_of
 
-        *earlier, last = _conversation(messages)
-        dialogue = Dialogue(self.module, self.tokenizer, *_resolved(options, 256))
-        dialogue.resume(earlier)
-        pieces = dialogue.ask(last["content"])
-        return pieces if stream else "".join(pieces)
+        is_one = isinstance(messages, str) or any(isinstance(x, Mapping) for x in messages)
+        talks = list(map(_conversation, [messages] if is_one else messages))
+        _require_whole(stream and not is_one)
+        all_settings, template, replies = _resolved(options, 256, len(talks)), self._template, []
+        decoder = self._decoder()
+        for talk, settings in zip(talks, all_settings, strict=True):
+            # Each turn of a conversation has another seed.
+            seed = settings.sampling.seed + sum(turn["role"] == "assistant" for turn in talk)
+            settings = settings._replace(sampling=replace(settings.sampling, seed=seed))
+            prompt = recent_turns(template, talk, decoder.context, settings.max_tokens)
+            replies.append(reply(decoder, template, prompt, settings))
+        if stream:
+            return _streamed(replies[0])
+        texts = list(texts_of(replies))
+        return texts[0] if is_one else texts
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    def _decoder(self) -> "Decoder":
+        """Return the decoder, which is made anew whenever the user has changed the model."""
+        import torch
+
+        from lmkiln.inference.decoding import Decoder
+
+        tensors = self.module.state_dict().values()
+        places = (
+            self.module,
+            self.tokenizer,
+            [x.data_ptr() for x in tensors],
+            self.module.python_state(),
+        )
+        # A write through `.data` leaves no other trace than the values.
+        sums = torch.cat([x.sum(-1).flatten().float() for x in tensors])
+        if not (self._decoding and self._decoding[1] == places and self._decoding[2].equal(sums)):
+            self._decoding = None  # to free its memory first
+            self._decoding = Decoder(self.module, self.tokenizer, self.precision), places, sums
+        return self._decoding[0]
 
     def evaluate(
         self,
@@ -211,15 +283,33 @@ def task_items(
     return {name: task.first(limit) for name, task in loaded.items()}
 
 
-def _resolved(options: Options, max_tokens: int) -> tuple[int, "Sampling", list[str]]:
-    from lmkiln.inference.decoding import Sampling
+def _streamed(completion: "Completion") -> Iterator[str]:
+    if completion.cut_notice:
+        warn(completion.cut_notice)
+    return iter(completion)
+
+
+def _require_whole(stream: bool) -> None:
+    if stream:
+        raise LmkilnError("stream=True takes one prompt, and this is a list of them.")
+
+
+def _resolved(options: Options, max_tokens: int, prompts: int) -> list["Settings"]:
+    """Return each prompt's settings."""
+    from lmkiln.inference.completion import Settings
+    from lmkiln.inference.sampling import Sampling
 
     given: dict[str, Any] = {"max_tokens": max_tokens, **SAMPLING, **options}
-    stop = given.pop("stop", ())
     for name in given.keys() - Options.__optional_keys__:
         raise TypeError(f"{name} is not an option.{suggest(name, Options.__optional_keys__)}")
-    require_options(given)
-    return given.pop("max_tokens"), Sampling(**given), [stop] if isinstance(stop, str) else [*stop]
+    stop, seed = given.pop("stop", ()), given.pop("seed")
+    seeds = seed if isinstance(seed, list | tuple | range) else [seed] * prompts
+    if len(seeds) != prompts:
+        raise LmkilnError(f"seed has {len(seeds)} numbers, for {prompts} prompts.")
+    for each in seeds:
+        require_options(given | {"seed": each})
+    length, stops = given.pop("max_tokens"), [stop] if isinstance(stop, str) else [*stop]
+    return [Settings(length, Sampling(**given, seed=int(each)), stops) for each in seeds]
 
 
 def _conversation(messages: str | Messages) -> list[Message]:

@@ -1,5 +1,6 @@
 """The commands that take a model: `evaluate`, `generate`, `chat`, `serve`, `export`, `publish`."""
 
+import json
 import os
 import re
 import shutil
@@ -12,15 +13,17 @@ from pathlib import Path
 from typing import Unpack
 
 from lmkiln.api.exporting import export_to, exportable, history_of, origin_of
-from lmkiln.api.model import Options, load, require_options, require_text, task_items
+from lmkiln.api.model import Model, Options, load, require_options, require_text, task_items
 from lmkiln.console import encodable, printable, say, warn
 from lmkiln.data.task_items import Scoring
 from lmkiln.errors import LmkilnError
 from lmkiln.files import to_json, write_text
+from lmkiln.inference.config import Precision
 from lmkiln.interop.export.config import ExportConfig, Format, Quantization
 from lmkiln.interop.loading import open_model
 
 KEY_VARIABLE = "LMKILN_API_KEY"
+PROMPTS_AT_ONCE = 4096  # of a file, which bounds the memory for their tokens
 
 
 def evaluate(
@@ -45,19 +48,51 @@ def evaluate(
         show_scores(scores)
 
 
-def generate(model: str, prompt: str, trust_code: bool, **options: Unpack[Options]) -> None:
+def generate(
+    model: str,
+    prompt: str | None,
+    file: Path | None,
+    trust_code: bool,
+    precision: Precision,
+    **options: Unpack[Options],
+) -> None:
     require_options(options, as_flags=True)
-    require_text("The prompt", prompt)
+    if (prompt is None) == (file is None):
+        raise LmkilnError('Give either a PROMPT or --file. The prompt "" starts a new document.')
+    require_text("The prompt", prompt or "")
     with redirect_stdout(sys.stderr):  # only the continuation is output
-        pieces = load(model, trust_code=trust_code).generate(prompt, stream=True, **options)
-    _stream(pieces)
+        if file:
+            from lmkiln.data.formats.prompts import read_prompt_file
+
+            prompts = read_prompt_file(file.expanduser())  # first, as it may be wrong
+        loaded = load(model, trust_code=trust_code, precision=precision)
+        if prompt is not None:
+            pieces = loaded.generate(prompt, stream=True, **options)
+        else:
+            pieces = _json_lines(loaded, prompts, options)
+    _stream(pieces, end="" if file else "\n")
 
 
-def chat(model: str, system: str | None, trust_code: bool, **options: Unpack[Options]) -> None:
+def _json_lines(model: Model, prompts: list[str], options: Options) -> Iterator[str]:
+    from lmkiln.inference.completion import texts_of
+
+    for start in range(0, len(prompts), PROMPTS_AT_ONCE):
+        part = prompts[start : start + PROMPTS_AT_ONCE]
+        for prompt, text in zip(part, texts_of(model.completions(part, options)), strict=True):
+            yield json.dumps({"prompt": prompt, "text": text}) + "\n"
+
+
+def chat(
+    model: str,
+    system: str | None,
+    trust_code: bool,
+    precision: Precision,
+    **options: Unpack[Options],
+) -> None:
     require_options(options, as_flags=True)
     require_text("--system", system or "")
     with redirect_stdout(sys.stderr):  # only the replies are output
-        loaded = load(model, trust_code=trust_code)
+        loaded = load(model, trust_code=trust_code, precision=precision)
         if not loaded.tokenizer.special.chat_template:
             warn(f"{model} has no chat template, so it continues a plain transcript.")
     messages = [{"role": "system", "content": system}] if system else []
@@ -67,7 +102,8 @@ def chat(model: str, system: str | None, trust_code: bool, **options: Unpack[Opt
             del messages[bool(system) :]
             continue
         messages.append({"role": "user", "content": question})
-        pieces = loaded.chat(messages, stream=True, **options)
+        with redirect_stdout(sys.stderr):
+            pieces = loaded.chat(messages, stream=True, **options)
         messages.append(reply := {"role": "assistant", "content": ""})
         try:
             if not _stream(_kept(pieces, reply)):
@@ -99,7 +135,7 @@ def _questions() -> Iterator[str]:
     print()
 
 
-def _stream(pieces: Iterable[str]) -> bool:
+def _stream(pieces: Iterable[str], end: str = "\n") -> bool:
     """Print text as it comes, and any warning apart from it. Returns whether it is still read."""
     output = sys.stdout
     try:
@@ -107,7 +143,7 @@ def _stream(pieces: Iterable[str]) -> bool:
             for text in pieces:
                 shown = encodable(printable(text) if output.isatty() else text)
                 print(shown, end="", file=output, flush=True)
-        print(flush=True)
+        print(end=end, flush=True)
     except BrokenPipeError:  # the reader has had enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
         return False
@@ -115,11 +151,19 @@ def _stream(pieces: Iterable[str]) -> bool:
 
 
 def serve(
-    model: str, host: str, port: int, api_key: str | None, trust_code: bool, origins: list[str]
+    model: str,
+    name: str | None,
+    host: str,
+    port: int,
+    api_key: str | None,
+    trust_code: bool,
+    precision: Precision,
+    origins: list[str],
 ) -> None:
-    from lmkiln.serving.app import listen, run
+    from lmkiln.serving.app import KEPT_CHATS, create_app, listen, run
 
     require_options({"port": port}, as_flags=True)
+    require_text("--name", name or "")
     origins = [origin.lower().removesuffix("/") for origin in origins]
     for origin in origins:
         if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/\s*]+", origin):
@@ -129,9 +173,24 @@ def serve(
     api_key = api_key or os.environ.get(KEY_VARIABLE) or None
     with listen(host, port, protected=api_key is not None) as listener:
         loaded = load(model, trust_code=trust_code)
-        from lmkiln.serving.app import create_app
+        from lmkiln.inference.decoding import Decoder
 
-        run(create_app(model, loaded.module, loaded.tokenizer, api_key, origins), listener)
+        decoder = Decoder(loaded.module, loaded.tokenizer, precision, kept_rows=KEPT_CHATS)
+        names = [name or _model_name(model), model]
+        about = f"The model is {names[0]}, with a context of {decoder.context:,}, in {decoder.way}."
+        run(create_app(names, decoder, api_key, origins), listener, about)
+
+
+def _model_name(model: str) -> str:
+    """Name a model after its repository, its workspace or its folder."""
+    if model.startswith("hf:"):
+        return model.removeprefix("hf:")
+    match (folder := Path(model).expanduser().resolve()).parts:
+        case (*_, workspace, "artifacts", "model"):
+            return workspace
+        case (*_, workspace, "artifacts", stage, "model"):
+            return f"{workspace}-{stage}"
+    return folder.name
 
 
 def export(

@@ -173,8 +173,19 @@ def build_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
 
-    def sampling_command(name: str, summary: str, tokens: int) -> argparse.ArgumentParser:
+    def decoding_command(name: str, summary: str) -> argparse.ArgumentParser:
         sub = model_command(name, summary)
+        sub.add_argument(
+            "--precision",
+            choices=["auto", "fp32", "bf16", "fp16"],
+            default="auto",
+            type=str.lower,
+            help="default: the fastest that agrees with fp32",
+        )
+        return sub
+
+    def sampling_command(name: str, summary: str, tokens: int) -> argparse.ArgumentParser:
+        sub = decoding_command(name, summary)
         sub.add_argument(
             "--max-tokens", metavar="N", type=int, default=tokens, help=f"default: {tokens}"
         )
@@ -185,13 +196,18 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--stop", metavar="TEXT", action="append", default=[], help="repeatable")
         return sub
 
-    sub = sampling_command("generate", "continue a prompt", 100)
-    sub.add_argument("prompt", metavar="PROMPT")
+    sub = sampling_command("generate", "continue a prompt, or a file of them", 100)
+    prompt = sub.add_argument("prompt", metavar="PROMPT")
+    prompt.required = False  # with nargs="?", an option could not stand between MODEL and PROMPT
+    sub.add_argument(
+        "--file", metavar="FILE", type=Path, help="in place of PROMPT; prints JSON Lines"
+    )
 
     sub = sampling_command("chat", "talk to a model; from a pipe, each line is a turn", 256)
     sub.add_argument("--system", metavar="TEXT", help="a system message")
 
-    sub = model_command("serve", "serve a model by the OpenAI protocol, with a chat page")
+    sub = decoding_command("serve", "serve a model by the OpenAI protocol, with a chat page")
+    sub.add_argument("--name", metavar="NAME", help="the model's id; default: from its folder")
     sub.add_argument("--port", metavar="N", type=int, default=8000, help="default: 8000")
     sub.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help="others need a key")
     sub.add_argument("--api-key", metavar="KEY", help="or set LMKILN_API_KEY, which `ps` hides")

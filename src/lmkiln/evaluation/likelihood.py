@@ -142,7 +142,8 @@ def _score(model: Model, rows: list[_Row], execution: Execution) -> None:
         places, branches = padded([r.positions for r in rows]), padded([r.branches for r in rows])
         attends = {window: _attend(places, branches, window) for window in set(model.windows)}
         layout = {"positions": places, "attends": [attends[window] for window in model.windows]}
-        layout["shift"] = partial(gathered, parents=padded([row.parents for row in rows]))
+        shift = partial(gathered, parents=padded([row.parents for row in rows]))
+        layout["shifts"] = [shift] * (1 + model.shape.layers)
     hidden = model(padded([row.tokens for row in rows]), execution, **layout)
     scored = [(n, *entry) for n, row in enumerate(rows) for entry in row.scored]
     for start in range(0, len(scored), LOGIT_ROWS):

@@ -25,7 +25,7 @@ from lmkiln.hardware.kernels import execution_of
 from lmkiln.hardware.machine import Device, Machine
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import is_out_of_memory, use_compiler_cache
-from lmkiln.inference.decoding import inference_machine
+from lmkiln.inference.runtime import inference_machine
 from lmkiln.model.protocol import PLAIN, Execution, Model
 from lmkiln.model.shape import Shape
 

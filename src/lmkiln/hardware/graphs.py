@@ -6,8 +6,8 @@ Python. So whatever changes between two calls must be a tensor's value, or one o
 
 import gc
 import random
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +23,18 @@ MOST_CHANGES = 8  # of the state that graphs depend on, after which they are giv
 
 def call(function: Callable[..., T], *arguments: Any) -> T:
     return function(*arguments)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Pause Python's garbage collector: freeing an older graph during a capture would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class CudaRecorder:
@@ -44,10 +56,9 @@ class CudaRecorder:
     def capture(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """Record the work without running it. Returns its replay, and its output tensor."""
         graph = torch.cuda.CUDAGraph()
-        gc.collect()  # freeing an older graph during the capture would spoil it
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        with torch.cuda.stream(self.stream):
+        with torch.cuda.stream(self.stream), _no_collection():
             # Other threads may go on using CUDA, as the one that reads batches does.
             graph.capture_begin(self.pool, capture_error_mode="thread_local")
             try:
@@ -69,13 +80,18 @@ class Graphs:
 
     Tensor arguments are copied to where the graph reads them. Other shapes, or other values of the
     remaining arguments, get a graph of their own. `state` returns all else that the functions read
-    and that may change: when it does, they are captured anew.
+    and that may change: when it does, they are captured anew. Unless the functions are `small` in
+    memory, room is made for each new graph.
     """
 
     def __init__(
-        self, recorder: CudaRecorder | None, state: Callable[[], object] = lambda: None
+        self,
+        recorder: CudaRecorder | None,
+        state: Callable[[], object] = lambda: None,
+        *,
+        small: bool = False,
     ) -> None:
-        self.recorder, self.state = recorder, state
+        self.recorder, self.state, self.small = recorder, state, small
         self.refusal: str | None = None  # why replaying was given up
         self._state, self._changes = state(), 0
         self._warm: set[Hashable] = set()
@@ -92,7 +108,8 @@ class Graphs:
             return function(*arguments)
         key = function.__qualname__, *(x.shape if isinstance(x, Tensor) else x for x in arguments)
         if key not in self._warm:  # this call compiles, and fills the caches that outlive a graph
-            self._free()  # plain work cannot use the graphs' memory, and may need as much
+            if not self.small:  # plain work cannot use the graphs' memory, and may need as much
+                self._free()
             result = self.recorder.warm_up(lambda: function(*_copies(arguments)))
             self._warm.add(key)
             return result
@@ -111,6 +128,8 @@ class Graphs:
         self, recorder: CudaRecorder, key: Hashable, function: Callable[..., Any], places: list[Any]
     ) -> str | None:
         """Capture a graph, or say why the function cannot have one."""
+        if not self.small:
+            gc.collect()
         generators = _host_generators()
         try:
             replay, result = recorder.capture(lambda: function(*places))

@@ -1,157 +1,149 @@
 """A prompt's continuation, or a chat's reply, as a stream of text."""
 
+import codecs
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
-from itertools import islice
-from typing import Literal
-
-from torch import Tensor
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from lmkiln.console import warn
 from lmkiln.data.tokenizer.template import ChatTemplate, Message
-from lmkiln.data.tokenizer.tokenizers import Tokenizer
-from lmkiln.inference.decoding import Sampling, generate
-from lmkiln.model.protocol import Model
+from lmkiln.inference.batch import Generation
+from lmkiln.inference.decoding import Decoder
+from lmkiln.inference.sampling import Sampling
 
-UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
-LOOK_BACK = 8  # tokens decoded again with each new one: some drop the space before a first word
+LOOK_BACK = 8  # tokens of a prompt, which show whether it has any text
+
+
+class Settings(NamedTuple):
+    max_tokens: int
+    sampling: Sampling
+    stop: Sequence[str] = ()
 
 
 class Completion:
-    """Iterating yields once for each token: the text that is now final, which may be empty."""
+    """Iterating yields the text as it becomes final. Those that are started decode together."""
 
     def __init__(
         self,
-        model: Model,
-        tokenizer: Tokenizer,
+        decoder: Decoder,
         prompt: str | Sequence[int],
-        max_tokens: int,
-        sampling: Sampling,
-        stop: Sequence[str] = (),
+        settings: Settings,
         stop_ids: Collection[int] = (),
     ) -> None:
-        self.model, self.tokenizer, self.sampling = model, tokenizer, sampling
-        self.max_tokens, self.stop = max_tokens, [text for text in stop if text]
+        self.decoder, self.tokenizer = decoder, (tokenizer := decoder.tokenizer)
         ids = tokenizer.begin + tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        self.prompt_ids = list(ids) or [tokenizer.end_of_text]
-        self.stop_ids = {tokenizer.end_of_text, *tokenizer.special.stops, *stop_ids}
-        self.watch: Callable[[Tensor, int], object] | None = None  # as `generate` takes it
-        self.new_tokens = 0
-        self.finish_reason: Literal["stop", "length"] = "length"
+        self.generation = Generation(
+            list(ids) or [tokenizer.end_of_text],
+            settings.max_tokens,
+            settings.sampling,
+            frozenset({tokenizer.end_of_text, *tokenizer.special.stops, *stop_ids}),
+            on_token=self._decode_text,
+        )
+        self.stop = [text for text in settings.stop if text]
+        self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._is_blank = not tokenizer.decode(self.generation.prompt[-LOOK_BACK:])
+        self.drops_space = False  # at the start of the text
+        self._is_started, self._tokens_read = False, 0
+        self._final, self._held = "", ""  # text to be taken; text that may begin a stop string
 
     @property
     def cut_notice(self) -> str | None:
-        length, context = len(self.prompt_ids), self.model.shape.context
+        length, context = len(self.generation.prompt), self.decoder.context
         if length <= context:
             return None
         return f"The prompt has {length:,} tokens. The model sees its last {context:,}."
 
-    def __iter__(self) -> Iterator[str]:
-        held = ""  # text that may be the start of a stop string
-        for text in self._characters():
-            held += text
-            if found := [held.index(stop) for stop in self.stop if stop in held]:
-                self.finish_reason = "stop"
-                yield held[: min(found)]
-                return
-            final = next(
-                (n for n in range(len(held)) if any(s.startswith(held[n:]) for s in self.stop)),
-                len(held),
-            )
-            yield held[:final]
-            held = held[final:]
-        yield held
+    def start(self) -> None:
+        if not self._is_started:
+            self._is_started = True
+            self.decoder.add(self.generation)
 
-    def _characters(self) -> Iterator[str]:
-        decode, ids = self.tokenizer.decode, self.prompt_ids[-LOOK_BACK:]
-        shown = len(decode(ids))
-        tokens = generate(
-            self.model, self.prompt_ids, self.sampling, self.tokenizer.vocab_size, self.watch
-        )
-        for token in islice(tokens, self.max_tokens):
-            self.new_tokens += 1
-            if token in self.stop_ids:
-                self.finish_reason = "stop"
-                break
-            ids.append(token)
-            text = decode(ids)
-            whole = text.rstrip(UNFINISHED)
-            yield whole[shown:]
-            shown = max(shown, len(whole))
-            if whole == text:
-                ids = ids[-LOOK_BACK:]
-                shown = len(decode(ids))
-        if rest := decode(ids)[shown:]:  # bytes that never became a character
-            yield rest
+    def take(self) -> str:
+        """Return the text that has become final since the last call."""
+        self._decode_text()
+        text, self._final = self._final, ""
+        return text
+
+    def __iter__(self) -> Iterator[str]:
+        self.start()
+        try:
+            is_last = False
+            while not is_last:
+                with self.decoder.lock:
+                    if not self.generation.finish_reason:
+                        self.decoder.step()
+                    text, is_last = self.take(), bool(self.generation.finish_reason)
+                if text:
+                    yield text
+        finally:
+            self.generation.end()
+
+    def _decode_text(self) -> None:
+        generation = self.generation
+        new = generation.tokens[self._tokens_read :]
+        if not new:
+            return
+        self._tokens_read += len(new)
+        data = b"".join(self._bytes(token) for token in new if token not in generation.stop_ids)
+        is_last = bool(generation.finish_reason)
+        text = self._held + self._characters.decode(data, final=is_last)
+        if found := [text.index(stop) for stop in self.stop if stop in text]:
+            text, is_last, generation.finish_reason = text[: min(found)], True, "stop"
+        end = len(text) if is_last else unfinished_from(text, self.stop)
+        self._final, self._held = self._final + text[:end], text[end:]
+
+    def _bytes(self, token: int) -> bytes:
+        data = self.tokenizer.token_bytes(token)
+        if self.drops_space:
+            self.drops_space = not (data := data.lstrip(b" "))
+        if self._is_blank and data:  # some tokenizers drop the space before a text's first word
+            self._is_blank = False
+            return data[1:] if self.tokenizer.decode_bytes([token]) == data[1:] else data
+        return data
+
+
+def unfinished_from(text: str, marks: Sequence[str]) -> int:
+    """Return where the text ends in what may be the start of a mark, or else its length."""
+    starts = (n for n in range(len(text)) for mark in marks if mark.startswith(text[n:]))
+    return next(starts, len(text)) if marks else len(text)
+
+
+def texts_of(completions: Sequence[Completion]) -> Iterator[str]:
+    """Generate them together, and yield each whole text in order."""
+    try:
+        for completion in completions:
+            if completion.cut_notice:
+                warn(completion.cut_notice)
+            completion.start()
+        yield from map("".join, completions)
+    finally:
+        for completion in completions:
+            completion.generation.end()
 
 
 def reply(
-    model: Model,
-    template: ChatTemplate,
-    messages: Sequence[Message],
-    max_tokens: int,
-    sampling: Sampling,
-    stop: Sequence[str] = (),
+    decoder: Decoder, template: ChatTemplate, prompt: Sequence[int], settings: Settings
 ) -> Completion:
-    """Return the model's next turn in a conversation."""
-    prompt, stops = template.prompt(messages), [*stop, *template.stop_strings]
-    return Completion(
-        model, template.tokenizer, prompt, max_tokens, sampling, stops, template.stop_ids
-    )
+    """Return the model's next turn, after a conversation that the template has tokenized."""
+    settings = settings._replace(stop=[*settings.stop, *template.stop_strings])
+    completion = Completion(decoder, prompt, settings, template.stop_ids)
+    completion.drops_space = bool(template.stop_strings)  # the one after "Assistant:"
+    return completion
 
 
-class Dialogue:
-    """A conversation that goes on turn by turn, and forgets what no longer fits."""
+def recent_turns(
+    template: ChatTemplate, messages: Sequence[Message], context: int, max_tokens: int
+) -> list[int]:
+    """Tokenize a conversation, without its earliest turns if they leave no room for a reply."""
+    opening = [x for x in messages[:1] if x["role"] == "system"]
+    turns, room = messages[len(opening) :], context - min(max_tokens, context // 4)
+    if len(whole := template.prompt(messages)) <= room:
+        return whole
 
-    def __init__(
-        self,
-        model: Model,
-        tokenizer: Tokenizer,
-        max_tokens: int,
-        sampling: Sampling,
-        stop: Sequence[str] = (),
-        system: str | None = None,
-    ) -> None:
-        self.model, self.template = model, ChatTemplate(tokenizer)
-        self.max_tokens, self.sampling, self.stop = max_tokens, sampling, stop
-        self.opening = [Message(role="system", content=system)] if system else []
-        self.turns: list[Message] = []
-        self._replies = 0
+    def fits(start: int) -> bool:
+        return len(template.prompt([*opening, *turns[start:]])) <= room
 
-    def resume(self, messages: Sequence[Message]) -> None:
-        """Continue a conversation. The next reply gets the seed that it would have had here."""
-        self.opening = [x for x in messages[:1] if x["role"] == "system"]
-        self.turns = list(messages[len(self.opening) :])
-        self._replies = sum(turn["role"] == "assistant" for turn in self.turns)
-
-    def ask(self, question: str) -> Iterator[str]:
-        """Yield the reply as it is generated. If the caller stops early, that much is kept."""
-        self.turns.append(Message(role="user", content=question))
-        self._make_room()
-        sampling = replace(self.sampling, seed=self.sampling.seed + self._replies)
-        messages, self._replies = self.opening + self.turns, self._replies + 1
-        completion = reply(
-            self.model, self.template, messages, self.max_tokens, sampling, self.stop
-        )
-        if completion.cut_notice:
-            warn(completion.cut_notice)
-        self.turns.append(said := Message(role="assistant", content=""))
-        for text in completion:
-            if self.template.stop_strings and not said["content"]:  # the space after "Assistant:"
-                text = text.lstrip(" ")
-            said["content"] += text
-            yield text
-
-    def _make_room(self) -> None:
-        """Forget the earliest turns, until the prompt leaves room for a reply."""
-        context, before = self.model.shape.context, len(self.turns)
-        room = context - min(self.max_tokens, context // 4)
-
-        def fits(start: int) -> bool:
-            return len(self.template.prompt(self.opening + self.turns[start:])) <= room
-
-        starts = [n for n, turn in enumerate(self.turns) if n == 0 or turn["role"] == "user"]
-        del self.turns[: starts[bisect_left(starts[:-1], True, key=fits)]]
-        if forgotten := before - len(self.turns):
-            warn(f"The earliest {forgotten} turns no longer fit in the context of {context:,}.")
+    starts = [n for n, turn in enumerate(turns) if n == 0 or turn["role"] == "user"]
+    if first := starts[bisect_left(starts[:-1], True, key=fits)]:
+        warn(f"The earliest {first} turns no longer fit in the context of {context:,}.")
+    return template.prompt([*opening, *turns[first:]])

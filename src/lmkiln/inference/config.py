@@ -1,10 +1,12 @@
-"""The `sample` section of params.yaml."""
+"""The `sample` section of params.yaml, and what else is needed before torch is imported."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from lmkiln.config import Auto, Config, Count, Fraction, NonNegative, Seed
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]  # of decoding
 
 
 class SampleConfig(Config):

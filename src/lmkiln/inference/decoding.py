@@ -1,110 +1,164 @@
-"""Generate tokens: `prefill` reads a prompt, `decode` appends to it, and `sample` draws one."""
+"""The decoder: it generates for many prompts at once, in the fastest way that agrees with fp32."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import cast
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
-from torch import Tensor
 
 from lmkiln.console import warn
-from lmkiln.distributed.ranks import Rank
-from lmkiln.hardware.discovery import discover
-from lmkiln.hardware.machine import Machine
-from lmkiln.hardware.process import keep_freed_memory
+from lmkiln.data.tokenizer.tokenizers import Tokenizer
+from lmkiln.errors import LmkilnError
+from lmkiln.hardware.process import free_bytes
+from lmkiln.inference.batch import Generation, NotFinite
+from lmkiln.inference.config import Precision
+from lmkiln.inference.runtime import Runtime, Way, can_compile, runtime_of, ways_to_try
+from lmkiln.inference.sampling import Sampling, largest
+from lmkiln.inference.scheduler import Scheduler
 from lmkiln.model.protocol import Model
 
-Cache = object  # what a model keeps of a sequence's tokens; only the model reads it
-
-
-def prefill(model: Model, tokens: Sequence[int]) -> tuple[Tensor, Cache]:
-    """Start a sequence. Return the logits [vocab_size] of its next token, and its cache."""
-    return decode(model, None, tokens)
-
-
-@torch.no_grad()
-def decode(model: Model, cache: Cache, tokens: Sequence[int]) -> tuple[Tensor, Cache]:
-    """Append tokens that fit in the context. The logits are returned on the CPU."""
-    logits, cache = model.next_logits(torch.tensor([tokens], device=model.device), cache)
-    return logits.cpu(), cache
+CACHE_SHARE = 1 / 3  # of the memory that is free once the weights are in place
+COMPILE_AFTER = 30.0  # seconds of decoding, which is about what compiling takes
+PROBE = "When the train left the station that morning, nobody on board knew where it would stop."
+PROBE_TOKENS, PROBE_SAMPLING = 6, Sampling(0.8, top_k=50)
+TOLERANCE = 0.06  # of the mean error of a token's log-probability, in nats
 
 
 class Decoder:
-    """One sequence of any length. When the context is full, it restarts from the last half."""
+    """`add` generations at any time, and call `step` until they have a finish reason."""
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.seen = model, list[int]()
-        self._cache: Cache = None
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        precision: Precision = "auto",
+        *,
+        cache_bytes: int | None = None,
+        kept_rows: int = 1,
+    ) -> None:
+        """It may copy the model's weights, so make a new decoder when they change."""
+        self.model, self.tokenizer = model, tokenizer
+        self.vocab_size = min(tokenizer.vocab_size, model.shape.vocab_size)
+        self.context = model.shape.full_context(tokenizer.special.max_length)
+        self.lock = threading.RLock()  # held while generations change
+        self._precision, self._cache_bytes, self._kept_rows = precision, cache_bytes, kept_rows
+        self._ways = iter(ways_to_try(model, precision))
+        self._use_next_way([])
 
-    def feed(self, tokens: Sequence[int]) -> Tensor:
-        """Append tokens, and return the logits [vocab_size] of the next one, on the CPU."""
-        self.seen += tokens
-        shape, keep = self.model.shape, len(self.seen)
-        if keep > shape.context:
-            keep = min(shape.context, max(len(tokens), shape.context // 2))
-        if shape.has_boundaries and shape.end_of_text in tokens:  # a new document
-            keep = min(keep, self.seen[::-1].index(cast(int, shape.end_of_text)) + 1)
-        if keep < len(self.seen) or self._cache is None:
-            self.seen = self.seen[-keep:]
-            logits, self._cache = prefill(self.model, self.seen)
-        else:
-            logits, self._cache = decode(self.model, self._cache, tokens)
-        return logits
+    @property
+    def way(self) -> Way:
+        return self.scheduler.runtime.way
 
+    def add(self, generation: Generation) -> None:
+        with self.lock:
+            if generation.max_tokens:
+                self.scheduler.add(generation)
+            else:
+                generation.finish_reason = "length"
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0  # 0 takes the likeliest
-    top_k: int = 0  # 0 is all
-    top_p: float = 1.0
-    seed: int = 0
+    def step(self) -> None:
+        """Advance the generations that fit by a token. After an error, the others can go on."""
+        with self.lock:
+            started = time.perf_counter()
+            try:
+                self.scheduler.step()
+            except NotFinite:
+                self._leave_half_precision()
+            except BaseException:  # such as Ctrl-C, which may leave the cache half written
+                self._use(self.scheduler.runtime, self.scheduler.unfinished())
+                raise
+            self._seconds_to_compile -= time.perf_counter() - started
+            if self._seconds_to_compile < 0:
+                self.compile()
 
+    def run(self, generations: Sequence[Generation]) -> list[list[int]]:
+        """Finish these generations, and return their tokens."""
+        try:
+            for generation in generations:
+                self.add(generation)
+            for generation in generations:
+                while not generation.finish_reason:
+                    self.step()
+        finally:
+            for generation in generations:
+                generation.end()
+        return [generation.tokens for generation in generations]
 
-def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
-    """Draw a token. The draw is made on the CPU, so a seed means the same on every device."""
-    if sampling.temperature == 0:
-        return int(logits.argmax())
-    if 0 < sampling.top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)
-    weights = ((logits.double() - logits.max()) / sampling.temperature).exp()
-    if sampling.top_p < 1:  # keep the fewest that make up top_p, and always the likeliest
-        ranked, ids = weights.sort(descending=True, stable=True)
-        enough = ranked.cumsum(0) >= sampling.top_p * ranked.sum()
-        weights[ids[1:][enough[:-1]]] = 0
-    return int(torch.multinomial(weights, 1, generator=generator))
+    def compile(self) -> None:
+        """Go on with compiled code, if this machine can make it and it agrees with fp32."""
+        self._seconds_to_compile = math.inf
+        if can_compile(self.way):
+            runtime = self.scheduler.runtime.compiled()
+            if self._checked(runtime.way, lambda: runtime, sequences=2):
+                self._use(runtime, self.scheduler.unfinished())
 
+    def _leave_half_precision(self) -> None:
+        way, unfinished = self.way, self.scheduler.unfinished()
+        if way.precision == "fp32":
+            self._use(self.scheduler.runtime, unfinished)
+            raise LmkilnError("The model's logits are not finite, so its weights are damaged.")
+        warn(f"Not decoding in {way} any longer: the logits are not finite.")
+        del self.scheduler  # to free its memory
+        self._use_next_way(unfinished)
 
-def generate(
-    model: Model,
-    prompt: Sequence[int],
-    sampling: Sampling,
-    vocab_size: int | None = None,
-    watch: Callable[[Tensor, int], object] | None = None,
-) -> Iterator[int]:
-    """Continue a non-empty prompt for as long as the caller reads.
+    def _use_next_way(self, generations: list[Generation]) -> None:
+        self._seconds_to_compile = COMPILE_AFTER
+        for way in self._ways:
+            if way == Way():
+                self._use(Runtime(self.model), generations)
+            elif runtime := self._checked(way, partial(runtime_of, self.model, way)):
+                self._use(runtime, generations)
+                return
 
-    `vocab_size` is the tokenizer's, since a pretrained model's embedding may have unused rows.
-    `watch` is called with each token and the logits that it was drawn from.
-    """
-    decoder, generator = Decoder(model), torch.Generator().manual_seed(sampling.seed)
-    logits = decoder.feed(prompt)
-    while True:
-        token = sample(logits[:vocab_size], sampling, generator)
-        if watch:
-            watch(logits, token)
-        yield token
-        logits = decoder.feed([token])
+    def _use(self, runtime: Runtime, generations: list[Generation]) -> None:
+        """Start with an empty cache."""
+        if self._cache_bytes is None:
+            self._cache_bytes = int(CACHE_SHARE * free_bytes(self.model.device))
+        sizes = self.vocab_size, self.context, self._cache_bytes, self._kept_rows
+        self.scheduler = Scheduler(runtime, *sizes)
+        for generation in generations:
+            self.scheduler.add(generation)
 
+    def _checked(self, way: Way, make: Callable[[], Runtime], sequences: int = 1) -> Runtime | None:
+        """Make a runtime and return it, or warn that it fails or does not agree with fp32."""
+        try:
+            if (error := self._error(runtime := make(), sequences)) <= TOLERANCE:
+                return runtime
+            fault = f"its log-probabilities are {error:.2g} from fp32's, and {TOLERANCE} is allowed"
+            if self._precision == "auto" and way.precision != "fp32" and not way.compiled:
+                return None  # some models need more precision, which is nobody's fault
+        except Exception as failure:  # the compiler's errors have no base class in common
+            fault = (
+                f"it fails with {type(failure).__name__}: {' '.join(str(failure).split())[:200]}"
+            )
+        warn(f"Not decoding in {way}: {fault}.")
+        return None
 
-def inference_machine() -> Machine:
-    """Describe the machine, and let this process use all its cores."""
-    machine = discover()
-    for problem in machine.problems:
-        warn(problem)
-    torch.set_num_threads(machine.cores)
-    keep_freed_memory()
-    return machine
-
-
-def inference_rank() -> Rank:
-    return Rank(torch.device(inference_machine().best_device))
+    @torch.no_grad()
+    def _error(self, runtime: Runtime, sequences: int) -> float:
+        """Decode a few tokens, and compare their log-probabilities with a plain pass's."""
+        context = self.model.shape.context
+        prompt = (self.tokenizer.begin + self.tokenizer.encode(PROBE))[: max(1, context // 2)]
+        count = min(PROBE_TOKENS, context - len(prompt) + 1)
+        # A second one ends sooner, so that code is compiled both for several rows and for one.
+        probes = [
+            Generation(prompt, tokens, PROBE_SAMPLING, wants_logprobs=True)
+            for tokens in (count, 1)[:sequences]
+        ]
+        scheduler = Scheduler(runtime, self.vocab_size, context, memory=2**40)
+        for probe in probes:
+            scheduler.add(probe)
+        while scheduler.unfinished():
+            scheduler.step()
+        ids = torch.tensor([prompt + probes[0].tokens[:-1]], device=self.model.device)
+        plain = self.model.logits(self.model(ids)[0, -count:]).log_softmax(1).cpu()
+        errors, lowest = [], largest(plain[:, : self.vocab_size], PROBE_SAMPLING.top_k)[:, -1] - 1
+        for probe in probes:
+            for n, (token, (_, found)) in enumerate(zip(probe.tokens, probe.logprobs, strict=True)):
+                if plain[n, token] < lowest[n]:
+                    raise ArithmeticError(f"it drew id {token}, which is not among the likeliest")
+                wanted = plain[n, list(found)]
+                errors.append(wanted.softmax(0) @ (torch.tensor([*found.values()]) - wanted).abs())
+        return float(torch.stack(errors).mean())

@@ -3,15 +3,16 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from lmkiln.console import detail, printable, warn
+from lmkiln.console import detail, printable
 from lmkiln.data.shards.prompts import read_prompts
 from lmkiln.data.tokenizer.template import ChatTemplate, Message
-from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
+from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.files import read_versioned, to_json, write_text, write_versioned
-from lmkiln.inference.completion import Completion, reply
+from lmkiln.inference.completion import Completion, Settings, reply, texts_of
 from lmkiln.inference.config import SampleConfig
-from lmkiln.inference.decoding import Sampling, inference_rank
-from lmkiln.model.protocol import Model
+from lmkiln.inference.decoding import Decoder
+from lmkiln.inference.runtime import inference_rank
+from lmkiln.inference.sampling import Sampling
 from lmkiln.model.store import load_model
 
 VERSION, FILE = 1, "questions.json"
@@ -20,19 +21,19 @@ QUESTIONS = 3  # that are taken from the held-out conversations
 
 def sample(config: SampleConfig, model_folder: Path, out: Path, chat: Path | None = None) -> None:
     """Write the model's continuations of the prompts, and any chat model's replies."""
-    model, tokenizer = _load(model_folder)
-    samples, length = [], config.max_tokens
     prompts = read_prompts(model_folder) if config.prompts == "auto" else config.prompts
-    for index, prompt in enumerate(prompts):
-        text = _text(Completion(model, tokenizer, prompt, length, _sampling(config, index)))
+    decoder, samples = _decoder(model_folder), []
+    made = [Completion(decoder, x, _settings(config, n)) for n, x in enumerate(prompts)]
+    for prompt, text in zip(prompts, texts_of(made), strict=True):
         samples.append({"prompt": prompt, "text": text})
         detail(f"\n{printable(prompt + text)}")
     if chat and (chat / "model").exists():
-        model, tokenizer = _load(chat / "model")
         questions = config.questions or read_versioned(chat / FILE, VERSION)["questions"]
-        for index, question in enumerate(questions):
-            template, asked = ChatTemplate(tokenizer), [Message(role="user", content=question)]
-            text = _text(reply(model, template, asked, length, _sampling(config, index)))
+        del decoder, made  # to free the first model's memory
+        template = ChatTemplate((decoder := _decoder(chat / "model")).tokenizer)
+        asked = [template.prompt([Message(role="user", content=x)]) for x in questions]
+        made = [reply(decoder, template, x, _settings(config, n)) for n, x in enumerate(asked)]
+        for question, text in zip(questions, texts_of(made), strict=True):
             samples.append({"prompt": question, "text": text, "model": "chat"})
             detail(f"\n> {printable(question)}\n{printable(text)}")
     write_text(out, to_json(samples))
@@ -44,16 +45,12 @@ def write_questions(conversations: Iterable[list[Message]], chat: Path) -> None:
     write_versioned(chat / FILE, VERSION, {"questions": [x for own in asked for x in own]})
 
 
-def _load(folder: Path) -> tuple[Model, Tokenizer]:
+def _decoder(folder: Path) -> Decoder:
+    """Decode in fp32, so that the stage has the same result on every device."""
     tokenizer = load_tokenizer(folder)
-    return load_model(folder, tokenizer.hash, inference_rank().device), tokenizer
+    return Decoder(load_model(folder, tokenizer.hash, inference_rank().device), tokenizer, "fp32")
 
 
-def _sampling(config: SampleConfig, index: int) -> Sampling:
-    return Sampling(config.temperature, config.top_k, config.top_p, config.seed + index)
-
-
-def _text(completion: Completion) -> str:
-    if completion.cut_notice:
-        warn(completion.cut_notice)
-    return "".join(completion)
+def _settings(config: SampleConfig, index: int) -> Settings:
+    sampling = Sampling(config.temperature, config.top_k, config.top_p, config.seed + index)
+    return Settings(config.max_tokens, sampling)

@@ -58,11 +58,6 @@ ATTENDS = "full_attention"  # among LFM2's layer_types
 _NONE_SUPPORTED = ("quantization_config", "auto_map", "sliding_window", "pruned_heads")
 
 
-def stated_context(shape: Shape, max_length: int | None) -> int:
-    """Return an export's context. Tuning a rotary model on a shorter one does not reduce it."""
-    return max(shape.context, max_length or 0) if shape.architecture.rotation else shape.context
-
-
 def config_of(shape: Shape, end_of_text: int) -> dict[str, Any]:
     values = shape.model_dump() | vars(shape.architecture)
     config = {

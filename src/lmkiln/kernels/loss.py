@@ -24,9 +24,15 @@ SAFE_SOFTCAP = 30.0  # up to here, a row's exponentials sum within fp32 with no 
 RowKernel = Callable[[Tensor, Tensor, int, float], tuple[Tensor, Tensor]]
 
 
-def capped_logits(hidden: Tensor, head: Tensor, vocab_size: int, softcap: float) -> Tensor:
+def capped_logits(
+    hidden: Tensor,
+    head: Tensor,
+    vocab_size: int,
+    softcap: float,
+    matmul: Callable[[Tensor, Tensor], Tensor] = lambda x, head: F.linear(x, head.to(x.dtype)),
+) -> Tensor:
     """Compute the real vocabulary's logits in fp32, so padding is neither scored nor sampled."""
-    logits = F.linear(hidden, head.to(hidden.dtype))[..., :vocab_size].float()
+    logits = matmul(hidden, head)[..., :vocab_size].float()
     return softcap * torch.tanh(logits / softcap) if softcap else logits
 
 

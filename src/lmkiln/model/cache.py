@@ -1,46 +1,51 @@
-"""What the transformer keeps of a sequence, to decode it a token at a time."""
+"""What a model keeps of a batch of sequences, to decode them a token at a time.
 
-from collections import deque
+A cache has a row for each sequence. `prefill` reads prompts into rows, and `decode` appends a token
+to each of the first rows.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lmkiln.kernels.attention import Mask, inference_attention
-from lmkiln.model.shape import Shape
-
-FIRST_CAPACITY = 256  # positions in a cache, which grows: a context may be of 128K
-
-
-class KeyValueCache:
-    """Attention that keeps the keys and values that it is given, and attends to all of them."""
-
-    def __init__(self, shape: Shape, window: int | None, device: torch.device) -> None:
-        self.context, self.window, self.length = shape.context, window, 0
-        size = (2, 1, shape.kv_heads, min(shape.context, FIRST_CAPACITY), shape.head_size)
-        self.keys, self.values = torch.empty(size, device=device)
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        start, end = self.length, self.length + k.size(2)
-        if end > self.keys.size(2):
-            more = (0, 0, 0, min(2 * end, self.context) - self.keys.size(2))
-            self.keys, self.values = F.pad(self.keys, more), F.pad(self.values, more)
-        self.keys[:, :, start:end], self.values[:, :, start:end] = k, v
-        self.length, allowed = end, None
-        if self.window is not None:
-            keys = torch.arange(end, device=q.device)
-            allowed = Mask(end, self.window).allows(keys, None, keys[start:, None], keys)
-        return inference_attention(q, self.keys[:, :, :end], self.values[:, :, :end], allowed)
+from lmkiln.model.custom import CustomModel
+from lmkiln.model.custom_cache import OwnCache, TokenCache
+from lmkiln.model.protocol import PLAIN, Execution, Model, Prompt
+from lmkiln.model.transformer import Transformer
+from lmkiln.model.transformer_cache import TransformerCache
 
 
-class Cache:
-    def __init__(self, shape: Shape, windows: list[int | None], device: torch.device) -> None:
-        self.attends = [KeyValueCache(shape, window, device) for window in windows]
-        self.length = 0
-        self._last: deque[Tensor] = deque()  # in the order in which the next pass will shift
+class Cache(Protocol):
+    token_bytes: int  # the memory for one position of one row
 
-    def shift(self, x: Tensor) -> Tensor:
-        """Shift a tensor, beginning with its last position in the pass before."""
-        first = self._last.popleft() if self.length else torch.zeros_like(x[:, :1])
-        self._last.append(x[:, -1:])
-        return torch.cat((first, x[:, :-1]), dim=1)
+    def resize(self, rows: int, length: int) -> None:
+        """Change its size, and keep what fits."""
+
+    def copy(self, sources: list[int], targets: list[int], length: int) -> None:
+        """Copy the start of some rows to others. All are read before any is written."""
+
+    def prefill(self, prompts: Sequence[Prompt]) -> None: ...
+
+    def decode(self, tokens: Tensor, positions: Tensor, length: int) -> Tensor:
+        """Put tokens [rows] at positions below `length`. Return logits [rows, vocab_size]."""
+
+
+def new_cache(model: Model, context: int, execution: Execution = PLAIN) -> Cache:
+    """Return a cache with no rows, for sequences of up to `context` tokens."""
+    if isinstance(model, CustomModel):
+        return OwnCache(model) if hasattr(model.module, "cached_forward") else TokenCache(model)
+    return TransformerCache(cast(Transformer, model), context, execution)
+
+
+@torch.no_grad()
+def decoded_logits(model: Model, ids: list[int], steps: int) -> Tensor:
+    """Return the logits that follow `ids`, of which the last `steps` are decoded one at a time."""
+    cache, start = new_cache(model, len(ids)), max(0, len(ids) - steps)
+    cache.resize(1, len(ids))
+    cache.prefill([Prompt(0, ids[:start], known=0)])
+    for position in range(start, len(ids)):
+        token, place = torch.tensor([[ids[position]], [position]], device=model.device)
+        logits = cache.decode(token, place, position + 1)
+    return logits[0]

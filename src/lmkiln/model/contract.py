@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lmkiln.console import count, say, warn
 from lmkiln.errors import LmkilnError
+from lmkiln.model.cache import decoded_logits
 from lmkiln.model.custom import CustomModel, seeded
 from lmkiln.model.protocol import Model
 from lmkiln.model.shape import Shape
@@ -103,9 +104,7 @@ def check_contract(model: CustomModel) -> None:
                 f"{name}: hidden_states, head_weight and logit_softcap do not give the logits that "
                 "forward does."
             )
-    cache = None
-    for part in filter(Tensor.numel, (short[:, :-2], short[:, -2:-1], short[:, -1:])):
-        decoded, cache = model.next_logits(part, cache)
+    decoded = decoded_logits(model, short[0].tolist(), steps=2)
     if _differ(decoded, logits[0, -1], 10 * TOLERANCE):
         raise LmkilnError(f"{name}: cached_forward does not give the logits that forward does.")
     if not (loss := model.train().loss(short, short)).requires_grad:

@@ -123,14 +123,6 @@ class CustomModel(nn.Module):
             return hidden.float()
         return capped_logits(hidden, self.module.head_weight, self.shape.vocab_size, self.softcap)
 
-    @torch.no_grad()
-    def next_logits(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        if hasattr(self.module, "cached_forward"):
-            logits, cache = self.module.eval().cached_forward(tokens, cache)
-            return torch.as_tensor(logits)[0, -1].float(), cache
-        seen = tokens if cache is None else torch.cat((cache, tokens), dim=1)  # all are read again
-        return self.logits(self(seen)[0, -1]), seen
-
     def loss(
         self,
         inputs: Tensor,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,14 @@ class Execution:
     compile_model: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
     recompute: bool = False
     fixed_shapes: bool = False  # each new one would be compiled or captured anew
+
+
+class Prompt(NamedTuple):
+    """Tokens for one row of a decoding cache, which already has the first `known` of them."""
+
+    row: int
+    tokens: list[int]
+    known: int
 
 
 def stream_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -74,12 +82,6 @@ class Model(Protocol):
         """Map tokens [batch, time], an execution and dropout keys to what `logits` takes."""
 
     def logits(self, hidden: Tensor) -> Tensor: ...
-
-    def next_logits(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        """Append tokens [1, time] to a sequence, whose cache is None at first.
-
-        Returns the logits [vocab_size] of the next token, and the cache.
-        """
 
     def loss(
         self,

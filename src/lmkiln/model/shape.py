@@ -249,6 +249,11 @@ class Shape(Config):
             return self.counts.flops_per_token
         return sum(block.flops for block in self.blocks) + self.head.flops
 
+    def full_context(self, max_length: int | None) -> int:
+        """Return the context in use. Tuning a rotary model on a shorter one does not reduce it."""
+        is_rotary = self.architecture.rotation and not self.is_custom
+        return max(self.context, max_length or 0) if is_rotary else self.context
+
     def for_conversations(self, new_tokens: bool) -> Self:
         """Return the shape for tuning on chats. Adapters cannot learn new tokens, so tables do."""
         if not self.traits.takes_masks:

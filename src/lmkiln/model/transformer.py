@@ -19,7 +19,6 @@ from lmkiln.kernels.loss import (
 from lmkiln.kernels.weights import lookup
 from lmkiln.model.architectures import TAPS, window_scale
 from lmkiln.model.block import BLOCKS, Surroundings
-from lmkiln.model.cache import Cache
 from lmkiln.model.copy_start import start_copying
 from lmkiln.model.layers import (
     ADAPTER,
@@ -95,12 +94,12 @@ class Transformer(nn.Module):
         if allocated:
             allocate(self)
 
-        frequencies = torch.zeros(-(-shape.head_size // 2))
-        channels = torch.arange(shape.rotary_pairs) / shape.rotary_pairs
-        frequencies[: shape.rotary_pairs] = 1 / architecture.rotary_base**channels
-        frequencies[: shape.rotary_pairs] /= torch.tensor(shape.rotary_slowdown)
-        angles = architecture.rotation * torch.arange(shape.context)[:, None, None] * frequencies
-        self.register_buffer("rotary", torch.stack((angles.cos(), angles.sin())), persistent=False)
+        self.register_buffer("rotary", _rotary_table(shape, shape.context), persistent=False)
+
+    def lengthen(self, context: int) -> None:
+        """Give the rotary table that many positions, if it has fewer."""
+        if context > self.rotary.size(1):
+            self.rotary = _rotary_table(self.shape, context).to(self.device)
 
     def trained_weights(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
@@ -200,23 +199,25 @@ class Transformer(nn.Module):
         *,
         positions: Tensor | slice | None = None,
         attends: Sequence[Attend] | None = None,
-        shift: Shift | None = None,
+        shifts: Sequence[Shift] | None = None,
         stream: Tensor | None = None,
     ) -> Tensor:
         """Map tokens [batch, time] to hidden states [batch, time, width].
 
         Training gives a dropout key for each sequence; without them nothing is dropped. Decoding
-        and scoring give the positions, the attention and the shift. A pipeline's later stages give
-        the residual `stream` so far.
+        and scoring give the positions, each layer's attention, and a shift for the embedding and
+        then each layer. A pipeline's later stages give the residual `stream` so far.
         """
         features, fuse, dtype = self.architecture, execution.fuse, execution.dtype
         tokens, starts, positions = self._locate(tokens, positions)
         attends = attends or self._attends(tokens, starts, execution)
-        shift = shift or Previous(~starts if starts is not None and features.shifts else None)
+        if shifts is None:
+            follows = ~starts if starts is not None and features.shifts else None
+            shifts = [Previous(follows)] * (1 + len(self.blocks))
         rotary = self.rotary[:, positions].to(dtype) if features.rotation else None
         first_keys, keys = self._dropout_keys(dropout_keys)
         if stream is None:
-            x, values, addends = fuse(Transformer._embed)(self, tokens, positions, dtype, shift)
+            x, values, addends = fuse(Transformer._embed)(self, tokens, positions, dtype, shifts[0])
             if first_keys is not None:
                 x = fuse(dropout)(x, self.shape.dropout, first_keys)
         else:
@@ -230,21 +231,13 @@ class Transformer(nn.Module):
             elif addend is not None:
                 x = x + addend
             given = Surroundings(
-                rotary, values[n % len(values)] if values else None, attends[n], shift
+                rotary, values[n % len(values)] if values else None, attends[n], shifts[n + 1]
             )
             x = self.blocks[n](execution.run_block, x, given, execution.block, dtype, keys[n])
             if unet_mix and 2 * n < len(self.blocks):
                 earlier.append(x)
         hidden: Tensor = x if self.final_norm is None else fuse(Transformer._finish)(self, x, dtype)
         return hidden
-
-    @torch.no_grad()
-    def next_logits(self, tokens: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
-        cache = cache or Cache(self.shape, self.windows, self.device)
-        places = slice(cache.length, cache.length + tokens.size(1))
-        hidden = self(tokens, positions=places, attends=cache.attends, shift=cache.shift)
-        cache.length = places.stop
-        return self.logits(hidden[0, -1]), cache
 
     def _locate(
         self, tokens: Tensor, positions: Tensor | slice | None = None
@@ -356,6 +349,16 @@ class Transformer(nn.Module):
         hidden, targets = self.forward(inputs, execution).flatten(0, 1), targets.flatten()
         vocabulary = self.shape.vocab_size, self.softcap
         return token_losses(hidden, self.head_weight, targets, *vocabulary, execution.loss_rows)
+
+
+def _rotary_table(shape: Shape, context: int) -> Tensor:
+    """Return the cosines and sines, as [2, context, 1, head_size / 2]."""
+    frequencies = torch.zeros(-(-shape.head_size // 2))
+    channels = torch.arange(shape.rotary_pairs) / shape.rotary_pairs
+    frequencies[: shape.rotary_pairs] = 1 / shape.architecture.rotary_base**channels
+    frequencies[: shape.rotary_pairs] /= torch.tensor(shape.rotary_slowdown)
+    angles = shape.architecture.rotation * torch.arange(context)[:, None, None] * frequencies
+    return torch.stack((angles.cos(), angles.sin()))
 
 
 def _add_skips(x: Tensor, addend: Tensor, gain: Tensor, earlier: Tensor) -> Tensor:

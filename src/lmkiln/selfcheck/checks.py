@@ -8,7 +8,6 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,9 @@ from lmkiln.evaluation.scoring import evaluation_plan
 from lmkiln.evaluation.validation import evaluate
 from lmkiln.hardware.kernels import KERNELS, kernel_of
 from lmkiln.hardware.plan import Plan
-from lmkiln.inference.decoding import Sampling, generate
+from lmkiln.inference.batch import Generation
+from lmkiln.inference.decoding import Decoder
+from lmkiln.inference.sampling import Sampling
 from lmkiln.model.store import load_model
 from lmkiln.selfcheck.runs import (
     CURVE_TOLERANCE,
@@ -302,7 +303,7 @@ def check_generation(folder: Path, rank: Rank) -> list[int]:
     """Generate greedily through the cache. Each token must be the CPU's likeliest, or tie it."""
     tokenizer = load_tokenizer(folder)
     model, prompt = load_model(folder, tokenizer.hash, rank.device), tokenizer.encode(TEXT)
-    drawn = list(islice(generate(model, prompt, Sampling(top_k=1)), NEW_TOKENS))
+    (drawn,) = Decoder(model, tokenizer).run([Generation(prompt, NEW_TOKENS, Sampling(top_k=1))])
     for token, logits in zip(drawn, _cpu_logits(folder, prompt + drawn)[-NEW_TOKENS:], strict=True):
         require(
             bool(logits.max() - logits.median() > LOGIT_TOLERANCE),

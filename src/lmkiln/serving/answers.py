@@ -1,148 +1,136 @@
-"""A request's completions and log-probabilities, as OpenAI's responses and streamed events."""
+"""The answers of /v1/completions and /v1/chat/completions, whole and as streamed events."""
 
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Sequence
+from itertools import islice
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
-from lmkiln.inference.completion import Completion
-from lmkiln.model.protocol import Model
+from lmkiln.serving.choices import Choice, Piece, Scored
 from lmkiln.serving.engine import Reply
-from lmkiln.serving.protocol import ApiError, ChatOptions, Options, TextOptions
+from lmkiln.serving.protocol import ApiError, ChatOptions, TextOptions
+from lmkiln.serving.tools import Said
 
-LOGIT_ROWS = 256
-LOGPROB_KEYS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-
-
-class LogProbs:
-    """The log-probabilities of a completion's tokens, before any temperature."""
-
-    def __init__(self, tokenizer: Tokenizer, alternatives: int) -> None:
-        self.tokenizer, self.alternatives = tokenizer, alternatives
-        self._names = {n: name for name, n in tokenizer.special_ids.items()}
-        self._entries: list[tuple[str, float | None, dict[str, float] | None, int]] = []
-        self._offset = 0
-
-    @torch.no_grad()
-    def add_prompt(self, model: Model, ids: Sequence[int]) -> None:
-        """Add a prompt's tokens. Nothing predicts its first."""
-        self._append(ids[0], None, None)
-        if len(ids) > 1:
-            hidden = model(torch.tensor([ids[:-1]], device=model.device))[0]
-            rows = (row for part in hidden.split(LOGIT_ROWS) for row in model.logits(part).cpu())
-            for logits, token in zip(rows, ids[1:], strict=True):
-                self.add(logits, token)
-
-    def add(self, logits: Tensor, token: int) -> None:
-        values = logits.log_softmax(-1)
-        likeliest = values[: self.tokenizer.vocab_size].topk(self.alternatives).indices.tolist()
-        top: dict[str, float] = {}
-        for other in (*likeliest, token):  # partial characters collide: keep the likeliest
-            top.setdefault(self._text(other), float(values[other]))
-        self._append(token, float(values[token]), top)
-
-    def take(self) -> dict[str, list[Any]]:
-        """Return what has been added since the last call."""
-        entries, self._entries = self._entries, []
-        return {key: [entry[n] for entry in entries] for n, key in enumerate(LOGPROB_KEYS)}
-
-    def _append(self, token: int, value: float | None, top: dict[str, float] | None) -> None:
-        self._entries.append((text := self._text(token), value, top, self._offset))
-        self._offset += 0 if token in self._names else len(text)
-
-    def _text(self, token: int) -> str:
-        if token in self._names:
-            return self._names[token]
-        anchor = self.tokenizer.encode("a")  # some drop the space before a first word
-        return self.tokenizer.decode([*anchor, token]).removeprefix(self.tokenizer.decode(anchor))
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A part of one choice. The last part has a finish reason."""
-
-    index: int
-    text: str = ""
-    logprobs: dict[str, list[Any]] | None = None
-    finish_reason: str | None = None
+Json = dict[str, Any]
 
 
 class Answer:
-    def __init__(self, options: Options, completions: Sequence[Completion]) -> None:
-        self.options, self.completions = options, completions
+    def __init__(
+        self, options: TextOptions | ChatOptions, name: str, tokenizer: Tokenizer, reply: Reply
+    ) -> None:
+        self.options, self.tokenizer, self.reply = options, tokenizer, reply
         self.is_chat = isinstance(options, ChatOptions)
         chat_object = "chat.completion.chunk" if options.stream else "chat.completion"
         self.head = {
             "id": f"{'chatcmpl' if self.is_chat else 'cmpl'}-{secrets.token_hex(12)}",
             "object": chat_object if self.is_chat else "text_completion",
             "created": int(time.time()),
-            "model": options.model,
+            "model": name,
         }
+        self._names = {n: name for name, n in tokenizer.special_ids.items()}
+        self._offsets = [0] * len(reply.choices)  # of the next token, in each choice's text
 
-    def pieces(self) -> Iterator[Piece]:
-        """Generate the choices one after another. This runs in the engine's thread."""
-        for index, completion in enumerate(self.completions):
-            scores = None
-            if isinstance(options := self.options, TextOptions) and options.logprobs is not None:
-                scores = LogProbs(completion.tokenizer, options.logprobs)
-                completion.watch = scores.add
-            if isinstance(options, TextOptions) and options.echo:
-                if scores:
-                    scores.add_prompt(completion.model, completion.prompt_ids)
-                prompt = options.prompts()[index]
-                text = prompt if isinstance(prompt, str) else completion.tokenizer.decode(prompt)
-                yield Piece(index, text, scores.take() if scores else None)
-            for text in completion:
-                yield Piece(index, text, scores.take() if scores else None)
-            yield Piece(index, finish_reason=completion.finish_reason)
-
-    async def whole(self, reply: Reply[Piece]) -> dict[str, Any]:
-        by_choice: list[list[Piece]] = [[Piece(n)] for n in range(len(self.completions))]
-        async for piece in reply:
-            by_choice[piece.index].append(piece)
-        choices = [self._choice(_joined(pieces), opens=True) for pieces in by_choice]
+    async def whole(self) -> Json:
+        choices = [self._choice(piece, opens=True) for piece in await whole_pieces(self.reply)]
         return self.head | {"choices": choices, "usage": self._usage()}
 
-    async def events(self, reply: Reply[Piece]) -> AsyncIterator[str]:
-        if self.is_chat:
-            yield _event(self.head | {"choices": [self._choice(Piece(0), opens=True)]})
+    async def events(self) -> AsyncIterator[str]:
+        for choice in self.reply.choices if self.is_chat else ():
+            yield event(self.head | {"choices": [self._choice(Piece(choice.index), opens=True)]})
         try:
-            async for piece in reply:
-                if piece.text or piece.finish_reason or (piece.logprobs or {}).get("tokens"):
-                    yield _event(self.head | {"choices": [self._choice(piece)]})
+            async for pieces in self.reply:
+                yield "".join(event(self.head | {"choices": [self._choice(x)]}) for x in pieces)
         except ApiError as error:
-            yield _event(error.body)
+            yield event(error.body)
             return
         if self.options.stream_options.include_usage:
-            yield _event(self.head | {"choices": [], "usage": self._usage()})
+            yield event(self.head | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
-    def _choice(self, piece: Piece, *, opens: bool = False) -> dict[str, Any]:
-        message = ({"role": "assistant"} if opens else {}) | {"content": piece.text}
-        said: dict[str, Any] = {"text": piece.text}
+    def _choice(self, piece: Piece, *, opens: bool = False) -> Json:
+        said: Json = {"text": piece.said.content}
         if self.is_chat:
+            message = ({"role": "assistant"} if opens else {}) | self._message(piece.said)
             said = {"delta" if self.options.stream else "message": message}
-        ending = {"logprobs": piece.logprobs, "finish_reason": piece.finish_reason}
-        return {"index": piece.index, **said, **ending}
+        logprobs = self._chat_logprobs if self.is_chat else self._text_logprobs
+        ending = {"logprobs": logprobs(piece) if piece.scored else None}
+        return {"index": piece.index, **said, **ending, "finish_reason": piece.finish_reason}
 
-    def _usage(self) -> dict[str, Any]:
-        read = sum(len(completion.prompt_ids) for completion in self.completions)
-        made = sum(completion.new_tokens for completion in self.completions)
+    def _message(self, said: Said) -> Json:
+        message: Json = {"content": said.content or (None if said.calls else "")}
+        if said.reasoning:
+            message["reasoning_content"] = said.reasoning
+        if said.calls:
+            keys = ("index",) * self.options.stream + ("id", "type", "function")
+            message["tool_calls"] = [{key: call[key] for key in keys} for call in said.calls]
+        return message
+
+    def _chat_logprobs(self, piece: Piece) -> Json:
+        assert isinstance(self.options, ChatOptions)
+        count = self.options.top_logprobs
+
+        def entry(token: int, logprob: float) -> Json:
+            data = list(self.tokenizer.token_bytes(token))
+            return {"token": self._text(token), "logprob": logprob, "bytes": data}
+
+        stop_ids, content = self.reply.choices[piece.index].completion.generation.stop_ids, []
+        for token, scores in piece.scored:
+            if scores and token not in stop_ids:
+                top = [entry(*x) for x in islice(scores.likeliest.items(), count)]
+                content.append(entry(token, scores.own) | {"top_logprobs": top})
+        return {"content": content, "refusal": None}
+
+    def _text_logprobs(self, piece: Piece) -> Json:
+        offsets = []
+        for token, _ in piece.scored:
+            offsets.append(self._offsets[piece.index])
+            self._offsets[piece.index] += 0 if token in self._names else len(self._text(token))
+        return {
+            "tokens": [self._text(token) for token, _ in piece.scored],
+            "token_logprobs": [scores and scores.own for _, scores in piece.scored],
+            "top_logprobs": list(map(self._top_texts, piece.scored)),
+            "text_offset": offsets,
+        }
+
+    def _top_texts(self, scored: Scored) -> dict[str, float] | None:
+        token, scores = scored
+        if not scores:
+            return None
+        top: dict[str, float] = {}
+        likeliest = islice(scores.likeliest.items(), self.options.logprobs)
+        for other, logprob in (*likeliest, (token, scores.own)):
+            top.setdefault(self._text(other), logprob)  # partial characters collide: keep the first
+        return top
+
+    def _text(self, token: int) -> str:
+        return self._names.get(token) or self.tokenizer.token_bytes(token).decode(errors="replace")
+
+    def _usage(self) -> Json:
+        read, made = token_counts(self.reply.choices, self.options.n)
         return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
 
 
-def _joined(pieces: Sequence[Piece]) -> Piece:
-    scored = [piece.logprobs for piece in pieces if piece.logprobs]
-    logprobs = {key: [x for part in scored for x in part[key]] for key in LOGPROB_KEYS}
-    text = "".join(piece.text for piece in pieces)
-    return Piece(pieces[0].index, text, logprobs if scored else None, pieces[-1].finish_reason)
+def token_counts(choices: Sequence[Choice], n: int = 1) -> tuple[int, int]:
+    """Count the tokens of the prompts, each of which has n choices, and those of the replies."""
+    generations = [choice.completion.generation for choice in choices]
+    return sum(len(x.prompt) for x in generations[::n]), sum(len(x.tokens) for x in generations)
 
 
-def _event(content: object) -> str:
+async def whole_pieces(reply: Reply) -> list[Piece]:
+    """Wait for the reply, and join each choice's pieces."""
+    wholes = [Piece(choice.index) for choice in reply.choices]
+    async for pieces in reply:
+        for piece in pieces:
+            whole = wholes[piece.index]
+            whole.said.content += piece.said.content
+            whole.said.reasoning += piece.said.reasoning
+            whole.said.calls += piece.said.calls
+            whole.scored += piece.scored
+            whole.finish_reason = piece.finish_reason
+    return wholes
+
+
+def event(content: object) -> str:
     return f"data: {json.dumps(content)}\n\n"

@@ -8,10 +8,10 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
@@ -21,24 +21,26 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from lmkiln.console import say
-from lmkiln.data.tokenizer.template import ChatTemplate
-from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
-from lmkiln.inference.completion import Completion, reply
-from lmkiln.inference.decoding import Sampling
-from lmkiln.model.protocol import Model
+from lmkiln.inference.decoding import Decoder
 from lmkiln.serving.answers import Answer
+from lmkiln.serving.choices import Choice, Chooser
 from lmkiln.serving.engine import Engine, Reply
 from lmkiln.serving.protocol import BODY_LIMIT, ApiError, ChatOptions, Options, TextOptions
+from lmkiln.serving.responses import ResponseAnswer, ResponseOptions
 
 CONNECTION_LIMIT = 512
+KEPT_CHATS = 8  # the cache keeps at least this many conversations, if it has the memory
+DISCARD_SECONDS = 10  # for the rest of a body that is refused
+
+Asked = TypeVar("Asked", bound=Options)
 
 
 def create_app(
-    name: str, model: Model, tokenizer: Tokenizer, api_key: str | None, origins: Sequence[str] = ()
+    names: Sequence[str], decoder: Decoder, api_key: str | None, origins: Sequence[str] = ()
 ) -> FastAPI:
-    """Make the server. Pages at `origins` may call it from a browser."""
-    template, engine = ChatTemplate(tokenizer), Engine()
+    """Make the server. The first name is the model's id. Pages at `origins` may call it."""
+    name, chooser, engine = names[0], Chooser(decoder), Engine(decoder)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "lmkiln"}
     watchers: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
@@ -52,29 +54,31 @@ def create_app(
         if api_key and not secrets.compare_digest(given, f"Bearer {api_key}".encode()):
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
 
-    def require_model(asked: str) -> None:
-        if asked != name:
+    def require_model(asked: str | None) -> None:
+        if asked and asked not in names:
             raise ApiError(404, f"This server has only {name}.", "model", "model_not_found")
 
-    async def respond(request: Request, kind: type[Options]) -> Response:
+    async def submit(
+        request: Request, kind: type[Asked], choose: Callable[[Asked], list[Choice]]
+    ) -> tuple[Asked, Reply]:
         require_model((options := kind.parse(await _body(request))).model)
-        answer = Answer(options, await asyncio.to_thread(_completions, options, model, template))
-        pieces = engine.submit(answer.pieces())
-        watchers.add(watcher := asyncio.create_task(_abandon_on_disconnect(request, pieces)))
+        choices = await asyncio.to_thread(choose, options)
+        engine.submit(reply := Reply(choices, is_streamed=options.stream))
+        watchers.add(watcher := asyncio.create_task(_abandon_on_disconnect(request, reply)))
         watcher.add_done_callback(watchers.discard)
-        if options.stream:
-            return StreamingResponse(answer.events(pieces), media_type="text/event-stream")
-        return JSONResponse(await answer.whole(pieces))
+        return options, reply
 
     app = FastAPI(openapi_url=None, lifespan=lifespan, dependencies=[Depends(authorise)])
     if origins:
         app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], allow_headers=["*"])
-    # A plain route, which needs no key: the page has no data, and prompts for the key.
+    # Plain routes, which need no key: they have no data, and the page prompts for the key.
     app.add_route("/", _chat_page)
+    app.add_route("/health", lambda _: JSONResponse({"status": "ok"}))
 
     @app.exception_handler(ApiError)
     @app.exception_handler(HTTPException)
-    async def refuse(_: Request, error: ApiError | HTTPException) -> Response:
+    async def refuse(request: Request, error: ApiError | HTTPException) -> Response:
+        await _discard_body(request)
         if isinstance(error, HTTPException):
             error = ApiError(error.status_code, error.detail)
         return JSONResponse(error.body, error.status)
@@ -90,36 +94,28 @@ def create_app(
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await respond(request, TextOptions)
+        options, reply = await submit(request, TextOptions, chooser.for_text)
+        return await _send(Answer(options, name, decoder.tokenizer, reply))
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await respond(request, ChatOptions)
+        options, reply = await submit(request, ChatOptions, chooser.for_chat)
+        return await _send(Answer(options, name, decoder.tokenizer, reply))
+
+    @app.post("/v1/responses")
+    async def respond(request: Request) -> Response:
+        options, reply = await submit(
+            request, ResponseOptions, lambda x: chooser.for_chat(x.as_chat())
+        )
+        return await _send(ResponseAnswer(options, name, reply))
 
     return app
 
 
-def _completions(options: Options, model: Model, template: ChatTemplate) -> list[Completion]:
-    """Tokenize a request's prompts, and refuse any that the model cannot read."""
-    seed = secrets.randbits(63) if options.seed is None else options.seed
-    sampling = Sampling(options.temperature, max(0, options.top_k), options.top_p, seed)
-    tokenizer, settings = template.tokenizer, (options.length(), sampling, options.stop)
-    if isinstance(options, ChatOptions):
-        try:
-            param, found = "messages", [reply(model, template, options.conversation(), *settings)]
-        except LmkilnError as error:
-            raise ApiError(400, str(error), "messages") from None
-    else:
-        assert isinstance(options, TextOptions)
-        param = "prompt"
-        found = [Completion(model, tokenizer, prompt, *settings) for prompt in options.prompts()]
-    for completion in found:
-        if (length := len(completion.prompt_ids)) > model.shape.context:
-            message = f"The prompt has {length} tokens, and the context {model.shape.context}."
-            raise ApiError(400, message, param, "context_length_exceeded")
-        if (largest := max(completion.prompt_ids)) >= tokenizer.vocab_size:
-            raise ApiError(400, f"The model has no token {largest}.", param)
-    return found
+async def _send(answer: Answer | ResponseAnswer) -> Response:
+    if answer.reply.is_streamed:
+        return StreamingResponse(answer.events(), media_type="text/event-stream")
+    return JSONResponse(await answer.whole())
 
 
 def _chat_page(_: Request) -> Response:
@@ -133,25 +129,30 @@ def _chat_page(_: Request) -> Response:
 
 
 async def _body(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body may have at most {BODY_LIMIT} bytes.")
-    if int(request.headers.get("content-length", 0)) > BODY_LIMIT:
-        raise too_large
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
             if len(body) > BODY_LIMIT:
-                raise too_large
+                raise ApiError(413, f"The body may have at most {BODY_LIMIT} bytes.")
     except ClientDisconnect:
         raise ApiError(400, "The body was cut short.") from None
     return bytes(body)
 
 
-async def _abandon_on_disconnect(request: Request, pieces: Reply[Any]) -> None:
+async def _discard_body(request: Request) -> None:
+    """Read the rest of a body. A client that is still sending would get a reset, not the error."""
+    with suppress(ClientDisconnect, TimeoutError, RuntimeError):  # the last: it has been read
+        async with asyncio.timeout(DISCARD_SECONDS):
+            async for _ in request.stream():
+                pass
+
+
+async def _abandon_on_disconnect(request: Request, reply: Reply) -> None:
     """Mark the reply abandoned when the client disconnects, as it also does after the answer."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    pieces.abandoned = True
+    reply.abandoned = True
 
 
 def listen(host: str, port: int, *, protected: bool) -> socket.socket:
@@ -174,11 +175,12 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def run(app: FastAPI, listener: socket.socket) -> None:
+def run(app: FastAPI, listener: socket.socket, about: str) -> None:
     host, port = listener.getsockname()[:2]
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     say(f"Serving at {address}/v1")
     say(f"Chat in a browser at {address}/")
+    say(about)
     config = uvicorn.Config(
         app, log_level="warning", limit_concurrency=CONNECTION_LIMIT, timeout_graceful_shutdown=2
     )

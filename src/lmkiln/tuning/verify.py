@@ -8,7 +8,6 @@ import gc
 import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -25,11 +24,12 @@ from lmkiln.distributed.tensors import (
 )
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan, Precision
-from lmkiln.inference.decoding import Decoder, Sampling, generate
+from lmkiln.inference.sampling import Filters, draw
 from lmkiln.kernels.attention import reference_kernel
 from lmkiln.kernels.loss import IGNORE
 from lmkiln.kernels.matmuls import onednn_matmuls
 from lmkiln.kernels.weights import gradient_holder, used_rows
+from lmkiln.model.cache import decoded_logits
 from lmkiln.model.contract import small_random_model
 from lmkiln.model.protocol import PLAIN, Execution, Model
 from lmkiln.optim.adamw import REFRESH_STEPS
@@ -251,11 +251,12 @@ def _prompt(tokens: Tensor) -> list[int]:
 
 def _decode(model: Model, ids: list[int]) -> Tensor:
     """Decode through the cache, check that sampling takes the likeliest, and return the logits."""
-    decoder, split = Decoder(model), max(1, len(ids) - DECODED)
-    logits = decoder.feed(ids[:split])
-    for token in ids[split:]:
-        logits = decoder.feed([token])
-    (drawn,) = islice(generate(model, ids, Sampling(top_k=1)), 1)
+    logits = decoded_logits(model, ids, DECODED)
+    one = torch.ones(1, device=logits.device)
+    drawn, logits = (
+        int(draw(logits[None], Filters(one, one, one.long(), one.long()), 1)),
+        logits.cpu(),
+    )
     if logits[drawn] < logits.max() - 1e-2:
         raise Failure("wrong", f"sampling drew id {drawn}, not the likeliest, {logits.argmax()}")
     return logits

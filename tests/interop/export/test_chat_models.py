@@ -5,8 +5,9 @@ import torch
 
 from lmkiln.cli.main import main
 from lmkiln.data.tokenizer.template import CHATML, ChatTemplate
-from lmkiln.inference.completion import reply
-from lmkiln.inference.decoding import Sampling
+from lmkiln.inference.completion import Settings, reply
+from lmkiln.inference.decoding import Decoder
+from lmkiln.inference.sampling import Sampling
 from lmkiln.model.shape import RotaryScaling
 from lmkiln.model.transformer import Transformer
 from lmkiln.training.objectives.chat import with_template
@@ -47,7 +48,17 @@ def exported(request, tokenizer, pieces, tmp_path_factory):
         optimizer.step()
         optimizer.zero_grad()
     for talk, answer in lessons:
-        assert "".join(reply(model, template, talk, 20, Sampling(0))) == answer
+        assert (
+            "".join(
+                reply(
+                    Decoder(model, chatml),
+                    template,
+                    template.prompt(talk),
+                    Settings(20, Sampling(0)),
+                )
+            )
+            == answer
+        )
     tmp_path = tmp_path_factory.mktemp("chat")
     folder, out = stored(model, chatml, tmp_path / "model"), tmp_path / "gguf"
     assert (

@@ -12,12 +12,14 @@ from lmkiln.data.corpus.demo import demo_documents
 from lmkiln.data.tokenizer.sources import gpt2_tokenizer, train_tokenizer
 from lmkiln.data.tokenizer.tokenizers import DEEPSEEK_PATTERN, BpeTokenizer, parse_ranks
 from lmkiln.errors import LmkilnError
-from lmkiln.inference.decoding import Decoder, Sampling, generate
+from lmkiln.inference.batch import Generation
+from lmkiln.inference.decoding import Decoder
+from lmkiln.inference.sampling import Sampling
 from lmkiln.interop.export.config import ExportConfig
 from lmkiln.interop.export.formats import export
 from lmkiln.interop.export.tokenizer import SPLITTERS, gguf_splitter, tokenizer_json
 from lmkiln.interop.loading import open_model
-from tests.helpers import random_model, stored
+from tests.helpers import generated, random_model, stored
 from tests.interop.export.runtimes import GREEDY, llama_cpp, needs_llama_cpp, needs_ollama, ollama
 
 AWKWARD = "Déjà vu, naïve e\u0301!  日本語のテキスト 😀👩‍👩‍👧   it's 12345\t\n\n  The Government  "
@@ -192,10 +194,11 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_tokens(exported, tokenizer, arc
         ask = {"prompt": ids, "n_predict": 64, "temperature": 0, "return_tokens": True}
         ask["logit_bias"] = [[n, False] for n in banned]
         made = api.post("/completion", json=ask).json()["tokens"]
-    decoder, wanted = Decoder(model), []
-    for _ in range(64):
-        logits = decoder.feed(wanted[-1:] or ids)
-        wanted.append(int(logits.index_fill(0, torch.tensor(banned), -torch.inf).argmax()))
+    bias = np.zeros(tokenizer.vocab_size, np.float32)
+    bias[banned] = -np.inf
+    (wanted,) = Decoder(model, tokenizer).run(
+        [Generation(ids, 64, Sampling(0), biases=[lambda _: bias])]
+    )
     assert made == wanted and len(set(made)) > 3
 
 
@@ -217,6 +220,6 @@ def test_ollama_gives_the_same_greedy_text(tmp_path, tokenizer):
             "options": GREEDY | {"num_predict": 32},
         }
         said = api.post("/api/generate", json=ask)
-    wanted = list(islice(generate(model, tokenizer.encode(prompt), Sampling(0)), 32))
+    wanted = generated(model, tokenizer, tokenizer.encode(prompt), 32, Sampling(0))
     assert said.json()["prompt_eval_count"] == len(tokenizer.encode(prompt))
     assert said.json()["response"] == tokenizer.decode(wanted) and len(set(wanted)) > 3

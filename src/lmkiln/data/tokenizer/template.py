@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
-from typing import Any, NoReturn, TypedDict
+from typing import Any, NoReturn, NotRequired, TypedDict
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -37,8 +37,15 @@ _WITHOUT_MARKS = dict.fromkeys(map(ord, _MARKS))
 
 
 class Message(TypedDict):
-    role: str  # system, user or assistant
+    role: str  # system, user, assistant or tool
     content: str
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]  # as OpenAI's, with the arguments parsed
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]  # of the tool that answers
+
+
+Tools = Sequence[dict[str, Any]]  # their definitions, in OpenAI's layout
 
 
 @dataclass(frozen=True)
@@ -89,17 +96,18 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise LmkilnError(f"The model's chat template is not valid Jinja: {error}.") from None
 
-    def render(self, messages: Sequence[Message], *, reply: bool = False) -> str:
+    def render(self, messages: Sequence[Message], *, reply: bool = False, tools: Tools = ()) -> str:
         """Return the conversation as text. With `reply`, it ends where the next reply begins."""
+        offered = {"tools": tools} if tools else {}
         try:
-            return self._template.render(messages=messages, add_generation_prompt=reply)
+            return self._template.render(offered, messages=messages, add_generation_prompt=reply)
         except (jinja2.TemplateError, TypeError) as error:
             raise LmkilnError(f"The model's chat template refuses this: {error}") from None
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
+    def prompt(self, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
         """Return the ids after which the model gives its next reply."""
-        plain = [Message(role=x["role"], content=self._plain(x["content"])) for x in messages]
-        return self._encode(self.render(plain, reply=True)).ids
+        messages, tools = self._all_plain([messages, tools])
+        return self._encode(self.render(messages, reply=True, tools=tools)).ids
 
     def tokenize(self, messages: Sequence[Message]) -> Tokenized:
         """Return a whole conversation's ids, and which of them the assistant wrote."""
@@ -139,6 +147,13 @@ class ChatTemplate:
             start = before.rindex(self._header) + len(self._header)
             return before[:start] + _OPEN + before[start:] + reply
         return before + mark + reply
+
+    def _all_plain(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._plain(value)
+        if isinstance(value, dict):
+            return {self._plain(key): self._all_plain(x) for key, x in value.items()}
+        return list(map(self._all_plain, value)) if isinstance(value, Sequence) else value
 
     def _plain(self, content: str) -> str:
         content = re.sub(f"[{_MARKS}]", "\ufffd", content)

@@ -48,6 +48,11 @@ PATTERNS = {"gpt2": GPT2_PATTERN, "deepseek_v3": DEEPSEEK_PATTERN}
 PATTERN_NAMES = {pattern: name for name, pattern in PATTERNS.items()}
 RUN_LIMIT = 2**15  # characters
 _SPACE = re.compile(r"\s")
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+# Byte-level vocabularies are written with a visible character for every byte.
+_INVISIBLE = [*range(33), *range(127, 161), 173]
+BYTE_CHARACTERS = {byte: chr(256 + n) for n, byte in enumerate(_INVISIBLE)}
+_BYTE_OF = {BYTE_CHARACTERS.get(byte, chr(byte)): byte for byte in range(256)}
 Encoded = NDArray[np.uint32]
 
 
@@ -136,6 +141,19 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode_bytes(self, ids: list[int]) -> bytes: ...
+
+    def token_bytes(self, token: int) -> bytes:
+        """Return what a token adds to a text, which may be a part of a character."""
+        return b"" if token == self.end_of_text else self._bytes_within(token)
+
+    def _bytes_within(self, token: int) -> bytes:
+        """Decode a token after another, since some decoders drop the space before a first word."""
+        anchor = self._anchor
+        return self.decode_bytes([*anchor, token]).removeprefix(self.decode_bytes(anchor))
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        return self.encode("a")
 
     @abstractmethod
     def _with_tokens(self, names: Sequence[str]) -> "Tokenizer": ...
@@ -266,6 +284,20 @@ class JsonTokenizer(Tokenizer):
     def decode_bytes(self, ids: list[int]) -> bytes:
         return str(self._backend.decode(ids, skip_special_tokens=False)).encode()
 
+    def _bytes_within(self, token: int) -> bytes:
+        name = self._backend.id_to_token(token) or ""
+        if '"ByteFallback"' in self._decoders and (byte := _BYTE_TOKEN.fullmatch(name)):
+            return bytes.fromhex(byte[1])
+        if '"ByteLevel"' in self._decoders and set(name) <= _BYTE_OF.keys():
+            return bytes(_BYTE_OF[character] for character in name)
+        if suffix := getattr(self._backend.decoder, "suffix", None):  # it marks a word's end
+            return name.replace(suffix, " ").encode()
+        return super()._bytes_within(token)
+
+    @cached_property
+    def _decoders(self) -> str:
+        return json.dumps(json.loads(self.definition).get("decoder"))
+
 
 def _json_backend(definition: str) -> Any:
     import tokenizers
@@ -309,6 +341,11 @@ class SentencePieceTokenizer(Tokenizer):
 
     def decode_bytes(self, ids: list[int]) -> bytes:
         return str(self._backend.decode(ids)).encode()
+
+    def _bytes_within(self, token: int) -> bytes:
+        if self._backend.is_byte(token):
+            return bytes.fromhex(self._backend.id_to_piece(token)[3:5])
+        return super()._bytes_within(token)
 
 
 def _hash(setting: dict[str, Any], definition: bytes) -> str:

@@ -14,7 +14,7 @@ from lmkiln.interop.export.config import Quantization
 from lmkiln.interop.export.remote_code import write_code
 from lmkiln.interop.export.tokenizer import end_of_text_name, splits_as_qwen, tokenizer_json
 from lmkiln.interop.export.tying import tied
-from lmkiln.interop.hf_config import FAMILIES, KEYS, config_of, stated_context
+from lmkiln.interop.hf_config import FAMILIES, KEYS, config_of
 from lmkiln.interop.hf_weights import hf_weights, renamed
 from lmkiln.model.protocol import Model
 from lmkiln.model.store import save_weights
@@ -115,7 +115,7 @@ def _write_settings(
     config |= {"pad_token_id": ids["pad_token_id"]} if "pad_token" in special.names else {}
     context, has_code = shape.context, shape.arch not in FAMILIES
     if not has_code:
-        config[KEYS[shape.arch]["context"]] = context = stated_context(shape, special.max_length)
+        config[KEYS[shape.arch]["context"]] = context = shape.full_context(special.max_length)
     others = [name for name in tokenizer.special_ids if name not in names.values()]
     if set(stops[1:]) - {tokenizer.end_of_text}:  # naming only the first would lose these
         config["eos_token_id"] = stops

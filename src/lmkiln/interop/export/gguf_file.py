@@ -24,7 +24,6 @@ from lmkiln.interop.export.tokenizer import (
     scored_pieces,
     tokenizer_json,
 )
-from lmkiln.interop.hf_config import stated_context
 from lmkiln.interop.hf_weights import renamed
 from lmkiln.model.architectures import TAPS
 from lmkiln.model.transformer import Transformer
@@ -116,7 +115,7 @@ def write_gguf(
     quantization: Quantization = "none",
 ) -> None:
     shape, architecture = model.shape, model.architecture
-    context = stated_context(shape, tokenizer.special.max_length)
+    context = shape.full_context(tokenizer.special.max_length)
     write_text(folder / "Modelfile", _modelfile(tokenizer, context))
     writer = gguf.GGUFWriter(folder / "model.gguf", shape.arch)
     writer.add_name(f"lmkiln {shape.arch}")

@@ -10,6 +10,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers
 
 from lmkiln.data.tokenizer.tokenizers import (
+    BYTE_CHARACTERS,
     DEEPSEEK_PATTERN,
     END_OF_TEXT,
     GPT2_PATTERN,
@@ -32,9 +33,6 @@ SPLITTERS = {
     "qwen2": _DIGITS_PATTERN % "",
 }
 
-# Byte-level vocabularies are written with a visible character for every byte.
-_INVISIBLE = [*range(33), *range(127, 161), 173]
-_CHARACTERS = {byte: chr(256 + n) for n, byte in enumerate(_INVISIBLE)}
 SPACE = "\u2581"
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 UNMERGED = -1e12  # below any score at which llama2.c joins two neighbours
@@ -77,7 +75,7 @@ def scored_pieces(definition: dict[str, Any]) -> Pieces | None:
 
 
 def _written(piece: bytes) -> str:
-    return piece.decode("latin-1").translate(_CHARACTERS)
+    return piece.decode("latin-1").translate(BYTE_CHARACTERS)
 
 
 def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
