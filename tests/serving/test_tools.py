@@ -131,8 +131,7 @@ def test_even_a_random_model_gives_valid_json_and_calls(kind, request):
         free = client.chat.completions.create(
             **ask, response_format={"type": "json_object"}
         ).choices
-        ended = [x.message.content for x in free if x.finish_reason == "stop"]
-        assert ended and all(isinstance(json.loads(text), dict) for text in ended)
+        assert all(isinstance(json.loads(x.message.content), dict) for x in free)
 
         names = set()
         for choice in client.chat.completions.create(
@@ -145,6 +144,35 @@ def test_even_a_random_model_gives_valid_json_and_calls(kind, request):
         assert names == {"Weather", 'no"w'}
         named = client.chat.completions.create(**ask, tools=TOOLS, tool_choice=TOOLS[1]).choices
         assert [call.function.name for x in named for call in x.message.tool_calls] == ['no"w'] * 6
+
+
+class Contact(BaseModel):
+    note: str = Field(min_length=3)
+    mail: str = Field(pattern=r"^[a-z]+@[a-z]+[.]org$")
+    visits: list[Weather] = Field(min_length=2)
+    scores: dict[str, float]
+
+
+def test_json_that_is_cut_off_is_closed_and_says_so_but_a_call_is_not_made(tokenizer):
+    schema = {
+        "type": "json_schema",
+        "json_schema": {"name": "a", "schema": Contact.model_json_schema()},
+    }
+    with served(Decoder(*chat_model(tokenizer))) as client:
+        for length in (1, 2, 7, 12, 30):
+            ask = ASK | {"seed": length, "n": 4, "max_tokens": length}
+            for x in client.chat.completions.create(**ask, response_format=schema).choices:
+                assert (
+                    Contact.model_validate_json(x.message.content) and x.finish_reason == "length"
+                )
+            for x in client.chat.completions.create(
+                **ask, response_format={"type": "json_object"}
+            ).choices:
+                assert isinstance(json.loads(x.message.content), dict)
+        for x in client.chat.completions.create(
+            **ask, tools=TOOLS[:1], tool_choice="required"
+        ).choices:
+            assert (x.finish_reason, x.message.tool_calls) == ("length", None)
 
 
 def test_what_cannot_be_done_is_refused_by_name(tokenizer):

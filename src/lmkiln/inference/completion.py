@@ -2,7 +2,7 @@
 
 import codecs
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from lmkiln.console import warn
@@ -43,6 +43,7 @@ class Completion:
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._is_blank = not tokenizer.decode(self.generation.prompt[-LOOK_BACK:])
         self.drops_space = False  # at the start of the text
+        self.ending: Callable[[list[int]], bytes] = lambda tokens: b""  # of a text that is cut off
         self._is_started, self._tokens_read = False, 0
         self._final, self._held = "", ""  # text to be taken; text that may begin a stop string
 
@@ -85,6 +86,8 @@ class Completion:
             return
         self._tokens_read += len(new)
         data = b"".join(self._bytes(token) for token in new if token not in generation.stop_ids)
+        if generation.finish_reason == "length":
+            data += self.ending(generation.tokens)
         is_last = bool(generation.finish_reason)
         text = self._held + self._characters.decode(data, final=is_last)
         if found := [text.index(stop) for stop in self.stop if stop in text]:

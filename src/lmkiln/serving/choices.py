@@ -142,6 +142,7 @@ class Chooser:
                 param = "tools" if options.must_call else "response_format"
                 choice.constraint = Constraint(self._vocabulary, grammar, param)
                 completion.generation.biases.append(choice.constraint)
+                completion.ending = choice.constraint.ending
         return choices
 
     @cached_property

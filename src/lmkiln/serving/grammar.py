@@ -14,6 +14,7 @@ from lmkiln.serving.tools import CALL, CALL_END
 
 # With free whitespace, a small model may write nothing else.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LONGEST_ENDING = 4096  # bytes
 
 
 def grammar_of(schema: dict[str, Any] | None, functions: Sequence[Function], several: bool) -> str:
@@ -83,3 +84,22 @@ class Constraint:
         if self._matcher.is_error():  # end the reply, which `require_valid` then refuses
             allowed = np.arange(len(allowed)) == self.vocabulary.eos_token
         return np.where(allowed, np.float32(0), np.float32(-np.inf))
+
+    def ending(self, tokens: list[int]) -> bytes:
+        """Return a short text that makes JSON valid after it was cut off. A call is left open."""
+        self._matcher.consume_tokens(tokens[self._read :])
+        if self.vocabulary.decode_bytes(tokens[:1]).startswith(b"<"):
+            return b""
+        pieces = (self.vocabulary.decode_bytes([n]) for n in range(self.vocabulary.vocab_size))
+        singles = {piece[0]: n for n, piece in enumerate(pieces) if len(piece) == 1}
+        text = bytearray()
+        while not self._matcher.is_accepting():
+            allowed = [byte for byte, n in singles.items() if self._matcher.validate_tokens([n])]
+            if not allowed or len(text) > LONGEST_ENDING:
+                return b""
+            is_in_string = set(b"}]") <= set(allowed)
+            closers = [byte for byte in (b'"' if is_in_string else b'}]"') if byte in allowed]
+            # The least used byte, so that a pattern's loop is left at last.
+            text.append(closers[0] if closers else min(sorted(allowed), key=text.count))
+            self._matcher.consume_token(singles[text[-1]])
+        return bytes(text)
