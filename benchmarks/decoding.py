@@ -1,11 +1,12 @@
 """Generating and serving on this machine, beside transformers and llama.cpp's server.
 
 Each pair has the same precision, prompts and number of tokens. llama-server is run if it is on
-PATH.
+PATH. transformers imports torch first, so both have OpenMP's own default for waiting threads.
 """
 
 import argparse
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -84,8 +85,12 @@ def serving(command: list[str]) -> Iterator[httpx.Client]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    # Importing lmkiln sets this, and each server should have its own default.
+    env = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
     with (
-        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
+        subprocess.Popen(
+            command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as server,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as api,
     ):
         try:

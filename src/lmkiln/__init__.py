@@ -32,5 +32,6 @@ FIRST_PARENT = os.getppid()
 # An OpenMP thread that spins for work holds a core that its late partner needs, so one busy program
 # can slow torch tenfold. This many spins still bridge the gap between two operators. OpenMP reads
 # it when torch is first imported.
+SPINS = "1000"
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    os.environ.setdefault("GOMP_SPINCOUNT", SPINS)

@@ -41,17 +41,20 @@ def model():
 
 @contextmanager
 def served(decoder, origins=()):
-    app = create_app(["m", "folder/m"], decoder, "key", origins)
+    app = create_app(["m", "folder/m"], worker := engine.Engine(decoder), "key", origins)
     server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
     with listen("127.0.0.1", 0, protected=True) as listener:
         address = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        (working := threading.Thread(target=worker.work)).start()
         try:
             with openai.OpenAI(base_url=address, api_key="key", max_retries=0, timeout=120) as made:
                 yield made
         finally:
             server.should_exit = True
             thread.join()
+            worker.close()
+            working.join()
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
 """`lmkiln.load`, and its model. A wrong name is refused before torch is imported."""
 
 import math
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral, Real
@@ -10,6 +12,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, get_args, overload
 
+from lmkiln import SPINS
 from lmkiln.console import warn
 from lmkiln.data.task_items import Scoring, Task, parse_sources
 from lmkiln.data.tokenizer.template import ChatTemplate, Message
@@ -19,6 +22,7 @@ from lmkiln.files import cache_folder
 from lmkiln.inference.config import Precision
 from lmkiln.interop.export.config import Format, Quantization
 from lmkiln.interop.loading import open_model
+from lmkiln.processes import setting_variable
 from lmkiln.storage import runs
 
 RANGES: dict[str, tuple[type, float, float]] = {
@@ -75,6 +79,17 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str]
 
 
+@contextmanager
+def importing_to_decode() -> Iterator[None]:
+    """If torch is first imported here, its threads spin for longer between operators.
+
+    Decoding has more Python between them than training has, and is a quarter faster so.
+    """
+    is_default = os.environ.get("GOMP_SPINCOUNT") == SPINS
+    with setting_variable("GOMP_SPINCOUNT", "4000") if is_default else nullcontext():
+        yield
+
+
 def load(
     model: str | PathLike[str], *, trust_code: bool = False, precision: Precision = "auto"
 ) -> "Model":
@@ -88,13 +103,14 @@ def load(
         raise LmkilnError(
             f"precision is {precision!r}, and should be one of {', '.join(get_args(Precision))}."
         )
-    if run := runs.named_run(name := fspath(model)):
-        checkpoint = runs.fresh_checkpoint(run)
-        from lmkiln.training.checkpoints import load_checkpoint
+    with importing_to_decode():
+        if run := runs.named_run(name := fspath(model)):
+            checkpoint = runs.fresh_checkpoint(run)
+            from lmkiln.training.checkpoints import load_checkpoint
 
-        module, tokenizer = load_checkpoint(checkpoint, run.steps, trust_code)
-    else:
-        module, tokenizer = open_model(name, Path(), trust_code)
+            module, tokenizer = load_checkpoint(checkpoint, run.steps, trust_code)
+        else:
+            module, tokenizer = open_model(name, Path(), trust_code)
     return Model(name, module, tokenizer, precision, on_cpu=bool(run and run.is_live))
 
 

@@ -13,7 +13,15 @@ from pathlib import Path
 from typing import Unpack
 
 from lmkiln.api.exporting import export_to, exportable, history_of, origin_of
-from lmkiln.api.model import Model, Options, load, require_options, require_text, task_items
+from lmkiln.api.model import (
+    Model,
+    Options,
+    importing_to_decode,
+    load,
+    require_options,
+    require_text,
+    task_items,
+)
 from lmkiln.console import encodable, printable, say, warn
 from lmkiln.data.task_items import Scoring
 from lmkiln.errors import LmkilnError
@@ -160,7 +168,10 @@ def serve(
     precision: Precision,
     origins: list[str],
 ) -> None:
-    from lmkiln.serving.app import KEPT_CHATS, create_app, listen, run
+    with importing_to_decode():
+        from lmkiln.inference.decoding import Decoder
+        from lmkiln.serving.app import KEPT_CHATS, create_app, listen, run
+        from lmkiln.serving.engine import Engine
 
     require_options({"port": port}, as_flags=True)
     require_text("--name", name or "")
@@ -173,12 +184,10 @@ def serve(
     api_key = api_key or os.environ.get(KEY_VARIABLE) or None
     with listen(host, port, protected=api_key is not None) as listener:
         loaded = load(model, trust_code=trust_code)
-        from lmkiln.inference.decoding import Decoder
-
         decoder = Decoder(loaded.module, loaded.tokenizer, precision, kept_rows=KEPT_CHATS)
         names = [name or _model_name(model), model]
         about = f"The model is {names[0]}, with a context of {decoder.context:,}, in {decoder.way}."
-        run(create_app(names, decoder, api_key, origins), listener, about)
+        run(create_app(names, engine := Engine(decoder), api_key, origins), engine, listener, about)
 
 
 def _model_name(model: str) -> str:

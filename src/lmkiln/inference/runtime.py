@@ -72,7 +72,10 @@ class Runtime:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with torch.no_grad(), prepared(list(self.casts), self.casts), sdpa_kernel(ATTENTION):
+        # Inference mode saves time in Python, but a user's model may keep a tensor to train with.
+        is_fast = self.model.shape.traits.casts_weights and not self.way.replayed
+        mode = torch.inference_mode() if is_fast else torch.no_grad()
+        with mode, prepared(list(self.casts), self.casts), sdpa_kernel(ATTENTION):
             yield
 
     def compiled(self) -> "Runtime":

@@ -96,6 +96,7 @@ class Transformer(nn.Module):
 
         self.register_buffer("rotary", _rotary_table(shape, shape.context), persistent=False)
 
+    @torch.inference_mode(False)  # the model may be trained later
     def lengthen(self, context: int) -> None:
         """Give the rotary table that many positions, if it has fewer."""
         if context > self.rotary.size(1):

@@ -7,9 +7,10 @@ import ipaddress
 import re
 import secrets
 import socket
+import threading
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,7 +23,6 @@ from starlette.requests import ClientDisconnect
 
 from lmkiln.console import say
 from lmkiln.errors import LmkilnError
-from lmkiln.inference.decoding import Decoder
 from lmkiln.serving.answers import Answer
 from lmkiln.serving.choices import Choice, Chooser
 from lmkiln.serving.engine import Engine, Reply
@@ -37,17 +37,12 @@ Asked = TypeVar("Asked", bound=Options)
 
 
 def create_app(
-    names: Sequence[str], decoder: Decoder, api_key: str | None, origins: Sequence[str] = ()
+    names: Sequence[str], engine: Engine, api_key: str | None, origins: Sequence[str] = ()
 ) -> FastAPI:
     """Make the server. The first name is the model's id. Pages at `origins` may call it."""
-    name, chooser, engine = names[0], Chooser(decoder), Engine(decoder)
+    name, chooser, tokenizer = names[0], Chooser(engine.decoder), engine.decoder.tokenizer
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "lmkiln"}
     watchers: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
-
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        yield
-        engine.close()
 
     async def authorise(request: Request) -> None:
         given = request.headers.get("authorization", "").encode("latin-1")
@@ -68,7 +63,7 @@ def create_app(
         watcher.add_done_callback(watchers.discard)
         return options, reply
 
-    app = FastAPI(openapi_url=None, lifespan=lifespan, dependencies=[Depends(authorise)])
+    app = FastAPI(openapi_url=None, dependencies=[Depends(authorise)])
     if origins:
         app.add_middleware(CORSMiddleware, origins, ["GET", "POST"], allow_headers=["*"])
     # Plain routes, which need no key: they have no data, and the page prompts for the key.
@@ -95,12 +90,12 @@ def create_app(
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         options, reply = await submit(request, TextOptions, chooser.for_text)
-        return await _send(Answer(options, name, decoder.tokenizer, reply))
+        return await _send(Answer(options, name, tokenizer, reply))
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         options, reply = await submit(request, ChatOptions, chooser.for_chat)
-        return await _send(Answer(options, name, decoder.tokenizer, reply))
+        return await _send(Answer(options, name, tokenizer, reply))
 
     @app.post("/v1/responses")
     async def respond(request: Request) -> Response:
@@ -175,13 +170,19 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def run(app: FastAPI, listener: socket.socket, about: str) -> None:
+def run(app: FastAPI, engine: Engine, listener: socket.socket, about: str) -> None:
     host, port = listener.getsockname()[:2]
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     say(f"Serving at {address}/v1")
     say(f"Chat in a browser at {address}/")
     say(about)
-    config = uvicorn.Config(
-        app, log_level="warning", limit_concurrency=CONNECTION_LIMIT, timeout_graceful_shutdown=2
-    )
-    uvicorn.Server(config).run([listener])
+    config = uvicorn.Config(app, log_level="warning", limit_concurrency=CONNECTION_LIMIT)
+
+    def answer() -> None:
+        try:
+            uvicorn.Server(config).run([listener])
+        finally:
+            engine.close()
+
+    threading.Thread(target=answer, daemon=True).start()  # nothing is stored, so it may be cut off
+    engine.work()

@@ -71,8 +71,6 @@ class Engine:
         self.decoder = decoder
         self._arrivals: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
         self._places = threading.BoundedSemaphore(QUEUE_LIMIT)
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
 
     def submit(self, reply: Reply) -> None:
         if not self._places.acquire(blocking=False):
@@ -81,9 +79,13 @@ class Engine:
 
     def close(self) -> None:
         self._arrivals.put(None)
-        self._thread.join()
 
-    def _work(self) -> None:
+    def work(self) -> None:
+        """Answer requests until `close`.
+
+        Call it in the thread that loaded the model. Another would start a second team of OpenMP
+        threads, which makes them all sleep between operators, and halves the speed on a CPU.
+        """
         replies, due = list[Reply](), 0.0
         while True:
             while not replies or not self._arrivals.empty():
