@@ -1,3 +1,4 @@
+import copy
 import json
 import random
 
@@ -115,6 +116,13 @@ def test_a_change_to_the_weights_is_seen_however_it_is_made(folder):
     model.module.blocks[0].conv_out.weight.data.neg_()
     assert model.generate(PROMPTS[2], max_tokens=12) != before
     model.module.blocks[0].conv_out.weight.data.neg_()
+    assert model.generate(PROMPTS[2], max_tokens=12) == before
+    with model.module.blocks[0].register_forward_hook(lambda *given: -given[2]):
+        assert (
+            model.generate(PROMPTS[2], max_tokens=12)
+            == copy.deepcopy(model).generate(PROMPTS[2], max_tokens=12)
+            != before
+        )
     assert model.generate(PROMPTS[2], max_tokens=12) == before
 
 

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
 from numbers import Integral, Real
 from os import PathLike, fspath
 from pathlib import Path
@@ -133,6 +132,9 @@ class Model:
         self.module = module if on_cpu else module.to(inference_rank().device)
         self._decoding: tuple[Decoder, object, Tensor] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_decoding": None}
+
     def __repr__(self) -> str:
         shape = self.module.shape
         return f"<{self.name}: {shape.arch}, {shape.parameters:,} parameters>"
@@ -202,7 +204,11 @@ class Model:
         is_one = isinstance(messages, str) or any(isinstance(x, Mapping) for x in messages)
         talks = list(map(_conversation, [messages] if is_one else messages))
         _require_whole(stream and not is_one)
-        all_settings, template, replies = _resolved(options, 256, len(talks)), self._template, []
+        all_settings, template, replies = (
+            _resolved(options, 256, len(talks)),
+            ChatTemplate(self.tokenizer),
+            [],
+        )
         decoder = self._decoder()
         for talk, settings in zip(talks, all_settings, strict=True):
             # Each turn of a conversation has another seed.
@@ -214,10 +220,6 @@ class Model:
             return _streamed(replies[0])
         texts = list(texts_of(replies))
         return texts[0] if is_one else texts
-
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
 
     def _decoder(self) -> "Decoder":
         """Return the decoder, which is made anew whenever the user has changed the model."""
@@ -234,6 +236,10 @@ class Model:
         )
         # A write through `.data` leaves no other trace than the values.
         sums = torch.cat([x.sum(-1).flatten().float() for x in tensors])
+        # A hook may change the results in any way, so nothing is kept while there is one.
+        if any(x._forward_hooks or x._forward_pre_hooks for x in self.module.network.modules()):
+            self._decoding = None
+            return Decoder(self.module, self.tokenizer, self.precision)
         if not (self._decoding and self._decoding[1] == places and self._decoding[2].equal(sums)):
             self._decoding = None  # to free its memory first
             self._decoding = Decoder(self.module, self.tokenizer, self.precision), places, sums
@@ -251,7 +257,7 @@ class Model:
         from lmkiln.evaluation.tasks import score_tasks
 
         items = task_items([tasks] if isinstance(tasks, str) else tasks, limit, shots, scoring)
-        device = next(self.module.parameters()).device
+        device, self._decoding = next(self.module.parameters()).device, None
         try:  # scoring gives each device its own copy, from the CPU
             return score_tasks(self.module.cpu(), self.tokenizer, items)
         finally:

@@ -87,7 +87,10 @@ def _json_lines(model: Model, prompts: list[str], options: Options) -> Iterator[
     for start in range(0, len(prompts), PROMPTS_AT_ONCE):
         part = prompts[start : start + PROMPTS_AT_ONCE]
         for prompt, text in zip(part, texts_of(model.completions(part, options)), strict=True):
-            yield json.dumps({"prompt": prompt, "text": text}) + "\n"
+            line = json.dumps(record := {"prompt": prompt, "text": text}, ensure_ascii=False)
+            yield (
+                line if line.isprintable() and encodable(line) == line else json.dumps(record)
+            ) + "\n"
 
 
 def chat(

@@ -85,6 +85,10 @@ class Batch:
         """`vocab_size` is the tokenizer's, since a pretrained model may have unused ids."""
         self.runtime, self.cache, self.vocab_size = runtime, cache, vocab_size
         self.graphs = Graphs(CudaRecorder() if runtime.way.replayed else None, small=True)
+        # The graphs read these, even if the model moves to another device in mid-reply.
+        self._weights = [
+            x.data for _, x in (*runtime.model.named_parameters(), *runtime.model.named_buffers())
+        ]
         self.rows: Mapping[int, Generation] = {}
         zeros = partial(torch.zeros, most_rows, device=runtime.model.device)
         self._integers = [zeros(dtype=torch.long) for _ in range(5)]  # `load` says what they hold
@@ -95,6 +99,7 @@ class Batch:
         )
         self._bias = zeros(0)  # it gets its columns when they are needed
 
+    @torch.inference_mode(False)  # the bias is also written outside that mode
     def load(self, rows: Mapping[int, Generation], size: int, spare_position: int) -> None:
         """Decode these rows from now on. The others below `size` write at the spare position."""
         self.rows, vocab_size = dict(rows), self.vocab_size

@@ -42,6 +42,7 @@ def create_app(
     """Make the server. The first name is the model's id. Pages at `origins` may call it."""
     name, chooser, tokenizer = names[0], Chooser(engine.decoder), engine.decoder.tokenizer
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "lmkiln"}
+    card["max_model_len"] = engine.decoder.context  # as vLLM names it
     watchers: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
     async def authorise(request: Request) -> None:

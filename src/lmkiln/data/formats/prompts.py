@@ -21,7 +21,7 @@ def read_prompt_file(path: Path) -> list[str]:
         prompts = [_prompt_of(record, where) for record, where in records]
     else:
         lines = TextFile.detect(path, name, "auto", tally).lines()
-        prompts = [line.removesuffix("\n") for line in lines if line.strip()]
+        prompts = [line.rstrip() for line in lines if line.strip()]
     if not prompts:
         raise LmkilnError(f"{name} has no prompts.")
     tally.show()
@@ -33,9 +33,7 @@ def _prompt_of(record: object, where: str) -> str:
         try:
             record = record[require_column(list(record), COLUMN, where)]
         except LmkilnError:
-            raise LmkilnError(
-                f"{where} should have one {COLUMN}, and has {', '.join(record)}."
-            ) from None
+            raise LmkilnError(f"{where} should have one field named {COLUMN}.") from None
     if not isinstance(record, str):
         raise LmkilnError(f"{where}: the {COLUMN} should be text, and is {record!r:.60}.")
     return record
