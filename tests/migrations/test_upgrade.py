@@ -8,12 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
 
+import lmkiln
 from lmkiln import files
 from lmkiln.cli.main import main
 from lmkiln.experiments.journal import list_runs
 from lmkiln.migrations.recipes import released_recipes
 from lmkiln.migrations.workspace import rekey_lock, upgrade_files, with_old_defaults
+from lmkiln.model.cache import decoded_logits
 from lmkiln.pipeline.recipes import recipe_texts
 from lmkiln.recipe.params_file import load_params, preset_values
 from lmkiln.runner import status
@@ -25,12 +28,12 @@ from tests.helpers import Workspace, live_steps, read_log, stages_run
 FIXTURES = Path(__file__).with_name("fixtures")
 FIRST, SECOND = "308cee8", "f1ca3a4"
 # The stages whose results a corrected fault may have spoilt, in each fixture.
-CORRECTED = {FIRST: {"evaluate"}, SECOND: {"tokenize", "conversations"}}
+CORRECTED = {FIRST: {"evaluate", "sample"}, SECOND: {"tokenize", "conversations", "sample"}}
 # Exports and reports named the user's files. The other two are never shared.
 CHEAP = {"export", "report", "summary", "tune"}
 # The second fixture's conversations are split otherwise now, so its chat is another.
 REDONE = {
-    FIRST: {"evaluate"},
+    FIRST: {"evaluate", "sample"},
     SECOND: {"tokenize", "conversations", "chat", "evaluate", "sample"},
 }
 
@@ -147,9 +150,14 @@ def test_the_journal_keeps_the_run_its_recipe_and_its_model(release, old, monkey
     assert files.md5(root / "back/model.safetensors") == files.md5(model / "model.safetensors")
 
     sample = json.loads((root / "artifacts/samples.json").read_text())[0]
-    capsys.readouterr()
-    assert main(["generate", "artifacts/model", sample["prompt"], "--max-tokens", "8"]) == 0
-    assert sample["text"] in capsys.readouterr().out
+    # The model still gives its stored sample, with the draws that its release made.
+    model, generator = lmkiln.load("artifacts/model"), torch.Generator().manual_seed(0)
+    ids = model.tokenizer.encode(sample["prompt"])
+    for _ in range(8):
+        logits = decoded_logits(model.module, ids, steps=1).double()
+        weights = (logits / 0.8).softmax(0) * (logits >= logits.topk(50).values[-1])
+        ids.append(int(torch.multinomial(weights, 1, generator=generator)))
+    assert model.tokenizer.decode(ids) == sample["prompt"] + sample["text"]
 
 
 @pytest.mark.slow

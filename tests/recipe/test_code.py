@@ -133,7 +133,8 @@ def test_a_correction_makes_one_stage_stale_and_says_why(root, monkeypatch):
     write_recipes(root)
     recipe = {"path": "artifacts/recipe/sample.json", "md5": text_md5(before["sample"])}
     lockfile.install(root, "sample", {"cmd": "exec python -m stages.sample", "deps": [recipe]})
-    monkeypatch.setattr(sample.Settings, "corrections", ("top_p kept one token too few",))
+    corrections = (*sample.Settings.corrections, "top_p kept one token too few")
+    monkeypatch.setattr(sample.Settings, "corrections", corrections)
     after = recipe_texts(params, root)
     assert [stage for stage in before if before[stage] != after[stage]] == ["sample"]
     assert "top_p kept one" in " ".join(stale_reasons(params, root, "any machine")["sample"])

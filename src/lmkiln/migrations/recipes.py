@@ -74,6 +74,8 @@ CORRECTED = {
     "evaluate": "val_bpb counted the loss of end-of-text tokens, which have no bytes",
     "report": "its commands trained the demo where a file of yours was missing",
 }
+# What has been corrected since, in the results of both releases, as today's revision 2.
+SINCE = {"sample": "a character of several byte tokens could come out as U+FFFD"}
 
 
 class Released(NamedTuple):
@@ -85,7 +87,9 @@ def released_recipes(stage: str, texts: Mapping[str, str]) -> list[Released]:
     """Return the texts that a stage's recipe had, given every stage's recipe as it is now."""
     if stage not in texts or stage == "tune":  # a plan is for one machine and one release
         return []
-    if (recipe := json.loads(texts[stage]))["revision"] > 1 or "opened" in recipe:
+    if (recipe := json.loads(texts[stage]))["revision"] > 1 + (
+        stage in SINCE
+    ) or "opened" in recipe:
         return []
     settings, code = _settings(stage, texts), _code_hashes().get(stage, {})
 
@@ -93,6 +97,8 @@ def released_recipes(stage: str, texts: Mapping[str, str]) -> list[Released]:
         hashes = dict(sorted({**own, **recipe["code"]}.items()))
         return to_json({"version": 1, "settings": settings, "code": hashes})
 
+    if stage in SINCE:
+        return [Released(text(code), SINCE[stage])]
     if stage in CORRECTED:
         return [Released(text({"revision": "2"})), Released(text(code), CORRECTED[stage])]
     return [Released(text(code), _fault(stage, settings, _settings("download", texts)))]

@@ -6,6 +6,8 @@ from lmkiln.workspace import paths
 
 
 class Settings(StageSettings):
+    corrections = ("a character of several byte tokens could come out as U+FFFD",)
+
     sample: SampleConfig
 
 
