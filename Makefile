@@ -51,7 +51,7 @@ programs: # Ollama is kept apart: it crashes on llama.cpp's build of ggml.
 
 # What touches torch, without DVC. test-all runs it on the oldest torch that is supported.
 test-core: setup
-	"$(BIN)/pytest" -n 2 -m "not slow" tests/distributed tests/kernels tests/model tests/optim tests/training tests/tuning
+	"$(BIN)/pytest" -n 2 -m "not slow" tests/distributed tests/inference tests/kernels tests/model tests/optim tests/training tests/tuning
 	"$(BIN)/pytest" tests/training/test_launch.py -k FSDP2
 
 lint: setup

@@ -36,7 +36,8 @@ def test_a_model_trains_resumes_evaluates_and_generates_as_on_the_cpu(name, outc
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "op"), [("stray_buffer", "mul"), ("stray_total", "add_"), ("stray_in_backward", "div")]
+    ("name", "op"),
+    [("stray_buffer", "index"), ("stray_total", "add_"), ("stray_in_backward", "div")],
 )
 def test_a_tensor_left_on_the_cpu_is_caught(name, op, outcomes):
     on_cpu, on_twin = outcomes[name]

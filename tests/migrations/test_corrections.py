@@ -31,7 +31,8 @@ def test_an_upgrade_checks_the_results_that_the_faults_could_reach(keys, stages,
     write_lines(root / "a.jsonl", conversations(20))
     Workspace(root).set(*keys)
     texts = recipe_texts(load_params(root), root)
-    assert {x for x in texts if any(old.fault for old in released_recipes(x, texts)[:1])} == stages
+    faulty = {x for x in texts if any(old.fault for old in released_recipes(x, texts)[:1])}
+    assert faulty == {*stages, "sample"}
 
 
 def test_a_machine_that_lacks_the_files_keeps_the_result(tmp_path):

@@ -10,7 +10,7 @@ from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
 from lmkiln.kernels import attention
 from lmkiln.kernels.matmuls import onednn_is_usable
-from lmkiln.model import cache
+from lmkiln.model import transformer_cache
 from lmkiln.model.config import ModelConfig
 from lmkiln.training import step
 from lmkiln.training.config import TrainConfig
@@ -73,8 +73,8 @@ FAULTS = {
     "gradient of blocks.0.qkv.weight": (attention, "_sdpa", gradient_off_by_a_tenth),
     "update of embedding": (torch, "_fused_adamw_", lambda *_, **__: None),
     "update of blocks.0.qkv.weight": (torch, "baddbmm", lambda x, *_, **__: x * 0),
-    "decoding": (cache, "inference_attention", lambda q, *_: q),
-    "sampling drew id 0": (torch, "multinomial", lambda *_, **__: torch.tensor([0])),
+    "decoding": (transformer_cache._AppendAndAttend, "__call__", lambda _, q, k, v: q),
+    "sampling drew id 0": (torch.Tensor, "argmax", lambda *_: torch.tensor([0])),
 }
 
 

@@ -336,6 +336,8 @@ def _resolved(options: Options, max_tokens: int, prompts: int) -> list["Settings
 
 def _conversation(messages: str | Messages) -> list[Message]:
     turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    if not isinstance(turns, Sequence):
+        raise LmkilnError("A conversation should be text, or a list of messages.")
     for number, turn in enumerate(turns, start=1):
         if not isinstance(turn, Mapping) or turn.get("role") not in ROLES or "content" not in turn:
             raise LmkilnError(

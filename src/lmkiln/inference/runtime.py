@@ -72,8 +72,8 @@ class Runtime:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        # Inference mode saves time in Python, but a user's model may keep a tensor to train with.
-        is_fast = self.model.shape.traits.casts_weights and not self.way.replayed
+        # Inference mode saves a CPU's time, but a user's model may keep a tensor to train with.
+        is_fast = self.model.device.type == "cpu" and self.model.shape.traits.casts_weights
         mode = torch.inference_mode() if is_fast else torch.no_grad()
         with mode, prepared(list(self.casts), self.casts), sdpa_kernel(ATTENTION):
             yield

@@ -303,7 +303,8 @@ def check_generation(folder: Path, rank: Rank) -> list[int]:
     """Generate greedily through the cache. Each token must be the CPU's likeliest, or tie it."""
     tokenizer = load_tokenizer(folder)
     model, prompt = load_model(folder, tokenizer.hash, rank.device), tokenizer.encode(TEXT)
-    (drawn,) = Decoder(model, tokenizer).run([Generation(prompt, NEW_TOKENS, Sampling(top_k=1))])
+    decoder = Decoder(model, tokenizer, "fp32")
+    (drawn,) = decoder.run([Generation(prompt, NEW_TOKENS, Sampling(top_k=1))])
     for token, logits in zip(drawn, _cpu_logits(folder, prompt + drawn)[-NEW_TOKENS:], strict=True):
         require(
             bool(logits.max() - logits.median() > LOGIT_TOLERANCE),
