@@ -74,7 +74,7 @@ class Runtime:
     def running(self) -> Iterator[None]:
         # Inference mode saves a CPU's time, but a user's model may keep a tensor to train with.
         is_fast = self.model.device.type == "cpu" and self.model.shape.traits.casts_weights
-        mode = torch.inference_mode() if is_fast else torch.no_grad()
+        mode = torch.inference_mode() if is_fast and not self.way.replayed else torch.no_grad()
         with mode, prepared(list(self.casts), self.casts), sdpa_kernel(ATTENTION):
             yield
 
