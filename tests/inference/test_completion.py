@@ -1,6 +1,7 @@
 import copy
 import json
 import random
+import weakref
 
 import pytest
 
@@ -113,8 +114,9 @@ def test_lists_and_interleaved_streams_give_what_each_would_alone(folder):
 def test_a_change_to_the_weights_is_seen_however_it_is_made(folder):
     model = lmkiln.load(folder, precision="bf16")
     before = model.generate(PROMPTS[2], max_tokens=12)
+    earlier = weakref.ref(model._decoder())
     model.module.blocks[0].conv_out.weight.data.neg_()
-    assert model.generate(PROMPTS[2], max_tokens=12) != before
+    assert model.generate(PROMPTS[2], max_tokens=12) != before and earlier() is None
     model.module.blocks[0].conv_out.weight.data.neg_()
     assert model.generate(PROMPTS[2], max_tokens=12) == before
     with model.module.blocks[0].register_forward_hook(lambda *given: -given[2]):

@@ -204,12 +204,8 @@ class Model:
         is_one = isinstance(messages, str) or any(isinstance(x, Mapping) for x in messages)
         talks = list(map(_conversation, [messages] if is_one else messages))
         _require_whole(stream and not is_one)
-        all_settings, template, replies = (
-            _resolved(options, 256, len(talks)),
-            ChatTemplate(self.tokenizer),
-            [],
-        )
-        decoder = self._decoder()
+        all_settings = _resolved(options, 256, len(talks))
+        decoder, template, replies = self._decoder(), ChatTemplate(self.tokenizer), []
         for talk, settings in zip(talks, all_settings, strict=True):
             # Each turn of a conversation has another seed.
             seed = settings.sampling.seed + sum(turn["role"] == "assistant" for turn in talk)
@@ -228,12 +224,8 @@ class Model:
         from lmkiln.inference.decoding import Decoder
 
         tensors = self.module.state_dict().values()
-        places = (
-            self.module,
-            self.tokenizer,
-            [x.data_ptr() for x in tensors],
-            self.module.python_state(),
-        )
+        addresses = [x.data_ptr() for x in tensors]
+        places = self.module, self.tokenizer, addresses, self.module.python_state()
         # A write through `.data` leaves no other trace than the values.
         sums = torch.cat([x.sum(-1).flatten().float() for x in tensors])
         # A hook may change the results in any way, so nothing is kept while there is one.

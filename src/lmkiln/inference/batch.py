@@ -64,6 +64,7 @@ class Generation:
     def end(self) -> None:
         """Generate no more."""
         self.finish_reason = self.finish_reason or "stop"
+        self.on_token = lambda: None  # a cycle through it would keep the decoder's memory
 
 
 class _Work(NamedTuple):

@@ -44,7 +44,7 @@ class Decoder:
         self.context = model.shape.full_context(tokenizer.special.max_length)
         self.lock = threading.RLock()  # held while generations change
         self._precision, self._cache_bytes, self._kept_rows = precision, cache_bytes, kept_rows
-        self._ways = iter(ways_to_try(model, precision))
+        self._ways, self._is_spoilt = iter(ways_to_try(model, precision)), False
         self._use_next_way([])
 
     @property
@@ -61,14 +61,15 @@ class Decoder:
     def step(self) -> None:
         """Advance the generations that fit by a token. After an error, the others can go on."""
         with self.lock:
-            started = time.perf_counter()
+            if self._is_spoilt:
+                self._use(self.scheduler.runtime, self.scheduler.unfinished())
+            # Until the step ends, an error or Ctrl-C would leave the cache half written.
+            started, self._is_spoilt = time.perf_counter(), True
             try:
                 self.scheduler.step()
             except NotFinite:
                 self._leave_half_precision()
-            except BaseException:  # such as Ctrl-C, which may leave the cache half written
-                self._use(self.scheduler.runtime, self.scheduler.unfinished())
-                raise
+            self._is_spoilt = False
             self._seconds_to_compile -= time.perf_counter() - started
             if self._seconds_to_compile < 0:
                 self.compile()
@@ -97,10 +98,8 @@ class Decoder:
     def _leave_half_precision(self) -> None:
         way, unfinished = self.way, self.scheduler.unfinished()
         if way.precision == "fp32":
-            self._use(self.scheduler.runtime, unfinished)
             raise LmkilnError("The model's logits are not finite, so its weights are damaged.")
         warn(f"Not decoding in {way} any longer: the logits are not finite.")
-        del self.scheduler  # to free its memory
         self._use_next_way(unfinished)
 
     def _use_next_way(self, generations: list[Generation]) -> None:
@@ -117,9 +116,10 @@ class Decoder:
         if self._cache_bytes is None:
             self._cache_bytes = int(CACHE_SHARE * free_bytes(self.model.device))
         sizes = self.vocab_size, self.context, self._cache_bytes, self._kept_rows
-        self.scheduler = Scheduler(runtime, *sizes)
+        scheduler = Scheduler(runtime, *sizes)
         for generation in generations:
-            self.scheduler.add(generation)
+            scheduler.add(generation)
+        self.scheduler, self._is_spoilt = scheduler, False
 
     def _checked(self, way: Way, make: Callable[[], Runtime], sequences: int = 1) -> Runtime | None:
         """Make a runtime and return it, or warn that it fails or does not agree with fp32."""
