@@ -8,7 +8,6 @@ import json
 import shutil
 from dataclasses import replace
 from functools import partial
-from itertools import repeat
 
 import pytest
 import torch
@@ -20,6 +19,7 @@ from lmkiln.evaluation.validation import evaluate
 from lmkiln.hardware.gpus import GPUS
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan
+from lmkiln.inference import batch
 from lmkiln.model.transformer import Transformer
 from lmkiln.selfcheck import checks as checks_module
 from lmkiln.selfcheck.checks import Checks, check_evaluation, check_generation
@@ -158,14 +158,15 @@ def test_a_wrong_score_or_a_fallback_fails_evaluation(trained, fault, said):
         isolated(partial(with_fault, "evaluate", fault, work), trained.plan)
 
 
-def always_id_0(model, prompt, sampling):
-    return repeat(0)
+def always_id_0(work, rank):
+    batch.draw = lambda logits, *_: logits.argmax(1) * 0
+    return work(rank)
 
 
 def test_always_drawing_id_0_fails_generation(trained):
     with pytest.raises(Failure, match="drew id 0"):
         work = partial(check_generation, trained.model_folder)
-        isolated(partial(with_fault, "generate", always_id_0, work), Plan())
+        isolated(partial(always_id_0, work), Plan())
 
 
 def test_a_model_that_learnt_nothing_cannot_vouch_for_generation(trained, tmp_path):

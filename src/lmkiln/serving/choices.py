@@ -140,7 +140,9 @@ class Chooser:
             choices.append(choice := Choice(index, completion, parser=parser, one_call=not several))
             if grammar:
                 param = "tools" if options.must_call else "response_format"
-                choice.constraint = Constraint(self._vocabulary, grammar, param)
+                choice.constraint = Constraint(
+                    self._vocabulary, self.template.stop_ids, grammar, param
+                )
                 completion.generation.biases.append(choice.constraint)
                 completion.ending = choice.constraint.ending
         return choices

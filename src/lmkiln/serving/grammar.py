@@ -59,15 +59,17 @@ class _Vocabulary:
 
 
 def vocabulary_of(tokenizer: Tokenizer, stop_ids: Collection[int]) -> LLTokenizer:
-    wrapper = TokenizerWrapper(_Vocabulary(tokenizer, stop_ids))
-    return LLTokenizer(wrapper, eos_token=sorted(stop_ids))
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, stop_ids)))
 
 
 class Constraint:
     """A `Bias` that forbids every token with which the reply would leave the grammar."""
 
-    def __init__(self, vocabulary: LLTokenizer, grammar: str, param: str) -> None:
+    def __init__(
+        self, vocabulary: LLTokenizer, stop_ids: Collection[int], grammar: str, param: str
+    ) -> None:
         self.vocabulary, self.param, self._read = vocabulary, param, 0
+        self._stop_ids = list(stop_ids)
         self._matcher = LLMatcher(vocabulary, grammar, log_level=0)
         self.require_valid()
 
@@ -83,6 +85,7 @@ class Constraint:
         allowed = flags[: self.vocabulary.vocab_size] > 0
         if self._matcher.is_error():  # end the reply, which `require_valid` then refuses
             allowed = np.arange(len(allowed)) == self.vocabulary.eos_token
+        allowed[self._stop_ids] = allowed[self.vocabulary.eos_token]  # llguidance knows only one
         return np.where(allowed, np.float32(0), np.float32(-np.inf))
 
     def ending(self, tokens: list[int]) -> bytes:
