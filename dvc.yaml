@@ -1,5 +1,7 @@
 metrics:  # besides those that stages declare
   - artifacts/chat/metrics.json
+  - artifacts/dpo/metrics.json
+  - artifacts/grpo/metrics.json
 
 # A stage depends on its recipe file, which holds its settings and the hashes of its code.
 # DVC records `params` after a stage ends, so it would file a run under an edit made meanwhile.
@@ -15,7 +17,7 @@ stages:
       - artifacts/recipe: {cache: false}  # a file for each module in stages/
 
   base:
-    desc: Fetch the model that training starts from, if there is one
+    desc: Fetch the model that training starts from, and its teacher, if it has them
     cmd: exec python -m stages.base
     deps:
       - artifacts/recipe/base.json
@@ -37,6 +39,22 @@ stages:
       - artifacts/recipe/conversations.json
     outs:
       - artifacts/conversations
+
+  preferences:
+    desc: Read the preferences of dpo.source, and hold some out
+    cmd: exec python -m stages.preferences
+    deps:
+      - artifacts/recipe/preferences.json
+    outs:
+      - artifacts/preferences
+
+  prompts:
+    desc: Read the prompts of grpo.source, and hold some out
+    cmd: exec python -m stages.prompts
+    deps:
+      - artifacts/recipe/prompts.json
+    outs:
+      - artifacts/prompts
 
   download:
     desc: Fetch the text, and split it into training and validation documents
@@ -134,9 +152,35 @@ stages:
     deps:
       - artifacts/recipe/chat.json
       - artifacts/conversations
+      - artifacts/base  # a model with adapters refers to the models before it
       - artifacts/model
     outs:
       - artifacts/chat
+
+  dpo:
+    desc: Tune the last model on the preferences, if there are any
+    cmd: exec python -m stages.dpo
+    deps:
+      - artifacts/recipe/dpo.json
+      - artifacts/preferences
+      - artifacts/base
+      - artifacts/model
+      - artifacts/chat
+    outs:
+      - artifacts/dpo
+
+  grpo:
+    desc: Tune the last model on rewards for its replies to the prompts, if there are any
+    cmd: exec python -m stages.grpo
+    deps:
+      - artifacts/recipe/grpo.json
+      - artifacts/prompts
+      - artifacts/base
+      - artifacts/model
+      - artifacts/chat
+      - artifacts/dpo
+    outs:
+      - artifacts/grpo
 
   evaluate:
     desc: Score the model
@@ -144,8 +188,11 @@ stages:
     deps:
       - artifacts/recipe/evaluate.json
       - artifacts/tasks.json
+      - artifacts/base
       - artifacts/model
       - artifacts/chat
+      - artifacts/dpo
+      - artifacts/grpo
       - artifacts/shards/val
     metrics:
       - artifacts/eval/metrics.json
@@ -155,8 +202,11 @@ stages:
     cmd: exec python -m stages.sample
     deps:
       - artifacts/recipe/sample.json
+      - artifacts/base
       - artifacts/model
       - artifacts/chat
+      - artifacts/dpo
+      - artifacts/grpo
     outs:
       - artifacts/samples.json
 
@@ -165,8 +215,11 @@ stages:
     cmd: exec python -m stages.export
     deps:
       - artifacts/recipe/export.json
+      - artifacts/base
       - artifacts/model
       - artifacts/chat
+      - artifacts/dpo
+      - artifacts/grpo
     outs:
       - artifacts/export
 
@@ -176,8 +229,11 @@ stages:
     deps:
       - artifacts/recipe/report.json
       - artifacts/description.json
+      - artifacts/base
       - artifacts/model
       - artifacts/chat
+      - artifacts/dpo
+      - artifacts/grpo
       - artifacts/train/log.jsonl
       - artifacts/train/plans.json
       - artifacts/train/metrics.json

@@ -75,10 +75,15 @@ train:
   patience: none          # stop after this many validations with no improvement
   sampled_softmax: auto   # tokens that the head scores in the first 85% of the steps | none; auto is
                           # a quarter of a large vocabulary, where the head is much of the arithmetic
+  teacher: none           # a model with the same tokenizer, to learn from: hf:ORG/NAME | a folder
+  teacher_weight: 0.5     # its share of the loss; the text has the rest
+  loss: cross_entropy     # or FILE.py:NAME, where NAME(logits, targets) gives each token's loss
   seed: 0                 # of the starting weights and the data order
 
 chat:
-  source: none            # conversations to tune the model on: none | demo | hf:ORG/NAME | a path
+  source: none            # conversations to tune the model on: none | hf:ORG/NAME | a path
+                          # | demo | demo-sums
+  columns: auto           # of a table, as [QUESTION, ANSWER]; auto knows the usual names
   subset: auto            # of a hub data set
   split: train            # likewise
   revision: main          # likewise
@@ -90,7 +95,43 @@ chat:
   lr: auto                # peak rate; auto depends on the optimizer, the model and adapters
   lora_rank: 0            # above 0, adapters of this rank are trained in place of the matrices
   keep: best              # the weights of the best validation | the last
+  teacher: none           # as in train; it must know the chat's tokens too
+  teacher_weight: 0.5     # likewise
   seed: 0                 # of the order, and of the adapters
+
+dpo:
+  source: none            # prompts, each with a chosen and a rejected reply: none | hf:ORG/NAME
+                          # | a path | demo-sums
+  subset: auto            # of a hub data set
+  split: train            # likewise
+  revision: main          # likewise
+  limit: all              # pairs to take, from the source's start
+  held_out: auto          # of those, for validation; auto is a tenth, at most 500
+  epochs: 1               # passes over the rest
+  beta: 0.1               # a higher one keeps the model nearer to its start
+  pairs: auto             # in one step; auto aims for 200 steps, with 8 to 64
+  lr: auto                # AdamW's peak rate; auto falls with model.width, and is higher for adapters
+  lora_rank: 0            # above 0, adapters of this rank are trained in place of the matrices
+  keep: best              # the weights of the best validation | the last
+  seed: 0                 # of the order, and of the adapters
+
+grpo:
+  source: none            # prompts, with what the reward needs: none | hf:ORG/NAME | a path | demo-sums
+  subset: auto            # of a hub data set
+  split: train            # likewise
+  revision: main          # likewise
+  limit: all              # prompts to take, from the source's start
+  held_out: auto          # of those, for validation; auto is a tenth, at most 500
+  reward: exact           # 1 if the final answer is the record's `answer` | FILE.py:NAME, where
+                          # NAME(reply, record) returns a number
+  steps: 100              # each draws new replies, and makes one update
+  prompts: 8              # in one step
+  group: 8                # replies to each
+  max_tokens: 256         # in a reply
+  lr: auto                # AdamW's peak rate; auto falls with model.width, and is higher for adapters
+  lora_rank: 0            # above 0, adapters of this rank are trained in place of the matrices
+  keep: best              # the weights of the best validation | the last
+  seed: 0                 # of the order, the replies and the adapters
 
 eval:
   tasks: []               # hellaswag | lambada | arc_easy | piqa | core | NAME=FILE
@@ -104,12 +145,12 @@ sample:
   top_k: 50               # draw among this many; 0 is all
   top_p: 1.0              # and among the fewest that make up this share
   seed: 0                 # of the draws
-  questions: []           # for a chat model; with none, it answers three that were held out
+  questions: []           # for a tuned model; with none, it answers three that were held out
   prompts: auto           # a list, each continued once; auto takes two from the validation text
 
 export:
-  formats: [hf]           # hf | gguf (not modern) | mlx (lfm2 and modern) | llama2c (llama); the
-                          # speedruns and your own model have only hf
+  formats: [hf]           # hf | gguf (not modern) | mlx (lfm2 and modern) | llama2c (llama) | peft
+                          # (adapters); the speedruns and your own model have only hf
   quantize: none          # f16 | q8_0 | q4_0; the last two are for gguf
 
 custom: {}                # any keys, for your own model, optimizer, data source and stages

@@ -30,6 +30,7 @@ from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.hardware.process import keep_freed_memory
 from lmkiln.inference.batch import Generation
 from lmkiln.inference.decoding import Decoder
+from lmkiln.model.protocol import token_losses
 from lmkiln.model.store import build_model
 from lmkiln.training.job import Job
 
@@ -47,7 +48,7 @@ def prepare(job: Job) -> None:
     model = build_model(shape_of(job), seed=0)
     tokens = torch.randint(model.shape.vocab_size, (2, job.plan.micro_batch, model.shape.context))
     WORK["training"] = stepper(job)
-    WORK["evaluation"] = lambda: model.token_losses(*tokens)
+    WORK["evaluation"] = lambda: token_losses(model, *tokens)
     decoder = Decoder(model, load_tokenizer(Path(job.tokenizer)))
     WORK["generation"] = lambda: decoder.run([Generation([0], 32)])
     for work in WORK.values():

@@ -32,7 +32,7 @@ from lmkiln.hardware.process import process_peak_bytes
 from lmkiln.interop.loading import model_tokenizer, open_model
 from lmkiln.model.store import fill, save_model, stored_weights
 from lmkiln.model.transformer import Transformer
-from lmkiln.training.config import ChatConfig
+from lmkiln.training.post_config import ChatConfig
 from lmkiln.training.step import Trainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -107,7 +107,7 @@ def main() -> None:
     parser.add_argument("file", type=Path, help="conversations of one round, in any layout")
     parser.add_argument("--conversations", type=int, default=96)
     arguments = parser.parse_args()
-    read = (x for x, _ in file_conversations(arguments.file, arguments.file.name, Tally()))
+    read = file_conversations(arguments.file, arguments.file.name, Tally())
     held_out = Task.model_validate({"conversations": list(islice(read, HELD_OUT))})
     talks = list(islice(read, arguments.conversations))
 

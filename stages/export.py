@@ -1,4 +1,4 @@
-"""Write the model, or the chat model if there is one, in other runtimes' formats."""
+"""Write the last model in other runtimes' formats."""
 
 from lmkiln.stage import run_built_in, run_stage
 

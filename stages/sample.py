@@ -1,4 +1,4 @@
-"""Continue the prompts, and have any chat model answer questions."""
+"""Continue the prompts, and have the last tuned model answer questions."""
 
 from lmkiln.stage import run_built_in, run_stage
 

@@ -17,12 +17,15 @@ import psutil
 import torch
 
 from lmkiln.data.corpus.demo import demo_documents
+from lmkiln.data.tokenizer.chatml import with_chatml
+from lmkiln.data.tokenizer.tokenizers import CHAT_TOKENS
 from lmkiln.inference.batch import Generation
 from lmkiln.inference.completion import Completion, Settings
 from lmkiln.inference.decoding import Decoder
+from lmkiln.model.adapters import with_tokens
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.ejected import model_source
-from lmkiln.model.store import save_model
+from lmkiln.model.store import fill, save_model, stored_weights
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.recipes import start_run
 from lmkiln.recipe.params_file import parse_assignments, set_params
@@ -258,3 +261,20 @@ def scripted(monkeypatch, script):
 
     monkeypatch.setattr(Decoder, "add", forced)
     return prompts
+
+
+def with_template(model, tokenizer):
+    """The model and its tokenizer with ChatML, as tuning starts from them."""
+    chatml = with_chatml(tokenizer)
+    return grown(
+        model, chatml.vocab_size, [chatml.special_ids[x] for x in CHAT_TOKENS], chatml.end_of_text
+    ), chatml
+
+
+@torch.no_grad()
+def grown(model, vocab_size, new, like):
+    shape, tables = with_tokens(
+        model.shape, weights := stored_weights(model), vocab_size, new, like
+    )
+    fill(stored_weights(model := Transformer(shape)), weights | tables, Path())
+    return model

@@ -10,7 +10,7 @@ import torch
 
 import lmkiln
 from lmkiln.cli.main import main
-from lmkiln.data.tokenizer.template import with_chatml
+from lmkiln.data.tokenizer.chatml import with_chatml
 from lmkiln.errors import LmkilnError
 from tests.helpers import assistant, random_model, stored, user, write_lines
 

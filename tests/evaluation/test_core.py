@@ -16,8 +16,14 @@ from lmkiln.data.tasks import load_task, load_tasks
 from lmkiln.data.tokenizer.template import ChatTemplate
 from lmkiln.errors import LmkilnError
 from lmkiln.evaluation.tasks import score_task, task_requests
-from lmkiln.training.objectives.chat import with_template
-from tests.helpers import conversations, plain_log_probabilities, random_model, stored, write_lines
+from tests.helpers import (
+    conversations,
+    plain_log_probabilities,
+    random_model,
+    stored,
+    with_template,
+    write_lines,
+)
 
 WORDS = ["nation", "people", "war", "peace", "law", "freedom", "the", "of", "great"]
 

@@ -15,7 +15,7 @@ from tests.helpers import Workspace, corpus_documents, read_log, stages_run, sta
 
 EVERY_STAGE = {"clean", "describe", "export", "report", "summary"}
 EVERY_STAGE |= {"download", "tokenizer", "tokenize", "tune", "train", "evaluate", "sample"}
-UNUSED = {"base", "tasks", "conversations", "chat"}
+UNUSED = {"base", "tasks", "conversations", "preferences", "prompts", "chat", "dpo", "grpo"}
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,7 @@ import pytest
 from lmkiln.cli.main import main
 from lmkiln.data.tokenizer.template import ChatTemplate
 from lmkiln.inference.decoding import Decoder
-from lmkiln.training.objectives.chat import with_template
-from tests.helpers import assistant, random_model, scripted, stored, user
+from tests.helpers import assistant, random_model, scripted, stored, user, with_template
 from tests.serving.test_serving import served
 
 MARKUP = '<img src=x onerror="document.title=1"><b>Hi</b> &amp;\n  there'

@@ -8,11 +8,11 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
-from lmkiln.data.tokenizer.template import CHATML, ChatTemplate
+from lmkiln.data.tokenizer.chatml import CHATML
+from lmkiln.data.tokenizer.template import ChatTemplate
 from lmkiln.inference.decoding import Decoder
 from lmkiln.serving.tools import ReplyParser
-from lmkiln.training.objectives.chat import with_template
-from tests.helpers import random_model, scripted, user
+from tests.helpers import random_model, scripted, user, with_template
 from tests.serving.test_serving import served
 
 WITH_TOOLS = """\
@@ -90,7 +90,7 @@ def test_a_template_without_tools_is_shown_them_as_text(tokenizer, monkeypatch):
             model="m", messages=messages, tools=TOOLS, tool_choice="none"
         ).choices
     assert (
-        '"name": "Weather"' in chatml.decode(prompts[0]) and plain.message.content == CALL % "Rome"
+        '"name":"Weather"' in chatml.decode(prompts[0]) and plain.message.content == CALL % "Rome"
     )
     wanted = f"{CALL % 'Rome'}<|im_end|>\n<|im_start|>user\n<tool_response>\nSun\n</tool_response>"
     assert wanted in chatml.decode(prompts[1]) and "<tools>" not in chatml.decode(prompts[1])

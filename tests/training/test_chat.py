@@ -16,10 +16,9 @@ from lmkiln.model.config import ModelConfig, model_keys
 from lmkiln.model.store import load_model
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.plans import training_job
-from lmkiln.training.config import ChatConfig
-from lmkiln.training.job import ChatJob
+from lmkiln.training.job import PostJob
 from lmkiln.training.loop import train
-from lmkiln.training.objectives.chat import with_template
+from lmkiln.training.post_config import ChatConfig
 from lmkiln.training.step import Trainer
 from tests.helpers import (
     ARCHS,
@@ -29,6 +28,7 @@ from tests.helpers import (
     random_model,
     read_log,
     stored,
+    with_template,
 )
 from tests.training.test_resume import CPU, advance, outcome
 
@@ -112,7 +112,7 @@ def new_job(tmp_path_factory, tokenizer, here):
         keys = ModelConfig(**model_keys(model.shape), init="base", lora_rank=lora_rank)
         settings = config.settings(model.shape, rows, published=False)
         job = training_job(keys, settings, Plan(**{"micro_batch": 5} | plan), here, root)
-        return root, job.model_copy(update={"chat": ChatJob(new_tokens=True, counts={})})
+        return root, job.model_copy(update={"post": PostJob(previous=job.base, new_tokens=True)})
 
     return make, model, chatml, talks[:10]
 

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from lmkiln.distributed.ranks import ONE_RANK, Rank
 from lmkiln.kernels.loss import IGNORE
 from lmkiln.model.config import ModelConfig
-from lmkiln.training.config import ChatConfig, TrainConfig
+from lmkiln.training.config import TrainConfig
 from lmkiln.training.loop import train
+from lmkiln.training.post_config import ChatConfig
 from lmkiln.training.sampled_softmax import SampledSoftmax
 from tests.helpers import random_model, read_log
 from tests.training.curves import CPU, token_ids

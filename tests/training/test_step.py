@@ -14,7 +14,7 @@ from lmkiln.distributed.ranks import Axis, Mesh, Rank
 from lmkiln.errors import LmkilnError
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
-from lmkiln.model.protocol import Execution
+from lmkiln.model.protocol import Execution, cross_entropy
 from lmkiln.model.transformer import Transformer
 from lmkiln.optim import adamw
 from lmkiln.training.config import TrainConfig
@@ -300,7 +300,7 @@ def test_gradients_are_sent_once_as_they_are_ready_and_the_heads_first(arch, cap
 
 
 def twice(model, *arguments):
-    return 2 * model.cross_entropy(*arguments)
+    return 2 * cross_entropy(model, *arguments)
 
 
 def test_an_objectives_own_loss_is_trained_and_validated():

@@ -6,10 +6,12 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+from lmkiln.data.tokenizer import INFO_FILE
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.interop.export.config import ExportConfig, Format, Quantization
 from lmkiln.interop.loading import model_shape, open_model
+from lmkiln.model.bases import reference_in
 from lmkiln.recipe.code import read_plugins
 from lmkiln.recipe.recipe import VERSION
 from lmkiln.report.reproducing import with_code
@@ -35,6 +37,8 @@ def export_to(
     for what, value, choices in (("format", kind, Format), ("quantize", quantize, Quantization)):
         if value not in get_args(choices):
             raise LmkilnError(f"{what} is {value!r}. Choose from {', '.join(get_args(choices))}.")
+    if kind == "peft" and not _has_base(Path(name).expanduser()):
+        raise LmkilnError(f"{name} has no adapters. peft is for a model trained with a lora_rank.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise LmkilnError(
             f"{out} exists. Name a new or empty folder{'' if opened else ' with --out'}."
@@ -46,7 +50,8 @@ def export_to(
 
     out.mkdir(parents=True, exist_ok=True)  # filled, and not replaced: it may be the shell's `.`
     with tempfile.TemporaryDirectory(prefix="lmkiln-", dir=out) as new:
-        cost = write_format(kind, quantize, network, tokenizer, history_of(name), Path(new), sample)
+        model = network, tokenizer, Path(name).expanduser()
+        cost = write_format(kind, quantize, *model, history_of(name), Path(new), sample)
         for path in list(Path(new).iterdir()):
             path.rename(out / path.name)
     show_files(out, out, quantize, cost)
@@ -79,6 +84,10 @@ def exportable(
     return network if is_on_cpu else copy.deepcopy(network).cpu(), tokenizer
 
 
+def _has_base(folder: Path) -> bool:
+    return (folder / INFO_FILE).exists() and bool(reference_in(folder))
+
+
 def history_of(model: str) -> str:
     return f"Exported by lmkiln from {model}." if model.startswith("hf:") else "Made with lmkiln."
 
@@ -102,18 +111,15 @@ def origin_of(model: Path) -> Origin | None:
     read |= lockfile.hashes(lock.get("export", {}), "deps") if is_export else {}
     is_current = all(made.get(path, md5) == md5 for path, md5 in read.items())
     stored = paths.past_recipe(root, lockfile.recipe_hash(lock, "report") or "")
-    if not (
-        is_current and stored.exists() and (is_export or place in (paths.MODEL, paths.CHAT_MODEL))
-    ):
+    if not (is_current and stored.exists() and (is_export or place in paths.MODELS)):
         return None
     if (written := json.loads(stored.read_bytes()))["version"] != VERSION:
         return None
     recipe: dict[str, Any] = written["settings"]
     recipe = with_code(recipe, read_plugins(recipe, root).values())
     scores = json.loads((root / paths.EVAL_METRICS).read_bytes())
-    if "chat" not in recipe:
-        return recipe, scores
-    tuned = scores.pop("chat")
-    if place == paths.MODEL:
-        del recipe["chat"]
-    return recipe, tuned if "chat" in recipe else scores
+    tuned = {stage: scores.pop(stage) for stage in paths.TUNED if stage in recipe}
+    for stage in [] if is_export else list(paths.TUNED)[paths.MODELS.index(place) :]:  # later ones
+        recipe.pop(stage, None)
+        tuned.pop(stage, None)
+    return recipe, [scores, *tuned.values()][-1]

@@ -44,12 +44,13 @@ def read_progress(run: Path, steps: int, batch_tokens: int) -> Progress | None:
     """Return None before the first step."""
     if not (log := read_log(run / LOG)):
         return None
-    speed = statistics.median(row["tokens_per_second"] for row in log[-RECENT_STEPS:])
+    recent = log[-RECENT_STEPS:]
+    each = statistics.median(x.get("tokens", batch_tokens) / x["tokens_per_second"] for x in recent)
     return Progress(
         step=len(log),
         steps=steps,
         loss=log[-1]["loss"],
         val_loss=next((row["val_loss"] for row in reversed(log) if "val_loss" in row), None),
-        seconds_left=(steps - len(log)) * batch_tokens / speed,
+        seconds_left=(steps - len(log)) * each,
         at=time.time(),
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 from lmkiln.api.workspace import Workspace
 from lmkiln.console import duration, printable, say, table, warn
 from lmkiln.errors import LmkilnError
+from lmkiln.evaluation.config import HEADLINES
 from lmkiln.experiments import comparison, journal
 from lmkiln.experiments.records import Run
 from lmkiln.experiments.sweep import Outcome, Point, describe, grid, run_here, run_points
@@ -98,8 +99,9 @@ def _compare(found: list[Run]) -> None:
     """Print a row for each run, with the keys in which they differ, and name the best."""
     values = comparison.differences(found)
     losses = {"loss": "val_loss", "bpb": "val_bpb"}
-    if any("chat_loss" in run.metrics for run in found):
-        losses["chat loss"] = "chat_loss"
+    for stage, metric in HEADLINES.items():
+        if any(f"{stage}_{metric}" in run.metrics for run in found):
+            losses[f"{stage} {metric}"] = f"{stage}_{metric}"
     rows = [["run", *values[0], *losses, "tokens/s", "time", "hardware", "finished", "note"]]
     for run, own in zip(found, values, strict=True):
         metrics = run.metrics

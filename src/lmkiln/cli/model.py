@@ -239,7 +239,9 @@ def publish(
         together, history = Path(name, "all"), history_of(model)
         for kind in config.formats:
             folder, own = Path(name, kind), config.quantization_of(kind)
-            cost = write_format(kind, own, network, tokenizer, history, folder)
+            cost = write_format(
+                kind, own, network, tokenizer, Path(model).expanduser(), history, folder
+            )
             show_files(folder, Path(kind), own, cost)
             shutil.copytree(folder, together, copy_function=shutil.move, dirs_exist_ok=True)
         library = {"hf": "transformers", "llama2c": "llama2.c"}.get(kind := config.formats[0], kind)

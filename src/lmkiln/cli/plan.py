@@ -114,7 +114,9 @@ def _show_forecast(
         _show_layouts(forecast.predicted_layouts(workload, params.hardware, basis, gpus), basis)
     if run.task_tokens is None:
         notes.append("eval.tasks are not included until `lmkiln run tasks` has fetched them.")
-    for note in notes + ["Tuning the chat is not included."] * params.chat.is_on:
+    notes += [f"The {stage} stage is not included." for stage in params.post_training]
+    notes += ["The teacher's time is not included."] * (params.train.teacher != "none")
+    for note in notes:
         say(note)
     settings = params.train.resolved(params.model)
     for note in length_notes(settings, lengths, params.model, params.data.weights):

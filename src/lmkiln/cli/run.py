@@ -11,12 +11,14 @@ from lmkiln.api.workspace import Workspace
 from lmkiln.checkpoint.folder import step_of
 from lmkiln.config import parse_count
 from lmkiln.console import duration, printable, say, table, warn
+from lmkiln.data.tokenizer import INFO_FILE
 from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments import journal
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import read_runs
 from lmkiln.hardware.probe import forget_probe
+from lmkiln.model.shape import tuned_folders
 from lmkiln.recipe.params_file import load_params, set_params
 from lmkiln.report.summary import headline, rows_of, title_of, visible
 from lmkiln.runner.display import choose_display
@@ -85,27 +87,30 @@ def rerun(stage: str, verbose: bool) -> None:
 
 def _summarise(workspace: Workspace, name: str | None) -> None:
     root, metrics = workspace.path, workspace.metrics()
-    chats = (root / paths.CHAT_MODEL).exists()
+    model, tuned = paths.last_model(root), tuned_folders(root / paths.CHAT)
     say(f"\n{f'{name}: ' * bool(name)}{_figures(metrics)}")
     if "verdict" in metrics:
         say(f"Verdict: {metrics['verdict']}")
-    if chats:
-        say(f"Chat: {json.loads((root / paths.CHAT_METRICS).read_bytes())['verdict']}")
+    for stage, folder in tuned.items():
+        title = stage.capitalize() if stage == "chat" else stage.upper()
+        say(f"{title}: {json.loads((folder / 'metrics.json').read_bytes())['verdict']}")
     say()
 
     samples = [
-        x for x in json.loads((root / paths.SAMPLES).read_bytes()) if ("model" in x) == chats
+        x for x in json.loads((root / paths.SAMPLES).read_bytes()) if ("model" in x) == bool(tuned)
     ]
     prompt, text = (samples[0]["prompt"], samples[0]["text"]) if samples else ("", "")
-    for quoted in filter(None, (f"> {prompt}", text) if chats else [prompt + text]):
+    for quoted in filter(None, (f"> {prompt}", text) if tuned else [prompt + text]):
         say(_QUOTING.fill(" ".join(printable(quoted).split())))
     say()
 
-    model = paths.CHAT_MODEL if chats else paths.MODEL
     files = {"model": model, "report": paths.REPORT, "exports": paths.EXPORT, "log": paths.RUN_LOG}
     shown = {what: os.path.relpath(root / path) for what, path in files.items()}
     table([(what, path) for what, path in shown.items() if Path(path).exists()])
     opening = printable(" ".join(prompt.split()[:3]).lstrip("-"))
+    chats = (
+        tuned and "chat_template" in json.loads((root / model / INFO_FILE).read_bytes())["special"]
+    )
     words = ["chat", shown["model"]] if chats else ["generate", shown["model"], opening]
     say(f"\nNext: lmkiln {shlex.join(words)}")
 

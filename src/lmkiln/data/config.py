@@ -1,9 +1,9 @@
-"""The `data` and `tokenizer` sections of params.yaml, and the source of a chat."""
+"""The `data` and `tokenizer` sections of params.yaml, and the sources of the tuning stages."""
 
 import math
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -262,7 +262,13 @@ class TokenizerConfig(Config):
         return self.model_copy(update={"vocab_size": GPT2_VOCAB_SIZE, **unread})
 
 
-class ConversationsConfig(Config):
+class RecordsConfig(Config):
+    """Where a tuning stage's records come from."""
+
+    section: ClassVar[str]
+    noun: ClassVar[str]
+    demos: ClassVar[tuple[str, ...]] = ("demo-sums",)
+
     source: Source = "none"
     subset: str = "auto"
     split: str = "train"
@@ -274,7 +280,7 @@ class ConversationsConfig(Config):
     @classmethod
     def _source_is_data(cls, source: str) -> str:
         if is_plugin(source):
-            raise ValueError("should be none, demo, hf:ORG/NAME or a path")
+            raise ValueError(f"should be none, {', '.join(cls.demos)}, hf:ORG/NAME or a path")
         return source
 
     @model_validator(mode="after")
@@ -282,7 +288,7 @@ class ConversationsConfig(Config):
         for key in ("subset", "split", "revision") if self.is_on and not self.repository else ():
             if getattr(self, key) != (default := type(self).model_fields[key].default):
                 raise ValueError(
-                    f"chat.{key} does not apply to {self.source}. Set it to {default}."
+                    f"{self.section}.{key} does not apply to {self.source}. Set it to {default}."
                 )
         return self
 
@@ -296,4 +302,32 @@ class ConversationsConfig(Config):
 
     @property
     def is_local(self) -> bool:
-        return self.source not in ("none", "demo") and not self.repository
+        return self.source not in ("none", *self.demos) and not self.repository
+
+    @property
+    def named_columns(self) -> list[str]:
+        return []
+
+
+class ConversationsConfig(RecordsConfig):
+    section, noun, demos = "chat", "conversations", ("demo", "demo-sums")
+
+    columns: Auto | list[str] = "auto"
+
+    @model_validator(mode="after")
+    def _columns_are_two(self) -> Self:
+        if self.columns != "auto" and len(self.columns) != 2:
+            raise ValueError("chat.columns should be auto, or two names, as [question, answer].")
+        return self
+
+    @property
+    def named_columns(self) -> list[str]:
+        return [] if self.columns == "auto" else self.columns
+
+
+class PreferencesConfig(RecordsConfig):
+    section, noun = "dpo", "preferences"
+
+
+class PromptsConfig(RecordsConfig):
+    section, noun = "grpo", "prompts"

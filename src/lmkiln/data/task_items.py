@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo
 
@@ -69,7 +69,7 @@ class Task(Config):
     texts: list[str] = []  # for perplexity
     schemas: list[Schema] = []
     continuations: list[Continuation] = []
-    conversations: list[list[dict[str, str]]] = []  # for the loss on the assistant's tokens
+    conversations: list[list[dict[str, Any]]] = []  # for the loss on the assistant's tokens
     scoring: Scoring = "harness"
     shots: int = 0  # solved examples that `first` will put before each item
     delimiter: str = " "  # between a question and its answer

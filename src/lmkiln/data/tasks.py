@@ -106,7 +106,7 @@ def load_task(name: str, source: str | None, base: Path, downloads: Path) -> Tas
         if kind in ITEMS:
             items += [_item(name, kind, *record) for record in _records(path, label, tally)]
         elif kind == "conversations":
-            items += [turns for turns, _ in file_conversations(path, label, tally)]
+            items += file_conversations(path, label, tally)
         else:
             items += read_file(path, label, SourceConfig(), tally)
     tally.show()
@@ -127,7 +127,7 @@ def _fetch(name: str, downloads: Path) -> Files:
 def _records(path: Path, name: str, tally: Tally) -> Iterator[Located]:
     if format_of(name) not in ITEM_FORMATS:
         raise LmkilnError(f"{name} should be JSON Lines, JSON or parquet, to hold choices.")
-    for record, where in read_records(path, name, tally, "choices", "query"):
+    for record, where in read_records(path, name, tally, ["choices"]):
         fields = record if isinstance(record, dict) else {}
         yield {key.strip().lower(): value for key, value in fields.items()}, where
 

@@ -116,12 +116,12 @@ def gram(tensor: Any) -> Tensor:
     return result
 
 
-def unallocated(*shape: int) -> Tensor:
+def unallocated(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Return zeros that take no memory, so that a rank can build a model of any size.
 
     The meta device would do the same, but lose the gains and buffers that constructors compute.
     """
-    return torch.zeros(()).expand(*shape)
+    return torch.zeros((), dtype=dtype).expand(*shape)
 
 
 def is_unallocated(tensor: Tensor) -> bool:
@@ -133,7 +133,7 @@ def allocate(module: nn.Module, device: torch.device | None = None) -> None:
     for owner in module.modules():
         for name, weight in list(owner.named_parameters(recurse=False)):
             if is_unallocated(weight):
-                zeros = torch.zeros(weight.shape, device=device)
+                zeros = torch.zeros(weight.shape, dtype=weight.dtype, device=device)
                 setattr(owner, name, nn.Parameter(zeros, weight.requires_grad))
 
 

@@ -7,7 +7,14 @@ from pydantic import Field, field_validator
 from lmkiln.config import Config, Count
 from lmkiln.data.task_items import Scoring, parse_sources
 
-HELD_OUT = "held-out replies"  # among a chat model's scores; no task's name has a space
+HELD_OUT = "held-out replies"  # among a tuned model's scores; no task's name has a space
+# What those scores take from each stage's metrics.json. The first is its headline.
+HELD_OUT_METRICS = {
+    "chat": {"loss": "val_loss", "count": "val_tokens"},
+    "dpo": {"accuracy": "accuracy", "loss": "val_loss", "margin": "margin", "count": "val_pairs"},
+    "grpo": {"reward": "reward", "reply_tokens": "reply_tokens", "count": "val_replies"},
+}
+HEADLINES = {stage: next(iter(own)) for stage, own in HELD_OUT_METRICS.items()}
 
 
 class EvalConfig(Config):

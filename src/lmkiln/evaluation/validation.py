@@ -19,13 +19,14 @@ from lmkiln.data.task_items import Task
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
-from lmkiln.evaluation.config import HELD_OUT
+from lmkiln.evaluation.config import HEADLINES, HELD_OUT, HELD_OUT_METRICS
 from lmkiln.evaluation.scoring import Score, Scores, score_parts
 from lmkiln.evaluation.tasks import Metrics, all_metrics, show_scores, task_requests
 from lmkiln.files import read_versioned, write_versioned
 from lmkiln.hardware.plan import Plan
 from lmkiln.kernels.loss import IGNORE
-from lmkiln.model.protocol import PLAIN, Execution, Model
+from lmkiln.model.protocol import PLAIN, Execution, Model, token_losses
+from lmkiln.model.shape import tuned_folders
 from lmkiln.model.store import load_model
 
 VERSION = 1
@@ -43,17 +44,17 @@ def evaluate(
 ) -> None:
     """Score the model on the validation text and the tasks, and write the metrics to `out`.
 
-    If the chat stage has left a model in `chat`, its scores are added under that name.
+    Each post-training stage that has left a model, in `chat` or beside it, adds its own scores.
     """
     streams = open_streams(shards, load_tokenizer(model_folder).hash)
     metrics = _score_model(model_folder, streams, tasks, plan)
-    if chat and (chat / "model").exists():
-        detail("\nThe chat model:")
-        tuned = _score_model(chat / "model", streams, tasks, plan)
-        replies = read_versioned(chat / "metrics.json", VERSION)
-        own = {"loss": replies["val_loss"], "count": replies["val_tokens"]}
-        metrics["chat"] = tuned | {HELD_OUT: own}
-        detail(f"Loss on held-out replies {own['loss']:.4f}.")
+    for stage, folder in tuned_folders(chat).items():
+        detail(f"\nThe {stage} model:")
+        tuned = _score_model(folder / "model", streams, tasks, plan)
+        replies = read_versioned(folder / "metrics.json", VERSION)
+        own = {name: replies[key] for name, key in HELD_OUT_METRICS[stage].items()}
+        metrics[stage] = tuned | {HELD_OUT: own}
+        detail(f"On held-out replies: {HEADLINES[stage]} {own[HEADLINES[stage]]:.4f}.")
     write_versioned(out, VERSION, metrics)
 
 
@@ -133,7 +134,7 @@ class ValidationText:
         end = model.shape.vocab_size - 1 if self.end_of_text is None else self.end_of_text
         sums = [torch.zeros(2, device=model.device)]
         for inputs, targets in batches:
-            losses, ends = model.token_losses(inputs, targets, execution), targets.flatten() == end
+            losses, ends = token_losses(model, inputs, targets, execution), targets.flatten() == end
             sums.append(torch.stack((losses.where(~ends, 0).sum(), losses.where(ends, 0).sum())))
         return [[Score([-nats]) for nats in torch.stack(sums).cpu().double().sum(0).tolist()]]
 

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.data.config import WEIGHT_KEYS
+from lmkiln.evaluation.config import HELD_OUT_METRICS
 from lmkiln.experiments.records import Run
 from lmkiln.files import digest
 from lmkiln.training.verdict import is_sound
 
 # A run is ranked by the first of these that it has.
 SCORES = {
+    "grpo_reward": "highest held-out reward",
+    "dpo_accuracy": "highest accuracy on held-out preferences",
     "chat_loss": "lowest loss on held-out replies",
     "val_bpb": "fewest bits per byte",
     "val_loss": "lowest validation loss",
@@ -51,15 +54,16 @@ def rankings(runs: Sequence[Run]) -> dict[str, list[Run]]:
 
 
 def _score(key: str, run: Run) -> float:
-    return round(float(run.metrics.get(key, math.inf)), DIGITS)
+    sign = -1 if SCORES.get(key, "").startswith("highest") else 1
+    return sign * round(float(run.metrics.get(key, math.inf)), DIGITS)
 
 
 def conclusion(runs: Sequence[Run]) -> str:
     """Name the best run, or those that tie, wherever several have the same kind of score."""
     ranked = {key: own for key, own in rankings(runs).items() if key}
     said = [_winner(key, ranked[key]) for key in SCORES if len(ranked.get(key, ())) > 1]
-    if "chat_loss" in ranked and len(ranked) > 1:
-        said.append("Runs that were tuned on conversations are ranked apart from the others.")
+    if len(ranked) > 1 and not all(key.startswith("val_") for key in ranked):
+        said.append("Runs are ranked apart by the last stage that they were tuned in.")
     return " ".join(said)
 
 
@@ -69,8 +73,11 @@ def _winner(key: str, ranked: list[Run]) -> str:
     said = f"A tie for the {SCORES[key]}: {names}." if best[1:] else f"The {SCORES[key]}: {names}."
     if not all(is_sound(verdict) for run in best for verdict in run.verdicts.values()):
         said += " But its verdict reports a fault."
-    if key == "chat_loss":
-        caveats = {"chat_val_tokens": " The runs were not all scored on the same tokens."}
+    if (stage := key.partition("_")[0]) in HELD_OUT_METRICS:
+        counted = HELD_OUT_METRICS[stage]["count"]
+        caveats = {
+            f"{stage}_{counted}": f" The runs were not all scored on the same {counted[4:]}."
+        }
     else:
         caveats = {
             "val_bytes": " The runs were not all validated on the same text.",

@@ -35,7 +35,7 @@ from lmkiln.workspace.template import template_folder
 
 COPIED = (paths.PARAMS, paths.GRAPH, Path(".dvcignore"))
 # The outputs that a user wants to have, even if later stages read them.
-RESULTS = {paths.MODEL, paths.CHAT, paths.EVAL_METRICS, paths.SAMPLES}
+RESULTS = {paths.MODEL, *paths.TUNED.values(), paths.EVAL_METRICS, paths.SAMPLES}
 
 
 def prepare_scratch(
@@ -98,13 +98,17 @@ class Experiment:
         self.on_line: Relay = say
         self.tick: Callable[[], object] = lambda: None
         self.params_text = (root / paths.PARAMS).read_bytes()
-        load_params(root)
+        params = load_params(root)
         self.graph = read_graph(root)
         targets = named_stages(self.graph, target) if target else []
         self.stages = leading_to(self.graph, targets or self.graph)
         read = {earlier for stage in self.stages for earlier in upstream(self.graph, stage)}
         results = {name for name in self.stages if {*map(Path, self.graph[name].outs)} & RESULTS}
         self.wanted = set(targets) or results | set(self.stages) - read  # to have their outputs
+        if params.has_adapters or params.keeps_init:  # then a model refers to those before it
+            models = {paths.BASE, paths.MODEL, *paths.TUNED.values()}
+            makers = {x for x in self.stages if {*map(Path, self.graph[x].outs)} & models}
+            self.wanted |= makers.intersection(leading_to(self.graph, self.wanted & makers))
         self._executor: Executor | None = None
         self._computed = False
 

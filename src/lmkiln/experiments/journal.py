@@ -1,6 +1,8 @@
 """The journal: enter a finished run, list the runs, and bring one's model back."""
 
 import json
+import os
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,10 +13,11 @@ from typing import Any
 from lmkiln.checkpoint.progress import LOG
 from lmkiln.console import say, warn
 from lmkiln.errors import LmkilnError, suggest
-from lmkiln.evaluation.config import HELD_OUT
+from lmkiln.evaluation.config import HEADLINES, HELD_OUT_METRICS
 from lmkiln.experiments import dvc_experiments, records
 from lmkiln.experiments.records import Curve, Run
 from lmkiln.files import replacing
+from lmkiln.model.bases import WITHIN, reference_in
 from lmkiln.recipe.params import validate
 from lmkiln.recipe.params_file import recipe_values
 from lmkiln.storage import objects
@@ -26,7 +29,7 @@ from lmkiln.workspace.template import project_of
 from lmkiln.workspace.yaml_files import parse_yaml
 
 CURVE_POINTS = 100
-STAGES = {"train": paths.TRAIN, "chat": paths.CHAT}  # those that train, in order
+STAGES = {"train": paths.TRAIN, **paths.TUNED}  # those that train, in order
 # They are about the machine, or are copies for git.
 UNRECORDED = (paths.RECIPES, paths.PROBE, paths.PLAN, paths.WORKLOAD, paths.SUMMARY)
 
@@ -36,8 +39,9 @@ LATER = {"eval": paths.EVAL_METRICS, "sample": paths.SAMPLES, "export": paths.EX
 
 
 def outputs_of(lock: Lock) -> dict[str, str]:
-    is_tuned = any(map(lockfile.is_chat_tuned, lock.values()))
-    left_out = UNRECORDED if is_tuned else (*UNRECORDED, paths.CHAT)
+    left_out = {*UNRECORDED, *paths.TUNED.values()} - {*lockfile.tuned_outputs(*lock.values())}
+    left_out |= {paths.PREFERENCES} if paths.DPO in left_out else set()
+    left_out |= {paths.PROMPTS} if paths.GRPO in left_out else set()
     made = sorted(lockfile.output_hashes(lock).items())
     return {path: md5 for path, md5 in made if not any(map(Path(path).is_relative_to, left_out))}
 
@@ -55,10 +59,11 @@ def make_record(store: Store, name: str, params_text: bytes, lock: Lock, finishe
     metrics = dict(stages["train"])
     if str(paths.EVAL_METRICS) in outputs:
         metrics |= figures(paths.EVAL_METRICS)
-    if str(paths.CHAT) in outputs:
-        chat = stages["chat"] = figures(paths.CHAT_METRICS)
-        scored = metrics.get("chat", {}).get(HELD_OUT, {}).get("loss", chat["val_loss"])
-        metrics |= {"chat_loss": scored, "chat_val_tokens": chat["val_tokens"]}
+    for stage in (stage for stage, folder in paths.TUNED.items() if str(folder) in outputs):
+        own = stages[stage] = figures(STAGES[stage] / "metrics.json")
+        keys, name_of = HELD_OUT_METRICS[stage], HEADLINES[stage]
+        metrics[f"{stage}_{name_of}"] = own[keys[name_of]]
+        metrics[f"{stage}_{keys['count']}"] = own[keys["count"]]
     verdicts = {k: verdict_for_run(x["verdict"], name) for k, x in stages.items() if "verdict" in x}
     metrics |= {"verdict": [*verdicts.values()][-1]} if verdicts else {}
 
@@ -90,6 +95,8 @@ def _curves(log: list[dict[str, Any]], batch_tokens: int) -> dict[str, Curve]:
     from lmkiln.report.curves import averaged, validated  # a cached run need not wait for it
 
     by_step = {"loss": averaged(log, "loss", CURVE_POINTS), "val_loss": validated(log)}
+    if "reward" in log[0]:
+        by_step["val_reward"] = {step: -loss for step, loss in validated(log).items()}
     return {
         key: [(step * batch_tokens, round(loss, 5)) for step, loss in curve.items()]
         for key, curve in by_step.items()
@@ -195,7 +202,7 @@ def _publish(store: Store, *, uploads: bool) -> None:
 
 def is_trained(output: str) -> bool:
     """Return whether an output is a model, or is made from one."""
-    folders = (paths.MODEL, paths.TRAIN, paths.CHAT, paths.REPORT, *LATER.values())
+    folders = (paths.MODEL, *STAGES.values(), paths.REPORT, *LATER.values())
     return any(map(Path(output).is_relative_to, folders))
 
 
@@ -232,13 +239,22 @@ def fetch_model(root: Path, name: str, out: Path) -> None:
     (run,) = named_runs(root, [name])
     if out.exists():
         raise LmkilnError(f"{out} exists. Name a new folder with --out.")
-    output, within = run.model
     with replacing(out.absolute()) as new:
-        if not Store(root).copy(output, new, within):
-            raise LmkilnError(
-                f"The model of {name} is in neither DVC's cache nor shared storage. `lmkiln clean "
-                "--keep` and `dvc gc` remove models. `lmkiln runs --json` still has its recipe."
-            )
-    say(f"The {'chat ' * run.is_tuned}model of {name} is in {out}.")
-    if not run.is_tuned and run.params.get("chat.source", "none") != "none":
-        warn("That run stopped before the chat stage, so its model is not tuned.")
+        _copy_model(Store(root), run, run.model_path, new)
+    say(f"The {''.join(f'{stage} ' for stage in run.tuned[-1:])}model of {name} is in {out}.")
+    asked = [x for x in paths.TUNED if run.params.get(f"{x}.source", "none") != "none"]
+    if left := [stage for stage in asked if stage not in run.tuned]:
+        warn(f"That run stopped before the {left[0]} stage, so its model is not tuned by that.")
+
+
+def _copy_model(store: Store, run: Run, model: Path, out: Path) -> None:
+    """Copy one of a run's models, with its base within it if it has only adapters."""
+    output, within = run.place_of(model)
+    if not store.copy(output, out, within):
+        raise LmkilnError(
+            f"The model of {run.name} is in neither DVC's cache nor shared storage. `lmkiln clean "
+            "--keep` and `dvc gc` remove models. `lmkiln runs --json` still has its recipe."
+        )
+    shutil.rmtree(out / paths.TEACHER, ignore_errors=True)
+    if reference := reference_in(out):
+        _copy_model(store, run, Path(os.path.normpath(model / reference["folder"])), out / WITHIN)

@@ -50,14 +50,23 @@ class Run:
     aliases: list[str] = field(default_factory=list)  # names that it had, as when it was partly run
 
     @property
-    def is_tuned(self) -> bool:
-        return str(paths.CHAT) in self.outputs
+    def tuned(self) -> list[str]:
+        """The post-training stages that it has been through."""
+        return [stage for stage, folder in paths.TUNED.items() if str(folder) in self.outputs]
+
+    @property
+    def model_path(self) -> Path:
+        return paths.TUNED[self.tuned[-1]] / "model" if self.tuned else paths.MODEL
 
     @property
     def model(self) -> tuple[str, str]:
-        """The output that holds the run's last model, and the model's folder within that."""
-        output, within = (paths.CHAT, "model/") if self.is_tuned else (paths.MODEL, "")
-        return self.outputs[str(output)], within
+        return self.place_of(self.model_path)
+
+    def place_of(self, model: Path) -> tuple[str, str]:
+        """Return the output that holds a model, and the model's folder within that."""
+        if str(model) in self.outputs:
+            return self.outputs[str(model)], ""
+        return self.outputs.get(str(model.parent), ""), "model/"
 
 
 _CHECKED = TypeAdapter(Run)

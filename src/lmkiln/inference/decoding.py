@@ -38,7 +38,7 @@ class Decoder:
         cache_bytes: int | None = None,
         kept_rows: int = 1,
     ) -> None:
-        """It may copy the model's weights, so make a new decoder when they change."""
+        """It may copy the model's weights, so `refresh` it when they change."""
         self.model, self.tokenizer = model, tokenizer
         self.vocab_size = min(tokenizer.vocab_size, model.shape.vocab_size)
         self.context = model.shape.full_context(tokenizer.special.max_length)
@@ -74,7 +74,9 @@ class Decoder:
             if self._seconds_to_compile < 0:
                 self.compile()
 
-    def run(self, generations: Sequence[Generation]) -> list[list[int]]:
+    def run(
+        self, generations: Sequence[Generation], on_step: Callable[[], object] = lambda: None
+    ) -> list[list[int]]:
         """Finish these generations, and return their tokens."""
         try:
             for generation in generations:
@@ -82,10 +84,25 @@ class Decoder:
             for generation in generations:
                 while not generation.finish_reason:
                     self.step()
+                    on_step()
         finally:
             for generation in generations:
                 generation.end()
         return [generation.tokens for generation in generations]
+
+    def refresh(self) -> None:
+        """Take the model's present weights, and forget what was computed with the earlier ones."""
+        if self.way.replayed:  # in place, so that its graphs stay valid
+            for weight, copy in self.scheduler.runtime.casts.items():
+                copy.copy_(weight.detach())
+            self.scheduler.rows.forget()
+        else:
+            self._use(runtime_of(self.model, self.way), [])
+
+    def release(self) -> None:
+        """Free what the next `refresh` would make anew. It must come before any more decoding."""
+        if not self.way.replayed:
+            self._use(Runtime(self.model, self.way), [])
 
     def compile(self) -> None:
         """Go on with compiled code, if this machine can make it and it agrees with fp32."""

@@ -38,6 +38,9 @@ class Rows:
         self._by_age.remove(row)
         self._by_age.append(row)
 
+    def forget(self) -> None:
+        self.tokens[:] = EMPTY
+
     def swap(self, a: int, b: int) -> None:
         self.cache.copy([a, b], [b, a], int((self.tokens[[a, b]] != EMPTY).sum(1).max()))
         self.tokens[[a, b]] = self.tokens[[b, a]]

@@ -1,4 +1,4 @@
-"""The sample stage: continuations of the recipe's prompts, and a chat model's replies."""
+"""The sample stage: continuations of the recipe's prompts, and a tuned model's replies."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +13,7 @@ from lmkiln.inference.config import SampleConfig
 from lmkiln.inference.decoding import Decoder
 from lmkiln.inference.runtime import inference_rank
 from lmkiln.inference.sampling import Sampling
+from lmkiln.model.shape import tuned_folders
 from lmkiln.model.store import load_model
 
 VERSION, FILE = 1, "questions.json"
@@ -20,21 +21,24 @@ QUESTIONS = 3  # that are taken from the held-out conversations
 
 
 def sample(config: SampleConfig, model_folder: Path, out: Path, chat: Path | None = None) -> None:
-    """Write the model's continuations of the prompts, and any chat model's replies."""
+    """Write the model's continuations of the prompts, and the last tuned model's replies."""
     prompts = read_prompts(model_folder) if config.prompts == "auto" else config.prompts
     decoder, samples = _decoder(model_folder), []
     made = [Completion(decoder, x, _settings(config, n)) for n, x in enumerate(prompts)]
     for prompt, text in zip(prompts, texts_of(made), strict=True):
         samples.append({"prompt": prompt, "text": text})
         detail(f"\n{printable(prompt + text)}")
-    if chat and (chat / "model").exists():
-        questions = config.questions or read_versioned(chat / FILE, VERSION)["questions"]
+    for stage, folder in list(tuned_folders(chat).items())[-1:]:
+        questions = config.questions or read_versioned(folder / FILE, VERSION)["questions"]
         del decoder, made  # to free the first model's memory
-        template = ChatTemplate((decoder := _decoder(chat / "model")).tokenizer)
+        template = ChatTemplate((decoder := _decoder(folder / "model")).tokenizer)
         asked = [template.prompt([Message(role="user", content=x)]) for x in questions]
-        made = [reply(decoder, template, x, _settings(config, n)) for n, x in enumerate(asked)]
+        if template.tokenizer.special.chat_template:
+            made = [reply(decoder, template, x, _settings(config, n)) for n, x in enumerate(asked)]
+        else:  # it was tuned to continue plain text
+            made = [Completion(decoder, x, _settings(config, n)) for n, x in enumerate(questions)]
         for question, text in zip(questions, texts_of(made), strict=True):
-            samples.append({"prompt": question, "text": text, "model": "chat"})
+            samples.append({"prompt": question, "text": text, "model": stage})
             detail(f"\n> {printable(question)}\n{printable(text)}")
     write_text(out, to_json(samples))
 

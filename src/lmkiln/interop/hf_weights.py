@@ -62,20 +62,25 @@ _BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq")  # older files store
 
 
 def renamed(model: Transformer, names: dict[str, str]) -> dict[str, Tensor]:
-    shape = model.shape
     views: dict[str, Tensor] = {}
-    heads = [n * shape.head_size for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
     for name, weight in stored_weights(model).items():
-        full = name if name.endswith((".weight", ".bias")) else f"{name}.weight"
-        *place, module, kind = full.split(".")
-        if module == "taps":
+        if name.endswith(".taps"):
             weight = weight.T  # [channels, taps]
-        if name == "embedding" and shape.arch == "lfm2":  # LFM2 has no such norm: it is folded in
+        if name == "embedding" and model.shape.arch == "lfm2":  # LFM2 lacks this norm: fold it in
             weight = model.embedding_norm(weight)
-        prefix, parts = f"{names['blocks']}.{place[1]}." if place else "", names[module].split()
-        pieces = weight.split(heads) if len(parts) == 3 else weight.chunk(len(parts))
-        views |= {f"{prefix}{part}.{kind}": w for part, w in zip(parts, pieces, strict=True)}
+        views |= pieces_of(model.shape, names, name, weight)
     return views
+
+
+def pieces_of(shape: Shape, names: dict[str, str], name: str, weight: Tensor) -> dict[str, Tensor]:
+    """Split the rows of one of our weights as those names do."""
+    full = name if name.endswith((".weight", ".bias")) else f"{name}.weight"
+    *place, module, kind = full.split(".")
+    prefix, parts = f"{names['blocks']}.{place[1]}." if place else "", names[module].split()
+    pieces = (
+        weight.split_with_sizes(shape.qkv_rows) if len(parts) == 3 else weight.chunk(len(parts))
+    )
+    return {f"{prefix}{part}.{kind}": piece for part, piece in zip(parts, pieces, strict=True)}
 
 
 def hf_weights(model: Transformer) -> dict[str, Tensor]:
@@ -85,15 +90,18 @@ def hf_weights(model: Transformer) -> dict[str, Tensor]:
     return {name: w.t() if name.startswith("h.") else w for name, w in views.items()}
 
 
-def load_hf(folder: Path, shape: Shape) -> Transformer:
+def read_hf(folder: Path) -> dict[str, Tensor]:
     if not (files := sorted(folder.glob("model*.safetensors"))):
         raise LmkilnError(f"{folder} has no model.safetensors, and lmkiln does not load pickles.")
-    found = {
+    return {
         name.removeprefix("transformer."): weight
         for file in files
         for name, weight in load_weights(file).items()
         if not name.endswith(_BUFFERS)
     }
+
+
+def load_hf(found: dict[str, Tensor], shape: Shape, folder: Path) -> Transformer:
     embedding = f"{NAMES[shape.arch]['embedding']}.weight"
     if shape.architecture.tied_head and "lm_head.weight" in found:
         head = found.pop("lm_head.weight")

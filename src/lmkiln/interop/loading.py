@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lmkiln.config import TUNING_STAGES
 from lmkiln.console import count, detail
 from lmkiln.data.config import TokenizerConfig
 from lmkiln.data.tokenizer import INFO_FILE
@@ -14,6 +15,7 @@ from lmkiln.data.tokenizer.sources import existing_tokenizer, folder_tokenizer
 from lmkiln.data.tokenizer.tokenizers import TEMPLATE_FILE, Tokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.files import replacing_folder, sha256, write_versioned
+from lmkiln.interop import peft
 from lmkiln.interop.hf_config import shape_of
 from lmkiln.model.config import OPTIONAL_KEYS, model_keys
 from lmkiln.model.shape import Shape, read_shape
@@ -22,25 +24,42 @@ if TYPE_CHECKING:
     from lmkiln.model.protocol import Model
 
 WEIGHTS = "model*.safetensors"
-FILES = ("config.json", WEIGHTS, "tokenizer*", "vocab.json", "merges.txt", TEMPLATE_FILE)
+TOKENIZER = ("config.json", peft.CONFIG, "tokenizer*", "vocab.json", "merges.txt", TEMPLATE_FILE)
+FILES = (TOKENIZER[0], WEIGHTS, *TOKENIZER[1:], peft.WEIGHTS)
 VERSION = 1  # of origin.json
 
 
 def model_files(folder: Path) -> dict[str, Path]:
-    return {path.name: path for pattern in FILES for path in sorted(folder.glob(pattern))}
+    """List a model's files. PEFT's adapters have those of their base too, if that is local."""
+    files = {path.name: path for pattern in FILES for path in sorted(folder.glob(pattern))}
+    if peft.is_adapter(folder) and not (base := peft.base_name(folder)).startswith("hf:"):
+        files |= {f"base/{name}": path for name, path in model_files(Path(base)).items()}
+    return files
 
 
 def model_shape(name: str, base: Path = Path()) -> Shape:
     """Read a model's shape, without fetching its weights or importing torch."""
-    folder = locate(name, base, ("config.json",))
+    folder = locate(name, base, ("config.json", peft.CONFIG, peft.WEIGHTS))
+    if peft.is_adapter(folder):
+        return peft.adapted_shape(folder, model_shape(peft.base_name(folder)))
     if (folder / INFO_FILE).exists():
         return read_shape(folder)
     return shape_of(_config(folder, name), name)
 
 
 def model_tokenizer(name: str, base: Path = Path()) -> Tokenizer:
-    folder = locate(name, base, tuple(pattern for pattern in FILES if pattern != WEIGHTS))
-    return load_tokenizer(folder) if (folder / INFO_FILE).exists() else folder_tokenizer(folder)
+    folder = locate(name, base, TOKENIZER)
+    if not peft.is_adapter(folder):
+        return load_tokenizer(folder) if (folder / INFO_FILE).exists() else folder_tokenizer(folder)
+    of_base = model_tokenizer(peft.base_name(folder))
+    if not (folder / "tokenizer.json").exists():
+        return of_base
+    own = folder_tokenizer(folder)  # with no config.json, which has these two
+    stops = sorted(
+        {*own.special.stops, *of_base.special.stops, of_base.end_of_text} - {own.end_of_text}
+    )
+    lacking = {"max_length": of_base.special.max_length, "stops": stops}
+    return own.with_special(own.special.model_copy(update=lacking))
 
 
 def open_model(
@@ -55,13 +74,17 @@ def open_model(
         )
     import torch
 
-    from lmkiln.interop.hf_weights import load_hf
+    from lmkiln.interop.hf_weights import load_hf, read_hf
     from lmkiln.model.store import load_model
 
     folder = locate(name, base, (*FILES, "code/*.py"))
     if (folder / INFO_FILE).exists():
         return load_model(folder, tokenizer.hash, torch.device("cpu"), trust_code), tokenizer
-    return load_hf(folder, shape), tokenizer
+    if not peft.is_adapter(folder):
+        return load_hf(read_hf(folder), shape, folder), tokenizer
+    if ((adapted := locate(peft.base_name(folder), base, FILES)) / INFO_FILE).exists():
+        raise LmkilnError(f"{name} adapts {adapted}, which should be a folder of transformers'.")
+    return load_hf(peft.adapted(folder, shape, read_hf(adapted)), shape, folder), tokenizer
 
 
 def locate(name: str, base: Path, patterns: tuple[str, ...]) -> Path:
@@ -78,8 +101,11 @@ def locate(name: str, base: Path, patterns: tuple[str, ...]) -> Path:
 
 
 def _why_not(folder: Path, name: str) -> str:
-    if folder.parts[-3:] == ("artifacts", "chat", "model"):
-        return "no chat has been tuned there. Set chat.source, and then `lmkiln run` makes it."
+    if folder.parts[-3:] in [("artifacts", stage, "model") for stage in TUNING_STAGES]:
+        stage = folder.parent.name
+        return (
+            f"no {stage} has been tuned there. Set {stage}.source, and then `lmkiln run` makes it."
+        )
     if folder.parts[-2:] == ("artifacts", "model"):
         return "none has been trained there. In a workspace, `lmkiln run` makes it."
     if re.fullmatch(r"run-[0-9a-f-]+", name):
@@ -149,8 +175,23 @@ def store_base(claims: Mapping[str, Any], config: TokenizerConfig, root: Path, o
         else:
             from lmkiln.model.store import save_model  # a run from scratch need not wait for torch
 
+            if peft.is_adapter(locate(claims["init"], root, (peft.CONFIG,))):
+                origin = {"init": claims["init"], "was_adapter": True}
+                write_versioned(new / "origin.json", VERSION, origin)
             model, tokenizer = open_model(claims["init"], root)
             save_model(model, tokenizer.hash, new)
             tokenizer.save(new)
     digest = sha256(out / "model.safetensors")
     detail(f"{claims['init']}: {count(shape.parameters)} parameters, hash {digest[:12]}")
+
+
+def store_teacher(key: str, name: str, root: Path, out: Path) -> None:
+    """Store a teacher in lmkiln's format, so that any machine can train with it."""
+    from lmkiln.model.store import save_model
+
+    if (shape := model_shape(name, root)).is_custom:
+        raise LmkilnError(f"{key} is a {shape.arch}, and should have a built-in architecture.")
+    model, tokenizer = open_model(name, root)
+    with replacing_folder(out) as new:
+        save_model(model, tokenizer.hash, new)
+        tokenizer.save(new)

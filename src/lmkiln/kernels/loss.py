@@ -211,6 +211,77 @@ class _ChunkedLoss(torch.autograd.Function):
         return scaled, None if grad_head is None else grad_head * grad, *[None] * 4
 
 
+def separate_losses(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    vocab_size: int,
+    softcap: float,
+    kernel: RowKernel = torch_rows,
+) -> Tensor:
+    """Compute the loss of each row, with a gradient, for a loss that is not their plain sum."""
+    if not torch.is_grad_enabled():
+        return token_losses(hidden, head, targets, vocab_size, softcap, kernel)
+    matmuls = PlainHead(cast(head, hidden.dtype))
+
+    def chunk(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return kernel(matmuls.logits(hidden), targets, vocab_size, softcap)
+
+    losses: Tensor = _SeparateLosses.apply(hidden, head, targets, matmuls, chunk, grad_sum(head))
+    return losses
+
+
+class _SeparateLosses(torch.autograd.Function):
+    """A row's factor is known only in the backward pass, so the head's gradient needs the logits a
+    second time. The gradient of `hidden` does not, and is all that a frozen head needs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        matmuls: PlainHead,
+        chunk: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+        total: Tensor | None,
+    ) -> Tensor:
+        losses, grads, rows = [], [], chunk_rows(hidden.device.type, len(head))
+        for h, t in zip(hidden.split(rows), targets.split(rows), strict=True):
+            loss, grad_logits = chunk(h, t)
+            losses.append(loss)
+            grads.append(matmuls.backward(grad_logits, h, None))
+            del grad_logits
+        ctx.save_for_backward(hidden, targets, torch.cat(grads))
+        ctx.weight, ctx.chunk, ctx.total = matmuls.weight, chunk, total
+        return torch.cat(losses)
+
+    @staticmethod
+    def backward(ctx: Any, factors: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, targets, grad_hidden), grad_head = ctx.saved_tensors, None
+        if ctx.needs_input_grad[1]:
+            if (total := ctx.total) is None:
+                total = grad_head = torch.zeros_like(ctx.weight, dtype=torch.float32)
+            rows = chunk_rows(hidden.device.type, len(total))
+            scaled = (hidden * factors[:, None]).to(hidden.dtype)
+            for h, t, s in zip(*(x.split(rows) for x in (hidden, targets, scaled)), strict=True):
+                add_product(total.data, ctx.chunk(h, t)[1].T, s)
+        return (grad_hidden * factors[:, None]).to(hidden.dtype), grad_head, *[None] * 4
+
+
+def with_values(targets: Tensor, values: Tensor) -> Tensor:
+    """Put an fp32 value into the upper half of each scored target, such as a reply's advantage.
+
+    So a batch stays two tensors, which micro-batching, padding and pipelines treat like any other.
+    """
+    return (values.float().view(torch.int32).long() << 32) | targets  # IGNORE has every bit set
+
+
+def split_values(carrying: Tensor) -> tuple[Tensor, Tensor]:
+    """Invert `with_values`. An unscored target's value is 0."""
+    values = (carrying >> 32).int().view(torch.float32)
+    return carrying.int().long(), values.where(carrying != IGNORE, 0)
+
+
 def count_head_rows(targets: Tensor, padded_vocab: int, *, whole_chunks: bool) -> int:
     """Count the scored rows, which alone need logits. This waits for the device.
 

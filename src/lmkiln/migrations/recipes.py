@@ -48,8 +48,10 @@ OMITTED: dict[str, Settings] = {
     "train": {
         **{"spikes": "skip", "epochs": "none", "max_epochs": "none", "shift_windows": False},
         **{"val_every": "auto", "keep": "last", "patience": "none", "lineage": []},
-        "sampled_softmax": "none",
+        **{"sampled_softmax": "none", "teacher": "none", "teacher_weight": 0.5},
+        "loss": "cross_entropy",
     },
+    "chat": {"columns": "auto", "teacher": "none", "teacher_weight": 0.5},
     "eval": {"shots": 0, "scoring": "harness"},
     "sample": {"questions": []},
     "export": {"quantize": "none"},
@@ -58,8 +60,8 @@ OMITTED: dict[str, Settings] = {
 FITTED_ROTARY = ("lfm2", "modern", "speedrun", "speedrun2")
 OMITTED_IN_MIX = {"subset": "auto", "split": "train", "revision": "main", "val_source": "none"}
 
-# The first release lacked four stages. f1ca3a4 gave each this recipe and this output when it had
-# nothing to do, and left such an output out of the other stages' keys.
+# The first release lacked eight stages, and f1ca3a4 the last four. f1ca3a4 gave a stage this recipe
+# and this output when it had nothing to do, and left such an output out of the other stages' keys.
 UNUSED_RECIPE = to_json({"version": 1, "settings": {"data": {}}, "code": {}})
 UNUSED_CONTENT = to_json({"version": 1}).encode()
 UNUSED_FILES = {
@@ -67,7 +69,13 @@ UNUSED_FILES = {
     "describe": paths.DESCRIPTION,
     "conversations": paths.CONVERSATIONS / "manifest.json",
     "chat": paths.CHAT_METRICS,
+    "preferences": paths.PREFERENCES / "manifest.json",
+    "prompts": paths.PROMPTS / "manifest.json",
+    "dpo": paths.DPO / "metrics.json",
+    "grpo": paths.GRPO / "metrics.json",
 }
+# Every model was whole, so these did not depend on the starting one.
+WITHOUT_BASE = ("chat", "evaluate", "sample", "export", "report")
 
 # What f1ca3a4 corrected in the first release's results, as its revision 2 of those stages.
 CORRECTED = {
@@ -115,7 +123,7 @@ def _settings(stage: str, texts: Mapping[str, str]) -> Settings:
     if stage == "describe":  # it only said which of the later keys were set
         data = _settings("report", texts)["data"]
         return {"data": dict.fromkeys((x for x in data if x in OMITTED["data"]), True)}
-    if stage in ("conversations", "chat") and "chat" not in settings:
+    if stage in UNUSED_FILES and not settings:
         return {"data": {}}
     if stage == "conversations":
         settings.pop("data", None)

@@ -10,7 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.files import digest, md5, text_md5, write_bytes
-from lmkiln.migrations.recipes import OMITTED, UNUSED_FILES, released_recipes, unused_output
+from lmkiln.migrations.recipes import (
+    OMITTED,
+    UNUSED_FILES,
+    WITHOUT_BASE,
+    released_recipes,
+    unused_output,
+)
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.sources import READERS, absent_sources
 from lmkiln.storage import results, runs
@@ -67,6 +73,8 @@ def find_results(
         return found
     recipe, unused = paths.recipe_path(stage), {unused_output(x)[1] for x in UNUSED_FILES}
     used = {path: name for path, name in inputs.items() if name not in unused}
+    if stage in WITHOUT_BASE:
+        used.pop(str(paths.BASE), None)
     present = {path: name for path, name in inputs.items() if Path(path) != paths.WORKLOAD}
     for text, _ in released_recipes(recipe.stem, texts) if str(recipe) in inputs else []:
         old_key = results.key_of(command, used | {str(recipe): text_md5(text)})

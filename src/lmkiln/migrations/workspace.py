@@ -16,6 +16,7 @@ from lmkiln.migrations.recipes import (
     UNUSED_CONTENT,
     UNUSED_FILES,
     UNUSED_RECIPE,
+    WITHOUT_BASE,
     Settings,
     unused_output,
 )
@@ -111,13 +112,21 @@ def rekey_lock(root: Path, texts: Mapping[str, str]) -> bool:
 
 
 def _add_later_stages(root: Path, lock: dict[str, lockfile.Entry]) -> None:
-    """Give the first release's lock the four later stages, as having had nothing to do."""
-    lacks_them = "tokenizer" in lock and "clean" not in lock
-    if not (lacks_them and UNUSED_FILES.keys() <= (graph := read_stages(root)).keys()):
+    """Give a release's lock the stages that it lacked, as having had nothing to do."""
+    is_first = "tokenizer" in lock and "clean" not in lock
+    readers = [
+        x
+        for x in WITHOUT_BASE
+        if x in lock and str(paths.BASE) not in lockfile.hashes(lock[x], "deps")
+    ]
+    if not (is_first or readers) or not UNUSED_FILES.keys() <= (graph := read_stages(root)).keys():
         return
     cache, unused = cache_folder(root), dict[str, str]()
     write_bytes(cache / object_path(text_md5(UNUSED_CONTENT)), UNUSED_CONTENT)
-    for stage, file in UNUSED_FILES.items():
+    added = [stage for stage in UNUSED_FILES if stage not in lock]
+    added = added if is_first else [x for x in added if x in list(UNUSED_FILES)[4:]]
+    for stage in added:
+        file = UNUSED_FILES[stage]
         output, name, stored = unused_output(stage)
         write_bytes(cache / object_path(name), stored)
         write_bytes(root / file, UNUSED_CONTENT)
@@ -127,7 +136,8 @@ def _add_later_stages(root: Path, lock: dict[str, lockfile.Entry]) -> None:
         lock[stage] = {"cmd": graph[stage].command, "deps": [], "outs": outs}
     made = lockfile.output_hashes(lock)
     for stage in lock.keys() & graph.keys():
-        known = made | {str(paths.recipe_path(stage)): text_md5(UNUSED_RECIPE)}
-        known = known if stage in UNUSED_FILES else unused
-        if added := {path: known[path] for path in graph[stage].deps if path in known}:
-            lock[stage] = with_inputs(lock[stage], added)
+        known = unused | {x: made[x] for x in [str(paths.BASE)] if x in made and stage in readers}
+        if stage in added:
+            known = made | {str(paths.recipe_path(stage)): text_md5(UNUSED_RECIPE)}
+        if inputs := {path: known[path] for path in graph[stage].deps if path in known}:
+            lock[stage] = with_inputs(lock[stage], inputs)

@@ -1,7 +1,6 @@
 """Checks that a user's model is a causal language model, and the model that plans are tested on."""
 
 from collections import Counter
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from lmkiln.console import count, say, warn
 from lmkiln.errors import LmkilnError
 from lmkiln.model.cache import decoded_logits
-from lmkiln.model.custom import CustomModel, seeded
+from lmkiln.model.custom import CustomModel, seeded, with_auxiliary
 from lmkiln.model.protocol import Model
 from lmkiln.model.shape import Shape
 from lmkiln.model.store import build_model
@@ -53,6 +52,7 @@ def small_random_model(shape: Shape, least_layers: int = 1) -> tuple[Model, Tens
     if shape.is_custom:
         disturb(model := CustomModel(shape))
         model.train(not is_random(model))  # no two devices draw the same dropout masks
+        model.adds_auxiliary = False  # it may depend on the micro-batch
     else:
         shape = shape.with_layers(max(shape.representative_layers, least_layers))
         if shape.ngram_rows:  # smaller, but still with rows that two sequences do not use
@@ -139,7 +139,13 @@ def _tokens(model: CustomModel, length: int) -> Tensor:
 @torch.no_grad()
 def _run(model: CustomModel, tokens: Tensor, training: bool) -> Tensor:
     with seeded(0):
-        logits: Any = model.module.train(training)(tokens)
+        logits, auxiliary = with_auxiliary(model.module.train(training)(tokens))
+    sizes = [tokens.shape[:n] for n in range(3)]
+    if auxiliary is not None and getattr(auxiliary, "shape", None) not in sizes:
+        raise LmkilnError(
+            f"{model.shape.arch} returns a second value, which should be an auxiliary loss: a "
+            "tensor of one number, or of one for each sequence or token."
+        )
     wanted = [*tokens.shape, model.shape.vocab_size]
     found = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
     if found != wanted:

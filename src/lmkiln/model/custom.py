@@ -13,16 +13,16 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lmkiln.errors import LmkilnError
-from lmkiln.kernels.loss import IGNORE, capped_logits, chunked_loss, token_losses
+from lmkiln.kernels.loss import IGNORE, capped_logits
 from lmkiln.kernels.weights import lookup
 from lmkiln.model.config import model_keys
 from lmkiln.model.layers import EMBEDDING, HEAD, MATRIX, SCALAR, Role, declared_roles
 from lmkiln.model.protocol import PLAIN, Criterion, Execution, cross_entropy
+from lmkiln.model.scorer import Pass, Scorer, summed_cross_entropy
 from lmkiln.model.shape import Counts, Shape
 from lmkiln.plugins.plugin import require_plugin
 from lmkiln.plugins.state import python_state
@@ -41,6 +41,11 @@ def seeded(seed: int) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def with_auxiliary(output: Any) -> tuple[Any, Any]:
+    """Split what a module returns. It may add a loss of its own, as a mixture of experts does."""
+    return output if type(output) is tuple and len(output) == 2 else (output, None)
 
 
 class CustomModel(nn.Module):
@@ -64,6 +69,7 @@ class CustomModel(nn.Module):
             raise LmkilnError(f"{shape.arch} has hidden_states, which needs head_weight too.")
         self.blocks = _blocks(self.module)  # a plain list, or they would be registered twice
         self.shape, self.windows, self._recomputing = shape, shape.windows(), False
+        self.adds_auxiliary = not shape.ragged  # such a loss is a mean over tokens
         self._roles = self._find_roles()
         self.shape = shape.model_copy(update={"counts": self._count()})
 
@@ -105,18 +111,19 @@ class CustomModel(nn.Module):
     def forward(
         self, tokens: Tensor, execution: Execution = PLAIN, dropout_keys: object = None
     ) -> Tensor:
-        """Return what `logits` takes: the hidden states if the module has that hook, or logits.
+        """Return what `logits` takes: the hidden states if the module has that hook, or logits."""
+        return self._forward(tokens, execution)[0]
 
-        The module is in training mode only while gradients are recorded.
-        """
+    def _forward(self, tokens: Tensor, execution: Execution) -> tuple[Tensor, Tensor | None]:
+        """The module is in training mode only while gradients are recorded."""
         if self.module.training != (training := self.training and torch.is_grad_enabled()):
             self.module.train(training)
         if self._recomputing != execution.recompute:
             self._set_recomputing(execution.recompute)
         with torch.autocast(tokens.device.type, execution.dtype, execution.dtype != torch.float32):
             run = execution.compile_model(_hidden_states if self.chunked else _logits)
-            output: Tensor = run(self.module, tokens)
-        return output.to(execution.dtype) if self.chunked else output
+            output, auxiliary = with_auxiliary(run(self.module, tokens))
+        return output.to(execution.dtype) if self.chunked else output, auxiliary
 
     def logits(self, hidden: Tensor) -> Tensor:
         if not self.chunked:
@@ -132,28 +139,23 @@ class CustomModel(nn.Module):
         rows: int | None = None,
         criterion: Criterion = cross_entropy,
     ) -> Tensor:
-        return criterion(self, self.forward(inputs, execution), targets, execution, rows)
+        hidden, auxiliary = self._forward(inputs, execution)
+        loss = criterion(self, Pass(inputs, targets, hidden, rows), execution)
+        if auxiliary is None or not (self.adds_auxiliary and torch.is_grad_enabled()):
+            return loss
+        by_token = auxiliary.float().view(*auxiliary.shape, *[1] * (2 - auxiliary.ndim))
+        return loss + (by_token * (targets != IGNORE)).sum()
 
     def head_rows(self, targets: Tensor, execution: Execution) -> None:
         """Every row gets logits, since its rows are never packed."""
 
-    def cross_entropy(
-        self, hidden: Tensor, targets: Tensor, execution: Execution, rows: int | None
-    ) -> Tensor:
-        hidden, targets = hidden.flatten(0, 1), targets.flatten()
+    def scorer(self, execution: Execution) -> Scorer:
         if not self.chunked:
-            loss: Tensor = execution.fuse(_summed_loss)(hidden, targets)
-            return loss
-        head, kernels = self.module.head_weight, (execution.loss_rows, execution.head_matmuls)
-        return chunked_loss(hidden, head, targets, self.shape.vocab_size, self.softcap, *kernels)
-
-    @torch.no_grad()
-    def token_losses(self, inputs: Tensor, targets: Tensor, execution: Execution = PLAIN) -> Tensor:
-        output, targets = self.forward(inputs, execution).flatten(0, 1), targets.flatten()
-        if not self.chunked:
-            return F.cross_entropy(output.float(), targets, ignore_index=IGNORE, reduction="none")
-        head, vocab_size = self.module.head_weight, self.shape.vocab_size
-        return token_losses(output, head, targets, vocab_size, self.softcap, execution.loss_rows)
+            return Scorer(
+                None, self.shape.vocab_size, of_logits=execution.fuse(summed_cross_entropy)
+            )
+        kernels = execution.loss_rows, execution.head_matmuls
+        return Scorer(self.module.head_weight, self.shape.vocab_size, self.softcap, *kernels)
 
     def _set_recomputing(self, on: bool) -> None:
         self._recomputing = on
@@ -225,7 +227,3 @@ def _logits(module: Any, tokens: Tensor) -> Any:
 
 def _hidden_states(module: Any, tokens: Tensor) -> Any:
     return module.hidden_states(tokens)
-
-
-def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), targets, ignore_index=IGNORE, reduction="sum")

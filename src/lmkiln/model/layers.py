@@ -103,10 +103,6 @@ class Linear(nn.Module):
     def adaptation(self, x: Tensor) -> Tensor:
         return linear(LORA_SCALE * linear(x, self.lora_in), self.lora_out)
 
-    @torch.no_grad()
-    def merged_weight(self) -> Tensor:
-        return self.weight + LORA_SCALE * self.lora_out @ self.lora_in
-
 
 class Norm(nn.Module):
     """LayerNorm or RMSNorm."""

@@ -12,11 +12,11 @@ from lmkiln.kernels.block import PLAIN_BLOCK, BlockKernels
 from lmkiln.kernels.loss import Head, PlainHead, RowKernel, torch_rows
 from lmkiln.model.block import Block, RunBlock
 from lmkiln.model.layers import Role
+from lmkiln.model.scorer import Pass, Scorer
 from lmkiln.model.shape import Shape
 
 MicroBatch = tuple[Tensor, Tensor, Tensor | None]  # inputs, targets and dropout keys
-# (model, hidden states, targets, execution, rows) -> the summed loss. See `Model.cross_entropy`.
-Criterion = Callable[["Model", Tensor, Tensor, "Execution", int | None], Tensor]
+Criterion = Callable[["Model", Pass, "Execution"], Tensor]  # gives a micro-batch's summed loss
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,21 @@ def stream_dtype(dtype: torch.dtype) -> torch.dtype:
 PLAIN = Execution()
 
 
-def cross_entropy(
-    model: "Model", hidden: Tensor, targets: Tensor, execution: Execution, rows: int | None
+def cross_entropy(model: "Model", passed: Pass, execution: Execution) -> Tensor:
+    return model.scorer(execution).cross_entropy(passed)
+
+
+@torch.no_grad()
+def token_losses(
+    model: "Model", inputs: Tensor, targets: Tensor, execution: Execution = PLAIN
 ) -> Tensor:
-    return model.cross_entropy(hidden, targets, execution, rows)
+    """Return the loss of each target, flattened."""
+    passed = Pass(inputs, targets, model(inputs, execution))
+    return model.scorer(execution).target_losses(passed).flatten()
 
 
 class Model(Protocol):
-    """An `nn.Module` whose weights are fp32. `shape.traits` says what else it can do."""
+    """An `nn.Module` whose trained weights are fp32. `shape.traits` says what else it can do."""
 
     shape: Shape
     windows: list[int | None]  # how far back each layer's attention sees at present
@@ -97,12 +104,7 @@ class Model(Protocol):
     def head_rows(self, targets: Tensor, execution: Execution) -> int | None:
         """Count the rows that need logits, or return None if all do. It waits for the device."""
 
-    def cross_entropy(
-        self, hidden: Tensor, targets: Tensor, execution: Execution, rows: int | None
-    ) -> Tensor: ...
-
-    def token_losses(self, inputs: Tensor, targets: Tensor, execution: Execution = PLAIN) -> Tensor:
-        """Return the loss of each target, flattened."""
+    def scorer(self, execution: Execution) -> Scorer: ...
 
     def set_step(self, step: int, steps: int) -> None:
         """Tell the model which step comes next, counted from 1."""

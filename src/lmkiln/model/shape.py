@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import Field, model_serializer
 
-from lmkiln.config import Config, PluginName, is_plugin
+from lmkiln.config import TUNING_STAGES, Config, PluginName, is_plugin
 from lmkiln.files import read_versioned
 from lmkiln.model.architectures import (
     BIGRAM_ROWS,
@@ -83,6 +83,8 @@ class Shape(Config):
     dropout: float | None = None  # while training; a stored model has none
     copy_start: bool = Field(default=False, exclude=True)  # of its starting weights alone
     packed: bool | None = None  # while it is tuned on rows of several conversations
+    ragged: bool | None = None  # while its steps are of whole records, and so vary in size
+    paired: bool | None = None  # while each two rows must be in one micro-batch
     tuned_tables: bool | None = None  # whether tables train beside adapters, to learn new tokens
     # Values that override the architecture's.
     norm_eps: float | None = None
@@ -104,6 +106,7 @@ class Shape(Config):
         """Leave out later fields that are unset, so that workload.json keeps its hash."""
         later = {"head_dim", "counts", "embedding_norm", "convolution_layers", "dropout"}
         later |= {"packed", "tuned_tables", "rotary_scaling", "bigram_tokens", "ngram_rows"}
+        later |= {"ragged", "paired"}
         return {key: x for key, x in dump(self).items() if x is not None or key not in later}
 
     @property
@@ -254,12 +257,16 @@ class Shape(Config):
         is_rotary = self.architecture.rotation and not self.is_custom
         return max(self.context, max_length or 0) if is_rotary else self.context
 
-    def for_conversations(self, new_tokens: bool) -> Self:
+    def for_conversations(self, new_tokens: bool, **flags: bool) -> Self:
         """Return the shape for tuning on chats. Adapters cannot learn new tokens, so tables do."""
-        if not self.traits.takes_masks:
-            return self
         tables = bool(self.lora_rank) and new_tokens
-        return self.model_copy(update={"packed": True, "tuned_tables": tables or None})
+        flags |= {"packed": self.traits.takes_masks, "tuned_tables": tables}
+        return self.model_copy(update={name: is_on or None for name, is_on in flags.items()})
+
+    @property
+    def rows_together(self) -> int:
+        """The number of which a micro-batch's rows are a multiple."""
+        return 2 if self.paired else 1
 
     def with_layers(self, layers: int) -> Self:
         return self.model_copy(update={"layers": layers, "convolution_layers": None})
@@ -282,3 +289,9 @@ def trained_tokens(folder: Path, planned: int) -> int:
 def base_shape(folder: Path) -> Shape | None:
     """Return the starting model's shape, or None for a run from scratch."""
     return read_shape(folder) if (folder / "config.json").exists() else None
+
+
+def tuned_folders(chat: Path | None) -> dict[str, Path]:
+    """Return the folder of each post-training stage that has a model. They lie beside `chat`."""
+    folders = {stage: chat.with_name(stage) for stage in TUNING_STAGES} if chat else {}
+    return {stage: folder for stage, folder in folders.items() if (folder / "model").exists()}

@@ -1,7 +1,7 @@
 """Build, save and load a model.
 
 Its folder has config.json, model.safetensors, and code/ if it is a user's own. There is no pickle,
-and no vocabulary padding.
+and no vocabulary padding. `bases` describes a model that stores only its adapters.
 """
 
 import re
@@ -16,8 +16,9 @@ from torch import Tensor
 
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_versioned
+from lmkiln.model.adapters import Weights, is_table, merged, stacked
+from lmkiln.model.bases import WEIGHTS, reference_to, with_bases
 from lmkiln.model.custom import CustomModel
-from lmkiln.model.layers import Linear
 from lmkiln.model.protocol import Model
 from lmkiln.model.shape import VERSION, Shape, read_shape
 from lmkiln.model.transformer import Transformer
@@ -25,7 +26,7 @@ from lmkiln.plugins.plugin import Plugin
 from lmkiln.plugins.trust import require_trust
 
 CODE = "code"
-WHILE_TRAINING = {"lora_rank", "dropout", "packed", "tuned_tables"}  # fields of a shape
+WHILE_TRAINING = {"lora_rank", "dropout", "packed", "ragged", "paired", "tuned_tables"}
 PLUGIN_FILE = re.compile(r"(\w[\w-]*/)*\w[\w-]*\.py")  # it cannot point out of its folder
 
 
@@ -63,55 +64,27 @@ def _starting_weights(
     model = Transformer(shape, allocated=False)
     if shape.lora_rank or not base:
         yield from model.starting_weights(seed)
-    for name, values in _weights_for(model, base, tokenizer_hash).items() if base else ():
+    for name, values in stored_values(model, base, tokenizer_hash) if base else ():
         padding = len(model.get_parameter(name)) - len(values)  # of the vocabulary
         yield name, F.pad(values, (0, 0, 0, padding)) if padding else values
 
 
-@torch.no_grad()
 def model_from_state(shape: Shape, state: dict[str, Tensor]) -> Model:
-    """Return a model that has a whole `state_dict`, with any adapters merged into it in place."""
+    """Return a model that has a whole `state_dict`."""
     model = CustomModel(shape) if shape.is_custom else Transformer(shape, allocated=False)
     model.load_state_dict(state, assign=not shape.is_custom)
-    for module in model.modules():
-        if isinstance(module, Linear) and module.rank:
-            module.weight.copy_(module.merged_weight())
-            module.rank = 0
     return model
 
 
-@torch.no_grad()
-def with_tokens(model: Model, vocab_size: int, new: list[int], like: int) -> Model:
-    """Return the model for a vocabulary whose `new` tokens start as copies of the token `like`."""
-    old = model.shape
-    if not isinstance(model, Transformer):
-        if vocab_size > old.vocab_size:
-            raise LmkilnError(
-                f"{old.arch} has no rows for ChatML's tokens, and lmkiln cannot add any to a model "
-                "of your own. Train its tokenizer, with tokenizer.chat_tokens=true."
-            )
-        return model
-    if vocab_size > old.vocab_size:
-        sized = (old.bigram_tokens or old.vocab_size) if old.bigram_rows else None
-        sizes = {"vocab_size": vocab_size, "bigram_tokens": sized}
-        weights, model = stored_weights(model), Transformer(old.model_copy(update=sizes))
-        for name, weight in stored_weights(model).items():
-            weight[: len(weights[name])] = weights[name]
-    for table in (model.embedding, model.head_weight, *model.value_embeddings):
-        table[new] = table[like].clone()
-    return model
-
-
-def stored_weights(model: Model) -> dict[str, Tensor]:
+def stored_weights(model: Model) -> Weights:
     """Return views of the model's tensors, cut to the real vocabulary, without any adapters."""
     if model.shape.is_custom:
         return dict(model.network.state_dict())
-    tables = ("embedding", "head", "value_embeddings")
-    return {
-        name: weight[: model.shape.vocab_size] if name.split(".")[0] in tables else weight
-        for name, weight in model.state_dict().items()
-        if "lora" not in name
-    }
+    return _unpadded(model.shape, {k: x for k, x in model.state_dict().items() if "lora" not in k})
+
+
+def _unpadded(shape: Shape, weights: Mapping[str, Tensor]) -> Weights:
+    return {name: x[: shape.vocab_size] if is_table(name) else x for name, x in weights.items()}
 
 
 def save_weights(
@@ -140,26 +113,42 @@ def load_weights(path: Path) -> dict[str, Tensor]:
 def save_model(
     model: Model, tokenizer_hash: str, folder: Path, trained_tokens: int | None = None
 ) -> None:
-    """Save a model, with any adapters merged into their matrices.
+    """Save a whole model.
 
     Give `trained_tokens` if the model has seen more or fewer than its recipe's `train.tokens`.
     """
-    weights = stored_weights(model)
-    for name, module in model.network.named_modules():
-        if isinstance(module, Linear) and module.rank:
-            weights[f"{name}.weight"] = module.merged_weight()
+    assert not model.shape.lora_rank, "adapters are saved by save_changes"
     save_config(model.shape, tokenizer_hash, folder, trained_tokens)
-    save_weights(weights, folder / "model.safetensors")
+    save_weights(stored_weights(model), folder / WEIGHTS)
+
+
+def save_changes(
+    shape: Shape,
+    changes: Mapping[str, Tensor],
+    base: Path,
+    tokenizer_hash: str,
+    folder: Path,
+    trained_tokens: int | None = None,
+) -> None:
+    """Save a model as its base, with some adapters and some tables that replace the base's."""
+    save_config(shape, tokenizer_hash, folder, trained_tokens, base)
+    save_weights(_unpadded(shape, changes), folder / WEIGHTS)
 
 
 def save_config(
-    shape: Shape, tokenizer_hash: str, folder: Path, trained_tokens: int | None = None
+    shape: Shape,
+    tokenizer_hash: str,
+    folder: Path,
+    trained_tokens: int | None = None,
+    base: Path | None = None,
 ) -> None:
     """Write config.json, and the code of a user's own model."""
     kept = shape.model_dump(exclude=WHILE_TRAINING, exclude_none=True)
     config: dict[str, object] = {"shape": kept, "tokenizer": tokenizer_hash}
     if trained_tokens is not None:
         config["trained_tokens"] = trained_tokens
+    if base:
+        config["base"] = reference_to(base, folder)
     if plugin := shape.plugin:
         plugin.write(folder / CODE)
         config["code"] = {"files": list(plugin.files), "custom": plugin.custom}
@@ -197,21 +186,31 @@ def _stored_plugin(folder: Path, entry: str) -> Plugin:
 
 def load_into(model: Model, folder: Path, tokenizer_hash: str) -> None:
     """Load stored weights into a model, which may have adapters and a shorter context."""
-    fill(stored_weights(model), _weights_for(model, folder, tokenizer_hash), folder)
+    wanted = stored_weights(model)
+    for name, values in stored_values(model, folder, tokenizer_hash):
+        wanted[name].copy_(values)
 
 
-def _weights_for(model: Model, folder: Path, tokenizer_hash: str) -> dict[str, Tensor]:
-    """Map the stored weights into memory, and check that they fit the model."""
+def mapped_weights(folder: Path) -> Weights:
+    """Map a model's weights into memory, with its bases'. Its adapters are not yet merged."""
+    return stacked(load_weights(each / WEIGHTS) for each in with_bases(folder))
+
+
+def stored_values(model: Model, folder: Path, tokenizer_hash: str) -> Iterator[tuple[str, Tensor]]:
+    """Check that the stored weights fit the model, and then yield them one at a time."""
     if (own := read_versioned(folder / "config.json", VERSION)["tokenizer"]) != tokenizer_hash:
         raise LmkilnError(
             f"The model in {folder} was trained with another tokenizer "
             f"({own[:12]}, not {tokenizer_hash[:12]})."
         )
-    found = load_weights(path := folder / "model.safetensors")
-    if "positions" in found and not model.shape.is_custom:
+    if model.shape.is_custom:
+        _require_match(stored_weights(model), found := mapped_weights(folder), folder / WEIGHTS)
+        return iter(found.items())
+    if "positions" in (found := mapped_weights(folder)):
         found["positions"] = found["positions"][: model.shape.context]
-    _require_match(stored_weights(model), found, path)
-    return found
+    whole = {name: x for name, x in found.items() if ".lora_" not in name}
+    _require_match(stored_weights(model), whole, folder / WEIGHTS)
+    return ((name, merged(found, name)) for name in whole)
 
 
 def fill(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], origin: Path) -> None:

@@ -6,15 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmkiln.distributed.tensors import allocate, unallocated
+from lmkiln.distributed.tensors import allocate, is_unallocated, unallocated
 from lmkiln.kernels.attention import Attend, Mask
 from lmkiln.kernels.block import Previous, Shift
 from lmkiln.kernels.loss import (
     capped_logits,
-    chunked_loss,
     count_head_rows,
-    scored_first,
-    token_losses,
 )
 from lmkiln.kernels.weights import lookup
 from lmkiln.model.architectures import TAPS, window_scale
@@ -32,6 +29,7 @@ from lmkiln.model.layers import (
     dropout,
 )
 from lmkiln.model.protocol import PLAIN, Criterion, Execution, cross_entropy, stream_dtype
+from lmkiln.model.scorer import Pass, Scorer
 from lmkiln.model.shape import Shape
 
 INIT_STD = 0.02
@@ -101,6 +99,15 @@ class Transformer(nn.Module):
         """Give the rotary table that many positions, if it has fewer."""
         if context > self.rotary.size(1):
             self.rotary = _rotary_table(self.shape, context).to(self.device)
+
+    def hold_frozen_in(self, dtype: torch.dtype) -> None:
+        """Keep the matrices and tables that are not trained in that precision alone."""
+        for name, weight in self.named_parameters():
+            if not weight.requires_grad and self._roles[name].kind != "scalar":
+                is_empty = is_unallocated(weight)
+                weight.data = (
+                    unallocated(*weight.shape, dtype=dtype) if is_empty else weight.to(dtype)
+                )
 
     def trained_weights(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
@@ -326,7 +333,7 @@ class Transformer(nn.Module):
     ) -> Tensor:
         rows = rows or self.head_rows(targets, execution)  # first, so as not to wait in mid-pass
         hidden = self.forward(inputs, execution, dropout_keys)
-        return criterion(self, hidden, targets, execution, rows)
+        return criterion(self, Pass(inputs, targets, hidden, rows), execution)
 
     def head_rows(self, targets: Tensor, execution: Execution) -> int | None:
         if not self.shape.packed:
@@ -334,22 +341,9 @@ class Transformer(nn.Module):
         vocab = self.shape.padded_vocab
         return count_head_rows(targets, vocab, whole_chunks=execution.fixed_shapes)
 
-    def cross_entropy(
-        self, hidden: Tensor, targets: Tensor, execution: Execution, rows: int | None
-    ) -> Tensor:
-        hidden, targets = hidden.flatten(0, 1), targets.flatten()
-        if rows is not None:
-            chosen = scored_first(targets)[:rows]
-            hidden, targets = hidden.index_select(0, chosen), targets[chosen]
-        vocabulary = self.shape.vocab_size, self.softcap
+    def scorer(self, execution: Execution) -> Scorer:
         kernels = execution.loss_rows, execution.head_matmuls
-        return chunked_loss(hidden, self.head_weight, targets, *vocabulary, *kernels)
-
-    @torch.no_grad()
-    def token_losses(self, inputs: Tensor, targets: Tensor, execution: Execution = PLAIN) -> Tensor:
-        hidden, targets = self.forward(inputs, execution).flatten(0, 1), targets.flatten()
-        vocabulary = self.shape.vocab_size, self.softcap
-        return token_losses(hidden, self.head_weight, targets, *vocabulary, execution.loss_rows)
+        return Scorer(self.head_weight, self.shape.vocab_size, self.softcap, *kernels)
 
 
 def _rotary_table(shape: Shape, context: int) -> Tensor:

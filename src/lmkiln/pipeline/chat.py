@@ -10,7 +10,7 @@ from lmkiln.model.config import ModelConfig
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.recipe import Launch, Recipe, StageSettings
 from lmkiln.recipe.sources import Files
-from lmkiln.training.config import ChatConfig
+from lmkiln.training.post_config import ChatConfig
 from lmkiln.workspace import paths
 
 
@@ -32,7 +32,7 @@ def tune_chat(recipe: Recipe, launch: Recipe, conversations: Path) -> None:
     if not (settings.chat and settings.model):
         write_versioned(paths.CHAT_METRICS, 1, {})
         return
-    from lmkiln.pipeline.chat_job import tune_on  # imports torch
+    from lmkiln.pipeline.post_training import tune_on  # imports torch
 
     published = settings.model.init != "scratch"
     tune_on(conversations, settings.chat, recipe, launch.read(Launch), published=published)

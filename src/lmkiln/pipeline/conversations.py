@@ -1,17 +1,19 @@
-"""Read the conversations of chat.source, and hold some out."""
+"""Read the conversations of chat.source, hold some out, and fetch any chat.teacher."""
 
 from typing import Annotated, Self
 
 from lmkiln.config import only
 from lmkiln.data.config import ConversationsConfig, DataConfig
+from lmkiln.pipeline.records import store_records
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.recipe import Recipe, StageSettings
 from lmkiln.recipe.sources import Files, Hashes, files_of
+from lmkiln.training.post_config import ChatConfig
 from lmkiln.workspace import paths
 
 
 class Settings(StageSettings):
-    chat: Annotated[ConversationsConfig, only(*ConversationsConfig.model_fields)] | None = None
+    chat: Annotated[ChatConfig, only(*ConversationsConfig.model_fields, "teacher")] | None = None
     files: Hashes | None = None
     data: Annotated[DataConfig, only("encoding")] | None = None
 
@@ -24,11 +26,10 @@ class Settings(StageSettings):
 
 
 def run(recipe: Recipe) -> None:
-    from lmkiln.data.chat.splits import prepare_conversations
+    settings = recipe.read(Settings)
+    store_records(config := settings.chat or ChatConfig(), settings.data, paths.CONVERSATIONS)
+    if config.teacher != "none":
+        from lmkiln.interop.loading import store_teacher
 
-    settings, home = recipe.read(Settings), paths.home()
-    config, encoding = (
-        settings.chat or ConversationsConfig(),
-        (settings.data or DataConfig()).encoding,
-    )
-    prepare_conversations(config, home, home / paths.DOWNLOADS, paths.CONVERSATIONS, encoding)
+        out = paths.CONVERSATIONS / paths.TEACHER
+        store_teacher("chat.teacher", config.teacher, paths.home(), out)

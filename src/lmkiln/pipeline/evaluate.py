@@ -1,4 +1,4 @@
-"""Score the model, and any chat model, on the validation text and the tasks."""
+"""Score the model, and each tuned model, on the validation text and the tasks."""
 
 from lmkiln.evaluation.config import EvalConfig
 from lmkiln.recipe.recipe import Recipe, StageSettings

@@ -1,4 +1,4 @@
-"""Write the model, or the chat model if there is one, in other runtimes' formats."""
+"""Write the last model in other runtimes' formats."""
 
 from typing import Annotated, Self
 
@@ -9,7 +9,8 @@ from lmkiln.recipe.params import Params
 from lmkiln.recipe.recipe import Recipe, StageSettings
 from lmkiln.recipe.sharing import shareable
 from lmkiln.recipe.sources import Files
-from lmkiln.training.config import ChatConfig, TrainConfig
+from lmkiln.training.config import TrainConfig
+from lmkiln.training.post_config import ChatConfig, DpoConfig, GrpoConfig
 from lmkiln.workspace import paths
 
 
@@ -20,6 +21,8 @@ class Settings(StageSettings):
     model: Annotated[ModelConfig, only("init")]
     train: Annotated[TrainConfig, only("tokens")]
     chat: Annotated[ChatConfig, only("source")] | None = None
+    dpo: Annotated[DpoConfig, only("source")] | None = None
+    grpo: Annotated[GrpoConfig, only("source")] | None = None
 
     @classmethod
     def of(cls, params: Params, files: Files) -> Self:
@@ -29,8 +32,7 @@ class Settings(StageSettings):
             data={"source": ", ".join(text.source for text in params.data.sources.values())},
             model=params.model,
             train=TrainConfig(tokens=params.train.resolved(params.model).tokens),
-            chat=params.chat if params.chat.is_on else None,
-        )
+        ).model_copy(update=params.post_training)
 
 
 def run(recipe: Recipe) -> None:
@@ -40,9 +42,8 @@ def run(recipe: Recipe) -> None:
     settings = recipe.read(Settings)
     init, tokens = settings.model.init, trained_tokens(paths.MODEL, settings.train.tokens)
     history = f"Trained with lmkiln from {init}, on {tokens:,} tokens of {settings.data['source']}."
-    if settings.chat:
+    if tuned := [own for own in (settings.chat, settings.dpo, settings.grpo) if own]:
         history = history if tokens else f"Made with lmkiln from {init}."
-        history += f" Tuned on the conversations of {settings.chat.source}."
-    export(
-        settings.export, paths.CHAT_MODEL if settings.chat else paths.MODEL, history, paths.EXPORT
-    )
+        history += "".join(f" Tuned on the {own.noun} of {own.source}." for own in tuned)
+    model = paths.TUNED[tuned[-1].section] / "model" if tuned else paths.MODEL
+    export(settings.export, model, history, paths.EXPORT)

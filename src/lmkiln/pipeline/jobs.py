@@ -71,7 +71,9 @@ def pretrain(
     shards = (paths.TRAIN_SHARDS, paths.VAL_SHARDS)
     manifests = [file for split in shards for file in sorted(split.rglob("manifest.json"))]
     data = [file.read_text(encoding="utf-8") for file in manifests]
-    data += map(sha256, paths.BASE.glob("model.safetensors"))
+    data += map(sha256, sorted(paths.BASE.rglob("model.safetensors")))
+    if train.teacher != "none":
+        job = job.model_copy(update={"teacher": str(paths.BASE / paths.TEACHER)})
     inputs = Inputs(data, outputs=(paths.BASE, paths.TOKENIZER, *shards), stage="tune")
     train_resumably(job.model_copy(update={"nodes": nodes}), inputs, recipe, launch)
 

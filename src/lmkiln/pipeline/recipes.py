@@ -19,11 +19,12 @@ from lmkiln.recipe.params_file import load_params
 from lmkiln.recipe.recipe import VERSION, Launch, StageSettings
 from lmkiln.recipe.sources import Files, local_sources, source_hashes
 from lmkiln.storage.runs import remove_finished
+from lmkiln.training.rewards import own_reward
 from lmkiln.workspace import paths
 
 BUILT_IN = (
-    *("base", "tasks", "conversations", "download", "clean", "tokenizer", "tokenize", "tune"),
-    *("train", "chat", "evaluate", "sample", "export", "report"),
+    *("base", "tasks", "conversations", "preferences", "prompts", "download", "clean", "tokenizer"),
+    *("tokenize", "tune", "train", "chat", "dpo", "grpo", "evaluate", "sample", "export", "report"),
 )
 SETTINGS: dict[str, type[StageSettings]] = {
     **{stage: import_module(f"lmkiln.pipeline.{stage}").Settings for stage in BUILT_IN},
@@ -127,12 +128,14 @@ def workspace_plugins(params: Params, root: Path) -> dict[str, Plugin]:
 
 
 def _check_plugins(params: Params, root: Path) -> None:
-    """Check a user's model and optimizer before anything is downloaded, once for each version."""
+    """Check a user's code before anything is downloaded, once for each version."""
     plugins = workspace_plugins(params, root)
     for plugin in plugins.values():
         trust(plugin, paths.home(root))
     versions = [[plugin.entry, plugin.digest, plugin.custom] for plugin in plugins.values()]
     passed = paths.home(root) / paths.CHECKED / digest([versions, params.model.model_dump()])[:16]
+    if params.grpo.is_on and (reward := plugins.get(params.grpo.reward)):
+        own_reward(reward)
     if plugins.keys() & {params.model.arch, params.train.optimizer} and not passed.exists():
         from lmkiln.tuning.tune import check_plugins  # other recipes need not wait for torch
         from lmkiln.tuning.workload import workload_of

@@ -11,7 +11,8 @@ from lmkiln.recipe.params import Params
 from lmkiln.recipe.recipe import Recipe, StageSettings
 from lmkiln.recipe.sharing import shareable
 from lmkiln.recipe.sources import Files, Hashes
-from lmkiln.training.config import ChatConfig, TrainSettings
+from lmkiln.training.config import TrainSettings
+from lmkiln.training.post_config import ChatConfig, DpoConfig, GrpoConfig
 from lmkiln.workspace import paths
 from lmkiln.workspace.lockfile import present_run_name
 
@@ -27,6 +28,8 @@ class Settings(StageSettings):
     sample: SampleConfig
     export: ExportConfig
     chat: ChatConfig | None = None
+    dpo: DpoConfig | None = None
+    grpo: GrpoConfig | None = None
     files: Hashes | None = None
 
     @classmethod
@@ -40,9 +43,8 @@ class Settings(StageSettings):
             eval=params.eval,
             sample=params.sample,
             export=params.export,
-            chat=params.chat if params.chat.is_on else None,
             files=needs or None,
-        )
+        ).model_copy(update=params.post_training)
 
 
 def run(recipe: Recipe) -> None:

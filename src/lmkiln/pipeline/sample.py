@@ -1,4 +1,4 @@
-"""Continue the prompts, and have any chat model answer questions."""
+"""Continue the prompts, and have the last tuned model answer questions."""
 
 from lmkiln.inference.config import SampleConfig
 from lmkiln.recipe.recipe import Recipe, StageSettings

@@ -47,6 +47,12 @@ def run(recipe: Recipe) -> None:
 
     settings = recipe.read(Settings)
     with forking_from_here(is_unused):
+        if (teacher := paths.BASE / paths.TEACHER).exists():
+            from lmkiln.data.tokenizer.tokenizers import load_tokenizer
+            from lmkiln.training.objectives.distillation import require_teachable
+
+            tokenizer = load_tokenizer(paths.TOKENIZER)
+            require_teachable("train.teacher", teacher, tokenizer, settings.model.context)
         if settings.train.tokens:
             work = (fitted_workload(recipe), settings.hardware, probe())
             nodes = nodes_from_environment().count

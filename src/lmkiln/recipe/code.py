@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import lmkiln
-from lmkiln.config import is_plugin
+from lmkiln.config import TUNING_STAGES, is_plugin
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.files import write_text
 from lmkiln.plugins.plugin import Plugin, module_of
@@ -35,8 +35,12 @@ PLUMBING = (
     *("stage", "console", "errors", "files", "processes"),
 )
 PLANNING = ("hardware", "tuning")  # only the plan depends on this code
-STARTED = {"train": ["lmkiln.training.loop"]}  # in other processes, so no import shows it
-PLUGIN_KEYS = (("model", "arch"), ("train", "optimizer"), ("data", "source"), ("data", "filter"))
+# In other processes, so no import shows it.
+STARTED = {stage: ["lmkiln.training.loop"] for stage in ("train", *TUNING_STAGES)}
+PLUGIN_KEYS = (
+    *(("model", "arch"), ("train", "optimizer"), ("train", "loss"), ("grpo", "reward")),
+    *(("data", "source"), ("data", "filter")),
+)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from lmkiln.checkpoint.folder import CheckpointConfig
-from lmkiln.config import Config, is_plugin
+from lmkiln.config import TUNING_STAGES, Config, is_plugin
 from lmkiln.data.config import DataConfig, MixSource, TokenizerConfig
 from lmkiln.distributed.layouts.limits import refusal
 from lmkiln.errors import LmkilnError, suggest
@@ -21,9 +21,10 @@ from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.inference.config import SampleConfig
 from lmkiln.interop.export.config import ExportConfig
 from lmkiln.model.config import OPTIONAL_KEYS, SHAPE_KEYS, ModelConfig
-from lmkiln.training.config import ChatConfig, EarlierRun, TrainConfig
+from lmkiln.training.config import EarlierRun, TrainConfig
+from lmkiln.training.post_config import ChatConfig, DpoConfig, GrpoConfig, PostConfig
 
-WORD_LISTS = ("eval.tasks", "export.formats")  # no item of these has a comma
+WORD_LISTS = ("eval.tasks", "export.formats", "chat.columns")  # no item of these has a comma
 MIX_EXAMPLE = "{name: web, source: fineweb, weight: 0.8}"
 
 
@@ -55,6 +56,8 @@ class Params(Config):
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
     chat: ChatConfig = ChatConfig()
+    dpo: DpoConfig = DpoConfig()
+    grpo: GrpoConfig = GrpoConfig()
     eval: EvalConfig = EvalConfig()
     sample: SampleConfig = SampleConfig()
     export: ExportConfig = ExportConfig()
@@ -121,6 +124,50 @@ class Params(Config):
         has_model = self.model.init != "scratch" and not is_plugin(self.model.arch)
         return has_model and self.train.epochs == "none" and not self.train.tokens
 
+    @property
+    def post_training(self) -> dict[str, PostConfig]:
+        """The stages after pretraining that are on, in order."""
+        return {name: own for name in TUNING_STAGES if (own := getattr(self, name)).is_on}
+
+    @property
+    def has_adapters(self) -> bool:
+        return any(x.lora_rank for x in (self.model, *self.post_training.values()))
+
+    @model_validator(mode="after")
+    def _post_training_fits(self) -> Self:
+        model = self.model
+        for name, stage in self.post_training.items():
+            if stage.lora_rank > model.width and model.init == "scratch":
+                raise ValueError(f"{name}.lora_rank must be at most model.width ({model.width}).")
+            if is_plugin(model.arch) and stage.lora_rank:
+                raise ValueError(
+                    f"{name}.lora_rank adapts only the built-in architectures. Set it to 0."
+                )
+            if name in self.eval.sources:
+                raise ValueError(
+                    f"eval.tasks has a task named {name}, as the {name} model's scores are."
+                )
+        name, last = [("model", model), *self.post_training.items()][-1]
+        if "peft" in self.export.formats and not (
+            last.lora_rank and (self.post_training or not self.keeps_init)
+        ):
+            raise ValueError(f"export.formats has peft, which needs a {name}.lora_rank above 0.")
+        return self
+
+    @model_validator(mode="after")
+    def _losses_apply(self) -> Self:
+        if self.train.needs_all_logits and self.train.sampled_softmax not in ("auto", "none"):
+            raise ValueError(
+                "train.teacher and train.loss need the whole softmax. Set train.sampled_softmax to "
+                "auto."
+            )
+        if self.train.needs_all_logits and self.keeps_init:
+            raise ValueError(
+                "train.tokens is 0, so train.teacher and train.loss would do nothing. A chat's "
+                "teacher is chat.teacher."
+            )
+        return self
+
     @model_validator(mode="after")
     def _chat_can_be_tuned(self) -> Self:
         chat, model = self.chat, self.model
@@ -131,10 +178,6 @@ class Params(Config):
                 f"chat.batch_tokens ({chat.batch_tokens}) must be auto, or a multiple of "
                 f"model.context ({model.context})."
             )
-        if chat.lora_rank > model.width and model.init == "scratch":
-            raise ValueError(f"chat.lora_rank must be at most model.width ({model.width}).")
-        if is_plugin(model.arch) and chat.lora_rank:
-            raise ValueError("chat.lora_rank adapts only the built-in architectures. Set it to 0.")
         lacks_tokens = (
             self.tokenizer.source in ("train", "gpt2") and not self.tokenizer.resolved().chat_tokens
         )
@@ -143,8 +186,6 @@ class Params(Config):
                 "lmkiln cannot add ChatML's tokens to a model of your own. Set tokenizer.source to "
                 "train, and tokenizer.chat_tokens to true."
             )
-        if "chat" in self.eval.sources:
-            raise ValueError("eval.tasks has a task named chat, as the chat model's scores are.")
         return self
 
     @model_validator(mode="after")
@@ -259,8 +300,8 @@ def _unknown_in_mix(key: str) -> str:
 def unknown_key(key: str) -> str:
     section, _, leaf = key.rpartition(".")
     elsewhere = [known for known in KEYS if known.endswith(f".{leaf}")]
-    # The chat's keys repeat those of other sections, which are likelier to be meant.
-    elsewhere = [known for known in elsewhere if not known.startswith("chat.")] or elsewhere
+    # Post-training's keys repeat those of other sections, which are likelier to be meant.
+    elsewhere = [x for x in elsewhere if x.partition(".")[0] not in TUNING_STAGES] or elsewhere
     if section in Params.model_fields:
         siblings = [known.split(".")[1] for known in KEYS if known.startswith(f"{section}.")]
         hint = suggest(leaf, siblings).replace("mean ", f"mean {section}.")

@@ -12,8 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lmkiln.config import TUNING_STAGES
 from lmkiln.console import say
-from lmkiln.data.config import NAMED_SOURCES, DataConfig, file_label, files_under
+from lmkiln.data.config import (
+    NAMED_SOURCES,
+    ConversationsConfig,
+    DataConfig,
+    RecordsConfig,
+    file_label,
+    files_under,
+)
 from lmkiln.data.task_items import parse_sources
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.files import read_versioned, sha256, write_versioned
@@ -29,15 +37,21 @@ READERS = {
     "data": "download",
     "tokenizer": "tokenizer",
     "model": "base",
+    "train": "base",
     "chat": "conversations",
+    "dpo": "preferences",
+    "grpo": "prompts",
     "eval": "tasks",
 }
 # What these keys may name besides a path or hf:ORG/NAME.
 NAMES = {
     "tokenizer.source": ("train", "gpt2", "init"),
     "model.init": ("scratch",),
-    "chat.source": ("none", "demo"),
+    **dict.fromkeys(("train.teacher", "chat.teacher"), ("none",)),
+    "chat.source": ("none", *ConversationsConfig.demos),
+    **dict.fromkeys(("dpo.source", "grpo.source"), ("none", *RecordsConfig.demos)),
 }
+TEACHER = "teacher: "  # begins the names of its files in a recipe
 
 
 @dataclass(frozen=True)
@@ -60,6 +74,8 @@ class LocalSource:
         """What the names of its files begin with in a recipe."""
         if self.section == "eval":
             return f"task {self.key.removeprefix('eval.tasks.')}: "
+        if self.key.endswith(".teacher"):
+            return TEACHER
         return file_label(self.key.removeprefix("data.")) if self.section == "data" else ""
 
     def find(self, root: Path) -> dict[str, Path] | None:
@@ -70,17 +86,17 @@ class LocalSource:
         from lmkiln.data.corpus.tally import Tally
 
         path = (home := paths.home(root)) / Path(self.path).expanduser()
-        if self.section == "model":
+        if self.section == "model" or self.label == TEACHER:
             from lmkiln.interop.loading import model_files
 
             if path.resolve().is_relative_to((home / paths.ARTIFACTS).resolve()):
                 raise LmkilnError(
-                    f"model.init is {self.path}, which this run would overwrite. Copy it out "
-                    f"of {paths.ARTIFACTS}/, and name the copy."
+                    f"{self.key} is {self.path}, which this run would overwrite. Copy it with "
+                    "`lmkiln runs --get RUN`, and name the copy."
                 )
             return model_files(path) or None
-        if self.section == "chat":
-            return chat_files(self.path, home, Tally())
+        if self.section in TUNING_STAGES:
+            return chat_files(self.path, home, Tally(), self.section)
         if self.section == "data" or (self.section == "eval" and path.is_dir()):
             files = find_files(self.path, home)
             is_training_text = self.section == "data" and self.key.endswith(".source")
@@ -94,7 +110,12 @@ class LocalSource:
         files: Hashes = settings["files"]
         if self.section == "data":
             return files_under(self.key.removeprefix("data."), files)
-        return {x.removeprefix(self.label): files[x] for x in files if x.startswith(self.label)}
+        own = (
+            x
+            for x in files
+            if x.startswith(self.label) and (self.label or not x.startswith(TEACHER))
+        )
+        return {name.removeprefix(self.label): files[name] for name in own}
 
 
 Files = dict[LocalSource, Hashes]
@@ -150,10 +171,10 @@ def source_hashes(source: LocalSource, root: Path) -> Hashes:
 
 def checked_files(stage: str, settings: Sections, root: Path) -> list[Path]:
     """Return the user's files that a stage reads. Raises unless they are as its recipe has them."""
-    section = next((x for x, reader in READERS.items() if reader == stage), "eval")
+    sections = [x for x, reader in READERS.items() if reader == stage] or ["eval"]
     checked = list[Path]()
     is_reader = stage != "report" and settings.get("files")
-    for source in local_sources({section: settings.get(section, {})} if is_reader else {}):
+    for source in local_sources({x: settings.get(x, {}) for x in sections} if is_reader else {}):
         if (files := source.find(root)) is not None:  # or else the stage says that it is absent
             checked += files.values()
             if hash_files(files, memory_of(source.path, root)) != source.listed(settings):

@@ -12,6 +12,8 @@ from lmkiln.report.page import TEMPLATES, data_url, new_axes, render
 from lmkiln.report.summary import headline
 
 PLOTS = {  # each one's stage, and kind of curve
+    "Held-out reward": ("grpo", "val_reward"),
+    "Loss on held-out preferences": ("dpo", "val_loss"),
     "Loss on held-out replies": ("chat", "val_loss"),
     "Validation loss": ("train", "val_loss"),
     "Training loss": ("train", "loss"),
@@ -47,7 +49,8 @@ def write_comparison(runs: Sequence[Compared], conclusion: str, out: Path) -> No
             dashes, colour = styles[run.name]
             axes.plot(curve.keys(), curve.values(), color=colour, linestyle=dashes, label=run.name)
         axes.xaxis.set_major_formatter(lambda tokens, _: count(tokens))
-        widen(axes)
+        if kind != "val_reward":
+            widen(axes)
         if len(runs) <= len(COLOURS):
             axes.legend(frameon=False, fontsize="small")
         return data_url(axes)

@@ -49,6 +49,18 @@ def loss_plot(log: Log, label: str = "loss", *, from_scratch: bool = True) -> st
     return data_url(loss_axes(log, label, from_scratch=from_scratch))
 
 
+def tuning_plot(log: Log) -> str:
+    """Plot a post-training stage's loss, or its reward if it has one."""
+    if "reward" not in log[0]:
+        return loss_plot(log, "loss on replies", from_scratch=False)
+    axes, training, held_out = new_axes("step", "reward"), averaged(log, "reward"), validated(log)
+    axes.plot(training.keys(), training.values(), BLUE, linewidth=1, label="training")
+    rewards = [-loss for loss in held_out.values()]
+    axes.plot(held_out.keys(), rewards, "o-", color=RED, markersize=3, label="validation")
+    axes.legend(frameon=False)
+    return data_url(axes)
+
+
 def speed_plot(log: Log) -> str:
     axes, speeds = new_axes("step", "tokens/s"), averaged(log, "tokens_per_second")
     axes.plot(speeds.keys(), speeds.values(), BLUE, linewidth=1)

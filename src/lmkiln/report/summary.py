@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.console import printable, size
-from lmkiln.evaluation.config import HELD_OUT
+from lmkiln.evaluation.config import HEADLINES, HELD_OUT
 from lmkiln.files import write_bytes, write_versioned
 
 VERSION = 1
@@ -16,9 +16,14 @@ SPLITS = {"train": "training", "val": "validation"}
 
 def headline(scores: Mapping[str, Any]) -> dict[str, float]:
     """Return the validation scores, and one figure for each task."""
-    figures = {key: scores[key] for key in ("val_loss", "val_bpb", "chat_loss") if key in scores}
-    if HELD_OUT in (chat := scores.get("chat", {})):
-        figures["chat_loss"] = chat[HELD_OUT]["loss"]
+    figures = {key: scores[key] for key in ("val_loss", "val_bpb") if key in scores}
+    for stage, metric in HEADLINES.items():  # a run's record has them even without its scores
+        if (
+            value := scores.get(stage, {})
+            .get(HELD_OUT, {})
+            .get(metric, scores.get(f"{stage}_{metric}"))
+        ) is not None:
+            figures[f"{stage}_{metric}"] = value
     tasks = {name: own for name, own in scores.items() if isinstance(own, dict) and "count" in own}
     for name, own in tasks.items():
         key = next(key for key in MAIN_METRICS if key in own)

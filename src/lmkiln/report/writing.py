@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.console import fenced
+from lmkiln.data.config import ConversationsConfig, PreferencesConfig, PromptsConfig
 from lmkiln.files import sha256, write_text
 from lmkiln.hardware.plan import Plan
-from lmkiln.model.shape import read_shape
-from lmkiln.report.curves import loss_plot, speed_plot
+from lmkiln.model.shape import read_shape, tuned_folders
+from lmkiln.report.curves import loss_plot, speed_plot, tuning_plot
 from lmkiln.report.page import TEMPLATES, render
 from lmkiln.report.reproducing import reproducing_command, without_paths
 from lmkiln.report.summary import rows_of, title_of, visible
 from lmkiln.training.verdict import verdict_for_run
 
 Row = Mapping[str, Any]
+NOUNS = {x.section: x.noun for x in (ConversationsConfig, PreferencesConfig, PromptsConfig)}
 UNKNOWN = """
 ## How it was made
 
@@ -36,15 +38,15 @@ def write_report(
 ) -> None:
     log, scored, mixed = _log(train), _read(scores), "mix" in recipe["data"]
     stages, launches = {"train": _read(train / "metrics.json")}, _read(train / "plans.json")
-    plans, tuned, plots = launches["plans"], None, {}
-    if chat and "chat" in recipe:
-        stages["chat"] = _read(chat / "metrics.json")
-        plans = plans + _read(chat / "plans.json")["plans"]
-        tuned = {
-            "training": stages["chat"],
-            "scores": score_rows(scored.pop("chat", {}), mixed=mixed),
-            "plot": loss_plot(_log(chat), "loss on replies", from_scratch=False),
-            "segments": _segments(chat),
+    plans, tuned, plots = launches["plans"], {}, {}
+    for stage, folder in tuned_folders(chat).items():
+        stages[stage] = _read(folder / "metrics.json")
+        plans = plans + _read(folder / "plans.json")["plans"]
+        tuned[stage] = {
+            "training": stages[stage],
+            "scores": score_rows(scored.pop(stage, {}), mixed=mixed),
+            "plot": tuning_plot(_log(folder)),
+            "segments": _segments(folder),
         }
     if log:
         is_new = recipe["model"]["init"] == "scratch"
@@ -70,7 +72,7 @@ def write_report(
         },
         scores=scored,
         score_rows=score_rows(scored, mixed=mixed),
-        chat=tuned,
+        tuned=tuned,
         samples=_read(samples),
         segments=_segments(train),
         plots=plots,
@@ -137,9 +139,9 @@ def provenance(recipe: Mapping[str, Any], scores: Mapping[str, Any]) -> str:
     data = [
         *([f"starting model: {init}"] if (init := recipe["model"]["init"]) != "scratch" else []),
         *(sources if recipe["train"]["tokens"] else []),
-        *([f"conversations: {recipe['chat']['source']}"] if "chat" in recipe else []),
+        *(f"{noun}: {recipe[stage]['source']}" for stage, noun in NOUNS.items() if stage in recipe),
     ]
-    names = [name for name in ("data", "tokenizer", "model", "train", "chat") if name in recipe]
+    names = [name for name in ("data", "tokenizer", "model", "train", *NOUNS) if name in recipe]
     sections = (f"{name}: {json.dumps(recipe[name], ensure_ascii=False)}" for name in names)
     rows = (
         f"| {task} | {metric} | {value:.4f} | {f'{error:.4f}' if error else ''} | {count:,} |"

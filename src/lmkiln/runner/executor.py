@@ -42,10 +42,12 @@ METRICS = (paths.TRAIN_METRICS, paths.EVAL_METRICS)  # a run's record needs them
 def _unused_stages(params: Params) -> set[str]:
     """Return the stages that have nothing to do for a recipe. They only write an empty output."""
     is_used = {
-        "base": params.model.init != "scratch",
+        "base": params.model.init != "scratch" or params.train.teacher != "none",
         "tasks": params.eval.tasks,
         "clean": params.data.cleans,
         **dict.fromkeys(("conversations", "chat"), params.chat.is_on),
+        **dict.fromkeys(("preferences", "dpo"), params.dpo.is_on),
+        **dict.fromkeys(("prompts", "grpo"), params.grpo.is_on),
     }
     return {stage for stage in is_used if not is_used[stage]}
 

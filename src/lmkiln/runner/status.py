@@ -93,8 +93,8 @@ def _recipe_changes(
         yield f"{name} {'added' if name not in then else 'edited' if name in now else 'removed'}"
     if touched[5:]:
         yield f"{len(touched) - 5:,} more files"
-    for section, values in new["settings"].items():
-        earlier = old["settings"].get(section, {})
+    for section in new["settings"] | old["settings"]:
+        earlier, values = (x["settings"].get(section, {}) for x in (old, new))
         for key in values | earlier:
             before, after = (keys.get(key, "unused") for keys in (earlier, values))
             if before != after:

@@ -13,7 +13,7 @@ from prefect.artifacts import create_image_artifact, create_markdown_artifact
 from lmkiln.checkpoint.progress import LOG, read_log
 from lmkiln.console import count, duration, fenced, printable, warn
 from lmkiln.hardware.plan import Plan
-from lmkiln.report.curves import loss_plot
+from lmkiln.report.curves import loss_plot, tuning_plot
 from lmkiln.report.writing import score_rows
 from lmkiln.training.verdict import verdict_for_run
 from lmkiln.workspace import paths
@@ -63,10 +63,10 @@ def _training(content: Any) -> str:
 
 
 def scores_of(content: Any) -> str:
-    chat = content.pop("chat") if "val_loss" in content.get("chat", {}) else {}
+    tuned = {f"{x}: ": content.pop(x) for x in paths.TUNED if "val_loss" in content.get(x, {})}
     rows = [
         (f"{model}{task}", metric, f"{value:.4f}" + (f" ± {error:.4f}" if error else ""))
-        for model, scores in (("", content), ("chat: ", chat))
+        for model, scores in {"": content, **tuned}.items()
         for task, metric, value, error, _ in score_rows(
             scores, mixed="count" not in scores.get("sources", {})
         )
@@ -85,7 +85,8 @@ SHOWN: dict[Path, tuple[str, Callable[[Any], str]]] = {
     paths.EVAL_METRICS: ("metrics", scores_of),
     paths.SAMPLES: ("samples", _samples),
 }
-CURVES = {paths.MODEL: ("loss", paths.TRAIN), paths.CHAT: ("chat-loss", paths.CHAT)}
+CURVES = {folder: f"{stage}-loss" for stage, folder in paths.TUNED.items()}
+CURVES[paths.GRPO] = "grpo-reward"
 
 
 @contextmanager
@@ -103,6 +104,8 @@ def publish(stage: str, root: Path) -> None:
             if path in SHOWN:
                 key, markdown = SHOWN[path]
                 create_markdown_artifact(markdown(json.loads((root / path).read_bytes())), key=key)
-            elif path in CURVES and (log := read_log(root / CURVES[path][1] / LOG)):
+            elif path == paths.MODEL and (log := read_log(root / paths.TRAIN / LOG)):
                 plot = loss_plot(log, from_scratch=False)
-                create_image_artifact(plot, key=CURVES[path][0], description="The loss, by step")
+                create_image_artifact(plot, key="loss", description="The loss, by step")
+            elif path in CURVES and (log := read_log(root / path / LOG)):
+                create_image_artifact(tuning_plot(log), key=CURVES[path], description="By step")

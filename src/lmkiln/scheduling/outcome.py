@@ -19,6 +19,7 @@ from prefect.exceptions import FailedRun
 from prefect.states import Completed, Failed
 
 from lmkiln.console import fenced, say
+from lmkiln.experiments.comparison import SCORES
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import read_runs
 from lmkiln.files import replacing
@@ -29,7 +30,8 @@ from lmkiln.workspace import paths
 
 NAME_LENGTH = 80
 RANDOM_NAME = re.compile(r"[^\W_]+(-+[^\W_]+)+")  # as the server and its forms make them
-FINISHED_NAME = re.compile(r"^run-[0-9a-f-]+ | loss [\d.]+$")  # what `conclude` adds
+# What `conclude` adds.
+FINISHED_NAME = re.compile(r"^run-[0-9a-f-]+ | (loss|accuracy|reward) -?[\d.]+$")
 
 
 def introduce(preset: str | None, overrides: Mapping[str, Any] | None) -> None:
@@ -62,8 +64,8 @@ def conclude(experiment: Experiment, name: str | None) -> State[Any]:
         about = "The verdict, and the way to the report and the model"
         create_markdown_artifact("\n\n".join(filter(None, parts)), key="result", description=about)
     if context := FlowRunContext.get():
-        score = run.metrics.get("chat_loss", run.metrics.get("val_loss"))
-        loss = "" if score is None else f" loss {score:.4f}"
+        key = next((x for x in SCORES if x in run.metrics and x != "val_bpb"), None)
+        loss = f" {key.rpartition('_')[2]} {run.metrics[key]:.4f}" if key else ""
         _rename(context, f"{name} {FINISHED_NAME.sub('', _name(context))}{loss}")
     return Completed(message=verdict or None)
 

@@ -17,7 +17,7 @@ from lmkiln.inference.sampling import Sampling, penalties
 from lmkiln.model.protocol import Model
 from lmkiln.serving.grammar import Constraint, grammar_of, vocabulary_of
 from lmkiln.serving.protocol import CHOICE_LIMIT, ApiError, ChatOptions, Options, TextOptions, Tool
-from lmkiln.serving.tools import ReplyParser, Said, prompt_with_tools
+from lmkiln.serving.tools import ReplyParser, Said, require_known_calls
 
 LOGIT_ROWS = 256
 PAST_THE_CONTEXT = 4096  # tokens that a plain completion may have, even if they do not all fit
@@ -123,7 +123,9 @@ class Chooser:
         ]
         try:
             messages = [message.plain() for message in options.messages]
-            prompt = prompt_with_tools(self.template, messages, tools if functions else [])
+            if functions:
+                require_known_calls(self.template)
+            prompt = self.template.prompt(messages, tools if functions else [])
         except (LmkilnError, RecursionError) as error:
             raise ApiError(400, str(error), "messages") from None
         room = self._room(prompt, "messages")

@@ -8,9 +8,9 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from lmkiln.data.tokenizer.chatml import CALL, CALL_END
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.serving.protocol import ApiError, Function
-from lmkiln.serving.tools import CALL, CALL_END
 
 # With free whitespace, a small model may write nothing else.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

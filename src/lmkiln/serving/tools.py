@@ -1,65 +1,21 @@
-"""Tools in the `<tool_call>` form: shown to a model, and found in its reply with any reasoning."""
+"""Find a reply's reasoning, and its calls in the `<tool_call>` form."""
 
 import json
 import re
 import secrets
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any
 
-from lmkiln.data.tokenizer.template import ChatTemplate, Message, Tools
+from lmkiln.data.tokenizer.chatml import CALL, CALL_END, THINK, THINK_END, with_tools
+from lmkiln.data.tokenizer.template import ChatTemplate
 from lmkiln.errors import LmkilnError
 from lmkiln.inference.completion import unfinished_from
 
-CALL, CALL_END, THINK, THINK_END = "<tool_call>", "</tool_call>", "<think>", "</think>"
-INSTRUCTIONS = f"""You can call these functions:
-<tools>
-%s
-</tools>
 
-To call one, write:
-{CALL}
-{{"name": "its name", "arguments": {{...}}}}
-{CALL_END}"""
-
-
-def prompt_with_tools(template: ChatTemplate, messages: list[Message], tools: Tools) -> list[int]:
-    """Tokenize a conversation. What the template has no place for is written into the messages."""
+def require_known_calls(template: ChatTemplate) -> None:
     source = template.tokenizer.special.chat_template or ""
-    if not re.search(r"\btools\b", source):
-        messages, tools = _with_instructions(messages, tools), ()
-    elif tools and CALL not in source:
+    if re.search(r"\btools\b", source) and CALL not in source:
         raise LmkilnError(f"This model does not call tools as {CALL}, the only form supported.")
-    if "tool_calls" not in source:
-        messages = list(map(_with_calls_as_text, messages))
-    if not re.search(r"""['"]tool['"]""", source):
-        messages = _with_results_as_text(messages)
-    return template.prompt(messages, tools)
-
-
-def _with_instructions(messages: list[Message], tools: Tools) -> list[Message]:
-    if not tools:
-        return messages
-    own = [x["content"] for x in messages[:1] if x["role"] == "system"]
-    text = INSTRUCTIONS % "\n".join(map(_json, tools))
-    return [Message(role="system", content="\n\n".join([*own, text])), *messages[len(own) :]]
-
-
-def _with_calls_as_text(message: Message) -> Message:
-    calls = [f"{CALL}\n{_json(x['function'])}\n{CALL_END}" for x in message.get("tool_calls", [])]
-    return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
-
-
-def _with_results_as_text(messages: list[Message]) -> list[Message]:
-    """Turn each run of results into one turn of the user's."""
-    turns = []
-    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if is_result:
-            results = (f"<tool_response>\n{x['content']}\n</tool_response>" for x in run)
-            turns.append(Message(role="user", content="\n".join(results)))
-        else:
-            turns += run
-    return turns
 
 
 def _json(value: object) -> str:

@@ -146,7 +146,7 @@ def named_run(name: str) -> Unfinished | None:
                 f"A finished model is in {paths.MODEL}."
             )
         return max(known, key=lambda run: (run.is_live, (run.folder / ABOUT).stat().st_mtime))
-    is_output = root and Path(name).resolve() in (root / paths.MODEL, root / paths.CHAT_MODEL)
+    is_output = root and Path(name).resolve() in [root / model for model in paths.MODELS]
     if is_output and any(run.is_live for run in known):
         raise LmkilnError(
             f"{name} is not made yet. To try it as it trains, give {LATEST} as MODEL."

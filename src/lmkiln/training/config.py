@@ -1,4 +1,4 @@
-"""The `train` and `chat` sections of params.yaml, and the length and schedule of a run."""
+"""The `train` section of params.yaml, and the length and schedule of a run."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -17,9 +17,9 @@ from lmkiln.config import (
     PluginName,
     Positive,
     Seed,
+    Source,
     parse_count,
 )
-from lmkiln.data.config import ConversationsConfig
 from lmkiln.errors import LmkilnError
 from lmkiln.model.architectures import architecture_of
 from lmkiln.model.config import ModelConfig
@@ -36,16 +36,13 @@ LARGE_BATCH = 2**16  # tokens a step. From here on, Muon runs take the GPT-2 spe
 # An extension warms up again over REWARM_SHARE of its steps. Its peak rate is the first run's times
 # (1 - REWARM_DISCOUNT * the share of the tokens already trained): 0.55 for twice the tokens.
 REWARM_SHARE, REWARM_DISCOUNT = 0.01, 0.9
-OWN_SHARE = 0.3  # of pretraining's automatic rate, for a model that was trained here
-PUBLISHED_LR, ADAPTER_LR = 1e-4, 1e-3  # AdamW's peak rates for a published model, and for adapters
-WANTED_STEPS, LARGEST_BATCH = 200, 2**16  # what an automatic batch aims for; tokens
-VALIDATIONS, LEAST_INTERVAL = 20, 10
 # A sampled softmax costs the loss of about a tenth fewer tokens. From this share of a step's
 # arithmetic in the head, the time that it saves is worth more.
 SAMPLED_HEAD_SHARE = 0.2
 LEAST_CANDIDATES = 2048
 COPYING_TOKENS = 8_000_000  # the copy start gains 0.07 after 6M tokens, and loses 0.05 after 24M
 SAMPLED_STEPS = 0.85  # the share of a run that samples. The rest has the whole softmax
+TEACHER_WEIGHT = 0.5
 Candidates = Auto | Off | Annotated[Count, Field(ge=2)]
 
 
@@ -122,6 +119,9 @@ class TrainSettings(Config):
     keep: Keep = "last"
     patience: Off | int = "none"
     sampled_softmax: Candidates = "none"
+    teacher: str = "none"
+    teacher_weight: float = TEACHER_WEIGHT
+    loss: str = "cross_entropy"
     lineage: list[EarlierRun] = []
 
     @property
@@ -232,7 +232,14 @@ class TrainConfig(Config):
     keep: Keep = "best"
     patience: Off | Count = "none"
     sampled_softmax: Candidates = "auto"
+    teacher: Source = "none"
+    teacher_weight: Fraction = TEACHER_WEIGHT
+    loss: Literal["cross_entropy"] | PluginName = "cross_entropy"
     lineage: list[EarlierRun] = []
+
+    @property
+    def needs_all_logits(self) -> bool:
+        return self.teacher != "none" or self.loss != "cross_entropy"
 
     def model_for(self, model: ModelConfig) -> ModelConfig:
         """Return the model as this run's recipe holds it. Only a short run starts copying."""
@@ -284,7 +291,8 @@ class TrainConfig(Config):
         # Fine-tuning is too short to recover from sampling, and a run with patience may end early.
         is_new = isinstance(model, Shape) or model.init == "scratch"
         values = self.model_dump()
-        if self.sampled_softmax == "auto" and not (is_new and self.patience == "none"):
+        may_sample = is_new and self.patience == "none" and not self.needs_all_logits
+        if self.sampled_softmax == "auto" and not may_sample:
             values["sampled_softmax"] = "none"
         values |= {key: value for key, value in defaults.items() if values[key] == "auto"}
         if self.epochs != "none":  # so that the unused train.tokens is no part of the recipe
@@ -295,46 +303,3 @@ class TrainConfig(Config):
 def _three_digits(value: float) -> float:
     """Round to three digits, since the last bit of a power differs between maths libraries."""
     return float(f"{value:.3g}")
-
-
-class ChatConfig(ConversationsConfig):
-    epochs: Annotated[Positive, Field(le=10**4)] = 2.0
-    batch_tokens: Auto | Annotated[Count, Field(le=2**30)] = "auto"
-    optimizer: Auto | Literal["muon", "adamw"] = "auto"
-    lr: Auto | Positive = "auto"
-    lora_rank: Annotated[int, Field(ge=0)] = 0
-    keep: Keep = "best"
-    seed: Seed = 0
-
-    def settings(self, shape: Shape, rows: int, *, published: bool) -> TrainSettings:
-        """Return the trainer's settings, for conversations that fill that many rows."""
-        sequences = self._sequences(rows, shape.context)
-        steps, batch_tokens = math.ceil(self.epochs * rows / sequences), sequences * shape.context
-        optimizer = self.optimizer
-        if optimizer == "auto" or self.lora_rank:  # adapters always take AdamW
-            optimizer = "adamw" if published or self.lora_rank else "muon"
-        usual = TrainConfig(
-            tokens=steps * batch_tokens,
-            batch_tokens=batch_tokens,
-            optimizer=optimizer,
-            warmup=0.05,
-            decay=0.95,
-            weight_decay=0.0,
-            max_epochs="none",
-            val_every=max(LEAST_INTERVAL, steps // VALIDATIONS),
-            keep=self.keep,
-            sampled_softmax="none",
-            seed=self.seed,
-        ).resolved(shape)
-        if (lr := self.lr) == "auto":
-            lr = OWN_SHARE * usual.lr
-            if self.lora_rank or (published and optimizer == "adamw"):
-                lr = ADAPTER_LR if self.lora_rank else PUBLISHED_LR
-        return usual.model_copy(update={"lr": lr, "adam_lr": usual.adam_lr * lr / usual.lr})
-
-    def _sequences(self, rows: int, context: int) -> int:
-        if self.batch_tokens != "auto":
-            return self.batch_tokens // context
-        fewest = max(2, min(8, 2048 // context))
-        wanted = 2 ** math.floor(math.log2(self.epochs * rows / WANTED_STEPS))
-        return int(max(fewest, min(wanted, LARGEST_BATCH // context)))

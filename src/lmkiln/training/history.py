@@ -24,10 +24,19 @@ class StartRow(TypedDict, total=False):
     """The validation losses before a run's first step, which that step's row holds."""
 
     start_loss: float  # on the subset
-    loss_before: float  # of a chat: on all the held-out conversations
+    loss_before: float  # in post-training: on all the held-out records
 
 
-class LogRow(StartRow):
+class Notes(TypedDict, total=False):
+    """What an objective says of a step."""
+
+    tokens: int  # if not the settings' batch_tokens
+    reward: float
+    reply_tokens: float
+    varied: float  # the share of groups whose rewards differ
+
+
+class LogRow(StartRow, Notes):
     step: int  # counted from 1
     loss: float | None  # None if it was not finite
     lr: float

@@ -13,16 +13,21 @@ from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import Shape, base_shape
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.config import TrainSettings
+from lmkiln.training.post_config import DpoConfig, GrpoConfig
 
 
-class ChatJob(Config):
-    """Tuning on conversations. The job's shards are then packed rows."""
+class PostJob(Config):
+    """Post-training: on conversations, unless it has a `dpo` or a `grpo`."""
 
+    previous: str  # the folder of the model that it starts from
     new_tokens: bool  # whether the model has yet to learn its template's tokens
-    counts: dict[str, int]  # of the conversations, for the metrics
+    counts: dict[str, int] = {}  # of the records, for the metrics
+    dpo: DpoConfig | None = None
+    grpo: GrpoConfig | None = None
 
     def shape(self, shape: Shape) -> Shape:
-        return shape.for_conversations(self.new_tokens)
+        is_ragged = bool(self.dpo or self.grpo)
+        return shape.for_conversations(self.new_tokens, ragged=is_ragged, paired=bool(self.dpo))
 
 
 class MultiNodePlan(Config):
@@ -38,15 +43,16 @@ class Job(Config):
     model: ModelConfig
     train: TrainSettings
     mix: dict[str, tuple[float, float]] = {}  # each source's weight, and that during the decay
-    chat: ChatJob | None = None
+    post: PostJob | None = None
     plan: Plan
     spreads: list[MultiNodePlan] = []  # with several nodes: one of them replaces the plan
     machine: str  # its name, for the record
     matmul_ceiling: float  # measured FLOP/s of the plan's devices; 0 if unknown
     record: dict[str, Any] = {}  # kept with the plan: its trials, and the libraries' versions
-    plugins: dict[str, Plugin] = {}  # the user's model and optimizer, by FILE.py:NAME
+    plugins: dict[str, Plugin] = {}  # the user's code, by FILE.py:NAME
     checkpoint: CheckpointConfig = CheckpointConfig()
     nodes: Nodes = Nodes()
+    teacher: str | None = None  # its folder
     run_folder: str  # holds the checkpoints
     # Folders: the first four are read, and the last two written.
     base: str  # the model of `model.init`
@@ -62,7 +68,8 @@ class Job(Config):
 
     def shape(self, tokenizer: Tokenizer) -> Shape:
         base = base_shape(Path(self.base))
-        return self.model.shape(tokenizer.vocab_size, tokenizer.end_of_text, base, self.plugins)
+        shape = self.model.shape(tokenizer.vocab_size, tokenizer.end_of_text, base, self.plugins)
+        return self.post.shape(shape) if self.post else shape
 
 
 def fitted_settings(job: Job) -> TrainSettings:

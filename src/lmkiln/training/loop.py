@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from lmkiln.console import count, progress, say, warn
-from lmkiln.data.shards.order import share
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.errors import LmkilnError
@@ -60,6 +59,9 @@ def train(
             f"{settings.steps:,} steps ({epochs}) on {plan}."
         )
 
+    if shape.ragged:
+        model.set_step(settings.steps, settings.steps)
+    objective.start(trainer)
     with closing(Checkpoints(job, trainer, tokenizer)) as run:
         for earlier, segment in zip([None, *settings.lineage], settings.segments, strict=True):
             if earlier and earlier.optimizer_state == "reset" and len(run.log) == segment.start:
@@ -78,9 +80,7 @@ def _train_segment(
 ) -> None:
     """Take the steps of one schedule: those of the whole run, unless it has been extended."""
     trainer, rank, log, steps = run.trainer, run.rank, run.log, range(len(run.log), segment.stop)
-    model, settings, data = trainer.model, trainer.settings, trainer.mesh.data
-    rows = share(settings.batch_tokens // model.shape.context, data.index, data.size)
-    batches = objective.batches(steps, rows, rank.device)
+    model, settings, batches = trainer.model, trainer.settings, objective.batches(steps, trainer)
     validation = Validation(objective, trainer, segment)
     peak_lr = settings.adam_lr if model.shape.lora_rank else settings.lr
     first_whole = segment.start + int(SAMPLED_STEPS * len(segment))
@@ -98,27 +98,31 @@ def _train_segment(
         return validation.loss(done, whole=True) if validation.stride > 1 else curve[done]
 
     def rescore(step: int) -> float:
-        ((batch, scored),) = objective.batches(range(step, step + 1), rows, rank.device)
-        return trainer.score(*batch, scored)
+        (batch,) = objective.batches(range(step, step + 1), trainer)
+        return trainer.score(batch.inputs, batch.targets, batch.scored)
+
+    def set_step(step: int) -> None:
+        """A model that is compared with its own start stays as it was at the end of training."""
+        model.set_step(segment.stop if model.shape.ragged else step, segment.stop)
 
     if lost_patience(curve := validation_curve(log, segment.start), patience):
         return
     first_row = StartRow()
     if steps.start == segment.start:
-        model.set_step(segment.start + 1, segment.stop)
+        set_step(segment.start + 1)
         first_row["start_loss"] = validate(segment.start)
         first_row |= objective.before_training(partial(validate_all, segment.start))
 
     with progress(objective.name, segment.stop, start=steps.start, show=rank.leads) as report:
         for step in steps:
             started, lr_factor, done = time.perf_counter(), settings.lr_factor(step), step + 1
-            model.set_step(done, segment.stop)
+            set_step(done)
             _seed_plugins(run.job, step, rank.index)
-            (batch, scored), keys = next(batches), None
+            (inputs, targets, scored, notes), keys = next(batches), None
             if model.shape.dropout:
-                keys = sequence_keys(settings.seed, step, rows).to(rank.device)
-            trainer.draw_candidates(step, batch[1], whole=step >= first_whole)
-            loss, norm = trainer.backward(*batch, keys, scored)
+                keys = sequence_keys(settings.seed, step, trainer.rows).to(rank.device)
+            trainer.draw_candidates(step, targets, whole=step >= first_whole)
+            loss, norm = trainer.backward(inputs, targets, keys, scored)
             fault = why_skip(loss, norm, log, trainer.loss_scale.enabled, settings.spikes, rescore)
             if not fault:
                 # A normal loss shows that the weights are valid. Saving here, before the update,
@@ -126,7 +130,7 @@ def _train_segment(
                 run.save_if_due(stop=stop_requested())
                 _seed_plugins(run.job, step, None)  # every rank must make the same update
                 trainer.update(norm, lr_factor)
-            speed = settings.batch_tokens / (time.perf_counter() - started)
+            speed = notes.get("tokens", settings.batch_tokens) / (time.perf_counter() - started)
 
             row = LogRow(
                 step=done,
@@ -135,8 +139,7 @@ def _train_segment(
                 grad_norm=finite(norm),
                 tokens_per_second=round(speed, 1),
             )
-            if step == segment.start:
-                row = {**row, **first_row}
+            row = {**row, **notes, **(first_row if step == segment.start else StartRow())}
             if fault:
                 row["skipped"] = fault
                 require_progress([*log, row], settings.steps, settings.spikes)
@@ -148,10 +151,14 @@ def _train_segment(
             if ends and validation.stride > 1:
                 row["subset_loss"], row["val_loss"] = curve[done], validate_all(done)
             run.add(row)
-            validated = f"  val {curve[max(curve)]:.3f}" if curve else ""
-            report(done, f"loss {loss:.3f}{validated}  {speed:,.0f} tokens/s")
+            report(done, f"{_figures(row, loss, curve)}  {speed:,.0f} tokens/s")
             if ends:
                 return
+
+
+def _figures(row: LogRow, loss: float, curve: dict[int, float]) -> str:
+    name, value, sign = ("reward", row["reward"], -1) if "reward" in row else ("loss", loss, 1)
+    return f"{name} {value:.3f}" + (f"  val {0 + sign * curve[max(curve)]:.3f}" if curve else "")
 
 
 def _seed_plugins(job: Job, step: int, rank: int | None) -> None:

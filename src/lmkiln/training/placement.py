@@ -22,6 +22,7 @@ from lmkiln.hardware.process import DTYPES, measure_link
 from lmkiln.kernels.weights import UsedRows, gradient_holder
 from lmkiln.model.layers import HEAD
 from lmkiln.model.protocol import Criterion, Execution, MicroBatch, Model
+from lmkiln.model.shape import round_up
 from lmkiln.model.transformer import Transformer
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.job import Job, MultiNodePlan
@@ -114,6 +115,8 @@ def place(
 def _along_data(
     model: Model, plan: Plan, rank: Rank, mesh: Mesh, ngram_rows: int = 0
 ) -> Gradients | ShardedGradients:
+    if model.shape.lora_rank:
+        cast(Transformer, model).hold_frozen_in(DTYPES[plan.precision])
     if plan.shard:
         dtype = DTYPES[plan.precision] if model.shape.traits.casts_weights else torch.float32
         shard(model, rank, mesh, dtype, plan.reduce_once)
@@ -140,4 +143,6 @@ def pipeline_of(
         heartbeat()
         return part.run_stage(stream, batch, execution, criterion)
 
-    return Pipeline(part, run, execution.dtype, plan.micro_batch)
+    return Pipeline(
+        part, run, execution.dtype, round_up(plan.micro_batch, model.shape.rows_together)
+    )

@@ -3,7 +3,9 @@
 import json
 import statistics
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,16 @@ from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, replacing_folder, write_text, write_versioned
 from lmkiln.hardware.process import process_peak_bytes
 from lmkiln.model.config import ModelConfig
+from lmkiln.model.protocol import Model
 from lmkiln.model.shape import read_shape
-from lmkiln.model.store import build_model, load_into, load_weights, save_model, save_weights
+from lmkiln.model.store import (
+    build_model,
+    load_into,
+    load_weights,
+    save_changes,
+    save_model,
+    save_weights,
+)
 from lmkiln.training.checkpoints import Checkpoints
 from lmkiln.training.config import mean_flops
 from lmkiln.training.history import LogRow, best_step, validation_curve
@@ -46,18 +56,29 @@ def write_results(run: Checkpoints, objective: Objective, tokenizer: Tokenizer) 
     job, trainer, rank, log, settings = run.job, run.trainer, run.rank, run.log, objective.settings
     peak_memory = process_peak_bytes(rank.device)
     finished = _keep_weights(run, Validation(objective, trainer, settings.segments[-1]))
-    kept_step, val_loss, state = finished.kept_step, finished.val_loss, {}
+    finished, shape = replace(finished, scores=objective.scores(trainer)), trainer.model.shape
+    kept_step, val_loss, state, adapters = finished.kept_step, finished.val_loss, {}, {}
+    gathered = partial(gather, rank=rank, spill=run.spill, heartbeat=trainer.heartbeat)
+    model: Model | None = trainer.model
+    if shape.lora_rank:
+        adapters = gathered(model_state(trainer.model))
+    elif run.spill:
+        model = gathered_model(trainer.model, rank, run.spill)
     extends = objective.can_extend and job.checkpoint.final_state and kept_step == settings.steps
-    if all(rank.gather(extends)):  # a checkpoint also has these, and the stored model does not
-        adapters = model_state(trainer.model) if trainer.model.shape.lora_rank else {}
-        state = gather(adapters | trainer.optimizer.state(), rank, run.spill, trainer.heartbeat)
-    model = gathered_model(trainer.model, rank, run.spill) if run.spill else trainer.model
+    if all(rank.gather(extends)):  # a checkpoint has the adapters apart from their matrices
+        state = adapters | gathered(trainer.optimizer.state())
     if model is None or not rank.leads:
         return
+    tokens = [row.get("tokens", settings.batch_tokens) for row in log]
     with replacing_folder(Path(job.model_out)) as new:
         as_planned = kept_step == job.train.steps and job.train.epochs == "none"
-        trained_tokens = None if as_planned else kept_step * settings.batch_tokens
-        save_model(model, tokenizer.hash, new, trained_tokens)
+        trained_tokens = None if as_planned else sum(tokens[:kept_step])
+        if shape.lora_rank:
+            changes = {name.removeprefix("model."): x for name, x in adapters.items()}
+            base = Path(job.post.previous if job.post else job.base)
+            save_changes(shape, changes, base, tokenizer.hash, new, trained_tokens)
+        else:
+            save_model(model, tokenizer.hash, new, trained_tokens)
         tokenizer.save(new)
         own = objective.results(finished, model, new)
         if state:
@@ -65,17 +86,19 @@ def write_results(run: Checkpoints, objective: Objective, tokenizer: Tokenizer) 
             save_weights(state, new / OPTIMIZER_FILE, {"lmkiln": json.dumps(record)})
 
     plans = run.plans_used()
-    latest = log[plans[-1]["from_step"] :]  # the speed is that of the last machine
-    speed = statistics.harmonic_mean(
-        row["tokens_per_second"] for row in latest[WARM_UP_STEPS:] or latest
-    )
+    seconds = [n / row["tokens_per_second"] for n, row in zip(tokens, log, strict=True)]
+    first = plans[-1]["from_step"]  # the speed is that of the last machine
+    first += WARM_UP_STEPS * (len(log) > first + WARM_UP_STEPS)
+    speed = sum(tokens[first:]) / sum(seconds[first:])
     metrics = {
         "val_loss": val_loss,
+        **finished.scores,
+        **(job.post.counts if job.post else {}),
         **own,
-        "tokens": len(log) * settings.batch_tokens,
+        "tokens": sum(tokens),
         "kept_step": kept_step,
         "tokens_per_second": round(speed),
-        "seconds": round(sum(job.train.batch_tokens / row["tokens_per_second"] for row in log)),
+        "seconds": round(sum(seconds)),
         "hardware": f"{plans[-1]['nodes'] * plans[-1]['processes']} x {plans[-1]['machine']}",
         "peak_memory_gb": round(peak_memory / 2**30, 3),
         "resumed_from_step": run.first_step,
@@ -99,9 +122,8 @@ def write_untrained(
     """Write the results of a run of no steps: the starting model, at the recipe's context."""
     tokenizer, shape = load_tokenizer(base), read_shape(base)
     with replacing_folder(model_out) as new:
-        network = build_model(model.shape(tokenizer.vocab_size, tokenizer.end_of_text, shape))
-        load_into(network, base, tokenizer.hash)
-        save_model(network, tokenizer.hash, new)
+        shape = model.shape(tokenizer.vocab_size, tokenizer.end_of_text, shape)
+        save_changes(shape, {}, base, tokenizer.hash, new)
         tokenizer.save(new)
         if val_shards:
             write_prompts([*open_streams(val_shards, tokenizer.hash).values()], tokenizer, new)

@@ -14,7 +14,8 @@ from lmkiln.distributed.ranks import Axis
 from lmkiln.hardware.graphs import Run, call
 from lmkiln.kernels.loss import IGNORE, Candidates, sampled_loss
 from lmkiln.model.layers import derive, step_key
-from lmkiln.model.protocol import Execution, Model
+from lmkiln.model.protocol import Execution, Model, cross_entropy
+from lmkiln.model.scorer import Pass
 
 NOISE_BITS = 12
 UNIT = 2**10  # the weight of one occurrence. Whole numbers make every device draw alike
@@ -58,12 +59,10 @@ class SampledSoftmax:
         boosts.copy_((threshold / weights[tokens]).log().clamp(min=0))
         columns.fill_(len(tokens) - 1).scatter_(0, tokens, ids[: len(tokens)])
 
-    def __call__(
-        self, model: Model, hidden: Tensor, targets: Tensor, execution: Execution, rows: int | None
-    ) -> Tensor:
+    def __call__(self, model: Model, passed: Pass, execution: Execution) -> Tensor:
         if not (self.is_on and torch.is_grad_enabled()):
-            return model.cross_entropy(hidden, targets, execution, rows)
-        hidden, targets = hidden.flatten(0, 1), targets.flatten()
+            return cross_entropy(model, passed, execution)
+        hidden, targets = passed.hidden.flatten(0, 1), passed.targets.flatten()
         own = execution.fuse(_own_logits)(model.head_vectors, hidden, targets)
         head = model.head_vectors(self.candidates.tokens)
         kernel = execution.loss_rows

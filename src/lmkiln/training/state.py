@@ -90,7 +90,7 @@ def scatter(
 
 
 def gathered_model(model: Model, rank: Rank, spill: Path) -> Model | None:
-    """Return a divided model whole on rank 0, as it is to be stored: with any adapters merged."""
+    """Return a divided model whole on rank 0."""
     weights = dict(model.named_parameters(remove_duplicate=False))  # only these carry their cuts
     live = {name: weights.get(name, x) for name, x in model.state_dict().items()}
     copies = gather(live, rank, spill)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice, repeat
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -32,15 +32,27 @@ from lmkiln.hardware.process import is_out_of_memory
 from lmkiln.kernels.loss import IGNORE
 from lmkiln.kernels.matmuls import onednn_matmuls, tf32_matmuls
 from lmkiln.kernels.weights import prepared, used_rows
-from lmkiln.model.protocol import Criterion, MicroBatch, Model, cross_entropy
+from lmkiln.model.protocol import Criterion, Execution, MicroBatch, Model, cross_entropy
+from lmkiln.model.scorer import Pass
+from lmkiln.model.shape import round_up
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.config import TrainSettings
+from lmkiln.training.history import Notes
 from lmkiln.training.optimizer import build_optimizer
 from lmkiln.training.placement import pipeline_of, place
 from lmkiln.training.sampled_softmax import SampledSoftmax
 from lmkiln.training.state import Heartbeat, model_state
 
 T = TypeVar("T")
+
+
+class Step(NamedTuple):
+    """A rank's rows of one step."""
+
+    inputs: Tensor
+    targets: Tensor
+    scored: int  # what the summed loss of all ranks is divided by
+    notes: Notes = {}  # for the log
 
 
 @dataclass
@@ -62,6 +74,10 @@ class LossScale:
         self.good_steps += self.enabled
         if self.good_steps == 500:
             self.value, self.good_steps = self.value * 2, 0
+
+
+def _micro_batches(inputs: Tensor, targets: Tensor, size: int) -> Iterable[Batch]:
+    return zip(inputs.split(size), targets.split(size), strict=True)
 
 
 class Trainer:
@@ -97,7 +113,7 @@ class Trainer:
         self._use(plan)
         self.pipeline = None
         if plan.pipeline_parallel > 1:
-            self.pipeline = pipeline_of(model, plan, self.execution, self.criterion, heartbeat)
+            self.pipeline = pipeline_of(model, plan, self.execution, self._criterion, heartbeat)
         self.reset_optimizer()
         fp16 = plan.precision == "fp16"
         self.loss_scale = LossScale(fp16, 2.0**16 if fp16 else 1.0)
@@ -110,7 +126,8 @@ class Trainer:
         # FSDP2 casts for itself, and a plan that recomputes has no memory for the casts.
         dtype, to_cast = self.execution.dtype, not (plan.shard or plan.recompute)
         weights = model.matmul_weights() if to_cast and dtype != torch.float32 else []
-        self.casts = {weight: torch.empty_like(weight, dtype=dtype) for weight in weights}
+        self.casts = {w: torch.empty_like(w, dtype=dtype) for w in weights if w.dtype != dtype}
+        self.micro_batch = round_up(plan.micro_batch, model.shape.rows_together)
         movable = self._weights if self._optimizer_plugin else []  # it may replace their memory
 
         def frozen_by_graphs() -> object:
@@ -118,6 +135,26 @@ class Trainer:
             return model.python_state(), samples, [weight.data_ptr() for weight in movable]
 
         self.graphs = Graphs(CudaRecorder(), frozen_by_graphs) if plan.graphs else Graphs(None)
+
+    def _criterion(self, *arguments: Any) -> Tensor:
+        return self.criterion(*arguments)
+
+    @contextmanager
+    def _scoring_by(self, criterion: Criterion) -> Iterator[None]:
+        before, self.criterion = self.criterion, criterion
+        try:
+            yield
+        finally:
+            self.criterion = before
+
+    def share_of(self, count: int) -> range:
+        """Return this rank's share of that many rows or records."""
+        return share(count, self.mesh.data.index, self.mesh.data.size)
+
+    @property
+    def rows(self) -> range:
+        """This rank's rows, in a step of the settings' size."""
+        return self.share_of(self.settings.batch_tokens // self.model.shape.context)
 
     def reset_optimizer(self) -> None:
         self.graphs.reset()
@@ -181,11 +218,9 @@ class Trainer:
 
         With `last`, the ranks begin to add their parts while the last backward pass still runs.
         """
-        size, scored = self.plan.micro_batch, scored or self.settings.batch_tokens
+        size, scored = self.micro_batch, scored or self.settings.batch_tokens
         count, once = self._count_micro_batches(len(inputs)), self.plan.reduce_once
-        batches = self._padded(
-            zip(inputs.split(size), targets.split(size), strict=True), dropout_keys
-        )
+        batches = self._padded(_micro_batches(inputs, targets, size), dropout_keys)
         self.gradients.clear()
         with self.computing():
             if self.pipeline:
@@ -202,15 +237,16 @@ class Trainer:
 
     def _run(self, function: Callable[..., Any], batch: MicroBatch) -> Any:
         """Run or replay it. The head's rows are counted first, since a graph cannot wait."""
-        return self.graphs.run(function, *batch, self.model.head_rows(batch[1], self.execution))
+        rows = self.model.head_rows(batch[1], self.execution)
+        return self.graphs.run(function, *batch, rows, self.criterion)
 
     def _add_gradient(self, *batch: Any) -> None:
         loss = self._loss(*batch) / self._scored
         self.gradients.loss += loss.detach()
         (loss * self._scale).backward()
 
-    def _loss(self, x: Tensor, y: Tensor, keys: Tensor | None, rows: int | None) -> Tensor:
-        return self.model.loss(x, y, self.execution, keys, rows, self.criterion)
+    def _loss(self, x: Tensor, y: Tensor, *others: Any) -> Tensor:
+        return self.model.loss(x, y, self.execution, *others)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -231,16 +267,19 @@ class Trainer:
     def _count_micro_batches(self, sequences: int) -> int:
         """Count the micro-batches. If sharded, all ranks run as many as the busiest one."""
         most: int = max(self.rank.gather(sequences)) if self.plan.shard else sequences
-        return -(-most // self.plan.micro_batch)
+        return -(-most // self.micro_batch)
 
     def _padded(self, batches: Iterable[Batch], keys: Tensor | None = None) -> Iterator[MicroBatch]:
         """Yield the micro-batches, padded if shapes are fixed, and then unscored ones for ever."""
-        size, is_fixed = self.plan.micro_batch, self.plan.has_fixed_shapes or self.pipeline
+        size, is_fixed = self.micro_batch, self.plan.has_fixed_shapes or self.pipeline
         empty = torch.empty(0, self.model.shape.context, dtype=torch.long, device=self.rank.device)
         for index, (x, y) in enumerate(chain(batches, repeat((empty, empty)))):
             self.heartbeat()
-            if spare := (size if is_fixed else max(1, len(x))) - len(x):
-                x, y = F.pad(x, (0, 0, 0, spare)), F.pad(y, (0, 0, 0, spare), value=IGNORE)
+            spare = 0, 0, 0, self.model.shape.rows_together * (not len(x))
+            if is_fixed:
+                spare = 0, empty.size(1) - x.size(1), 0, size - len(x)
+            if any(spare):
+                x, y = F.pad(x, spare), F.pad(y, spare, value=IGNORE)
             own = None if keys is None else keys[index * size :][:size]
             own = None if own is None else F.pad(own, (0, len(x) - len(own)))
             yield (x, y, own) if self.plan.graphs else (x.contiguous(), y.contiguous(), own)
@@ -259,31 +298,54 @@ class Trainer:
         self.plan = self.plan.but(graphs=False)
 
     def validate(self, stream: HeldOut, stride: int = 1) -> float:
-        """Return the mean loss over every `stride`th window of a stream. The ranks share them."""
+        """Return the cross-entropy on every `stride`th window of a stream. The ranks share them."""
         context, rank = self.model.shape.context, self.rank
         scored = range(0, count_windows(stream, context), stride)
-        mine = share(len(scored), self.mesh.data.index, self.mesh.data.size)
+        mine = self.share_of(len(scored))
         windows = scored[mine.start : mine.stop]
         batches = partial(validation_batches, stream, context, windows, device=rank.device)
-        return self._total_loss(batches, len(windows)) / count_targets(stream, context, stride)
+        with self._scoring_by(cross_entropy):
+            return self._total_loss(batches, len(windows)) / count_targets(stream, context, stride)
 
     def score(self, inputs: Tensor, targets: Tensor, scored: int | None = None) -> float:
         """Return a step's mean loss, given this rank's share. The gradients stay as they are."""
-
-        def batches(size: int) -> Iterable[Batch]:
-            return zip(inputs.split(size), targets.split(size), strict=True)
-
+        batches = partial(_micro_batches, inputs, targets)
         return self._total_loss(batches, len(inputs)) / (scored or self.settings.batch_tokens)
 
-    def _total_loss(self, batches: Callable[[int], Iterable[Batch]], sequences: int) -> float:
+    def target_losses(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Return each target's cross-entropy, on the CPU, given this rank's share of some rows.
+
+        Of the ranks that compute a row together, all but one return zeros.
+        """
+        found: list[Tensor] = []
+
+        def batches(size: int) -> Iterable[Batch]:
+            found.clear()  # it may start again, on a smaller plan
+            return _micro_batches(inputs, targets, size)
+
+        def noting(model: Model, passed: Pass, execution: Execution) -> Tensor:
+            found.append(model.scorer(execution).target_losses(passed)[:, : inputs.size(1)])
+            return found[-1].sum()
+
+        with self._scoring_by(noting):
+            self._total_loss(batches, len(inputs), replayed=False)
+        if not found or self.mesh.tensor.index:
+            return torch.zeros(inputs.shape)
+        return torch.cat(found)[: len(inputs)].cpu()
+
+    def _total_loss(
+        self, batches: Callable[[int], Iterable[Batch]], sequences: int, *, replayed: bool = True
+    ) -> float:
         def score() -> float:
             count = self._count_micro_batches(sequences)
-            padded = self._padded(batches(self.plan.micro_batch))
+            padded = self._padded(batches(self.micro_batch))
             with torch.no_grad(), self.computing():
                 if self.pipeline:
                     losses = self.pipeline.losses(padded, count)
-                else:
+                elif replayed:
                     losses = [self._run(self._loss, batch) for batch in islice(padded, count)]
+                else:
+                    losses = [self._loss(*x, None, self.criterion) for x in islice(padded, count)]
                 return torch.stack(losses).cpu().double().sum().item() if losses else 0.0
 
         return self.rank.sum(self._within_memory(score)) / self.mesh.tensor.size

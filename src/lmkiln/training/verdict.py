@@ -4,7 +4,7 @@ import re
 import shlex
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lmkiln.console import count
 from lmkiln.training.config import TrainSettings
@@ -45,6 +45,7 @@ class FinishedRun:
     curve: Mapping[int, float]  # the validation subset's loss, by step
     kept_step: int
     val_loss: float  # of the weights that are kept
+    scores: Mapping[str, float] = field(default_factory=dict, kw_only=True)  # likewise
 
     @property
     def kept(self) -> str:

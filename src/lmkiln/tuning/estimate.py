@@ -105,10 +105,10 @@ def predict_memory(workload: Workload, plan: Plan) -> int:
 
 def stage_memory(workload: Workload, plan: Plan) -> list[int]:
     """Predict the peak bytes of a process in each stage."""
-    peaks = []
-    for share in shares_of(workload.shape, plan):
+    shape, peaks = workload.shape, []
+    for share in shares_of(shape, plan):
         update = _update(workload, plan, share)
-        at_work = max(update, _gathered(plan, share) + _backward(workload.shape, plan, share))
+        at_work = max(update, _gathered(shape, plan, share) + _backward(shape, plan, share))
         if plan.graphs:  # their pool is kept whole, beside an update that is not replayed
             at_work = int(POOL_SLACK * at_work) + update * (plan.processes > 1)
         peaks.append(_resident(workload, plan, share) + at_work)
@@ -117,16 +117,23 @@ def stage_memory(workload: Workload, plan: Plan) -> list[int]:
 
 def _resident(workload: Workload, plan: Plan, share: Share) -> int:
     shape, mode = workload.shape, _mode(plan)
-    # In fp32: the weights, their gradients, and Adam's two moments or Muon's one.
+    # In fp32: the trained weights, their gradients, and Adam's two moments or Muon's one.
     weights = share.tables + 3 * share.trained + (0 if workload.uses_muon else share.matrices)
+    frozen, cast = 0, share.head + share.matrices
+    if shape.lora_rank:
+        weights, frozen = (
+            4 * share.trained,
+            share.matrices + share.tables * (not shape.trains_tables),
+        )
+        cast = share.head * shape.trains_tables
     table, gradient = _ngram_values(workload, plan)  # it has almost no optimizer state
-    weights += gradient - 3 * table
+    weights += (gradient - 3 * table) * shape.trains_tables
     # A pipeline has a buffer for all that each neighbour sends in a round.
     buffered = rounds_in_step(workload, plan)[1] * share.neighbours * plan.micro_batch
     has_casts = mode.item < 4 and not (plan.shard or plan.recompute)
     return (
-        4 * weights // (plan.data_parallel if plan.shard else 1)
-        + mode.item * (share.head + share.matrices) * has_casts
+        (4 * weights + mode.item * frozen) // (plan.data_parallel if plan.shard else 1)
+        + mode.item * cast * has_casts
         + mode.stream * buffered * shape.context * shape.width
     )
 
@@ -139,11 +146,12 @@ def _ngram_values(workload: Workload, plan: Plan) -> tuple[int, int]:
     return (shape.ngram_rows or 0) * per_row, kept * per_row
 
 
-def _gathered(plan: Plan, share: Share) -> int:
+def _gathered(shape: Shape, plan: Plan, share: Share) -> int:
     """Return the bytes of the weights that are gathered or cast as the passes need them."""
     item = DTYPES[plan.precision].itemsize
     if not plan.shard:
-        return item * max(share.head, share.block) * (plan.recompute and item < 4)
+        largest = max(share.head * shape.trains_tables, share.block * (not shape.lora_rank))
+        return item * largest * (plan.recompute and item < 4)
     if not plan.reduce_once:
         return 2 * item * (share.tables + 2 * share.block)
     sums = 4 * (share.trained - share.trained // plan.data_parallel)  # its own shard comes later

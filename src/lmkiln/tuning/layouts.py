@@ -13,6 +13,7 @@ from lmkiln.console import size
 from lmkiln.distributed.layouts.limits import why_not_split
 from lmkiln.hardware.kernels import unsuited
 from lmkiln.hardware.plan import PREFERENCE, HardwareConfig, Plan
+from lmkiln.model.shape import round_up
 from lmkiln.training.job import MultiNodePlan
 from lmkiln.tuning.estimate import predict_memory, predict_traffic, rounds_in_step, shares_of
 from lmkiln.tuning.options import Options, why_not_laid_out
@@ -50,7 +51,8 @@ def micro_batches_for(workload: Workload, plan: Plan) -> list[int]:
     sizes = [workload.busiest_rank(plan.data_parallel)]
     while sizes[-1] > 1:
         sizes.append(-(-sizes[-1] // 2))
-    return [n for n in sizes if n == 1 or n * plan.pipeline_parallel <= sizes[0]]  # one a stage
+    sizes = [n for n in sizes if n == 1 or n * plan.pipeline_parallel <= sizes[0]]  # one a stage
+    return list(dict.fromkeys(round_up(n, workload.shape.rows_together) for n in sizes))
 
 
 def predict_layouts(plan: Plan, workload: Workload, options: Options) -> list[Prediction]:

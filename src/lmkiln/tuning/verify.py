@@ -32,6 +32,7 @@ from lmkiln.kernels.weights import gradient_holder, used_rows
 from lmkiln.model.cache import decoded_logits
 from lmkiln.model.contract import small_random_model
 from lmkiln.model.protocol import PLAIN, Execution, Model
+from lmkiln.model.scorer import Pass
 from lmkiln.optim.adamw import REFRESH_STEPS
 from lmkiln.training.optimizer import CustomOptimizer, Optimizer, build_optimizer
 from lmkiln.training.sampled_softmax import SampledSoftmax
@@ -109,7 +110,7 @@ def reference_results(workload: Workload, stages: int = 1) -> Results:
     if count := settings.candidates(model.shape):
         sampled = SampledSoftmax(model.shape.vocab_size, count, settings.seed, tokens.device)
         sampled.draw(0, tokens[:, 1:], ONE_RANK)
-        results |= _sampled(model, backward(lambda x, y: sampled(model, x, y, PLAIN, None))[1])
+        results |= _sampled(model, backward(lambda x, y: sampled(model, Pass(y, y, x), PLAIN))[1])
         model.network.zero_grad()
     hidden, loss = backward(lambda x, y: F.cross_entropy(model.logits(x[0]), y[0], reduction="sum"))
     results |= {"loss": torch.tensor(loss), "forward pass": hidden, **_gradients(model)}

@@ -39,7 +39,7 @@ def machine_stages(graph: Graph) -> set[str]:
 
 def training_stages(graph: Graph) -> set[str]:
     """Return the stages that train. Their results are costly, and they leave checkpoints."""
-    return _makers(graph, paths.MODEL, paths.CHAT)
+    return _makers(graph, paths.MODEL, *paths.TUNED.values())
 
 
 def _makers(graph: Graph, *outputs: Path) -> set[str]:

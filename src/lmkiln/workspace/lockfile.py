@@ -55,9 +55,15 @@ def output_hashes(lock: dict[str, Entry]) -> dict[str, str]:
     return {path: name for entry in lock.values() for path, name in hashes(entry, "outs").items()}
 
 
-def is_chat_tuned(entry: Entry) -> bool:
-    """Return whether an entry has a chat model. With no conversations, there is one file."""
-    return any(x["path"] == str(paths.CHAT) and x["nfiles"] > 1 for x in entry.get("outs", []))
+def tuned_outputs(*entries: Entry) -> list[Path]:
+    """List the post-training outputs that have a model. Without a source, there is one file."""
+    made = {
+        Path(x["path"])
+        for entry in entries
+        for x in entry.get("outs", [])
+        if x.get("nfiles", 0) > 1
+    }
+    return [folder for folder in paths.TUNED.values() if folder in made]
 
 
 def run_name(root: Path, lock: dict[str, Entry], *, is_whole: bool = False) -> str | None:
@@ -69,7 +75,7 @@ def run_name(root: Path, lock: dict[str, Entry], *, is_whole: bool = False) -> s
     makers = {Path(path): stage for stage, entry in lock.items() for path in hashes(entry, "outs")}
     if paths.MODEL not in makers:
         return None
-    later = [stage for stage, entry in lock.items() if is_chat_tuned(entry)]
+    later = [makers[folder] for folder in tuned_outputs(*lock.values())]
     later += [makers[path] for path in (paths.EVAL_METRICS, paths.SAMPLES) if path in makers]
     rest: list[object] = [[hashes(lock[x], "outs"), recipe_hash(lock, x)] for x in later]
     export = root / recipe_path("export")

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from lmkiln.config import TUNING_STAGES
+
 PARAMS = Path("params.yaml")
 GRAPH = Path("dvc.yaml")
 LOCK = Path("dvc.lock")
@@ -28,8 +30,13 @@ PLAN = ARTIFACTS / "plan.json"
 MODEL = ARTIFACTS / "model"
 TRAIN = ARTIFACTS / "train"
 CONVERSATIONS = ARTIFACTS / "conversations"
-CHAT = ARTIFACTS / "chat"
+PREFERENCES = ARTIFACTS / "preferences"
+PROMPTS = ARTIFACTS / "prompts"
+TUNED = {stage: ARTIFACTS / stage for stage in TUNING_STAGES}  # each has model/ and metrics.json
+CHAT, DPO, GRPO = TUNED.values()
 CHAT_MODEL = CHAT / "model"
+MODELS = (MODEL, *(folder / "model" for folder in TUNED.values()))  # in the order of their making
+TEACHER = "teacher"  # a folder within BASE or CONVERSATIONS
 TRAIN_METRICS = TRAIN / "metrics.json"
 CHAT_METRICS = CHAT / "metrics.json"
 EVAL_METRICS = ARTIFACTS / "eval/metrics.json"
@@ -46,7 +53,6 @@ SOURCES = STATE / "sources"
 PAST_RECIPES = STATE / "recipes"
 PLANNED = STATE / "planned.json"  # the trials of `lmkiln plan`, which the next tune takes over
 SIZED = STATE / "sized.json"  # which values of params.yaml `lmkiln size` may choose again
-CHAT_PLAN = STATE / "chat-plan.json"  # so that tuning a chat resumes without trials
 CHECKED = STATE / "checked"  # an empty file for each plugin and shape that has passed its check
 RAN = STATE / "ran"  # when each stage last ran here
 EDITED = STATE / "edited"  # outputs that had been changed by hand when they were replaced
@@ -76,6 +82,12 @@ def home(root: Path = Path()) -> Path:
         if parts[index : index + 3] == (".dvc", "tmp", "exps"):
             return Path(*parts[:index])
     return root.resolve()
+
+
+def last_model(root: Path = Path(), before: str | None = None) -> Path:
+    """Return the last model that the workspace has, or the last that is made `before` a stage."""
+    tuned = MODELS[1 : 1 + TUNING_STAGES.index(before)] if before else MODELS[1:]
+    return next((model for model in reversed(tuned) if (root / model).exists()), MODEL)
 
 
 def past_recipe(root: Path, digest: str) -> Path:

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from lmkiln.data.tokenizer.template import ChatTemplate, token_names, with_chatml
+from lmkiln.data.tokenizer.chatml import with_chatml
+from lmkiln.data.tokenizer.template import ChatTemplate, token_names
 from lmkiln.data.tokenizer.tokenizers import (
     CHAT_TOKENS,
     JsonTokenizer,
@@ -12,7 +13,7 @@ from lmkiln.data.tokenizer.tokenizers import (
     load_tokenizer,
 )
 from lmkiln.errors import LmkilnError
-from lmkiln.interop.export.gguf_file import go_template
+from lmkiln.interop.export.modelfile import go_template
 from lmkiln.interop.export.tokenizer import tokenizer_json
 from tests.helpers import assistant, user
 

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from lmkiln.cli.main import main
-from lmkiln.data.tokenizer.template import CHATML, ChatTemplate
+from lmkiln.data.tokenizer.chatml import CHATML
+from lmkiln.data.tokenizer.template import ChatTemplate
 from lmkiln.inference.completion import Settings, reply
 from lmkiln.inference.decoding import Decoder
 from lmkiln.inference.sampling import Sampling
 from lmkiln.model.shape import RotaryScaling
 from lmkiln.model.transformer import Transformer
-from lmkiln.training.objectives.chat import with_template
-from tests.helpers import assistant, random_model, stored, user
+from tests.helpers import assistant, random_model, stored, user, with_template
 from tests.interop.export.runtimes import GREEDY, llama_cpp, needs_llama_cpp, needs_ollama, ollama
 
 pytestmark = pytest.mark.slow

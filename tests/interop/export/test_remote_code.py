@@ -9,9 +9,9 @@ import torch
 from lmkiln.cli.main import main
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.contract import disturb
-from lmkiln.model.store import build_model, with_tokens
+from lmkiln.model.store import build_model
 from lmkiln.plugins.plugin import Plugin
-from tests.helpers import ejected_source, random_model, stored
+from tests.helpers import ejected_source, grown, random_model, stored
 
 transformers = pytest.importorskip("transformers")
 SEVERAL_FILES = {
@@ -56,7 +56,7 @@ def test_transformers_gives_the_same_logits_and_text(arch, tokenizer, tmp_path):
         model = own_model(size)
     else:  # as after chat tuning has added tokens
         model = random_model(arch, size - 2, layers=5, kv_heads=2, rotary_base=77)
-        model = with_tokens(model, size, [size - 2, size - 1], 0)
+        model = grown(model, size, [size - 2, size - 1], 0)
     theirs = load(out := exported(model, tokenizer, tmp_path, "--trust-code"))
     tokens = torch.randint(size, (2, 32))
     tokens[:, 9] = model.shape.end_of_text

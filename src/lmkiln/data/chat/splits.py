@@ -1,9 +1,9 @@
-"""Read a source's conversations into one layout, and hold some out for validation."""
+"""Read a source's records into one layout, and hold some out for validation."""
 
 import json
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice, pairwise
 from pathlib import Path
 
@@ -12,16 +12,18 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from lmkiln.console import detail, warn
-from lmkiln.data.chat.conversations import SPLITS, VERSION, Conversation
-from lmkiln.data.chat.reading import source_conversations
-from lmkiln.data.config import ConversationsConfig
+from lmkiln.data.chat.conversations import Conversation
+from lmkiln.data.chat.reading import conversations_in, pairs_in, prompts_in, source_records
+from lmkiln.data.chat.stored import SPLITS, VERSION, Record
+from lmkiln.data.config import ConversationsConfig, RecordsConfig
 from lmkiln.data.corpus.tally import Tally
+from lmkiln.data.tokenizer.template import Message
 from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, replacing_folder, write_versioned
 
 DISTINCTIVE = 64  # bytes; a shorter reply, such as "Yes", is shared only with its question
 COMMON = 6  # a reply next to this many different ones is a greeting, and relates no conversations
-MOST_HELD_OUT, HELD_OUT_SHARE = 500, 0.1  # unless chat.held_out says otherwise
+MOST_HELD_OUT, HELD_OUT_SHARE = 500, 0.1  # unless `held_out` says otherwise
 
 
 class Relations:
@@ -35,8 +37,12 @@ class Relations:
         self._owners = array("Q")  # pairs: a key, and the conversation that has it
         self._adjacent = array("Q")  # pairs: the key of a reply, and that of one next to it
 
-    def add(self, conversation: Conversation) -> None:
-        replies = list(_reply_keys(conversation))
+    def add(self, record: Record) -> None:
+        """A record with a `prompt` is related to those with the same one, and to no others."""
+        if "prompt" in record:
+            replies = [xxh3_64_intdigest(b" ".join(map(_said, record["prompt"])))]
+        else:
+            replies = list(_reply_keys(record["messages"]))
         for key in (*replies, xxh3_64_intdigest(array("Q", replies))):  # the whole always counts
             self._owners.extend((key, self._count))
         for earlier, later in pairwise(replies):
@@ -69,8 +75,13 @@ def _pairs(values: "array[int]") -> NDArray[np.uint64]:
     return np.array(values, np.uint64).reshape(-1, 2)
 
 
+def _said(turn: Message) -> bytes:
+    calls = (json.dumps(call["function"]) for call in turn.get("tool_calls", ()))
+    return "".join([*turn["content"].split(), *calls]).encode()
+
+
 def _reply_keys(conversation: Conversation) -> Iterator[int]:
-    texts = ("".join(turn["content"].split()).encode() for turn in conversation)
+    texts = map(_said, conversation)
     for turn, (question, reply) in zip(conversation[1:], pairwise(texts), strict=True):
         if turn["role"] == "assistant":
             yield xxh3_64_intdigest(reply if len(reply) >= DISTINCTIVE else question + b" " + reply)
@@ -79,52 +90,76 @@ def _reply_keys(conversation: Conversation) -> Iterator[int]:
 def prepare_conversations(
     config: ConversationsConfig, base: Path, downloads: Path, out: Path, encoding: str = "auto"
 ) -> None:
-    """Write train.jsonl and val.jsonl, in OpenAI's layout.
+    """Write train.jsonl and val.jsonl, in OpenAI's layout."""
+    prepare_records(config, base, downloads, out, encoding)
 
-    The conversations with the lowest hashes are held out, each with all that share its replies.
-    """
+
+def prepare_records(
+    config: RecordsConfig,
+    base: Path,
+    downloads: Path,
+    out: Path,
+    encoding: str = "auto",
+    *,
+    with_answers: bool = False,
+) -> None:
+    """Write a stage's splits. The records with the lowest hashes are held out, with their kin."""
     with replacing_folder(out) as new:
         if not config.is_on:
-            write_versioned(new / "manifest.json", VERSION, {})
+            write_versioned(new / "manifest.json", 1, {})  # as every release has it
             return
-        tally, limit = Tally(), None if config.limit == "all" else config.limit
-        hashes, relations = [], Relations()
-        read = source_conversations(config, base, downloads, tally, encoding)
-        with (everything := new / "all.jsonl").open("w", encoding="utf-8") as file:
-            for messages in islice(read, limit):
-                file.write(json.dumps({"messages": messages}, ensure_ascii=False) + "\n")
-                hashes.append(int(digest(messages)[:15], 16))
-                relations.add(messages)
-        tally.show()
-        groups = relations.groups()
-        is_held = np.isin(groups, _held_out_groups(config, hashes, groups))
-        for split, chosen in zip(SPLITS, (~is_held, is_held), strict=True):
-            with everything.open("rb") as lines, (new / f"{split}.jsonl").open("wb") as target:
-                target.writelines(line for line, own in zip(lines, chosen, strict=True) if own)
-        everything.unlink()
-        counts = {"train": int((~is_held).sum()), "val": int(is_held.sum())}
+        read = source_records(config, base, downloads, tally := Tally(), encoding)
+        talks = conversations_in(read, tally, config.named_columns)
+        records = {
+            "chat": ({"messages": messages} for messages in talks),
+            "dpo": pairs_in(read, tally),
+            "grpo": prompts_in(read, tally, with_answers=with_answers),
+        }
+        counts = _write_splits(config, records[config.section], tally, new)
         write_versioned(new / "manifest.json", VERSION, counts)
-    detail(f"conversations: {counts['train']:,} to train on, and {counts['val']:,} held out")
-    if limit and len(hashes) < limit:
-        warn(f"chat.limit asks for {limit:,}, and {config.source} has only {len(hashes):,}.")
+    detail(f"{config.noun}: {counts['train']:,} to train on, and {counts['val']:,} held out")
+    if config.limit != "all" and (found := sum(counts.values())) < config.limit:
+        warn(
+            f"{config.section}.limit asks for {config.limit:,}, and {config.source} has only "
+            f"{found:,}."
+        )
 
 
-def _held_out_groups(
-    config: ConversationsConfig, hashes: list[int], groups: list[int]
-) -> list[int]:
-    """Choose groups with at most `held_out` distinct conversations, or else the smallest group."""
+def _write_splits(
+    config: RecordsConfig, records: Iterable[Record], tally: Tally, out: Path
+) -> dict[str, int]:
+    hashes, relations = [], Relations()
+    with (everything := out / "all.jsonl").open("w", encoding="utf-8") as file:
+        for record in islice(records, None if config.limit == "all" else config.limit):
+            file.write(json.dumps(record, ensure_ascii=False) + "\n")
+            hashes.append(int(digest(record.get("messages", record))[:15], 16))
+            relations.add(record)
+    tally.show()
+    groups = relations.groups()
+    is_held = np.isin(groups, _held_out_groups(config, hashes, groups))
+    for split, chosen in zip(SPLITS, (~is_held, is_held), strict=True):
+        with everything.open("rb") as lines, (out / f"{split}.jsonl").open("wb") as target:
+            target.writelines(line for line, own in zip(lines, chosen, strict=True) if own)
+    everything.unlink()
+    return {"train": int((~is_held).sum()), "val": int(is_held.sum())}
+
+
+def _held_out_groups(config: RecordsConfig, hashes: list[int], groups: list[int]) -> list[int]:
+    """Choose groups with at most `held_out` distinct records, or else the smallest group."""
     distinct, room = dict(sorted(zip(hashes, groups, strict=True))), config.held_out
+    section, source = config.section, f"{config.section}.source {config.source}"
     if room == "auto":
         room = max(1, min(MOST_HELD_OUT, int(HELD_OUT_SHARE * len(distinct))))
     if len(distinct) <= room:
         raise LmkilnError(
-            f"chat.source {config.source} has {len(distinct):,} different conversations, and "
-            f"chat.held_out takes {room:,}. That leaves none to train on."
+            f"{source} has {len(distinct):,} different {config.noun}, and {section}.held_out takes "
+            f"{room:,}. That leaves none to train on."
         )
     if len(sizes := Counter(distinct.values())) == 1:
+        shared = "replies, as the parts of one dialogue do" if section == "chat" else "one prompt"
         raise LmkilnError(
-            f"The conversations of chat.source {config.source} all share replies, as the parts of "
-            "one dialogue do, so none can be held out. Add others."
+            f"The {config.noun} of {source} all share {shared}, so none can be held out. "
+            "Add others."
         )
     chosen = []
     for group, size in sizes.items():

@@ -2,8 +2,8 @@
 
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -92,11 +92,11 @@ def _texts(path: Path, name: str, config: SourceConfig, tally: Tally) -> Iterato
 
 
 def read_records(
-    path: Path, name: str, tally: Tally, list_key: str, column: str, encoding: str = "auto"
+    path: Path, name: str, tally: Tally, keys: Sequence[str], encoding: str = "auto"
 ) -> Iterator[Located]:
     """Yield the records of any of RECORD_FORMATS.
 
-    A JSON object with `list_key` is one record. A table's header is the line that has `column`.
+    A JSON object with one of the keys is a single record. A table's header is the line with one.
     """
     with _naming_file(name):
         if (kind := format_of(name)) in COLUMNAR_FORMATS:
@@ -104,13 +104,24 @@ def read_records(
             return
         file = TextFile.detect(path, name, encoding, tally)
         if kind in JSON_FORMATS:
-            yield from json_records(file, list_key, with_lines=True)
+            yield from json_records(file, *keys, with_lines=True)
         elif any(map(str.strip, file.lines())):
-            try:
-                rows = Table(file, column).rows(tally)
-            except NoColumn:
-                raise LmkilnError(f"{name} has no header with the column {column}.") from None
+            rows = _table(file, keys).rows(tally)
             yield from ((row, where) for row, where in rows if "".join(row.values()).strip())
+
+
+def _table(file: TextFile, columns: Sequence[str]) -> Table:
+    """Take the earliest header of several columns, since a title or a cell may be such a word."""
+    found = []
+    for column in columns:
+        with suppress(NoColumn):
+            found.append(Table(file, column))
+    if not found:
+        advice = " Rename one, or name a chat's in chat.columns." * bool(columns[1:])
+        raise LmkilnError(
+            f"{file.name} has no header with the column {' or '.join(columns)}.{advice}"
+        )
+    return min(found, key=lambda table: (sum(map(bool, table.header)) < 2, table.line))
 
 
 @contextmanager

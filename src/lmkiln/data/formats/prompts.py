@@ -17,7 +17,7 @@ def read_prompt_file(path: Path) -> list[str]:
     if not path.is_file():
         raise LmkilnError(f"{name} is not a file.")
     if format_of(name) in RECORD_FORMATS:
-        records = read_records(path, name, tally, COLUMN, COLUMN)
+        records = read_records(path, name, tally, [COLUMN])
         prompts = [_prompt_of(record, where) for record, where in records]
     else:
         lines = TextFile.detect(path, name, "auto", tally).lines()

@@ -60,10 +60,10 @@ def no_column(names: Sequence[str], wanted: str, where: str) -> LmkilnError:
     )
 
 
-def json_records(file: TextFile, wanted: str, *, with_lines: bool = False) -> Iterator[Located]:
+def json_records(file: TextFile, *wanted: str, with_lines: bool = False) -> Iterator[Located]:
     """Yield the records of JSON Lines, a JSON list, an object that wraps a list, or one object.
 
-    An object that has the key `wanted` is a record. `with_lines` parses a list a second time, to
+    An object that has a `wanted` key is a record. `with_lines` parses a list a second time, to
     find the line of each item.
     """
     if _is_json_lines(file):
@@ -73,7 +73,7 @@ def json_records(file: TextFile, wanted: str, *, with_lines: bool = False) -> It
         return
     text = file.read()
     content = _parse(text, file.name, first_line=1) if text.strip() else None
-    if isinstance(content, dict) and _column(content, wanted) is None:
+    if isinstance(content, dict) and all(_column(content, key) is None for key in wanted):
         lists = [value for value in content.values() if isinstance(value, list)]
         content = lists[0] if len(lists) == 1 else content
     places = (f"{file.name}, record {n}" for n in count(1))
@@ -115,7 +115,7 @@ def _is_json_lines(file: TextFile) -> bool:
 def _parse(text: str, name: str, first_line: int) -> Any:
     too_deep = f"{name}, line {first_line}: JSON may nest at most {NESTING_LIMIT} levels deep."
     try:
-        value = json.loads(text, strict=False, parse_int=float)  # any length of number will do
+        value = json.loads(text, strict=False, parse_int=_number)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise LmkilnError(f"{name}, line {line}: not valid JSON: {error.msg}.") from None
@@ -130,6 +130,10 @@ def _parse(text: str, name: str, first_line: int) -> Any:
             x for item in containers for x in (item.values() if isinstance(item, dict) else item)
         ]
     raise LmkilnError(too_deep)
+
+
+def _number(digits: str) -> int | float:
+    return int(digits) if len(digits) < 100 else float(digits)  # int refuses thousands of digits
 
 
 def _column(record: dict[str, Any], wanted: str) -> str | None:

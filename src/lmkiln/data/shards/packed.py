@@ -25,37 +25,54 @@ class Packing:
     conversations: int = 0
     cut: int = 0  # at the context
     dropped: int = 0  # of those, the ones that kept no token of the assistant's
+    unreasoned: int = 0  # whose reasoning the template left out
     rows: int = 0
     tokens: int = 0
     scored: int = 0
 
 
+def pairs_of(conversation: Tokenized, context: int, *, packed: bool) -> NDArray[np.int32]:
+    """Return the inputs and targets as [length, 2], up to the last target within the context."""
+    ids = np.array(conversation.ids[: context + 1], np.int32)
+    targets = np.full_like(ids, UNSCORED)
+    for reply in conversation.replies:
+        targets[reply.start : reply.stop] = ids[reply.start : reply.stop]
+    length = np.flatnonzero(targets != UNSCORED).max(initial=0)
+    pairs = np.stack((ids[:length], targets[1 : length + 1]), axis=1)
+    if packed:  # as the transformer's `_unpack` reads it
+        pairs[:1, 0] = ~pairs[:1, 0]
+    return pairs
+
+
 def write_rows(
-    conversations: Iterable[Tokenized], folder: Path, context: int, *, packed: bool
+    conversations: Iterable[Tokenized],
+    folder: Path,
+    context: int,
+    *,
+    packed: bool,
+    alone: bool = False,
 ) -> Packing:
-    """Write the conversations' inputs and targets, and which of them share each row."""
+    """Write the conversations' inputs and targets, and which of them share each row.
+
+    With `alone`, none shares a row yet, although they are marked to be `packed` later.
+    """
     result, lengths, scored = Packing(), [], []
     folder.mkdir(parents=True)
     with (folder / "pairs.bin").open("wb") as file:
         for conversation in conversations:
-            end = max((reply.stop for reply in conversation.replies), default=0)
-            ids = np.array(conversation.ids[: min(end, context + 1)], np.int32)
-            targets = np.full_like(ids, UNSCORED)
-            for reply in conversation.replies:
-                targets[reply.start : reply.stop] = ids[reply.start : reply.stop]
+            pairs = pairs_of(conversation, context, packed=packed)
             result.conversations += 1
-            result.cut += end > len(ids)
-            if not len(places := np.flatnonzero(targets != UNSCORED)):
+            result.unreasoned += conversation.lacks_reasoning
+            result.cut += any(reply.stop > context + 1 for reply in conversation.replies)
+            if not len(pairs):
                 result.dropped += 1
                 continue
-            length = int(places[-1])
-            pairs = np.stack((ids[:length], targets[1 : length + 1]), axis=1)
-            if packed:  # as model/packing.py reads it
-                pairs[0, 0] = ~pairs[0, 0]
             file.write(pairs.data)
-            lengths.append(length)
-            scored.append(len(places))
-    rows = fill_rows(lengths, context) if packed else [[n] for n in range(len(lengths))]
+            lengths.append(len(pairs))
+            scored.append(int((pairs[:, 1] != UNSCORED).sum()))
+    rows = (
+        fill_rows(lengths, context) if packed and not alone else [[n] for n in range(len(lengths))]
+    )
     np.savez(
         folder / "rows.npz",
         starts=[0, *accumulate(lengths)],
@@ -115,11 +132,16 @@ class PackedRows:
             self._starts, self._members = index["starts"], index["members"]
             self._first_members = index["first_members"]
             self.scored: NDArray[np.int64] = index["scored"]  # the targets in each row
-        self.count = len(self.scored)
+        self.count, self.tokens = len(self.scored), int(self._starts[-1])
+        self.lengths = np.diff(self._starts)  # of the conversations
 
     def __len__(self) -> int:
         """Return the tokens that reading all of it computes, padding included."""
         return self.count * self.context
+
+    def pairs(self, conversation: int) -> NDArray[np.int32]:
+        start, stop = self._starts[conversation : conversation + 2]
+        return np.array(self._pairs[2 * start : 2 * stop]).reshape(-1, 2)
 
     def read(self, rows: Sequence[int]) -> NDArray[np.int64]:
         """Read those rows as [rows, 2, context]: their inputs, then their targets."""
@@ -127,8 +149,7 @@ class PackedRows:
         batch[:, 1] = UNSCORED
         for own, row in zip(batch, rows, strict=True):
             members = self._members[self._first_members[row] : self._first_members[row + 1]]
-            spans = (self._pairs[2 * self._starts[n] : 2 * self._starts[n + 1]] for n in members)
-            pairs = np.concatenate(list(spans)).reshape(-1, 2)
+            pairs = np.concatenate([self.pairs(n) for n in members])
             own[:, : len(pairs)] = pairs.T
         return batch
 
@@ -152,9 +173,14 @@ class RowOrder:
         return {"": steps * self.sequences / self.data.count}
 
     def _rows(self, step: int) -> list[int]:
-        numbers = np.arange(step * self.sequences, (step + 1) * self.sequences, dtype=np.uint64)
-        epochs, rows = np.divmod(numbers, np.uint64(self.data.count))
-        for epoch in np.unique(epochs).tolist():
-            now = epochs == epoch
-            rows[now] = permute(rows[now], self.data.count, f"{self.seed}/{epoch}")
-        return [int(row) for row in rows]
+        return drawn_items(step, self.sequences, self.data.count, self.seed)
+
+
+def drawn_items(step: int, size: int, count: int, seed: int) -> list[int]:
+    """Return the `size` items that a step takes, out of `count`."""
+    numbers = np.arange(step * size, (step + 1) * size, dtype=np.uint64)
+    epochs, items = np.divmod(numbers, np.uint64(count))
+    for epoch in np.unique(epochs).tolist():
+        now = epochs == epoch
+        items[now] = permute(items[now], count, f"{seed}/{epoch}")
+    return [int(item) for item in items]

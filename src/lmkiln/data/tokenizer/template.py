@@ -5,21 +5,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn, NotRequired, TypedDict
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from lmkiln.data.tokenizer.tokenizers import CHAT_TOKENS, TURN_END, Tokenizer
+from lmkiln.data.tokenizer.chatml import CALL_END, THINK, THINK_END, with_tools
+from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
 
-CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
 # A base model knows no chat format, so it is shown a plain transcript to continue.
 TRANSCRIPT = (
     "{% for message in messages %}"
@@ -30,10 +25,13 @@ TRANSCRIPT = (
 TRANSCRIPT_STOPS = ("\nUser:", "\nSystem:", "\nAssistant:")
 TODAY = date(2025, 1, 1)  # for templates that tell the date, so that tokens never depend on it
 
-# Unicode noncharacters. During rendering, the first two mark a reply, and the third breaks up any
-# special token's name in a message.
-_OPEN, _CLOSE, _BREAK = _MARKS = "\ufdd0\ufdd1\ufdd2"
+# Unicode noncharacters. During rendering, the first two mark a reply, the third the name in its
+# last call, and the fourth breaks up any special token's name in a message.
+_OPEN, _CLOSE, _CALLED, _BREAK = _MARKS = "\ufdd0\ufdd1\ufdd4\ufdd2"
 _WITHOUT_MARKS = dict.fromkeys(map(ord, _MARKS))
+
+
+Tools = Sequence[dict[str, Any]]  # their definitions, in OpenAI's layout
 
 
 class Message(TypedDict):
@@ -43,26 +41,23 @@ class Message(TypedDict):
     tool_calls: NotRequired[list[dict[str, Any]]]  # as OpenAI's, with the arguments parsed
     tool_call_id: NotRequired[str]
     name: NotRequired[str]  # of the tool that answers
-
-
-Tools = Sequence[dict[str, Any]]  # their definitions, in OpenAI's layout
+    weight: NotRequired[int]  # 0 for a reply that is not to be scored
+    tools: NotRequired[Tools]  # on a conversation's first message
 
 
 @dataclass(frozen=True)
 class Tokenized:
     ids: list[int]
-    replies: list[range]  # where the assistant's tokens are, each reply with its end of turn
+    replies: list[range]  # where the scored replies' tokens are, each with its end of turn
+    lacks_reasoning: bool = False  # whether the template left out a scored reply's
 
 
-def with_chatml(tokenizer: Tokenizer) -> Tokenizer:
-    """Return the tokenizer with ChatML for its template, and with that format's tokens."""
-    tokenizer, old = tokenizer.with_tokens(CHAT_TOKENS), tokenizer.special
-    changes = {
-        "chat_template": "{{ bos_token }}" * len(tokenizer.begin) + CHATML,
-        "names": old.names | {"eos_token": TURN_END},
-        "stops": sorted({*old.stops, tokenizer.special_ids[TURN_END]}),
-    }
-    return tokenizer.with_special(old.model_copy(update=changes))
+def is_scored(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) != 0
+
+
+def uses_tools(messages: Sequence[Message]) -> bool:
+    return any(x["role"] == "tool" or "tool_calls" in x or "tools" in x for x in messages)
 
 
 def token_names(tokenizer: Tokenizer) -> dict[str, str]:
@@ -81,50 +76,48 @@ class ChatTemplate:
         self.stop_strings = () if source else TRANSCRIPT_STOPS
         names = sorted(tokenizer.special_ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, names))})")
-        # A template comes with a model, so it is untrusted code. The settings are transformers'.
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda x, **keys: json.dumps(x, ensure_ascii=False, **keys)
-        names_of: dict[str, Any] = {"raise_exception": _refuse, "strftime_now": TODAY.strftime}
-        source = source or "{{ bos_token }}" * len(tokenizer.begin) + TRANSCRIPT
-        # transformers' own way to mark replies, which prints nothing.
-        source = re.sub(r"(\{%-?\s*)generation\b", r"\1if true", source)
-        source = re.sub(r"(\{%-?\s*)endgeneration\b", r"\1endif", source)
-        try:
-            self._template = environment.from_string(source, names_of | token_names(tokenizer))
-        except jinja2.TemplateSyntaxError as error:
-            raise LmkilnError(f"The model's chat template is not valid Jinja: {error}.") from None
+        self._source = source or "{{ bos_token }}" * len(tokenizer.begin) + TRANSCRIPT
+        self._template = _compiled(self._source, tokenizer)
+
+    @cached_property
+    def _with_tools(self) -> jinja2.Template:
+        return _compiled(with_tools(self._source), self.tokenizer)
 
     def render(self, messages: Sequence[Message], *, reply: bool = False, tools: Tools = ()) -> str:
         """Return the conversation as text. With `reply`, it ends where the next reply begins."""
-        offered = {"tools": tools} if tools else {}
+        tools = tools or next((x["tools"] for x in messages[:1] if "tools" in x), ())
+        template = self._with_tools if tools or uses_tools(messages) else self._template
+        turns = [{k: x for k, x in own.items() if k not in ("tools", "weight")} for own in messages]
         try:
-            return self._template.render(offered, messages=messages, add_generation_prompt=reply)
+            return template.render(
+                messages=turns, tools=tools or None, documents=None, add_generation_prompt=reply
+            )
         except (jinja2.TemplateError, TypeError) as error:
             raise LmkilnError(f"The model's chat template refuses this: {error}") from None
 
     def prompt(self, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
         """Return the ids after which the model gives its next reply."""
         messages, tools = self._all_plain([messages, tools])
-        return self._encode(self.render(messages, reply=True, tools=tools)).ids
+        return self._encode(self.render(messages, reply=True, tools=tools))[0]
 
     def tokenize(self, messages: Sequence[Message]) -> Tokenized:
-        """Return a whole conversation's ids, and which of them the assistant wrote."""
-        marked = []
-        for message in messages:
-            content = self._plain(message["content"])
-            if message["role"] == "assistant":  # within any spaces, which a template may trim
-                start, end = len(content) - len(content.lstrip()), len(content.rstrip())
-                before, said, after = (
-                    content[:start],
-                    content[start:end],
-                    content[max(start, end) :],
-                )
-                content = f"{before}{_OPEN}{said}{_CLOSE}{after}"
-            marked.append(Message(role=message["role"], content=content))
-        *turns, rest = self.render(marked).split(_CLOSE)
-        return self._encode(_CLOSE.join([*map(self._opened_at_header, turns), rest]))
+        """Return a whole conversation's ids, and which of them are to be scored."""
+        messages = self._all_plain(messages)
+        rest, turns = self.render([self._marked(x) if is_scored(x) else x for x in messages]), []
+        while mark := re.search(f"[{_CLOSE}{_CALLED}]", rest):
+            turn, rest = rest[: mark.start()], rest[mark.end() :]
+            if mark[0] == _CLOSE:
+                turns.append(_opened_at(self._header, turn) + _CLOSE)
+            elif (lead := self._header or self._gap) in turn:
+                end = self._end_of_calls(rest)
+                turns.append(_opened_at(lead, turn) + rest[:end] + _CLOSE)
+                rest = rest[end:]
+            else:  # the template repeats the name in the result
+                rest = turn + rest
+        scored, text = list(filter(is_scored, messages)), "".join([*turns, rest])
+        if sum(_OPEN in turn for turn in turns) < len(scored):
+            raise LmkilnError("The model's chat template leaves out a reply, or rewrites it.")
+        return Tokenized(*self._encode(text), any(_reasoning(x) not in text for x in scored))
 
     @cached_property
     def stop_ids(self) -> set[int]:
@@ -135,18 +128,38 @@ class ChatTemplate:
         return {self.tokenizer.end_of_text, *self.tokenizer.special.stops, *special}
 
     @cached_property
-    def _header(self) -> str:
-        """What the template writes before a reply. Some write nothing."""
-        question = [Message(role="user", content="a")]
-        return self.render(question, reply=True).removeprefix(self.render(question))
+    def _gap(self) -> str:
+        """What the template writes between a question and its reply."""
+        turns = [Message(role=role, content=_OPEN) for role in ("user", "assistant")]
+        return "".join(self.render(turns).split(_OPEN)[1:2]).rstrip(" ")
 
-    def _opened_at_header(self, turn: str) -> str:
-        """Move a reply's start back to its header: the model generates all that follows it."""
-        before, mark, reply = turn.partition(_OPEN)
-        if self._header and self._header in before:
-            start = before.rindex(self._header) + len(self._header)
-            return before[:start] + _OPEN + before[start:] + reply
-        return before + mark + reply
+    @cached_property
+    def _header(self) -> str:
+        """What the template writes before every reply. Some write nothing.
+
+        A prompt may end with more than that, such as the opening of the reasoning.
+        """
+        question = [Message(role="user", content="a")]
+        asked, answer = self.render(question), Message(role="assistant", content=_OPEN)
+        texts = [self.render(question, reply=True), self.render([*question, answer])]
+        return texts[0][shared_start(asked, *texts) : shared_start(*texts)]
+
+    def _marked(self, reply: Message) -> Message:
+        if calls := reply.get("tool_calls"):
+            function = calls[-1]["function"] | {"name": calls[-1]["function"]["name"] + _CALLED}
+            return {**reply, "tool_calls": [*calls[:-1], calls[-1] | {"function": function}]}
+        # Within any spaces, which a template may trim, and after any reasoning, which it may cut.
+        text = reply["content"]
+        answer = text.rpartition(THINK_END)[2] if self._header else text
+        start = len(text) - len(answer.lstrip())
+        end = max(start, len(text.rstrip()))
+        return reply | {"content": f"{text[:start]}{_OPEN}{text[start:end]}{_CLOSE}{text[end:]}"}
+
+    def _end_of_calls(self, rest: str) -> int:
+        """Find where a turn ends, in the text that follows the name in its last call."""
+        names = self._special.finditer(rest)
+        stops = (x.start() for x in names if self.tokenizer.special_ids[x[0]] in self.stop_ids)
+        return next(stops, rest.find(CALL_END) + len(CALL_END))
 
     def _all_plain(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -159,7 +172,8 @@ class ChatTemplate:
         content = re.sub(f"[{_MARKS}]", "\ufffd", content)
         return self._special.sub(lambda name: _BREAK.join(name[0]), content)
 
-    def _encode(self, text: str) -> Tokenized:
+    def _encode(self, text: str) -> tuple[list[int], list[range]]:
+        """Return the ids, and the ranges of them that are marked."""
         ids: list[int] = []
         replies: list[range] = []
         start, parts = None, self._special.split(text)  # text, a special token, text, and so on
@@ -180,15 +194,45 @@ class ChatTemplate:
                     replies.append(range(max(1, start), len(ids) + place))
                     start = None
             ids += own
-        return Tokenized(ids, [reply for reply in replies if reply])
+        return ids, [reply for reply in replies if reply]
 
     def _text_ids(self, part: str, *, first: bool) -> list[int]:
         text = part.translate(_WITHOUT_MARKS)
         return self.tokenizer.encode_between(text, first=first) if text else []
 
 
-def shared_start(*texts: list[int]) -> int:
-    """Count the leading ids that all the texts have in common."""
+def _compiled(source: str, tokenizer: Tokenizer) -> jinja2.Template:
+    # A template comes with a model, so it is untrusted code. The settings are transformers'.
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+    names: dict[str, Any] = {"raise_exception": _refuse, "strftime_now": TODAY.strftime}
+    # transformers' own way to mark replies, which prints nothing.
+    source = re.sub(r"(\{%-?\s*)generation\b", r"\1if true", source)
+    source = re.sub(r"(\{%-?\s*)endgeneration\b", r"\1endif", source)
+    try:
+        return environment.from_string(source, names | token_names(tokenizer))
+    except jinja2.TemplateSyntaxError as error:
+        raise LmkilnError(f"The model's chat template is not valid Jinja: {error}.") from None
+
+
+def _opened_at(header: str, turn: str) -> str:
+    """Move a reply's start back to its header: the model generates all that follows that."""
+    before, mark, reply = turn.partition(_OPEN)
+    if header and header in before:
+        start = before.rindex(header) + len(header)
+        return before[:start] + _OPEN + before[start:] + reply
+    return before + mark + reply
+
+
+def _reasoning(reply: Message) -> str:
+    within = reply["content"].rpartition(THINK_END)[0].rpartition(THINK)[2]
+    return reply.get("reasoning_content", within).strip()
+
+
+def shared_start(*texts: Sequence[object]) -> int:
+    """Count the leading ids or characters that all the texts have in common."""
     differing = (n for n, ids in enumerate(zip(*texts, strict=False)) if len(set(ids)) > 1)
     return next(differing, min(map(len, texts)))
 

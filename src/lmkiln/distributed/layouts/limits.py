@@ -47,10 +47,12 @@ def refusal(shape: Shape, optimizer: str, tensor: int, pipeline: int) -> str | N
 def gradient_rows(shape: Shape, optimizer: str, batch_tokens: int, is_divided: bool) -> int:
     """Return the rows of the n-gram table for which a gradient is kept.
 
-    They are those that a step can use, unless the table is divided or a user's optimizer reads it.
+    They are those that a step can use, unless the table is divided, a user's optimizer reads it,
+    or steps vary in size.
     """
     rows = shape.ngram_rows or 0
-    return rows if is_divided or is_plugin(optimizer) else min(rows, NGRAMS * batch_tokens)
+    needs_all = is_divided or is_plugin(optimizer) or shape.ragged
+    return rows if needs_all else min(rows, NGRAMS * batch_tokens)
 
 
 def fewest_layers(shape: Shape, stages: int) -> int:

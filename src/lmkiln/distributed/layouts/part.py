@@ -13,6 +13,7 @@ from lmkiln.distributed.data_parallel import Gradients, ShardedGradients, square
 from lmkiln.distributed.layouts.limits import stage_layers
 from lmkiln.distributed.layouts.tensor import (
     PARTIAL,
+    gathered_rows,
     replicated,
     split_layers,
     split_lookup,
@@ -21,6 +22,7 @@ from lmkiln.distributed.layouts.tensor import (
 from lmkiln.distributed.ranks import Mesh
 from lmkiln.distributed.tensors import Cut, local, with_cut
 from lmkiln.model.protocol import Criterion, Execution, MicroBatch, Model
+from lmkiln.model.scorer import Pass, Scorer
 from lmkiln.model.transformer import Transformer
 
 
@@ -46,7 +48,8 @@ class Part(Transformer):
         (tokens, targets, keys), mesh = batch, self.mesh
         rows = self.head_rows(targets, execution) if mesh.is_last else None
         stream = self.forward(tokens, execution, keys, stream=None if mesh.is_first else stream)
-        return criterion(self, stream, targets, execution, rows) if mesh.is_last else stream
+        passed = Pass(tokens, targets, stream, rows)
+        return criterion(self, passed, execution) if mesh.is_last else stream
 
     def _look_up(self, tokens: Tensor, table: Tensor) -> Tensor:
         if self._pieces is None:
@@ -60,14 +63,16 @@ class Part(Transformer):
         mesh, index = self._pieces
         return replicated(values, mesh).chunk(mesh.size(), -1)[index]  # of this rank's heads
 
-    def cross_entropy(
-        self, hidden: Tensor, targets: Tensor, execution: Execution, rows: int | None
-    ) -> Tensor:
-        if self._pieces is not None:
-            mesh, index = self._pieces
-            kernel = partial(execution.fuse(split_rows), mesh=mesh, index=index)
-            hidden, execution = replicated(hidden, mesh), replace(execution, loss_rows=kernel)
-        return super().cross_entropy(hidden, targets, execution, rows)
+    def scorer(self, execution: Execution) -> Scorer:
+        if self._pieces is None:
+            return super().scorer(execution)
+        mesh, index = self._pieces
+        return replace(
+            super().scorer(execution),
+            kernel=partial(execution.fuse(split_rows), mesh=mesh, index=index),
+            shared=partial(replicated, mesh=mesh),
+            gathering=lambda kernel: partial(gathered_rows, kernel, mesh, index),
+        )
 
 
 def keep_part(model: Model, mesh: Mesh) -> Part:

@@ -7,14 +7,15 @@ every kernel runs as it does on one device.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from lmkiln.distributed.tensors import Cut, is_unallocated, unallocated
-from lmkiln.kernels.loss import IGNORE
+from lmkiln.distributed.tensors import Cut, is_unallocated, stacked, unallocated
+from lmkiln.kernels.loss import IGNORE, RowKernel
 from lmkiln.kernels.weights import linear, lookup, vector
 from lmkiln.model.block import AttentionBlock
 from lmkiln.model.layers import Linear, Matmul
@@ -104,6 +105,14 @@ def split_lookup(tokens: Tensor, table: Tensor, mesh: DeviceMesh, index: int) ->
     rows = tokens - index * len(table)
     here = (rows >= 0) & (rows < len(table))
     return summed(lookup(rows * here, table) * here[..., None], mesh)
+
+
+def gathered_rows(
+    kernel: RowKernel, mesh: DeviceMesh, index: int, logits: Tensor, *arguments: Any
+) -> tuple[Tensor, Tensor]:
+    """Run a `RowKernel` that needs the whole vocabulary, given the `index`th share of it."""
+    losses, grad = kernel(stacked(logits, mesh).transpose(0, 1).flatten(1), *arguments)
+    return losses, grad.chunk(mesh.size(), 1)[index]
 
 
 def split_rows(

@@ -6,17 +6,17 @@ from lmkiln.config import Config
 from lmkiln.data.config import TokenizerConfig
 from lmkiln.model.shape import Shape
 
-Format = Literal["hf", "gguf", "mlx", "llama2c"]
+Format = Literal["hf", "gguf", "mlx", "llama2c", "peft"]
 Quantization = Literal["none", "f16", "q8_0", "q4_0"]
 FOR_LLAMA2C = "Train with tokenizer.source=train and tokenizer.kind=sentencepiece."
 
 POSSIBLE: dict[str, tuple[Format, ...]] = {
-    "gpt2": ("hf", "gguf"),
-    "llama": ("hf", "gguf", "llama2c"),
-    "qwen2": ("hf", "gguf"),
-    "qwen3": ("hf", "gguf"),
-    "modern": ("hf", "mlx"),
-    "lfm2": ("hf", "gguf", "mlx"),
+    "gpt2": ("hf", "gguf", "peft"),
+    "llama": ("hf", "gguf", "llama2c", "peft"),
+    "qwen2": ("hf", "gguf", "peft"),
+    "qwen3": ("hf", "gguf", "peft"),
+    "modern": ("hf", "mlx", "peft"),
+    "lfm2": ("hf", "gguf", "mlx", "peft"),
 }
 WITH_CODE: tuple[Format, ...] = ("hf",)  # for any other model, which then brings its own code
 # The runtimes of these formats take the size of a head to be width / heads.
@@ -56,7 +56,7 @@ class ExportConfig(Config):
         if impossible := [name for name in self.formats if name not in possible]:
             return (
                 f"export.formats has {', '.join(impossible)}, which {model} cannot be written as. "
-                f"Set export.formats to [{', '.join(possible)}]."
+                f"Set export.formats to [{', '.join(x for x in possible if x != 'peft')}]."
             )
         if "gguf" in self.formats and pattern not in ("gpt2", "deepseek_v3"):
             return "export.formats has gguf, which needs tokenizer.pattern gpt2 or deepseek_v3."
@@ -73,7 +73,7 @@ def _obstacles(shape: Shape) -> dict[str, tuple[Format, ...]]:
         unable = DERIVE_HEAD_SIZE.get(shape.arch, ())
         if shape.arch == "llama" and shape.width % shape.heads:  # transformers refuses this
             unable += ("hf",)
-        found["heads of that model.head_size"] = unable
+        found["heads of that model.head_size"] = (*unable, "peft") if "hf" in unable else unable
     if shape.arch == "lfm2" and shape.attention_layers == shape.layers:
         found["no convolution among its model.layers"] = ("gguf",)  # llama.cpp would abort
     if shape.rotary_scaling or shape.architecture.rotary_base != 1e4:

@@ -73,7 +73,7 @@ def write_hf(
             "AutoTokenizer splits a qwen2 model's text in Qwen's way, whatever its files say, and "
             "this tokenizer does not. Load it with PreTrainedTokenizerFast."
         )
-    _write_settings(model, config, tokenizer, history, "transformers", folder)
+    write_settings(model, config, tokenizer, history, "transformers", folder)
     save_weights(weights, folder / "model.safetensors")
 
 
@@ -85,7 +85,7 @@ def write_mlx(model: Transformer, tokenizer: Tokenizer, history: str, folder: Pa
         weights = hf_weights(model)
     else:
         config, weights = tied(config, hf_weights(model))
-    _write_settings(model, config, tokenizer, history, "mlx", folder)
+    write_settings(model, config, tokenizer, history, "mlx", folder)
     save_weights(weights, folder / "model.safetensors")
 
 
@@ -100,7 +100,7 @@ def _nanochat_weights(model: Transformer) -> dict[str, Tensor]:
     return weights
 
 
-def _write_settings(
+def write_settings(
     model: Model,
     config: dict[str, Any],
     tokenizer: Tokenizer,

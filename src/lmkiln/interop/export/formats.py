@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -14,10 +15,12 @@ from lmkiln.interop.export.config import ExportConfig, Format, Quantization
 from lmkiln.interop.export.folders import write_hf, write_mlx
 from lmkiln.interop.export.gguf_file import NAMES, write_gguf
 from lmkiln.interop.export.llama2c import write_llama2c
+from lmkiln.interop.export.peft_folder import write_peft
 from lmkiln.interop.export.quantizing import Cost, quantizing_cost, rounded_copy
 from lmkiln.interop.export.tokenizer import require_tokenizer
 from lmkiln.model.protocol import Model
 from lmkiln.model.store import load_model
+from lmkiln.model.transformer import Transformer
 
 VERSION = 1
 WRITERS: dict[Format, Callable[..., None]] = {
@@ -37,7 +40,8 @@ def export(config: ExportConfig, model_folder: Path, history: str, out: Path) ->
         costs = {}
         for name in dict.fromkeys(config.formats):
             quantization = config.quantization_of(name)
-            if cost := write_format(name, quantization, model, tokenizer, history, new / name):
+            what = model, tokenizer, model_folder
+            if cost := write_format(name, quantization, *what, history, new / name):
                 costs[name] = {"quantize": quantization, **asdict(cost)}
             show_files(new / name, Path(out.name, name), quantization, cost)
         record = {"formats": config.formats} | ({"quantized": costs} if costs else {})
@@ -55,11 +59,15 @@ def write_format(
     quantization: Quantization,
     model: Model,
     tokenizer: Tokenizer,
+    source: Path,
     history: str,
     folder: Path,
     text: str | None = None,
 ) -> Cost | None:
-    """Write one format. If it is quantized, return what that costs on the text."""
+    """Write one format of the model in `source`. Returns the cost of quantizing, on the text."""
+    if name == "peft":
+        write_peft(cast(Transformer, model), tokenizer, history, folder, source)
+        return None
     if quantization == "none":
         WRITERS[name](model, tokenizer, history, folder)
         return None
@@ -70,8 +78,8 @@ def write_format(
 
 def show_files(folder: Path, shown_as: Path, quantization: Quantization, cost: Cost | None) -> None:
     detail(f"Wrote {shown_as}, in {'fp32' if quantization == 'none' else quantization}:")
-    files = sorted(folder.iterdir())
-    table([(f"  {path.name}", size(path.stat().st_size)) for path in files], detail)
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    table([(f"  {x.relative_to(folder)}", size(x.stat().st_size)) for x in files], detail)
     if cost:
         say(
             f"Quantizing takes the loss from {cost.loss_before:.4f} to {cost.loss:.4f} "

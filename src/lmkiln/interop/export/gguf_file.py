@@ -1,8 +1,5 @@
 """One GGUF file for llama.cpp, and a Modelfile for Ollama."""
 
-import json
-import re
-from contextlib import suppress
 from pathlib import Path
 from unicodedata import category
 
@@ -11,11 +8,11 @@ import torch
 from torch import Tensor
 
 from lmkiln.console import warn
-from lmkiln.data.tokenizer.template import ChatTemplate, Message, token_names
+from lmkiln.data.tokenizer.template import token_names
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
-from lmkiln.errors import LmkilnError
 from lmkiln.files import write_text
 from lmkiln.interop.export.config import Quantization
+from lmkiln.interop.export.modelfile import adds_begin, modelfile
 from lmkiln.interop.export.quantizing import quantized, tensor_kind
 from lmkiln.interop.export.tokenizer import (
     BYTES,
@@ -51,60 +48,6 @@ NAMES["lfm2"] = NAMES["qwen3"] | {
     "conv_out": "shortconv.out_proj",
 }
 FILE_TYPES = {"none": "ALL_F32", "f16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0", "q4_0": "MOSTLY_Q4_0"}
-LARGEST_CONTEXT = 8192  # Ollama sets memory aside for all of it
-SLOT = "\ufdd3"  # where a message's text goes; no template has this character
-SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
-
-
-def _modelfile(tokenizer: Tokenizer, context: int) -> str:
-    lines = ["FROM ./model.gguf", f"PARAMETER num_ctx {min(context, LARGEST_CONTEXT)}"]
-    if not tokenizer.special.chat_template:  # a base model continues what is typed
-        return "\n".join([*lines, 'TEMPLATE """{{ .Prompt }}"""', ""])
-    template = ChatTemplate(tokenizer)
-    if source := go_template(template):
-        lines.append(f'TEMPLATE """{source}"""')
-    else:
-        warn(
-            "The chat template is more than a wrapper for each role, so the Modelfile has no "
-            "TEMPLATE. Ollama takes one of its own if it knows the model. llama.cpp is exact."
-        )
-    stops = (name for name, n in tokenizer.special_ids.items() if n in template.stop_ids)
-    return "\n".join([*lines, *(f"PARAMETER stop {json.dumps(x)}" for x in stops), ""])
-
-
-def _adds_begin(tokenizer: Tokenizer) -> bool:
-    """Return whether a runtime should add the beginning token. A template may leave it out."""
-    if not tokenizer.begin:
-        return False
-    prompt = ChatTemplate(tokenizer).prompt([Message(role=USER, content="a")])
-    return prompt[:1] == tokenizer.begin
-
-
-def go_template(template: ChatTemplate) -> str | None:
-    """Translate a chat template to Go's syntax, if it only puts fixed text between messages."""
-
-    def gaps(*roles: str) -> list[str]:
-        text = template.render([Message(role=role, content=SLOT) for role in roles], reply=True)
-        begin = token_names(template.tokenizer)["bos_token"] * _adds_begin(template.tokenizer)
-        return text.removeprefix(begin).split(SLOT)
-
-    two_rounds = gaps(USER, ASSISTANT, USER, ASSISTANT, USER)
-    if len(two_rounds) != 6 or len({*two_rounds[1::2]}) > 1 or len({*two_rounds[2::2]}) > 1:
-        return None
-    opening, to_reply, to_question = map(_literal, two_rounds[:3])
-    with suppress(LmkilnError):  # it may refuse a system message
-        if (with_system := gaps(SYSTEM, USER, ASSISTANT, USER))[2:] == two_rounds[1:4]:
-            before, after = map(_literal, with_system[:2])
-            system = before + "{{ .System }}" + after
-            opening = "{{ if .System }}" + system + "{{ else }}" + opening + "{{ end }}"
-    question = '{{ if eq .Role "user" }}{{ .Content }}' + to_reply
-    answer = '{{ else if eq .Role "assistant" }}{{ .Content }}' + to_question
-    return opening + "{{ range .Messages }}" + question + answer + "{{ end }}{{ end }}"
-
-
-def _literal(text: str) -> str:
-    """Escape what would open one of Go's actions, or end the Modelfile's quotation."""
-    return re.sub(r'["{]', lambda found: f'{{{{ "\\x{ord(found[0]):x}" }}}}', text)
 
 
 def write_gguf(
@@ -116,7 +59,7 @@ def write_gguf(
 ) -> None:
     shape, architecture = model.shape, model.architecture
     context = shape.full_context(tokenizer.special.max_length)
-    write_text(folder / "Modelfile", _modelfile(tokenizer, context))
+    write_text(folder / "Modelfile", modelfile(tokenizer, context))
     writer = gguf.GGUFWriter(folder / "model.gguf", shape.arch)
     writer.add_name(f"lmkiln {shape.arch}")
     writer.add_description(history)
@@ -205,6 +148,6 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, vocab_size: in
     writer.add_bos_token_id(ids["bos_token"])
     writer.add_eos_token_id(ids["eos_token"])
     writer.add_pad_token_id(ids["pad_token"])
-    writer.add_add_bos_token(_adds_begin(tokenizer))
+    writer.add_add_bos_token(adds_begin(tokenizer))
     if tokenizer.special.chat_template:
         writer.add_chat_template(tokenizer.special.chat_template)

@@ -5,9 +5,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
-import torch
-
-from lmkiln.data.shards.batches import Batch
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.model.protocol import Criterion, Model
 from lmkiln.model.shape import Shape
@@ -16,8 +13,10 @@ from lmkiln.training.epochs import subset_stride, validation_interval
 from lmkiln.training.history import Diverged, StartRow
 from lmkiln.training.job import Job
 from lmkiln.training.objectives.chat import ChatObjective
+from lmkiln.training.objectives.dpo import DpoObjective
+from lmkiln.training.objectives.grpo import GrpoObjective
 from lmkiln.training.objectives.text import TextObjective
-from lmkiln.training.step import Trainer
+from lmkiln.training.step import Step, Trainer
 from lmkiln.training.verdict import FinishedRun
 
 
@@ -33,12 +32,13 @@ class Objective(Protocol):
     def epochs(self, steps: int) -> dict[str, float]:
         """Return the passes that those steps make over each source."""
 
-    def batches(
-        self, steps: range, rows: range, device: torch.device
-    ) -> Iterator[tuple[Batch, int]]:
-        """Yield those rows of each step, and the count that the step's summed loss is divided by.
+    def start(self, trainer: Trainer) -> None:
+        """Do what needs the starting weights. A run that resumes has not yet replaced them."""
 
-        Both must depend only on the seed and the step, so that no plan changes the result.
+    def batches(self, steps: range, trainer: Trainer) -> Iterator[Step]:
+        """Yield this rank's rows of each step, when the step before it has been taken.
+
+        They must depend only on the seed, the step and the weights, so that no plan changes them.
         """
 
     def validate(self, trainer: Trainer, stride: int) -> float:
@@ -47,12 +47,19 @@ class Objective(Protocol):
     def before_training(self, validate_all: Callable[[], float]) -> StartRow:
         """Return what it adds to the log's first row."""
 
+    def scores(self, trainer: Trainer) -> dict[str, float]:
+        """Return the final weights' held-out metrics, besides the loss. Every rank calls it."""
+
     def results(self, run: FinishedRun, model: Model, folder: Path) -> dict[str, object]:
         """Add any files to the model's folder. Returns `verdict`, `epochs` and its own metrics."""
 
 
 def objective_of(job: Job, tokenizer: Tokenizer) -> Objective:
-    return ChatObjective(job, job.chat, tokenizer) if job.chat else TextObjective(job, tokenizer)
+    if not (post := job.post):
+        return TextObjective(job, tokenizer)
+    if post.dpo:
+        return DpoObjective(job, post.dpo, tokenizer)
+    return GrpoObjective(job, post.grpo, tokenizer) if post.grpo else ChatObjective(job, tokenizer)
 
 
 class Validation:

@@ -5,21 +5,21 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from lmkiln.data.mixture import naming_source
-from lmkiln.data.shards.batches import Batch, count_targets, training_batches
+from lmkiln.data.shards.batches import count_targets, training_batches
 from lmkiln.data.shards.format import TokenStream, open_stream, open_streams, validated_on
 from lmkiln.data.shards.order import DataOrder, MixtureOrder
 from lmkiln.data.shards.prompts import write_prompts
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
-from lmkiln.model.protocol import Criterion, Model, cross_entropy
+from lmkiln.model.protocol import Model
 from lmkiln.training.config import TrainConfig, TrainSettings, epoch_tokens
 from lmkiln.training.history import StartRow
 from lmkiln.training.job import Job, fitted_settings
-from lmkiln.training.step import Trainer
+from lmkiln.training.objectives.distillation import next_token_criterion
+from lmkiln.training.step import Step, Trainer
 from lmkiln.training.verdict import FinishedRun, Outcome, verdict
 
 SAMPLE_PIECES, PIECE_TOKENS = 256, 2**14  # of a stream, for counting its tokens
@@ -32,7 +32,7 @@ class TextObjective:
     def __init__(self, job: Job, tokenizer: Tokenizer) -> None:
         self.job, self.tokenizer = job, tokenizer
         self.shape, self.settings = job.shape(tokenizer), fitted_settings(job)
-        self.criterion: Criterion = cross_entropy
+        self.criterion = next_token_criterion(job, tokenizer)
         self.order = _data_order(job, self.settings, tokenizer.hash)
         streams = open_streams(Path(job.val_shards), tokenizer.hash)
         if min(map(len, streams.values())) < 2:
@@ -46,17 +46,21 @@ class TextObjective:
     def epochs(self, steps: int) -> dict[str, float]:
         return self.order.epochs(steps)
 
-    def batches(
-        self, steps: range, rows: range, device: torch.device
-    ) -> Iterator[tuple[Batch, int]]:
-        for batch in training_batches(self.order, steps, rows, device):
-            yield batch, self.settings.batch_tokens
+    def start(self, trainer: Trainer) -> None:
+        """It needs nothing of the starting weights."""
+
+    def batches(self, steps: range, trainer: Trainer) -> Iterator[Step]:
+        for batch in training_batches(self.order, steps, trainer.rows, trainer.rank.device):
+            yield Step(*batch, self.settings.batch_tokens)
 
     def validate(self, trainer: Trainer, stride: int) -> float:
         counts = [count_targets(stream, self.shape.context, stride) for stream in self.held_out]
         return statistics.fmean([trainer.validate(x, stride) for x in self.held_out], counts)
 
     def before_training(self, validate_all: Callable[[], float]) -> StartRow:
+        return {}
+
+    def scores(self, trainer: Trainer) -> dict[str, float]:
         return {}
 
     def results(self, run: FinishedRun, model: Model, folder: Path) -> dict[str, object]:

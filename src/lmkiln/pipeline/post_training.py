@@ -1,0 +1,118 @@
+"""What chat, dpo and grpo share: tune the last model so far, with the trainer that trained it."""
+
+import math
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+from lmkiln.console import say
+from lmkiln.data.chat.stored import read_split
+from lmkiln.data.tokenizer import INFO_FILE
+from lmkiln.distributed.nodes import nodes_from_environment
+from lmkiln.errors import LmkilnError
+from lmkiln.files import sha256
+from lmkiln.hardware.machine import Probe
+from lmkiln.hardware.plan import HardwareConfig
+from lmkiln.hardware.probe import probe
+from lmkiln.inference.samples import QUESTIONS, write_questions
+from lmkiln.model.bases import WEIGHTS
+from lmkiln.model.config import ModelConfig, model_keys
+from lmkiln.model.shape import Shape
+from lmkiln.pipeline.jobs import Inputs, train_resumably
+from lmkiln.pipeline.plans import training_job
+from lmkiln.recipe.recipe import Launch, Recipe
+from lmkiln.training import post_inputs
+from lmkiln.training.config import TrainSettings
+from lmkiln.training.job import PostJob
+from lmkiln.training.objectives.distillation import require_teachable
+from lmkiln.training.post_config import ChatConfig, DpoConfig, PostConfig
+from lmkiln.tuning.layouts import within_node
+from lmkiln.tuning.tune import Tuning, stored_tuning, tune
+from lmkiln.tuning.workload import Workload
+from lmkiln.workspace import paths
+
+WHOLE_MODEL = {"shard": False, "tensor_parallel": 1, "pipeline_parallel": 1}
+
+
+def tune_on(
+    records: Path, config: PostConfig, recipe: Recipe, launch: Launch, *, published: bool
+) -> None:
+    """Tune the model, on the first node alone: the others have no pretrained model."""
+    stage, previous = config.section, paths.last_model(before=config.section)
+    (out := paths.TUNED[stage]).mkdir(parents=True, exist_ok=True)
+    # Within the output, which DVC clears before each run, so that not even a kill leaves it behind.
+    with tempfile.TemporaryDirectory(prefix="inputs-", dir=out) as name:
+        inputs, here = Path(name), probe()
+        shape, post, settings = _prepare(config, records, previous, inputs, published)
+        workload = Workload(
+            shape=shape,
+            optimizer=settings.optimizer,
+            batch_tokens=settings.batch_tokens,
+            steps=settings.steps,
+            optimizer_plugin=None,
+        )
+        tuning = _tuning(stage, workload, launch.hardware, here)
+        model = ModelConfig(**model_keys(shape), init=name, lora_rank=shape.lora_rank)
+        trials = [trial.model_dump() for trial in tuning.trials]
+        job = training_job(model, settings, tuning.require_plan(), here, trials=trials)
+        folders = {
+            **dict.fromkeys(("base", "tokenizer"), inputs),
+            "train_shards": inputs / "train",
+            "val_shards": inputs / "val",
+            "model_out": out / "model",
+            "train_out": out,
+        } | ({"teacher": records / paths.TEACHER} if settings.teacher != "none" else {})
+        job = job.model_copy(update={"post": post} | {k: str(x) for k, x in folders.items()})
+        train_resumably(job, _inputs(records, previous), recipe, launch)
+    held_out = islice(read_split(records, "val"), QUESTIONS)
+    write_questions((x.get("messages") or x["prompt"] for x in held_out), out)
+
+
+def _inputs(records: Path, previous: Path) -> Inputs:
+    model = (previous / name for name in ("config.json", WEIGHTS, INFO_FILE))
+    files = (*sorted(records.glob("*.jsonl")), *model, *records.glob(f"{paths.TEACHER}/{WEIGHTS}"))
+    models = paths.BASE, paths.MODEL, *paths.TUNED.values()
+    return Inputs([*map(sha256, files)], (*models, records), stage="train")
+
+
+def _prepare(
+    config: PostConfig, records: Path, previous: Path, out: Path, published: bool
+) -> tuple[Shape, PostJob, TrainSettings]:
+    """Write the starting model and the tokens. Returns what the job needs of them."""
+    is_first = published and previous == paths.MODEL
+    shape, tokenizer, new = post_inputs.write_start(previous, records, out, is_published=is_first)
+    if config.lora_rank > shape.width:
+        raise LmkilnError(
+            f"{config.section}.lora_rank must be at most model.width ({shape.width})."
+        )
+    own = {} if isinstance(config, ChatConfig) else {config.section: config}
+    post = PostJob.model_validate({"previous": str(previous), "new_tokens": new, **own})
+    shape = post.shape(shape.model_copy(update={"lora_rank": config.lora_rank}))
+    if isinstance(config, ChatConfig):
+        if config.teacher != "none":
+            require_teachable("chat.teacher", records / paths.TEACHER, tokenizer, shape.context)
+        train, counts = post_inputs.write_conversations(records, shape, tokenizer, out)
+        settings = config.settings(shape, train.rows, published=published)
+    elif isinstance(config, DpoConfig):
+        train, counts = post_inputs.write_preferences(records, shape, tokenizer, out)
+        settings = config.settings(shape, counts["pairs"], train.tokens)
+    else:
+        train, counts = post_inputs.write_prompts(records, shape, tokenizer, out, config.max_tokens)
+        settings = config.settings(shape, counts["prompts"], train.tokens)
+    return shape, post.model_copy(update={"counts": counts}), settings
+
+
+def _tuning(stage: str, workload: Workload, pins: HardwareConfig, here: Probe) -> Tuning:
+    """Choose a plan of its own: packed rows need masks, and adapters need less memory."""
+    pins = within_node(pins, nodes_from_environment().count)  # the first node tunes it alone
+    if stage == "grpo":  # each process decodes with its own copy
+        if pins.shard is True or math.prod(pins.pinned_layout) > 1:
+            say("grpo needs the whole model in each process, so it leaves out the pinned layout.")
+        pins = pins.model_copy(update=WHOLE_MODEL)
+    most = workload.sequences * math.prod(pins.pinned_layout)
+    if pins.processes != "auto" and pins.processes > most:
+        say(f"A step of {stage} has only {workload.sequences} rows, so {most} processes take them.")
+        pins = pins.model_copy(update={"processes": most})
+    path = paths.home() / paths.STATE / f"{stage}-plan.json"  # so that it resumes without trials
+    (tuning := stored_tuning(path, workload, pins, here) or tune(workload, pins, here)).write(path)
+    return tuning

@@ -1,0 +1,11 @@
+"""Tune the last model on the preferences, from its last checkpoint if it has one."""
+
+from lmkiln.stage import run_built_in, run_stage
+
+
+def main() -> None:
+    run_built_in("dpo")  # lmkiln/pipeline/dpo.py has its settings and its work
+
+
+if __name__ == "__main__":
+    run_stage(main)
