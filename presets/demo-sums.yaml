@@ -15,12 +15,13 @@ train:
   tokens: 100K
 chat:
   source: demo-sums
-  epochs: 4
+  epochs: 5
 grpo:
   source: demo-sums
   held_out: 256
-  steps: 300
-  prompts: 16
+  steps: 500
+  prompts: 32
+  lr: 2e-4
   max_tokens: 6
 sample:
   temperature: 0

@@ -144,7 +144,10 @@ def test_every_key_is_written_out_for_a_stage_other_than_the_report(root):
     Workspace(root).set("chat.source=demo", "dpo.source=demo-sums", "grpo.source=demo-sums")
     texts = recipe_texts(load_params(root), root)
     settings = [json.loads(texts[stage])["settings"] for stage in SETTINGS.keys() - {"report"}]
-    assert {f"{name}.{key}" for own in settings for name in own for key in own[name]} == {*KEYS, "reward.is_exact"}
+    assert {f"{name}.{key}" for own in settings for name in own for key in own[name]} == {
+        *KEYS,
+        "reward.is_exact",
+    }
 
 
 def test_an_older_format_is_migrated_step_by_step_and_a_newer_refused(tmp_path):

@@ -263,7 +263,7 @@ class Model:
         quantize: Quantization = "none",
         text: str | PathLike[str] | None = None,
     ) -> Path:
-        """Write `hf`, `gguf`, `mlx` or `llama2c` to a new folder, and return that.
+        """Write `hf`, `gguf`, `mlx`, `llama2c` or `peft` to a new folder, and return that.
 
         The cost of quantizing is measured on the file `text`, or else on the demo's text.
         """

@@ -230,7 +230,7 @@ def build_parser() -> argparse.ArgumentParser:
         )
         return sub
 
-    formats = ["hf", "gguf", "mlx", "llama2c"]
+    formats = ["hf", "gguf", "mlx", "llama2c", "peft"]
     sub = export_command("export", "write a model for transformers, Ollama, MLX or llama2.c")
     sub.add_argument("--format", dest="kind", choices=formats, type=str.lower, required=True)
     sub.add_argument("--out", metavar="DIR", type=Path, required=True, help="a new or empty folder")

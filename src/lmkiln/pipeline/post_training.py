@@ -2,6 +2,8 @@
 
 import math
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -11,8 +13,7 @@ from lmkiln.data.tokenizer import INFO_FILE
 from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
 from lmkiln.files import sha256
-from lmkiln.hardware.machine import Probe
-from lmkiln.hardware.plan import HardwareConfig
+from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.inference.samples import QUESTIONS, write_questions
 from lmkiln.model.bases import WEIGHTS
@@ -23,11 +24,12 @@ from lmkiln.pipeline.plans import training_job
 from lmkiln.recipe.recipe import Launch, Recipe
 from lmkiln.training import post_inputs
 from lmkiln.training.config import TrainSettings
-from lmkiln.training.job import PostJob
+from lmkiln.training.job import Job, PostJob
 from lmkiln.training.objectives.distillation import require_teachable
 from lmkiln.training.post_config import ChatConfig, DpoConfig, PostConfig
 from lmkiln.tuning.layouts import within_node
-from lmkiln.tuning.tune import Tuning, stored_tuning, tune
+from lmkiln.tuning.trial import Trial
+from lmkiln.tuning.tune import stored_tuning, tune
 from lmkiln.tuning.workload import Workload
 from lmkiln.workspace import paths
 
@@ -42,30 +44,39 @@ def tune_on(
     (out := paths.TUNED[stage]).mkdir(parents=True, exist_ok=True)
     # Within the output, which DVC clears before each run, so that not even a kill leaves it behind.
     with tempfile.TemporaryDirectory(prefix="inputs-", dir=out) as name:
-        inputs, here = Path(name), probe()
-        shape, post, settings = _prepare(config, records, previous, inputs, published)
-        workload = Workload(
-            shape=shape,
-            optimizer=settings.optimizer,
-            batch_tokens=settings.batch_tokens,
-            steps=settings.steps,
-            optimizer_plugin=None,
-        )
-        tuning = _tuning(stage, workload, launch.hardware, here)
-        model = ModelConfig(**model_keys(shape), init=name, lora_rank=shape.lora_rank)
-        trials = [trial.model_dump() for trial in tuning.trials]
-        job = training_job(model, settings, tuning.require_plan(), here, trials=trials)
-        folders = {
-            **dict.fromkeys(("base", "tokenizer"), inputs),
-            "train_shards": inputs / "train",
-            "val_shards": inputs / "val",
-            "model_out": out / "model",
-            "train_out": out,
-        } | ({"teacher": records / paths.TEACHER} if settings.teacher != "none" else {})
-        job = job.model_copy(update={"post": post} | {k: str(x) for k, x in folders.items()})
+        choose = partial(_tuning, stage, launch.hardware)
+        job = post_job(config, records, previous, Path(name), out, choose, published=published)
         train_resumably(job, _inputs(records, previous), recipe, launch)
     held_out = islice(read_split(records, "val"), QUESTIONS)
     write_questions((x.get("messages") or x["prompt"] for x in held_out), out)
+
+
+def post_job(
+    config: PostConfig,
+    records: Path,
+    previous: Path,
+    inputs: Path,
+    out: Path,
+    choose: Callable[[Workload], tuple[Plan, list[Trial]]],
+    *,
+    published: bool,
+) -> Job:
+    """Write what the job reads to `inputs`, and return it with the plan that is chosen for it."""
+    shape, post, settings = _prepare(config, records, previous, inputs, published)
+    sizes = {"batch_tokens": settings.batch_tokens, "steps": settings.steps}
+    plan, trials = choose(
+        Workload.model_validate({"shape": shape, "optimizer": settings.optimizer, **sizes})
+    )
+    model = ModelConfig(**model_keys(shape), init=str(inputs), lora_rank=shape.lora_rank)
+    job = training_job(model, settings, plan, probe(), out, [x.model_dump() for x in trials])
+    folders = {
+        **dict.fromkeys(("base", "tokenizer"), inputs),
+        "train_shards": inputs / "train",
+        "val_shards": inputs / "val",
+        "model_out": out / "model",
+        "train_out": out,
+    } | ({"teacher": records / paths.TEACHER} if settings.teacher != "none" else {})
+    return job.model_copy(update={"post": post} | {key: str(x) for key, x in folders.items()})
 
 
 def _inputs(records: Path, previous: Path) -> Inputs:
@@ -79,7 +90,7 @@ def _prepare(
     config: PostConfig, records: Path, previous: Path, out: Path, published: bool
 ) -> tuple[Shape, PostJob, TrainSettings]:
     """Write the starting model and the tokens. Returns what the job needs of them."""
-    is_first = published and previous == paths.MODEL
+    is_first = published and previous not in paths.MODELS[1:]
     shape, tokenizer, new = post_inputs.write_start(previous, records, out, is_published=is_first)
     if config.lora_rank > shape.width:
         raise LmkilnError(
@@ -102,7 +113,7 @@ def _prepare(
     return shape, post.model_copy(update={"counts": counts}), settings
 
 
-def _tuning(stage: str, workload: Workload, pins: HardwareConfig, here: Probe) -> Tuning:
+def _tuning(stage: str, pins: HardwareConfig, workload: Workload) -> tuple[Plan, list[Trial]]:
     """Choose a plan of its own: packed rows need masks, and adapters need less memory."""
     pins = within_node(pins, nodes_from_environment().count)  # the first node tunes it alone
     if stage == "grpo":  # each process decodes with its own copy
@@ -114,5 +125,6 @@ def _tuning(stage: str, workload: Workload, pins: HardwareConfig, here: Probe) -
         say(f"A step of {stage} has only {workload.sequences} rows, so {most} processes take them.")
         pins = pins.model_copy(update={"processes": most})
     path = paths.home() / paths.STATE / f"{stage}-plan.json"  # so that it resumes without trials
-    (tuning := stored_tuning(path, workload, pins, here) or tune(workload, pins, here)).write(path)
-    return tuning
+    work = workload, pins, probe()
+    (tuning := stored_tuning(path, *work) or tune(*work)).write(path)
+    return tuning.require_plan(), tuning.trials

@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-from lmkiln.data.tokenizer.chatml import CALL, CALL_END, THINK, THINK_END, with_tools
+from lmkiln.data.tokenizer.chatml import CALL, CALL_END, THINK, THINK_END
 from lmkiln.data.tokenizer.template import ChatTemplate
 from lmkiln.errors import LmkilnError
 from lmkiln.inference.completion import unfinished_from

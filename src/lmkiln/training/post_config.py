@@ -70,7 +70,7 @@ class DpoConfig(PreferencesConfig):
         """Return the trainer's settings, for `count` pairs that have that many tokens in all."""
         pairs = self.pairs_in_step(count)
         steps = math.ceil(self.epochs * count / pairs)
-        return _on_records(self, shape, steps, pairs * tokens // count)
+        return _on_records(self, shape, steps, pairs * tokens // count, power=1.0)
 
 
 class GrpoConfig(PromptsConfig):
@@ -87,7 +87,7 @@ class GrpoConfig(PromptsConfig):
     def settings(self, shape: Shape, count: int, tokens: int) -> TrainSettings:
         """Return the trainer's settings, for `count` prompts that have that many tokens in all."""
         length = min(shape.context, tokens // count + self.max_tokens // 2)
-        return _on_records(self, shape, self.steps, self.prompts * self.group * length)
+        return _on_records(self, shape, self.steps, self.prompts * self.group * length, power=1.25)
 
 
 def _usual(shape: Shape, steps: int, batch_tokens: int, **keys: Any) -> TrainSettings:
@@ -105,10 +105,13 @@ def _usual(shape: Shape, steps: int, batch_tokens: int, **keys: Any) -> TrainSet
 
 
 def _on_records(
-    config: DpoConfig | GrpoConfig, shape: Shape, steps: int, tokens: int
+    config: DpoConfig | GrpoConfig, shape: Shape, steps: int, tokens: int, power: float
 ) -> TrainSettings:
-    """A step's `tokens` are only typical. The automatic rate is the usual 1e-6 at a 7B's width."""
-    lr = float(f"{1e-6 * (4096 / shape.width) ** 1.5 * (10 if config.lora_rank else 1):.2g}")
+    """A step's `tokens` are only typical.
+
+    The automatic rate is the usual 1e-6 at a 7B's width, and falls with that power of the width.
+    """
+    lr = float(f"{1e-6 * (4096 / shape.width) ** power * (10 if config.lora_rank else 1):.2g}")
     return _usual(
         shape,
         steps,

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lmkiln.data.chat.conversations import read_conversations
+from lmkiln.data.chat.conversations import conversation_of, read_conversations
 from lmkiln.data.chat.splits import prepare_conversations
 from lmkiln.data.config import ConversationsConfig, DataConfig
 from lmkiln.data.corpus.tally import Tally
@@ -72,6 +72,13 @@ SAVED = {
     "case.jsonl": lines(SHAREGPT).replace("from", "From").replace("gpt", "GPT").encode(),
     "rows.parquet": parquet(OPENAI),
     "sheet.csv": spreadsheet(),
+    "texts.jsonl": lines(
+        {"prompt": a["content"], "completion": b["content"]} for a, b in TURNS
+    ).encode(),
+    "turns.parquet": parquet([{"prompt": [a], "completion": [b]} for a, b in TURNS]),
+    "faq.csv": spreadsheet()
+    .replace(b"Instruction;Input;Output", b" Question;Context;ANSWER")
+    .replace(b"My questions", b"Q"),
 }
 
 
@@ -103,19 +110,27 @@ def test_copies_are_held_out_together_and_some_must_be_left(tmp_path):
     [
         ({"messages": [user("a")]}, "no turn is the assistant's"),
         ({"messages": [assistant("a")]}, "the assistant speaks first"),
-        ({"messages": [user("a"), {"role": "tool", "content": "b"}]}, "turn 2 has the role 'tool'"),
+        ({"messages": [user("a"), {"role": "cook", "content": "b"}]}, "turn 2 has the role 'cook'"),
         ({"messages": [user("a"), assistant(None)]}, "turn 2 has no text"),
         ({"messages": [user([{"type": "image_url"}]), assistant("b")]}, "a part of turn 1"),
-        ({"messages": [user("a"), assistant("b") | {"weight": 0}]}, "turn 2 has a weight"),
-        ({"messages": [user("a"), assistant("b") | {"train": False}]}, "turn 2 has a train field"),
+        ({"messages": [user("a"), assistant("b") | {"weight": 0.5}]}, "turn 2 has a weight"),
         ({"messages": [user("a") | {"loss": True}, assistant("b")]}, "turn 1 has a loss field"),
-        ({"messages": [user("a"), assistant("b") | {"thinking": "c"}]}, "turn 2 has thinking"),
+        ({"messages": [user("a") | {"thinking": "c"}, assistant("b")]}, "turn 1 has thinking"),
+        (
+            {
+                "messages": [
+                    user("a"),
+                    assistant("") | {"tool_calls": [{"name": "f", "arguments": "{"}]},
+                ]
+            },
+            "the arguments of a call of turn 2",
+        ),
         (OPENAI[0] | {"chosen": "a", "rejected": "b"}, "chosen is not the last reply"),
         (OPENAI[0] | {"label": 0}, "label is 0, which may mark a bad reply"),
         (OPENAI[0] | {"weight": 0.5}, "the record has a weight"),
-        (OPENAI[0] | {"tools": [{"name": "a"}]}, "the record has tools"),
+        (OPENAI[0] | {"tools": [{"title": "a"}]}, "each of the tools should have"),
         ({"messages": "hello"}, "messages should be a list"),
-        ({"instruction": "a", "output": 4}, "output is 4.0, and should be text"),
+        ({"instruction": "a", "output": [4]}, r"output is \[4\], and should be text"),
         ({"text": "a"}, "a conversation should have `messages`"),
     ],
 )
@@ -223,3 +238,84 @@ def test_the_encoding_is_that_of_data_unless_a_file_is_utf8(tmp_path):
     assert read(text.encode("cp1252"), "cp1252") == read(text.encode(), "cp1252") == wanted
     with pytest.raises(LmkilnError, match=r"a\.jsonl, line 8: .*utf-8"):
         read(text.encode().replace(b"te 7", b"te \x92"), "auto")
+
+
+def test_columns_are_named_where_they_cannot_be_guessed(tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "id,Frage,Antwort\n" + "".join(f"{n},Was {n}?,{n}\n" for n in range(9))
+    )
+    with pytest.raises(LmkilnError, match=r"chat\.columns"):
+        prepared(tmp_path, "a.csv")
+    with pytest.raises(LmkilnError, match=r"line 2: chat\.columns has reply"):
+        prepared(tmp_path, "a.csv", columns=["Frage", "reply"])
+    train, val = prepared(tmp_path, "a.csv", columns=["frage", "Antwort"])
+    assert [user("Was 0?"), assistant("0")] in train + val and len(train + val) == 9
+
+
+@pytest.mark.parametrize(
+    "flag", [{"weight": 0}, {"train": False}, {"Loss": "false"}, {"loss_mask": 0}]
+)
+def test_a_flag_leaves_a_reply_unscored_and_a_question_as_it_is(flag):
+    turns = [user("a") | flag, assistant("b") | flag, user("c"), assistant("d") | {"weight": 1}]
+    assert conversation_of(turns, "") == [
+        user("a"),
+        assistant("b") | {"weight": 0},
+        user("c"),
+        assistant("d"),
+    ]
+    assert conversation_of(turns[:2], "") is None
+
+
+ADD = {"name": "add", "parameters": {"type": "object"}}
+CALLED = {"name": "add", "arguments": {"a": 1, "b": "é"}}
+AS_TEXT = CALLED | {"arguments": json.dumps(CALLED["arguments"])}
+OTHER = [
+    user("x"),
+    assistant("") | {"tool_calls": [{"function": {"name": "f", "arguments": {"c": 2}}}]},
+]
+
+
+@pytest.mark.parametrize(
+    ("call", "result", "offer"),
+    [
+        (
+            {
+                "role": "assistant",
+                "content": None,
+                "tool_calls": [{"type": "function", "function": AS_TEXT}],
+            },
+            "tool",
+            {"tools": [{"type": "function", "function": ADD}]},
+        ),
+        (
+            {"role": "assistant", "tool_calls": [{"function": CALLED}]},
+            "tool",
+            {"tools": json.dumps([ADD])},
+        ),
+        ({"role": "assistant", "function_call": AS_TEXT}, "function", {"functions": [ADD]}),
+        ({"from": "function_call", "value": json.dumps(CALLED)}, "observation", {"tools": [ADD]}),
+    ],
+)
+def test_tools_in_every_layout_give_the_same_conversation(call, result, offer, tmp_path):
+    record = {
+        "messages": [user("Add"), call, {"role": result, "content": {"sum": 3}}, assistant("3")]
+    }
+    write_lines(tmp_path / "a.jsonl", [record | offer, {"messages": OTHER}])
+    assert [
+        user("Add") | {"tools": [{"type": "function", "function": ADD}]},
+        assistant("") | {"tool_calls": [{"type": "function", "function": CALLED}]},
+        {"role": "tool", "content": '{"sum": 3}'},
+        assistant("3"),
+    ] in [x for split in prepared(tmp_path, "a.jsonl") for x in split]
+    assert '"a": 1,' in "".join(x.read_text() for x in (tmp_path / "out").glob("*.jsonl"))
+
+
+def test_a_call_in_parquet_does_not_get_the_arguments_of_another(tmp_path):
+    mine = [user("y"), assistant("") | {"tool_calls": [{"function": CALLED}]}]
+    (tmp_path / "a.parquet").write_bytes(parquet([{"messages": x} for x in (mine, OTHER)]))
+    calls = [
+        x[1]["tool_calls"][0]["function"]
+        for split in prepared(tmp_path, "a.parquet")
+        for x in split
+    ]
+    assert CALLED in calls

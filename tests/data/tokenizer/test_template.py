@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lmkiln.data.tokenizer.chatml import with_chatml
+from lmkiln.data.tokenizer.chatml import CHATML, with_chatml, with_source, with_tools
 from lmkiln.data.tokenizer.template import ChatTemplate, token_names
 from lmkiln.data.tokenizer.tokenizers import (
     CHAT_TOKENS,
@@ -116,3 +116,101 @@ def test_a_template_that_numbers_its_turns_is_not_translated_for_ollama(tokenize
         go_template(ChatTemplate(tokenizer.with_special(SpecialTokens(chat_template=source))))
         is None
     )
+
+
+def scored_texts(tokenizer, messages, **options):
+    """Tokenize as transformers does, and return the text of each scored reply."""
+    whole, peer = ChatTemplate(tokenizer).tokenize(messages), peer_of(tokenizer)
+    assert whole.ids == peer.apply_chat_template(messages, return_dict=False, **options)
+    return [peer.decode(whole.ids[x.start : x.stop]) for x in whole.replies], whole.lacks_reasoning
+
+
+TURN = "{%% for m in messages %%}{{ '<|im_start|>' + m.role + '\\n' }}%s"
+TURN += "{{ '<|im_end|>\\n' }}{%% endfor %%}"
+OPENING = "{%% if add_generation_prompt %%}{{ '<|im_start|>assistant\\n%s' }}{%% endif %%}"
+THOUGHT = "<think>\nHm.\n</think>\n\nYes."
+
+
+@pytest.mark.parametrize(
+    ("source", "reply", "wanted", "is_dropped"),
+    [
+        (
+            TURN % "{{ m.content.split('</think>')[-1] }}" + OPENING % "<think>",
+            assistant(THOUGHT),
+            "\n\nYes.",
+            True,
+        ),
+        (
+            TURN % "{{ '!' if m.content.startswith('<think>') }}{{ m.content }}" + OPENING % "",
+            assistant(THOUGHT),
+            "!" + THOUGHT,
+            False,
+        ),
+        (CHATML, assistant("Yes.") | {"reasoning_content": "Hm."}, THOUGHT, False),
+        (
+            TURN % "{{ m.content }}" + OPENING % "",
+            assistant("Yes.") | {"reasoning_content": "Hm."},
+            "Yes.",
+            True,
+        ),
+        (
+            "{{ 'T' if tools is not none }}{{ 'D' if documents is not none }}" + CHATML,
+            assistant("Yes."),
+            "Yes.",
+            False,
+        ),
+    ],
+)
+def test_reasoning_is_scored_as_far_as_the_template_keeps_it(
+    tokenizer, source, reply, wanted, is_dropped
+):
+    talk = [user("a"), assistant("Wrong.") | {"weight": 0}, user("b"), reply]
+    found = scored_texts(with_source(with_chatml(tokenizer), source), talk)
+    assert found == ([f"{wanted}<|im_end|>"], is_dropped)
+
+
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "<|im_end|"}}]
+CALLS = [{"type": "function", "function": {"name": "add", "arguments": {"a": n}}} for n in (1, "é")]
+WITH_CALLS = [
+    user("Add"),
+    assistant("") | {"tool_calls": CALLS},
+    *({"role": "tool", "content": text} for text in "12"),
+    assistant("3"),
+]
+USUAL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+USUAL += "\n" + USUAL.replace("1", '"é"')
+OWN_CALLS = (
+    "{{ tools | tojson(ensure_ascii=False) if tools }}"
+    + TURN
+    % (
+        "{% if m.role == 'tool' %}{{ messages[1].tool_calls[-1].function.name }}={% endif %}"
+        "{{ m.content + ';' if m.content }}"
+        "{% for x in m.tool_calls %}"
+        "[{{ x.function.name }} {{ x.function.arguments.a }}]{% endfor %}"
+    )
+    + OPENING % ""
+)
+
+
+@pytest.mark.parametrize(
+    ("source", "calls", "answer"),
+    [
+        (CHATML, USUAL, "3"),
+        (OWN_CALLS, "[add 1][add é]", "3;"),
+        (TEMPLATES["no header"][0], f" {USUAL} ", "3 "),
+    ],
+)
+def test_calls_are_scored_and_results_are_not(tokenizer, source, calls, answer):
+    own = with_source(with_chatml(tokenizer), with_tools(source))
+    talk = [WITH_CALLS[0] | {"tools": TOOLS}, *WITH_CALLS[1:]]
+    found = scored_texts(own, talk, tools=TOOLS)[0]
+    assert [x.strip() for x in found] == [f"{calls}<|im_end|>".strip(), f"{answer}<|im_end|>"]
+    assert ChatTemplate(with_source(own, source)).tokenize(talk) == ChatTemplate(own).tokenize(talk)
+
+
+def test_a_template_that_loses_a_reply_is_refused(tokenizer):
+    lossy = with_source(
+        with_chatml(tokenizer), TURN % "{{ m.content if loop.last }}" + OPENING % ""
+    )
+    with pytest.raises(LmkilnError, match="leaves out a reply"):
+        ChatTemplate(lossy).tokenize(TALK)

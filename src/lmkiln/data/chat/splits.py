@@ -81,10 +81,15 @@ def _said(turn: Message) -> bytes:
 
 
 def _reply_keys(conversation: Conversation) -> Iterator[int]:
-    texts = map(_said, conversation)
-    for turn, (question, reply) in zip(conversation[1:], pairwise(texts), strict=True):
+    """A call or a short reply is shared only with its question, and any results since that."""
+    question = b""
+    for before, turn in pairwise(conversation):
+        question = (
+            question + _said(before) if "tool" in (before["role"], turn["role"]) else _said(before)
+        )
         if turn["role"] == "assistant":
-            yield xxh3_64_intdigest(reply if len(reply) >= DISTINCTIVE else question + b" " + reply)
+            is_alone = len(reply := _said(turn)) >= DISTINCTIVE and "tool_calls" not in turn
+            yield xxh3_64_intdigest(reply if is_alone else question + b" " + reply)
 
 
 def prepare_conversations(

@@ -107,7 +107,9 @@ class ChatTemplate:
         while mark := re.search(f"[{_CLOSE}{_CALLED}]", rest):
             turn, rest = rest[: mark.start()], rest[mark.end() :]
             if mark[0] == _CLOSE:
-                turns.append(_opened_at(self._header, turn) + _CLOSE)
+                end = len(self._closing) * rest.startswith(self._closing)
+                turns.append(_opened_at(self._header, turn) + rest[:end] + _CLOSE)
+                rest = rest[end:]
             elif (lead := self._header or self._gap) in turn:
                 end = self._end_of_calls(rest)
                 turns.append(_opened_at(lead, turn) + rest[:end] + _CLOSE)
@@ -128,10 +130,20 @@ class ChatTemplate:
         return {self.tokenizer.end_of_text, *self.tokenizer.special.stops, *special}
 
     @cached_property
+    def _around_reply(self) -> list[str]:
+        turns = [Message(role=role, content=_OPEN) for role in ("user", "assistant")]
+        return [*self.render(turns).split(_OPEN), "", ""][1:3]
+
+    @property
     def _gap(self) -> str:
         """What the template writes between a question and its reply."""
-        turns = [Message(role=role, content=_OPEN) for role in ("user", "assistant")]
-        return "".join(self.render(turns).split(_OPEN)[1:2]).rstrip(" ")
+        return self._around_reply[0].rstrip(" ")
+
+    @cached_property
+    def _closing(self) -> str:
+        """Any text that it writes between a reply and the token that ends the turn."""
+        text, *special = self._special.split(self._around_reply[1])
+        return text if special else ""
 
     @cached_property
     def _header(self) -> str:

@@ -22,13 +22,15 @@ GO_TOOL = (
     '"parameters":{"type":"object","properties":{{ json .Function.Parameters.Properties }}'
     '{{ with .Function.Parameters.Required }},"required":{{ json . }}{{ end }}}}}'
 )
+# Ollama looks in replies for the text that comes first in `if .ToolCalls`.
 GO_CALLS = (
-    '{{ $gap := "" }}{{ if .Content }}{{ $gap = "\\n" }}{{ end }}'
-    "{{ if .ToolCalls }}{{ range .ToolCalls }}{{ $gap }}<tool_call>\n"
+    "{{ if .Content }}{{ with .ToolCalls }}\n{{ end }}{{ end }}"
+    "{{ if .ToolCalls }}<tool_call>\n{{ range $n, $_ := .ToolCalls }}"
+    "{{ if $n }}\n</tool_call>\n<tool_call>\n{{ end }}"
     '{"name": "{{ .Function.Name }}", "arguments": {{ "{" }}{{ $comma := "" }}'
     "{{ range $key, $value := .Function.Arguments }}"
-    '{{ $comma }}{{ json $key }}: {{ json $value }}{{ $comma = ", " }}{{ end }}}}\n'
-    '</tool_call>{{ $gap = "\\n" }}{{ end }}{{ end }}'
+    '{{ $comma }}{{ json $key }}: {{ json $value }}{{ $comma = ", " }}{{ end }}}}'
+    "{{ end }}\n</tool_call>{{ end }}"
 )
 GO_RESULT = (
     "{{ if $open }}\n{{ end }}<tool_response>\n{{ .Content }}\n</tool_response>{{ $open = true }}"
@@ -103,7 +105,7 @@ def _has_usual_calls(template: ChatTemplate) -> bool:
 
 
 def _if(condition: str, then: str, otherwise: str = "") -> str:
-    return "{{ if " + condition + " }}" + then + "{{ else }}" + otherwise + "{{ end }}"
+    return "{{ if " + condition + " }}" + then + "{{ else }}" * bool(otherwise) + otherwise + "{{ end }}"
 
 
 def _literal(text: str) -> str:

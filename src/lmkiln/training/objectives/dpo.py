@@ -82,7 +82,7 @@ class DpoObjective:
             if trainer.rank.leads and torch.tensor(known["train"] + known["val"]).isfinite().all():
                 with suppress(OSError):  # a save will report a full disk
                     write_versioned(self.stored, VERSION, known)
-        self.reference = {split: torch.tensor(known[split]).double() for split in self.splits}
+        self.reference = {x: torch.tensor(known[x], dtype=torch.float64) for x in self.splits}
 
     def batches(self, steps: range, trainer: Trainer) -> Iterator[Step]:
         data, device = self.splits["train"], trainer.rank.device
