@@ -12,8 +12,9 @@ from lmkiln.data.tokenizer.template import ChatTemplate, Tokenized
 from lmkiln.distributed.ranks import Rank
 from lmkiln.hardware.isolation import run_isolated
 from lmkiln.hardware.plan import Plan
+from lmkiln.model.adapters import look_alikes
 from lmkiln.model.config import ModelConfig, model_keys
-from lmkiln.model.store import load_model
+from lmkiln.model.store import load_model, mapped_weights
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.plans import training_job
 from lmkiln.training.job import PostJob
@@ -22,14 +23,17 @@ from lmkiln.training.post_config import ChatConfig
 from lmkiln.training.step import Trainer
 from tests.helpers import (
     ARCHS,
+    assistant,
     attention_on,
     conversations,
     plain_log_probabilities,
     random_model,
     read_log,
     stored,
+    user,
     with_template,
 )
+from tests.training.post_jobs import job_on
 from tests.training.test_resume import CPU, advance, outcome
 
 CONTEXT = 96
@@ -141,3 +145,21 @@ def test_two_processes_give_the_losses_of_one(new_job, shard):
     for key in ("loss", "val_loss"):
         found, wanted = ([row[key] for row in read_log(root) if key in row] for root in (two, one))
         assert found == pytest.approx(wanted, abs=1e-3) and found
+
+
+@pytest.mark.parametrize("lead", [0, 6])
+def test_an_end_of_turn_is_taught_anew_only_if_the_model_takes_it_for_an_unused_token(
+    lead, tokenizer, tmp_path
+):
+    """A tuned model's row may still resemble the unused ones. `lead` is its logit's over theirs."""
+    model, chatml = with_template(random_model("llama", 600, context=CONTEXT), tokenizer)
+    ids = ChatTemplate(chatml).tokenize([user("Hi"), assistant("Hello!")]).ids[:-2]
+    hidden = model(torch.tensor([ids]))[0, -1].detach()
+    model.head.data[[1, 2, 600, 601]] = 2 * torch.randn(64)
+    model.head.data[601] += lead * hidden / hidden.square().sum()
+    records = [{"messages": x} for x in conversations(20)]
+    start = stored(model, chatml, tmp_path / "start")
+    job = job_on(tmp_path / "a", start, ChatConfig, records, published=True, lora_rank=2)
+    head = mapped_weights(tmp_path / "a/inputs")["head"]
+    assert look_alikes({"head": model.head.data[:602]}, 601) == [1, 2, 600]
+    assert bool(job.shape(chatml).tuned_tables) == head[601].equal(head[599]) == (not lead)

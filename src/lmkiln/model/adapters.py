@@ -12,7 +12,7 @@ from lmkiln.model.shape import Shape
 
 Weights = dict[str, Tensor]
 TABLES = ("embedding", "head", "value_embeddings")  # those with a row for each token
-ALIKE = 0.99  # a cosine. No two tokens that a model has learnt have rows of the head so near
+ALIKE = 0.99  # the cosine of two rows
 
 
 def is_table(name: str) -> bool:
@@ -43,15 +43,12 @@ def merged(weights: Mapping[str, Tensor], name: str) -> Tensor:
     return torch.addmm(weights[name], *factors, alpha=LORA_SCALE)
 
 
-def untrained(weights: Mapping[str, Tensor], tokens: Iterable[int]) -> list[int]:
-    """Find the tokens that were never a target. Training moves all such rows of a head alike."""
+def look_alikes(weights: Mapping[str, Tensor], token: int) -> list[int]:
+    """Find the other tokens with nearly its row of the head, as those that never occurred have."""
     head = weights["head" if "head" in weights else "embedding"]
-    lengths = head.norm(dim=1).clamp(min=1e-12)
-
-    def is_alike(token: int) -> bool:
-        return int((head @ head[token] > ALIKE * lengths * lengths[token]).sum()) != 1
-
-    return list(filter(is_alike, tokens))
+    lengths = head.norm(dim=1)
+    is_alike = head @ head[token] >= ALIKE * lengths * lengths[token]
+    return [other for other in is_alike.nonzero()[:, 0].tolist() if other != token]
 
 
 def with_tokens(

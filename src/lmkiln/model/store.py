@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from lmkiln.distributed.tensors import allocate
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, write_versioned
 from lmkiln.model.adapters import Weights, is_table, merged, stacked
@@ -161,6 +162,20 @@ def load_model(
     """Load a model. Code in it runs only if it is the workspace's own, or with `trust_code`."""
     load_into(model := build_model(read_own_shape(folder, trust_code)), folder, tokenizer_hash)
     return model.to(device)
+
+
+def frozen_model(
+    folder: Path, dtype: torch.dtype, device: torch.device, packed: bool | None = None
+) -> Transformer:
+    """Load a built-in model that is only to be run, and never hold it in more precision."""
+    shape = read_shape(folder).model_copy(update={"packed": packed})
+    model = Transformer(shape, allocated=False).requires_grad_(False)
+    model.hold_frozen_in(dtype)
+    allocate(model, device)
+    own = read_versioned(folder / "config.json", VERSION)["tokenizer"]
+    for name, values in stored_values(model.to(device), folder, own):
+        model.get_parameter(name)[: len(values)].copy_(values)
+    return model
 
 
 def read_own_shape(folder: Path, trust_code: bool) -> Shape:

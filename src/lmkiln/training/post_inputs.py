@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+
 from lmkiln.console import progress, say, warn
 from lmkiln.data.chat.stored import SPLITS, Record, count_records, read_split
 from lmkiln.data.shards.packed import Packing, write_rows
@@ -12,11 +14,12 @@ from lmkiln.data.tokenizer.chatml import with_chatml, with_source, with_tools
 from lmkiln.data.tokenizer.template import ChatTemplate, Message, Tokenized, uses_tools
 from lmkiln.data.tokenizer.tokenizers import CHAT_TOKENS, Tokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError
-from lmkiln.model.adapters import untrained, with_tokens
+from lmkiln.model.adapters import Weights, look_alikes, with_tokens
 from lmkiln.model.shape import Shape
-from lmkiln.model.store import mapped_weights, read_own_shape, save_changes
+from lmkiln.model.store import frozen_model, mapped_weights, read_own_shape, save_changes
 
 T = TypeVar("T")
+LEARNT = 2.0  # nats by which a model that knows its end of turn prefers it to an unused token
 TURNS = ("messages", "prompt", "chosen", "rejected")  # the fields of a record that have any
 
 
@@ -35,12 +38,7 @@ def write_start(
         is_text &= record.get("is_text", False)
     if source := tokenizer.special.chat_template:
         if is_published and not shape.is_custom:  # a base model may ship a template
-            trial = [Message(role=role, content="a") for role in ("user", "assistant")]
-            whole = ChatTemplate(tokenizer).tokenize(trial)
-            used = {*whole.ids} & {*tokenizer.special_ids.values()} - {tokenizer.end_of_text}
-            if whole.ids[whole.replies[0][-1]] in (unknown := untrained(weights, sorted(used))):
-                new = [token for token in unknown if token not in tokenizer.begin]
-                say("The model has never learnt its template's tokens, so they are taught as new.")
+            new = _unlearnt_tokens(previous, weights, tokenizer)
         tokenizer = with_source(tokenizer, with_tools(source) if has_tools else source)
     elif not is_text:
         tokenizer = with_chatml(tokenizer)
@@ -49,6 +47,26 @@ def write_start(
     save_changes(shape, tables, previous, tokenizer.hash, out)
     tokenizer.save(out)
     return shape, tokenizer, bool(new)
+
+
+def _unlearnt_tokens(folder: Path, weights: Weights, tokenizer: Tokenizer) -> list[int]:
+    """Return the template's tokens that the model has not learnt, if its end of turn is one.
+
+    A row that resembles unused ones is not proof: SmolLM2-Instruct's does. So the model is asked.
+    """
+    talk = [Message(role="user", content="Hi"), Message(role="assistant", content="Hello!")]
+    whole = ChatTemplate(tokenizer).tokenize(talk)
+    *ids, end = whole.ids[: whole.replies[0].stop]
+    special = {*whole.ids} & {*tokenizer.special_ids.values()}
+    special -= {tokenizer.end_of_text, *tokenizer.begin}
+    if end not in special or not (others := look_alikes(weights, end)):
+        return []
+    model = frozen_model(folder, torch.bfloat16, torch.device("cpu"))
+    logits = model.logits(model(torch.tensor([ids[-model.shape.context :]]))[0, -1])
+    if logits[end] > logits[others].median() + LEARNT:
+        return []
+    say("The model has not learnt its template's tokens, so they are taught as new ones.")
+    return [token for token in sorted(special) if look_alikes(weights, token)]
 
 
 def _template(tokenizer: Tokenizer) -> ChatTemplate:

@@ -105,7 +105,15 @@ def _has_usual_calls(template: ChatTemplate) -> bool:
 
 
 def _if(condition: str, then: str, otherwise: str = "") -> str:
-    return "{{ if " + condition + " }}" + then + "{{ else }}" * bool(otherwise) + otherwise + "{{ end }}"
+    return (
+        "{{ if "
+        + condition
+        + " }}"
+        + then
+        + "{{ else }}" * bool(otherwise)
+        + otherwise
+        + "{{ end }}"
+    )
 
 
 def _literal(text: str) -> str:

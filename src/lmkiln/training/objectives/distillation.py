@@ -15,12 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
-from lmkiln.distributed.tensors import allocate
 from lmkiln.errors import LmkilnError
 from lmkiln.model.protocol import Criterion, Execution, Model, cross_entropy
 from lmkiln.model.scorer import Pass, TokenLoss
-from lmkiln.model.shape import Shape, read_shape
-from lmkiln.model.store import stored_values
+from lmkiln.model.shape import read_shape
+from lmkiln.model.store import frozen_model
 from lmkiln.model.transformer import Transformer
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.job import Job
@@ -47,7 +46,9 @@ class Distillation:
 
     def __call__(self, model: Model, passed: Pass, execution: Execution) -> Tensor:
         inputs, dtype = passed.inputs, execution.dtype
-        teacher = self.teacher or _frozen(self.folder, model.shape, dtype, inputs.device)
+        if (teacher := self.teacher) is None:
+            teacher = frozen_model(self.folder, dtype, inputs.device, packed=model.shape.packed)
+            teacher.lengthen(model.shape.context)
         with torch.no_grad():
             hidden, self.teacher = teacher(inputs, Execution(dtype)), teacher
 
@@ -60,17 +61,6 @@ class Distillation:
             return self.usual(logits, targets).lerp(soft, self.weight)
 
         return model.scorer(execution).summed(passed, token_loss, hidden)
-
-
-def _frozen(folder: Path, student: Shape, dtype: torch.dtype, device: torch.device) -> Transformer:
-    shape = read_shape(folder).model_copy(update={"packed": student.packed})
-    teacher = Transformer(shape, allocated=False).requires_grad_(False)
-    teacher.hold_frozen_in(dtype)
-    allocate(teacher, device)
-    teacher.to(device).lengthen(student.context)
-    for name, values in stored_values(teacher, folder, load_tokenizer(folder).hash):
-        teacher.get_parameter(name)[: len(values)].copy_(values)
-    return teacher
 
 
 def require_teachable(key: str, folder: Path, tokenizer: Tokenizer, context: int) -> None:
