@@ -27,6 +27,7 @@ from lmkiln.data.chat.splits import prepare_records
 from lmkiln.data.chat.stored import Record, read_split
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.data.task_items import Task
+from lmkiln.data.tokenizer.template import ChatTemplate
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.evaluation.tasks import score_task
@@ -34,6 +35,9 @@ from lmkiln.hardware.isolation import run_isolated
 from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.hardware.probe import probe
 from lmkiln.hardware.process import process_peak_bytes
+from lmkiln.inference.completion import Settings, reply, texts_of
+from lmkiln.inference.decoding import Decoder
+from lmkiln.inference.sampling import Sampling
 from lmkiln.interop.loading import open_model
 from lmkiln.model.store import save_config, save_model, starting_model
 from lmkiln.pipeline.post_training import post_job
@@ -55,7 +59,6 @@ class Result(NamedTuple):
     seconds: float
     tokens: int  # of the prompts and the replies
     memory: int  # the process's peak
-    rewards: list[float]  # of each step
 
 
 def ours(job: Job, out: Path, rank: Rank) -> Result:
@@ -73,8 +76,7 @@ def ours(job: Job, out: Path, rank: Rank) -> Result:
     seconds, memory = time.perf_counter() - started, process_peak_bytes(rank.device)
     save_model(model, tokenizer.hash, out)
     tokenizer.save(out)
-    rewards = [x["reward"] for x in notes if "reward" in x]
-    return Result(seconds, sum(x["tokens"] for x in notes), memory, rewards)
+    return Result(seconds, sum(x["tokens"] for x in notes), memory)
 
 
 def theirs(job: Job, config: Config, records: list[Record], out: Path, **keys: Any) -> Result:
@@ -115,11 +117,24 @@ def theirs(job: Job, config: Config, records: list[Record], out: Path, **keys: A
     memory, log = process_peak_bytes(device), trainer.state.log_history
     trainer.save_model(str(out))
     tokens = max(x.get("num_tokens", 0) for x in log)
-    return Result(seconds, int(tokens), memory, [x["reward"] for x in log if "reward" in x])
+    return Result(seconds, int(tokens), memory)
 
 
-def reply_losses(model: str, pairs: list[Record]) -> torch.Tensor:
-    opened, found = open_model(model), []
+def held_out_score(job: Job, config: Config, records: list[Record], folder: Path) -> float:
+    """Return a model's DPO loss or mean reward. Both trainers' models are scored by this."""
+    if isinstance(config, DpoConfig):
+        before, after = (reply_losses(x, records) for x in (Path(job.base), folder))
+        return -float(F.logsigmoid(-config.beta * (before - after).diff()).mean())
+    (model, tokenizer), reward = open_model(str(folder)), job.plugins[config.reward].load()
+    template, decoder = ChatTemplate(tokenizer), Decoder(model, tokenizer)
+    prompts = [template.prompt(x["prompt"]) for x in records] * 4
+    settings = (Settings(config.max_tokens, Sampling(seed=n)) for n in range(len(prompts)))
+    made = [reply(decoder, template, *x) for x in zip(prompts, settings, strict=True)]
+    return statistics.fmean(reward(text, {}) for text in texts_of(made))
+
+
+def reply_losses(folder: Path, pairs: list[Record]) -> torch.Tensor:
+    opened, found = open_model(str(folder)), []
     for talk in (x["prompt"] + x[key] for x in pairs for key in ("chosen", "rejected")):
         score = score_task(*opened, "pair", Task(conversations=[talk]))
         found.append(score["loss"] * score["count"])
@@ -173,17 +188,12 @@ def main() -> None:
             "lmkiln": run_isolated(partial(ours, job, root / "lmkiln"), job.plan, 3600)[0],
             "TRL": in_process(partial(theirs, job, config, train, root / "TRL")),
         }
-        rows = [[f"{job.train.steps} steps", "seconds", "tokens/s", "memory", "result"]]
+        score = partial(held_out_score, job, config, held_out)
+        rows = [[f"{job.train.steps} steps", "seconds", "tokens/s", "memory", "held-out score"]]
+        rows.append(["before", "", "", "", f"{score(root / 'start'):.3f}"])
         for label, x in results.items():
-            if isinstance(config, DpoConfig):
-                before, after = (reply_losses(str(root / y), held_out) for y in ("start", label))
-                loss = -F.logsigmoid(-config.beta * (before - after).diff()).mean()
-                said = f"held-out loss {loss:.3f}"
-            else:
-                ends = (statistics.fmean(part) for part in (x.rewards[:3], x.rewards[-3:]))
-                said = "reward " + " to ".join(f"{mean:.2f}" for mean in ends)
-            speed = f"{x.tokens / x.seconds:.0f}"
-            rows.append([label, f"{x.seconds:.0f}", speed, size(x.memory), said])
+            speed = f"{x.seconds:.0f}", f"{x.tokens / x.seconds:.0f}"
+            rows.append([label, *speed, size(x.memory), f"{score(root / label):.3f}"])
     say(f"Plan: {job.plan}.")
     table(rows)
 
