@@ -25,6 +25,7 @@ from benchmarks.launches import (
     likeliest_plan,
     measure,
     new_trainer,
+    numbered_tokenizer,
     stepper,
     workload_124m,
 )
@@ -35,13 +36,18 @@ from lmkiln.hardware.isolation import Failure, run_isolated
 from lmkiln.hardware.kernels import KERNELS
 from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.hardware.probe import probe
+from lmkiln.inference import runtime
+from lmkiln.inference.decoding import Decoder
 from lmkiln.model.config import ModelConfig
-from lmkiln.model.store import load_model
+from lmkiln.model.store import load_model, save_model
 from lmkiln.model.transformer import Transformer
 from lmkiln.pipeline.plans import training_job
 from lmkiln.selfcheck.runs import write_synthetic_data
 from lmkiln.training.config import TrainConfig
 from lmkiln.training.loop import train
+from lmkiln.training.objectives.distillation import USUAL, Distillation
+from lmkiln.training.objectives.dpo import dpo_loss
+from lmkiln.training.objectives.grpo import grpo_loss
 from lmkiln.training.step import Trainer
 from lmkiln.tuning import kernels, trial, verify
 from lmkiln.tuning.estimate import predict_memory
@@ -211,6 +217,66 @@ def packed():
         step = stepper(trainer := new_trainer(workload, each))
         found[each.attention]["host_calls"] = [sum(counted(step)) for _ in range(3)][-1]
         assert trainer.plan.graphs, trainer.graphs.refusal
+    return found
+
+
+SEVEN_B = {  # as Llama 2 and Qwen2.5 are
+    "llama": ({"layers": 32, "heads": 32, "width": 4096, "mlp_width": 11008}, 32000),
+    "qwen2": (
+        {"layers": 28, "heads": 28, "kv_heads": 4, "width": 3584, "mlp_width": 18944},
+        152064,
+    ),
+}
+
+
+def adapters_7b(arch, *flags):
+    """Steps of the tuner's first guess, with adapters of rank 16 on conversations."""
+    sizes, vocab_size = SEVEN_B[arch]
+    train = TrainConfig(batch_tokens=4 * 2048, optimizer="adamw")
+    workload = workload_of(ModelConfig(arch=arch, context=2048, **sizes), train, vocab_size)
+    changes = {"lora_rank": 16, "packed": True} | dict.fromkeys(flags, True)
+    workload = workload.model_copy(update={"shape": workload.shape.model_copy(update=changes)})
+    plan = likeliest_plan(workload, attention="efficient", compile=False)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    model = Transformer(workload.shape, allocated=False)
+    trainer = verify.FixedTrainer(model, workload.settings(), plan, Rank(GPU))
+    if workload.shape.paired:
+        trainer.criterion = dpo_loss(0.1)
+    step = stepper(trainer)
+    for _ in range(3):
+        step()
+    peak, predicted = torch.cuda.max_memory_reserved(), predict_memory(workload, plan)
+    return {"plan": str(plan), "peak": peak, "predicted": predicted}
+
+
+def halved():
+    """The dtypes of a model that would fill the GPU and of its loss, and its copies to decode."""
+    runtime.FULL = 1e-5
+    model = runtime.placed(Transformer(small("lfm2").shape(300)), GPU)
+    runtime.FULL, tokens = 0.8, torch.zeros(1, 8, dtype=torch.long, device=GPU)
+    casts = runtime.runtime_of(model, runtime.Way()).casts
+    return [str(model.head.dtype), str(model.loss(tokens, tokens).dtype), len(casts)]
+
+
+def criteria():
+    """Whether steps are still replayed with each of the other losses, on rows that are short."""
+    workload, found = workload_of(small("lfm2"), TRAIN, 300), {}
+    shape = workload.shape.for_conversations(False, ragged=True, paired=True)
+    workload = workload.model_copy(update={"shape": shape})
+    plan = likeliest_plan(workload, attention="efficient", compile=False)
+    tokens, tokenizer = torch.zeros(2, 40, dtype=torch.long, device=GPU), numbered_tokenizer(300)
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(Transformer(small("llama").shape(300)), tokenizer.hash, Path(folder))
+        taught = Distillation(Path(folder), 0.5, tokenizer, USUAL)
+        for name, criterion in {"dpo": dpo_loss(0.1), "grpo": grpo_loss, "teacher": taught}.items():
+            trainer = new_trainer(workload, plan)
+            trainer.criterion, decoder = criterion, Decoder(trainer.model, tokenizer, "fp32")
+            for _ in range(3):
+                decoder.refresh()
+                trainer.update(trainer.backward(tokens, tokens)[1], 1.0)
+            size = list(trainer.target_losses(tokens, tokens).shape)
+            found[name] = [trainer.plan.graphs, trainer.graphs.refusal, size]
     return found
 
 

@@ -16,7 +16,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not AVAILABLE, reason=NEEDS)]
 
 ARCH = {"h100": "lfm2", "4090": "speedrun2", "t4": "gpt2"}
 # What shares a process with each GPU's own scenarios. `checks` patches the tuner, so it is last.
-ALSO = {"h100": ["step_124m lfm2"], "4090": ["captures", "tuning", "checks"], "t4": []}
+ALSO = {
+    "h100": ["step_124m lfm2"],
+    "4090": ["captures", "criteria", "halved", "adapters_7b qwen2", "tuning", "checks"],
+    "t4": [],
+}
 each_gpu = pytest.mark.parametrize("gpu", ARCH)
 
 
@@ -164,3 +168,25 @@ def test_packed_conversations_wait_once_a_micro_batch_to_count_their_targets(res
     found = result("4090", "packed")
     assert {name: x["waits"] for name, x in found.items()} == {"efficient": 1, "flex-small": 1}
     assert all(step["host_calls"] <= 40 for step in found.values())
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "qwen2",
+        *(pytest.param(x, marks=pytest.mark.long) for x in ("llama tuned_tables", "qwen2 paired")),
+    ],
+)
+def test_a_7b_model_with_adapters_fits_a_4090(model, result):
+    found = result("4090", f"adapters_7b {model}")
+    assert 12.5 * 2**30 < found["peak"] < 23 * 2**30
+    assert found["predicted"] == pytest.approx(found["peak"], rel=0.12)
+
+
+def test_the_other_losses_are_replayed(result):
+    wanted = {name: [True, None, [2, 40]] for name in ("dpo", "grpo", "teacher")}
+    assert result("4090", "criteria") == wanted
+
+
+def test_a_model_that_would_fill_the_gpu_is_used_in_half_precision(result):
+    assert result("4090", "halved") == ["torch.bfloat16", "torch.float32", 0]

@@ -81,7 +81,9 @@ def exportable(
         message = message.replace("export.formats", f"{dashes}format")
         raise LmkilnError(message.replace("export.q", f"{dashes}q")) from None
     is_on_cpu = next(network.parameters()).device.type == "cpu"
-    return network if is_on_cpu else copy.deepcopy(network).cpu(), tokenizer
+    if not is_on_cpu:
+        (network := copy.deepcopy(network).cpu()).network.float()  # a GPU may have held it halved
+    return network, tokenizer
 
 
 def _has_base(folder: Path) -> bool:

@@ -126,10 +126,10 @@ class Model:
         on_cpu: bool,
     ) -> None:
         """With `on_cpu`, it keeps off the GPU, whose memory a run may have filled."""
-        from lmkiln.inference.runtime import inference_rank
+        from lmkiln.inference.runtime import inference_rank, placed
 
         self.name, self.tokenizer, self.precision = name, tokenizer, precision
-        self.module = module if on_cpu else module.to(inference_rank().device)
+        self.module = module if on_cpu else placed(module, inference_rank().device)
         self._decoding: tuple[Decoder, object, Tensor] | None = None
 
     def __getstate__(self) -> dict[str, Any]:

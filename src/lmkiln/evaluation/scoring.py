@@ -25,7 +25,7 @@ from lmkiln.hardware.kernels import execution_of
 from lmkiln.hardware.machine import Device, Machine
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import is_out_of_memory, use_compiler_cache
-from lmkiln.inference.runtime import inference_machine
+from lmkiln.inference.runtime import inference_machine, placed
 from lmkiln.model.protocol import PLAIN, Execution, Model
 from lmkiln.model.shape import Shape
 
@@ -249,7 +249,7 @@ def score_share(
         report(done + int(fraction * part.tokens), part.name)
 
     try:
-        model.to(rank.device)
+        placed(model, rank.device)
         for part in parts:
             scores.append(checked_scores(part, model, plan, rank, advance, warnings.append))
             advance(1)  # even if the share was empty

@@ -21,9 +21,11 @@ from lmkiln.kernels.attention import SDPA_BACKENDS
 from lmkiln.kernels.block import BlockKernels
 from lmkiln.kernels.weights import prepared
 from lmkiln.model.protocol import PLAIN, Execution, Model
+from lmkiln.model.transformer import Transformer
 
 # cuDNN is left out, since it makes a new plan for each length of prompt.
 ATTENTION = [backend for name, backend in SDPA_BACKENDS.items() if name != "cudnn"]
+FULL = 0.8  # of a GPU's free memory
 LARGE_ON_CPU = 20e6  # parameters. A smaller model's time goes to Python, and not to its matmuls
 
 
@@ -36,6 +38,17 @@ class Way:
 
     def __str__(self) -> str:
         return ", ".join([self.precision, *(name for name, on in vars(self).items() if on is True)])
+
+
+def placed(model: Model, device: torch.device) -> Model:
+    """Move a model to the device. One that would fill a GPU in fp32 has its matrices halved."""
+    is_large = 4 * model.shape.parameters > FULL * free_bytes(device)
+    if is_large and model.device.type == "cpu" != device.type and isinstance(model, Transformer):
+        precision = discover().devices(cast(DeviceType, device.type))[0].precisions[0]
+        precision = precision if precision == "bf16" else "fp16"
+        warn(f"The model does not fit the GPU in fp32, so its weights are rounded to {precision}.")
+        model.requires_grad_(False).hold_frozen_in(DTYPES[precision])
+    return model.to(device)
 
 
 def ways_to_try(model: Model, precision: Precision) -> list[Way]:
@@ -52,7 +65,8 @@ def ways_to_try(model: Model, precision: Precision) -> list[Way]:
     for name in (*names, "fp32"):
         has_room = 2 * shape.parameters * DTYPES[name].itemsize < free_bytes(model.device)
         packs = kind == "cpu" and torch.backends.mkldnn.is_available()
-        if has_room or precision == name:  # for a copy of the weights, and for the cache
+        is_held = model.matmul_weights()[0].dtype == DTYPES[name] != torch.float32
+        if has_room or is_held or precision == name:  # for a copy of the weights, and the cache
             ways.append(Way(name, packed=packs and has_room, replayed=kind == "cuda"))
     return list(dict.fromkeys([*ways, Way(replayed=kind == "cuda"), Way()]))
 
@@ -63,7 +77,7 @@ def can_compile(way: Way) -> bool:
 
 @dataclass(frozen=True)
 class Runtime:
-    """A model that is ready to decode in one way. The model itself is left in fp32."""
+    """A model that is ready to decode in one way. The model itself is left as it is."""
 
     model: Model
     way: Way = Way()
@@ -89,7 +103,7 @@ class Runtime:
 def runtime_of(model: Model, way: Way) -> Runtime:
     dtype, weights = DTYPES[way.precision], model.matmul_weights()
     if not way.packed:
-        casts = {weight: weight.to(dtype) for weight in weights if weight.dtype != dtype}
+        casts = {weight: weight.to(dtype) for weight in weights if weight.itemsize > dtype.itemsize}
         return Runtime(model, way, Execution(dtype), casts)
     # torch's own matmul lays a matrix out anew at each call, which takes longer than the product.
     onednn = torch.ops.mkldnn

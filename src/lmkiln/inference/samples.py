@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+import torch
+
 from lmkiln.console import detail, printable
 from lmkiln.data.shards.prompts import read_prompts
 from lmkiln.data.tokenizer.template import ChatTemplate, Message
@@ -11,7 +13,7 @@ from lmkiln.files import read_versioned, to_json, write_text, write_versioned
 from lmkiln.inference.completion import Completion, Settings, reply, texts_of
 from lmkiln.inference.config import SampleConfig
 from lmkiln.inference.decoding import Decoder
-from lmkiln.inference.runtime import inference_rank
+from lmkiln.inference.runtime import inference_rank, placed
 from lmkiln.inference.sampling import Sampling
 from lmkiln.model.shape import tuned_folders
 from lmkiln.model.store import load_model
@@ -52,7 +54,8 @@ def write_questions(conversations: Iterable[list[Message]], chat: Path) -> None:
 def _decoder(folder: Path) -> Decoder:
     """Decode in fp32, so that the stage has the same result on every device."""
     tokenizer = load_tokenizer(folder)
-    return Decoder(load_model(folder, tokenizer.hash, inference_rank().device), tokenizer, "fp32")
+    model = load_model(folder, tokenizer.hash, torch.device("cpu"))
+    return Decoder(placed(model, inference_rank().device), tokenizer, "fp32")
 
 
 def _settings(config: SampleConfig, index: int) -> Settings:
