@@ -2,13 +2,22 @@
 
 import json
 import shutil
+import signal
 
 import pytest
 
 import lmkiln
 from lmkiln.api.exporting import origin_of
 from lmkiln.runner.editing import change_params
-from tests.helpers import random_model, stages_run, stale_stages, stored, write_lines
+from tests.helpers import (
+    live_steps,
+    random_model,
+    stages_run,
+    stale_stages,
+    stored,
+    wait_until,
+    write_lines,
+)
 from tests.pipeline.test_chat import chatting
 from tests.training.post_jobs import REWARD, pairs, prompts
 from tests.training.test_own_losses import SMOOTH
@@ -90,3 +99,22 @@ def test_a_model_of_ones_own_goes_through_both(tmp_path):
     workspace.lmkiln("run")
     assert workspace.read("dpo/metrics.json")["margin"] > 0
     assert workspace.read("grpo/metrics.json")["tokens"] > 0
+
+
+@pytest.mark.long
+def test_a_run_whose_reward_reads_a_file_resumes(tmp_path):
+    add_stages(workspace := chatting(tmp_path / "w", "tokenizer.chat_tokens=true"))
+    (workspace.root / "letter.txt").write_text("e")
+    source = "def reward(reply, record):\n    return reply.count(open('letter.txt').read())\n"
+    (workspace.root / "r.py").write_text(source)
+    workspace.set("grpo.steps=400")
+    workspace.lmkiln("run", "dpo")
+    with workspace.start("lmkiln", "run", "grpo") as process:
+        wait_until(lambda: live_steps(workspace.root) > 5 or process.poll() is not None, "steps")
+        process.send_signal(signal.SIGTERM)
+        process.communicate()
+    assert process.returncode == 130
+    workspace.lmkiln("run", "grpo")
+    assert workspace.read("grpo/metrics.json")["resumed_from_step"] > 0
+    (workspace.root / "letter.txt").write_text("t")
+    assert "letter.txt" in stale_stages(workspace)["grpo"]

@@ -194,3 +194,13 @@ def test_the_page_lists_all_that_stages_may_import():
         assert re.search(rf"`{name}\b", PAGE) and getattr(stage, name)
     for path in Path(LIBRARY.parent, "stages").glob("*.py"):
         assert set(re.findall(r"from (lmkiln\S*)", path.read_text())) <= {"lmkiln.stage"}
+
+
+@pytest.mark.slow
+def test_the_loss_changes_training_and_its_fault_is_named(workspace):
+    before = read_log(workspace.root)[0]
+    follow("A loss", workspace)
+    after = read_log(workspace.root)[0]
+    assert after["loss"] > before["loss"] + 1e-3 and after["start_loss"] == before["start_loss"]
+    edit(workspace.root / "losses.py", "logsumexp(1)", "logsumexp(2)")
+    assert "losses.py, line 6: IndexError" in workspace.lmkiln("run", "train", code=2)

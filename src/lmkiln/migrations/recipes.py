@@ -74,6 +74,7 @@ UNUSED_FILES = {
     "dpo": paths.DPO / "metrics.json",
     "grpo": paths.GRPO / "metrics.json",
 }
+SINCE_BOTH = ("preferences", "prompts", "dpo", "grpo")
 # Every model was whole, so these did not depend on the starting one.
 WITHOUT_BASE = ("chat", "evaluate", "sample", "export", "report")
 

@@ -13,6 +13,7 @@ from lmkiln.files import text_md5, write_bytes, write_text
 from lmkiln.migrations.recipes import (
     FITTED_ROTARY,
     OLD_DEFAULTS,
+    SINCE_BOTH,
     UNUSED_CONTENT,
     UNUSED_FILES,
     UNUSED_RECIPE,
@@ -123,8 +124,7 @@ def _add_later_stages(root: Path, lock: dict[str, lockfile.Entry]) -> None:
         return
     cache, unused = cache_folder(root), dict[str, str]()
     write_bytes(cache / object_path(text_md5(UNUSED_CONTENT)), UNUSED_CONTENT)
-    added = [stage for stage in UNUSED_FILES if stage not in lock]
-    added = added if is_first else [x for x in added if x in list(UNUSED_FILES)[4:]]
+    added = [stage for stage in (UNUSED_FILES if is_first else SINCE_BOTH) if stage not in lock]
     for stage in added:
         file = UNUSED_FILES[stage]
         output, name, stored = unused_output(stage)

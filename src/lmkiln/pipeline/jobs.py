@@ -61,6 +61,11 @@ def pretrain(
     launch: Launch,
 ) -> None:
     here, nodes = probe(), nodes_from_environment()
+    if plugin := recipe.plugins().get(train.loss):
+        from lmkiln.training.objectives.distillation import try_loss
+
+        # A fault shows at once, and the files that it opens become part of the run's name.
+        try_loss(plugin, recipe_workload(recipe).shape.vocab_size)
     plan, trials, spreads = current_plan(
         fitted_workload(recipe), launch.hardware, here, nodes.count
     )

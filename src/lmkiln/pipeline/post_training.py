@@ -26,7 +26,8 @@ from lmkiln.training import post_inputs
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.job import Job, PostJob
 from lmkiln.training.objectives.distillation import require_teachable
-from lmkiln.training.post_config import ChatConfig, DpoConfig, PostConfig
+from lmkiln.training.post_config import ChatConfig, DpoConfig, GrpoConfig, PostConfig
+from lmkiln.training.rewards import own_reward
 from lmkiln.tuning.layouts import within_node
 from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.tune import stored_tuning, tune
@@ -41,6 +42,9 @@ def tune_on(
 ) -> None:
     """Tune the model, on the first node alone: the others have no pretrained model."""
     stage, previous = config.section, paths.last_model(before=config.section)
+    if isinstance(config, GrpoConfig) and (plugin := recipe.plugins().get(config.reward)):
+        # A fault shows at once, and the files that it opens become part of the run's name.
+        own_reward(plugin)("42", next(read_split(records, "train"))["record"])
     (out := paths.TUNED[stage]).mkdir(parents=True, exist_ok=True)
     # Within the output, which DVC clears before each run, so that not even a kill leaves it behind.
     with tempfile.TemporaryDirectory(prefix="inputs-", dir=out) as name:

@@ -104,3 +104,7 @@ def own_loss(plugin: Plugin) -> TokenLoss:
         return losses.float()
 
     return checked
+
+
+def try_loss(plugin: Plugin, vocab_size: int) -> None:
+    own_loss(plugin)(torch.zeros(2, vocab_size, requires_grad=True), torch.arange(2))
