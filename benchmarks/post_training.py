@@ -173,8 +173,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--batch", type=int, default=8, help="pairs in a step, or replies")
     parser.add_argument("--max-tokens", type=int, default=64, help="in a reply")
+    parser.add_argument("--lr", type=float, default=1e-5)
     given = parser.parse_args()
-    shared: dict[str, Any] = {"source": "a.jsonl", "held_out": HELD_OUT, "lr": 1e-5}
+    shared: dict[str, Any] = {"source": "a.jsonl", "held_out": HELD_OUT, "lr": given.lr}
     shared["limit"] = HELD_OUT + given.steps * given.batch
     config: Config = DpoConfig(pairs=given.batch, **shared)
     if given.method == "grpo":

@@ -109,7 +109,7 @@ def test_each_layout_follows_one_process_for_100_steps(processes, optimizer, new
 
 
 @pytest.mark.slow
-def test_adapters_on_a_stored_model_are_merged_from_their_parts(new_job):
+def test_adapters_on_a_stored_model_are_joined_from_their_parts(new_job):
     model = ModelConfig(arch="llama", layers=2, heads=4, width=32, context=16)
     base, job = new_job("adamw", model, steps=5)
     train(job, ALONE)
@@ -120,11 +120,9 @@ def test_adapters_on_a_stored_model_are_merged_from_their_parts(new_job):
     on_ranks(
         2, [partial(run, job, LAYOUTS["tensor"], 5), partial(run, job, LAYOUTS["pipeline"], None)]
     )
-    found, wanted, before = (
-        load_file(each / paths.MODEL / "model.safetensors") for each in (root, reference, base)
-    )
+    found, wanted = (load_file(x / paths.MODEL / "model.safetensors") for x in (root, reference))
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
-    assert (wanted["blocks.1.up.weight"] - before["blocks.1.up.weight"]).abs().max() > 1e-3
+    assert wanted["blocks.1.up.lora_out"].abs().max() > 1e-3
 
 
 def extra_memory(folder, layout, rank):

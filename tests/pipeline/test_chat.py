@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from lmkiln.api.exporting import origin_of
+from lmkiln.model.bases import with_bases
 from lmkiln.runner.editing import change_params
 from tests.data.hub import WRITE_TOKEN, Hub
 from tests.helpers import (
@@ -69,7 +70,7 @@ def test_from_raw_text_to_a_published_chat_model(tmp_path):
     assert "chat" not in origin_of(workspace.root / "artifacts/model")[0]
 
     workspace.set("chat.lora_rank=2")
-    assert stale_stages(workspace).keys() == AFTER_CHAT
+    assert stale_stages(workspace).keys() == AFTER_CHAT | {"dpo", "grpo"}
 
 
 @pytest.mark.slow
@@ -90,7 +91,7 @@ def test_a_published_model_is_tuned_directly_and_another_machine_takes_over(tmp_
     second.set("hardware.processes=2")
     assert stages_run(second.lmkiln("run")) == AFTER_CHAT
     assert second.read("chat/metrics.json")["resumed_from_step"] > 0
-    assert second.weights() == (init / "model.safetensors").read_bytes()
+    assert with_bases(second.root / "artifacts/chat/model")[0] == second.root / "artifacts/base"
     assert not list((tmp_path / "storage/resume").rglob("*.json"))
     (run,) = json.loads(second.lmkiln("runs", "--json"))
     assert run["metrics"]["chat_loss"] == second.read("chat/metrics.json")["val_loss"]

@@ -98,7 +98,7 @@ def test_a_scheduled_run_finishes_and_the_next_is_cached(served):
     assert (
         served.first["auto_scheduled"] and served.end_of(served.first["id"])["name"] == "Completed"
     )
-    tasks = served.tasks(served.first["id"], 19)
+    tasks = served.tasks(served.first["id"], 23)
     assert {task["state_name"] for task in tasks.values()} == {"Completed"}
     assert [edge["id"] for edge in tasks["count"]["task_inputs"]["wait_for"]] == [
         tasks["sample"]["id"]
@@ -111,7 +111,7 @@ def test_a_scheduled_run_finishes_and_the_next_is_cached(served):
 
     again = served.start()
     assert served.end_of(again)["name"] == "Completed"
-    states = {name: task["state_name"] for name, task in served.tasks(again, 19).items()}
+    states = {name: task["state_name"] for name, task in served.tasks(again, 23).items()}
     assert {name for name, state in states.items() if state != "Cached"} == {"recipe"}
 
 

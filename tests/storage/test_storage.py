@@ -44,7 +44,7 @@ def test_a_run_is_preempted_finished_elsewhere_and_evaluated_on_a_laptop(machine
     laptop = machine("laptop", "hardware.memory_gb=0.0001")
     output += (said := laptop.lmkiln("run", "evaluate"))
     assert stages_run(said) == {"evaluate"}
-    unused = {"conversations", "chat"}
+    unused = {"base", "conversations", "preferences", "prompts", "chat", "dpo", "grpo"}
     assert fetched(laptop) - unused == {"recipe", "model", "train", "shards", "val", "eval"}
     assert [path.name for path in (laptop.root / "artifacts/train").iterdir()] == ["metrics.json"]
     assert not (laptop.root / "artifacts/shards/train").exists()

@@ -24,8 +24,9 @@ from lmkiln.model.shape import Shape
 from lmkiln.model.store import build_model, load_into, read_own_shape, save_config
 from lmkiln.training.history import LogRow
 from lmkiln.training.job import Job
+from lmkiln.training.loss_scale import LossScale
 from lmkiln.training.state import Tensors, catalogue, copy_of, gather, model_state, scatter
-from lmkiln.training.step import LossScale, Trainer
+from lmkiln.training.step import Trainer
 
 VERSION = 1
 TRAINING = "training.json"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple, TypeVar
@@ -38,6 +38,7 @@ from lmkiln.model.shape import round_up
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.config import TrainSettings
 from lmkiln.training.history import Notes
+from lmkiln.training.loss_scale import LossScale
 from lmkiln.training.optimizer import build_optimizer
 from lmkiln.training.placement import pipeline_of, place
 from lmkiln.training.sampled_softmax import SampledSoftmax
@@ -53,27 +54,6 @@ class Step(NamedTuple):
     targets: Tensor
     scored: int  # what the summed loss of all ranks is divided by
     notes: Notes = {}  # for the log
-
-
-@dataclass
-class LossScale:
-    """Keeps fp16 gradients in range. At any other precision it stays 1."""
-
-    enabled: bool
-    value: float
-    good_steps: int = 0
-
-    def lower(self) -> bool:
-        """Halve the scale after an overflow, or return False if that cannot help."""
-        if not self.enabled or self.value <= 1:
-            return False
-        self.value, self.good_steps = self.value / 2, 0
-        return True
-
-    def count_good_step(self) -> None:
-        self.good_steps += self.enabled
-        if self.good_steps == 500:
-            self.value, self.good_steps = self.value * 2, 0
 
 
 def _micro_batches(inputs: Tensor, targets: Tensor, size: int) -> Iterable[Batch]:

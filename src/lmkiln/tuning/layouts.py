@@ -24,6 +24,7 @@ from lmkiln.tuning.workload import Workload
 START_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32_768}
 IDLE_TOKENS = {"cpu": 32, "mps": 256, "cuda": 256}  # a micro-batch's overhead, as tokens
 USUAL_SHARE = 0.4  # of the measured matmul ceiling: what an uncompiled step reaches
+RAGGED_TOKENS = 4096  # in a micro-batch that may be mostly padding
 ASSUMED_FLOPS = 1e14  # of a GPU that has not been measured
 
 
@@ -52,6 +53,9 @@ def micro_batches_for(workload: Workload, plan: Plan) -> list[int]:
     while sizes[-1] > 1:
         sizes.append(-(-sizes[-1] // 2))
     sizes = [n for n in sizes if n == 1 or n * plan.pipeline_parallel <= sizes[0]]  # one a stage
+    if workload.shape.ragged and plan.has_fixed_shapes:  # a step's last one is padded to the full
+        most = max(1, sizes[0] // 4, RAGGED_TOKENS // workload.shape.context)
+        sizes = [n for n in sizes if n <= most]
     return list(dict.fromkeys(round_up(n, workload.shape.rows_together) for n in sizes))
 
 
