@@ -4,10 +4,9 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from lmkiln.errors import LmkilnError
-from lmkiln.interop.loading import check_claims
+from lmkiln.interop.loading import check_claims, open_model
 from lmkiln.pipeline.recipes import recipe_texts
 from lmkiln.recipe.params import claims_of
 from lmkiln.recipe.params_file import load_params
@@ -80,8 +79,8 @@ def test_adapters_train_on_two_processes_resume_and_are_merged(workspace):
     unmerged = workspace.read("train/metrics.json")["val_loss"]
     assert scores["val_loss"] == pytest.approx(unmerged, abs=1e-4)
     old, new = (
-        load_file(workspace.root / f / "model.safetensors")
-        for f in ("models/first", "artifacts/model")
+        open_model(name, workspace.root)[0].state_dict()
+        for name in ("models/first", "artifacts/model")
     )
     assert old.keys() == new.keys()
     for name in old:
