@@ -10,6 +10,7 @@ import lmkiln
 from lmkiln.api.exporting import origin_of
 from lmkiln.runner.editing import change_params
 from tests.helpers import (
+    free_port,
     live_steps,
     random_model,
     stages_run,
@@ -19,6 +20,8 @@ from tests.helpers import (
     write_lines,
 )
 from tests.pipeline.test_chat import chatting
+from tests.scheduling.profiles import prefect_home
+from tests.scheduling.served import Served
 from tests.training.post_jobs import REWARD, pairs, prompts
 from tests.training.test_own_losses import SMOOTH
 
@@ -118,3 +121,20 @@ def test_a_run_whose_reward_reads_a_file_resumes(tmp_path):
     assert workspace.read("grpo/metrics.json")["resumed_from_step"] > 0
     (workspace.root / "letter.txt").write_text("t")
     assert "letter.txt" in stale_stages(workspace)["grpo"]
+
+
+@pytest.mark.long
+def test_the_flow_shows_both_stages_and_is_named_after_the_last(tmp_path):
+    add_stages(workspace := chatting(tmp_path / "w", "tokenizer.chat_tokens=true"))
+    workspace.variables["PREFECT_HOME"] = prefect_home(tmp_path / "prefect")
+    (served := Served(workspace, free_port())).launch()
+    try:
+        state = served.end_of(run := served.start())
+        shown = {x["key"]: x["data"] for x in served.post("/artifacts/filter")}
+        name = served.call("GET", f"/flow_runs/{run}").json()["name"]
+    finally:
+        served.stop()
+    assert state["name"] == "Completed" and " reward " in name
+    assert {"dpo-loss", "grpo-reward"} < shown.keys() and "grpo: held-out" in shown["metrics"]
+    workspace.lmkiln("compare")
+    assert "Held-out reward" in (workspace.root / "compare.html").read_text()
