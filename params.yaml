@@ -14,7 +14,8 @@ data:
   subset: auto            # of a hub data set; FineWeb has sample-10BT and sample-100BT
   split: train            # of an hf: data set; validation is taken from it too
   revision: main          # of a hub data set: a branch, tag or commit
-  text_column: auto       # auto is text, content, body, document or story, in any case
+  text_column: auto       # auto is text, content, body, document or story, in any case; a list, as
+                          # [subject, body], joins several
   encoding: auto          # of text and chat files; auto detects each file's, and says what it took
   read_twice: false       # fetch each part of a hub parquet file twice, and compare
   quoted: auto            # whether a table's cells may be in double quotes; auto tries both for tabs

@@ -94,6 +94,10 @@ def count(number: float) -> str:
     return f"{number:.3g}"
 
 
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def flops(per_second: float) -> str:
     if per_second >= 1e12:
         return f"{per_second / 1e12:.1f} TFLOP/s"

@@ -12,11 +12,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from lmkiln import FIRST_PARENT
+
+if TYPE_CHECKING:
+    from concurrent.futures import ProcessPoolExecutor
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -52,6 +55,20 @@ def watch_parent(how: signal.Signals, parent: int = FIRST_PARENT, grace: float =
         os.kill(os.getpid(), how)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def worker_pool(workers: int, prepare: Callable[[], object] = int) -> "ProcessPoolExecutor":
+    """Return a pool whose processes start when there is work, `prepare`, and end with this one."""
+    from concurrent.futures import ProcessPoolExecutor  # slow to import
+    from multiprocessing import get_context
+
+    return ProcessPoolExecutor(workers, get_context("spawn"), _start_worker, (os.getpid(), prepare))
+
+
+def _start_worker(parent: int, prepare: Callable[[], object]) -> None:
+    die_with_parent(signal.SIGKILL, parent)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
+    prepare()
 
 
 @contextmanager

@@ -59,7 +59,7 @@ class SourceConfig(Config):
     subset: str = "auto"
     split: str = "train"
     revision: str = "main"
-    text_column: str = "auto"
+    text_column: str | Annotated[list[str], Field(min_length=1)] = "auto"
     encoding: str = "auto"
     read_twice: bool = False
     quoted: Auto | bool = "auto"
@@ -104,6 +104,10 @@ class SourceConfig(Config):
         if self.val_tokens == "auto":
             return max(2, int(min(VAL_TOKENS, available / 10)))
         return self.val_tokens
+
+    @property
+    def text_columns(self) -> list[str]:
+        return [self.text_column] if isinstance(self.text_column, str) else self.text_column
 
     @property
     def token_limit(self) -> int | None:

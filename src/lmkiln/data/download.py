@@ -13,11 +13,19 @@ from lmkiln.config import is_plugin
 from lmkiln.console import size
 from lmkiln.data.config import OWN_VALIDATION, DataConfig, SourceConfig, files_under
 from lmkiln.data.corpus import demo, splits
-from lmkiln.data.corpus.layout import ARCHIVE_FORMATS, COMPRESSIONS, SHARD_FORMAT, format_of
+from lmkiln.data.corpus.layout import (
+    ARCHIVE_FORMATS,
+    COMPRESSIONS,
+    DOCUMENT_FORMATS,
+    SHARD_FORMAT,
+    format_of,
+)
 from lmkiln.data.corpus.local import Files, by_split, find_files, used_files
 from lmkiln.data.corpus.shuffle import shuffled
 from lmkiln.data.corpus.tally import Tally
-from lmkiln.data.formats.documents import checked, read_files, unpacked
+from lmkiln.data.formats.archives import unpacked
+from lmkiln.data.formats.documents import checked, read_files
+from lmkiln.data.formats.extraction import Extraction
 from lmkiln.data.mixture import Reuse, always_make, naming_source
 from lmkiln.data.shards.ready import import_shards
 from lmkiln.errors import LmkilnError
@@ -41,15 +49,19 @@ def download(
     hashes: Hashes | None = None,
     plugins: Mapping[str, Plugin] | None = None,
     reuse: Reuse = always_make,
+    workers: int = 0,
 ) -> None:
     """Write the training and validation text to `folder`. A mixture has a subfolder a source.
 
-    Relative paths start at `base`. `hashes` are the recipe's hashes of the local files.
+    Relative paths start at `base`. `hashes` are the recipe's hashes of the local files. That many
+    `workers` extract the text of documents, which is kept among the `downloads`.
     """
+    extraction = Extraction(downloads / "extracted", workers)
 
     def job(source: SourceConfig, into: Path, prefix: str = "") -> _Download:
         listed = {key: files_under(prefix + key, hashes or {}) for key in ("source", "val_source")}
-        return _Download(source, into, base, downloads, listed, (plugins or {}).get(source.source))
+        plugin = (plugins or {}).get(source.source)
+        return _Download(source, into, base, downloads, listed, plugin, extraction)
 
     with replacing_folder(folder) as new:
         if not config.mix:
@@ -70,8 +82,14 @@ def download(
 
 def text_bytes(sizes: dict[str, int]) -> float:
     """Estimate the bytes of text in files of these names and sizes."""
+    return sum(n * _text_share(name) for name, n in sizes.items())
+
+
+def _text_share(name: str) -> float:
+    if format_of(name) in (*DOCUMENT_FORMATS, ".warc"):  # most of it is markup, fonts or pictures
+        return 0.2
     packed = (*COMPRESSIONS, *ARCHIVE_FORMATS, ".parquet", SHARD_FORMAT)
-    return sum(n * (2.3 if name.lower().endswith(packed) else 1) for name, n in sizes.items())
+    return 2.3 if name.lower().endswith(packed) else 1
 
 
 @dataclass
@@ -84,6 +102,7 @@ class _Download:
     downloads: Path
     hashes: dict[str, Hashes]  # of the files of `source` and `val_source`, if the recipe has them
     plugin: Plugin | None
+    extraction: Extraction
     tally: Tally = field(default_factory=Tally)
     stack: ExitStack = field(default_factory=ExitStack)  # temporary files
 
@@ -99,7 +118,7 @@ class _Download:
                 manifest["val"] = splits.write_validation(
                     self._validation(), config.val_source, folder
                 )
-        manifest["notes"] = {what: vars(item) for what, item in self.tally.items.items()}
+        manifest["notes"] = self.tally.dump()
         if in_mixture:  # later stages identify the source, and find its limit, by this manifest
             files = sorted(path for path in folder.rglob("*") if path.is_file())
             manifest |= {"limit": config.tokens, "content": digest([*map(sha256, files)])}
@@ -139,7 +158,10 @@ class _Download:
         return self._write_text(documents, available, validation)
 
     def _validation(self) -> Iterator[str]:
-        yield from read_files(self._unpacked(self._find("val_source")), self.config, self.tally)
+        yield from self._read(self._unpacked(self._find("val_source")))
+
+    def _read(self, files: Files) -> Iterator[str]:
+        return read_files(files, self.config, self.tally, self.extraction)
 
     def _plugin_documents(self) -> Iterator[str]:
         source = self.config.source
@@ -182,9 +204,11 @@ class _Download:
         else:
             train, val = by_split(self._unpacked(files), self.tally)
             is_validated = val and config.val_source == "none"
-            validation = read_files(val, config, self.tally) if is_validated else None
-            documents = read_files(train, config, self.tally)
-            manifest = self._write_shuffled(documents, available, validation)
+            validation = self._read(val) if is_validated else None
+            is_known = all(_text_share(name) >= 1 for name in train)
+            manifest = self._write_shuffled(
+                self._read(train), available if is_known else math.inf, validation
+            )
         hashes = self.hashes["source"] or {k: sha256(x) for k, x in used_files(files).items()}
         return manifest | {"files": hashes}
 
@@ -205,7 +229,9 @@ class _Download:
                     self.tally.note("files of other formats skipped", file.path, file.size)
                     files.remove(file)
                 wanted = splits.wanted_bytes(config)
-                documents = reading.read_documents(files, config, wanted, downloads, self.tally)
+                documents = reading.read_documents(
+                    files, config, wanted, downloads, self.tally, self._read
+                )
                 with closing(documents):
                     manifest = self._write_text(documents, available)
         return manifest | {"repository": repository, "revision": files[0].commit}

@@ -14,7 +14,13 @@ from lmkiln.console import detail
 from lmkiln.data.chat.conversations import is_conversation
 from lmkiln.data.chat.reading import file_conversations
 from lmkiln.data.config import SourceConfig
-from lmkiln.data.corpus.layout import COLUMNAR_FORMATS, JSON_FORMATS, TEXT_FORMATS, format_of
+from lmkiln.data.corpus.layout import (
+    COLUMNAR_FORMATS,
+    DOCUMENT_FORMATS,
+    JSON_FORMATS,
+    TEXT_FORMATS,
+    format_of,
+)
 from lmkiln.data.corpus.local import Files
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.data.formats.documents import read_file, read_records
@@ -99,8 +105,8 @@ def load_task(name: str, source: str | None, base: Path, downloads: Path) -> Tas
     for label, path in files.items():
         if not path.is_file():
             raise LmkilnError(f"The file of task {name}, {label}, is not on this machine.")
-        if format_of(label) not in TEXT_FORMATS:
-            raise LmkilnError(f"The file of task {name} should end in {', '.join(TEXT_FORMATS)}.")
+        if format_of(label) not in (known := TEXT_FORMATS + DOCUMENT_FORMATS):
+            raise LmkilnError(f"The file of task {name} should end in {', '.join(known)}.")
     kind, tally, items = _kind(name, files), Tally(), list[object]()
     for label, path in files.items():
         if kind in ITEMS:

@@ -18,7 +18,8 @@ from lmkiln.data.corpus.local import Files, by_split, find_files
 from lmkiln.data.corpus.splits import VAL_BYTES_PER_TOKEN, take, wanted_bytes
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.data.download import OFFLINE, text_bytes
-from lmkiln.data.formats.documents import read_files, unpacked
+from lmkiln.data.formats.archives import unpacked
+from lmkiln.data.formats.documents import read_files
 from lmkiln.data.hub.failures import hub_errors
 from lmkiln.data.hub.listing import list_files
 from lmkiln.data.mixture import naming_source

@@ -21,8 +21,9 @@ class Settings(StageSettings):
 
 def run(recipe: Recipe) -> None:
     from lmkiln.data.download import download
+    from lmkiln.hardware.host import cores
     from lmkiln.storage.earlier_parts import EarlierParts
 
     settings, home, earlier = recipe.read(Settings), paths.home(), EarlierParts(recipe)
     downloads, plugins = home / paths.DOWNLOADS, recipe.plugins()
-    download(settings.data, paths.TEXT, home, downloads, settings.files, plugins, earlier)
+    download(settings.data, paths.TEXT, home, downloads, settings.files, plugins, earlier, cores())

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lmkiln.console import printable, size
+from lmkiln.console import plural, printable, size
+from lmkiln.data.corpus.tally import listed
 from lmkiln.evaluation.config import HEADLINES, HELD_OUT
 from lmkiln.files import write_bytes, write_versioned
 
@@ -42,9 +43,9 @@ def title_of(name: str, source: Mapping[str, Any]) -> str:
 
 def rows_of(source: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows = [
-        (label, f"{source[split]['documents']:,} documents, {source[split]['tokens']:,} tokens")
+        (label, f"{plural(own['documents'], 'document')}, {plural(own['tokens'], 'token')}")
         for split, label in SPLITS.items()
-        if split in source
+        if (own := source.get(split))
     ]
     lengths = source.get("train", source["val"])["lengths"].items()
     rows.append(("lengths", ", ".join(f"{name} {n:,}" for name, n in lengths) + " tokens"))
@@ -58,7 +59,8 @@ def rows_of(source: Mapping[str, Any]) -> list[tuple[str, str]]:
         rows.append(("rewritten", f"{source['rewritten']:,} by the filter"))
     for what, item in source["notes"].items():
         place = f", the first at {item['first']}" if item["first"] else ""
-        rows.append(("in reading", f"{what}: {item['count']:,}{place}"))
+        which = listed(item["names"], item["count"]) if item.get("names") else None
+        rows.append(("in reading", f"{what}: " + (which or f"{item['count']:,}{place}")))
     return [(label, visible(text)) for label, text in rows]
 
 

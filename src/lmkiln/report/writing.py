@@ -91,7 +91,7 @@ def _data(described: Row, data: Row) -> dict[str, Row]:
     sources = {x.get("name", ""): x["source"] for x in data.get("mix") or [data]}
     shown = {}
     for name, own in described.get("sources", {}).items():
-        notes = {what: item | {"first": None} for what, item in own["notes"].items()}
+        notes = {what: item | {"first": None, "names": []} for what, item in own["notes"].items()}
         source = own | {"source": sources.get(name, data.get("val_source")), "notes": notes}
         shown[title_of(name, source)] = source
     return shown

@@ -327,7 +327,7 @@ def test_a_folder_of_code_gives_each_text_file_whole(tmp_path):
         "Makefile": "all:\n\ttrue\n",
         "package.json": '{"name": "x", "version": 1}',
     }
-    binary = {"a.pyc": b"\0\1", "w.bin": b"\1\0" * 9, "a.pdf": b"%PDF-1.4\n%\xe2\xe3"}
+    binary = {"a.pyc": b"\0\1", "w.bin": b"\1\0" * 9, "a.png": b"\x89PNG\r\n\x1a\n\0"}
     write_files(tmp_path / "code", texts | binary | {".git/config": "x", "old.zip": b"PK"})
     train, val = prepared(tmp_path, "code")
     assert sorted(train + val) == sorted(texts.values())

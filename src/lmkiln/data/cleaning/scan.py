@@ -1,14 +1,12 @@
 """Cleaning's first pass, over each document alone: filter it, check it against tasks, hash it."""
 
 import inspect
-import signal
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from functools import cached_property
-from multiprocessing import get_context, parent_process
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +22,7 @@ from lmkiln.data.corpus.tally import Tally
 from lmkiln.data.formats.documents import checked
 from lmkiln.errors import LmkilnError
 from lmkiln.plugins.plugin import Plugin, explaining_errors
-from lmkiln.processes import die_with_parent
+from lmkiln.processes import worker_pool
 
 TASK_WORDS = 13  # in a row, as for GPT-3
 BATCH = 2**18  # characters
@@ -116,7 +114,7 @@ def scan_groups(scanner: Scanner, groups: Sequence[Group], workers: int) -> Iter
         yield from (scanner.scan(*group) for group in groups)
         return
     pending: deque[Future[Scanned]] = deque()
-    pool = ProcessPoolExecutor(workers, get_context("spawn"), _start_worker, (scanner,))
+    pool = worker_pool(workers, partial(_start_worker, scanner))
     try:
         for group in groups:
             pending.append(pool.submit(_scan_in_worker, group))
@@ -135,10 +133,6 @@ _worker: list[Scanner] = []  # in a worker, its one scanner
 
 
 def _start_worker(scanner: Scanner) -> None:
-    parent = parent_process()
-    assert parent and parent.pid
-    die_with_parent(signal.SIGKILL, parent.pid)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
     _worker.append(scanner)
 
 

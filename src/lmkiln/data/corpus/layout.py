@@ -10,9 +10,14 @@ CSV_FORMATS = (".csv", ".tsv")
 COLUMNAR_FORMATS = (".parquet", ".arrow", ".feather")
 RECORD_FORMATS = (*JSON_FORMATS, *CSV_FORMATS, *COLUMNAR_FORMATS)
 TEXT_FORMATS = (".txt", ".md", *RECORD_FORMATS)
+PAGE_FORMATS = (".html", ".htm", ".xhtml")
+BINARY_DOCUMENTS = (".pdf", ".docx", ".pptx", ".epub")
+DOCUMENT_FORMATS = (*BINARY_DOCUMENTS, *PAGE_FORMATS)
+UNREAD_DOCUMENTS = (".doc", ".ppt", ".xls", ".xlsx", ".odt", ".odp", ".ods", ".pages", ".msg")
+CRAWL_FORMATS = (".warc", ".wet")
 ARCHIVE_FORMATS = (".zip", ".tar", ".tgz")
 SHARD_FORMAT = ".bin"
-DATA_FORMATS = (*TEXT_FORMATS, *ARCHIVE_FORMATS, SHARD_FORMAT)
+DATA_FORMATS = (*TEXT_FORMATS, *CRAWL_FORMATS, *ARCHIVE_FORMATS, SHARD_FORMAT)
 COMPRESSIONS = (".gz", ".zst", ".zstd", ".gzip", ".xz", ".bz2", ".lz4")
 
 Role = Literal["train", "val", "test", "card"]  # a card is a README or licence beside the splits

@@ -10,8 +10,12 @@ from pathlib import Path
 from lmkiln.data.corpus.layout import (
     ARCHIVE_FORMATS,
     COMPRESSIONS,
+    CRAWL_FORMATS,
+    DOCUMENT_FORMATS,
+    PAGE_FORMATS,
     SHARD_FORMAT,
     TEXT_FORMATS,
+    UNREAD_DOCUMENTS,
     format_of,
     is_card,
     not_text,
@@ -23,6 +27,8 @@ from lmkiln.errors import LmkilnError
 
 SHARD_MAGIC = (20240520, 20240801)  # llm.c's, for 16 and 32 bits
 HEADERLESS = ("train.bin", "val.bin")  # nanoGPT's; any other shard without a header is damaged
+TEXT_STARTS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"%PDF-", b"WARC/")
+UNREAD = "documents that lmkiln does not read skipped (save them as .docx, .pptx, .csv or PDF)"
 
 Files = dict[str, Path]
 
@@ -50,8 +56,8 @@ def find_files(source: str, base: Path, tally: Tally | None = None) -> dict[str,
     if own.items.keys() <= {HIDDEN, WORKSPACES, TOOLS} and (own.items or not path.exists()):
         return None
     raise LmkilnError(
-        f"{source} has no file that lmkiln reads: any text file, parquet or Arrow, also "
-        f"compressed or in an archive; or shards, as {SHARD_FORMAT}."
+        f"{source} has no file that lmkiln reads: any text file, PDF, .docx, .pptx, .epub, "
+        f"WARC, parquet or Arrow, also compressed or in an archive; or shards, as {SHARD_FORMAT}."
         + "".join(f" There were {what}, as {item.first}." for what, item in own.items.items())
         + " A file or folder that you name itself is read." * (IGNORED in own.items)
     )
@@ -89,9 +95,21 @@ def _readable(files: Files, tally: Tally) -> Files:
     else:
         skipped = dict.fromkeys(files.keys() - texts.keys(), "binary files")
         skipped |= not_text(_sizes(texts))
+        skipped |= dict.fromkeys(_saved_with_pages(texts), "scripts and styles of saved pages")
     for name, what in sorted(skipped.items()):
-        tally.note(f"{what} skipped", name, files.pop(name).stat().st_size)
+        n_bytes = files.pop(name).stat().st_size
+        if format_of(name) in UNREAD_DOCUMENTS:
+            tally.name(UNREAD, name)
+        else:
+            tally.note(f"{what} skipped", name, n_bytes)
     return dict(sorted(files.items()))
+
+
+def _saved_with_pages(files: Files) -> list[str]:
+    """List what a browser puts in NAME_files when it saves NAME.html."""
+    pages = (name for name in files if format_of(name) in PAGE_FORMATS)
+    folders = {f"{name.rpartition('.')[0]}_files" for name in pages}
+    return [name for name in files if name.rpartition("/")[0] in folders]
 
 
 def by_split(files: Files, tally: Tally) -> tuple[Files, Files]:
@@ -130,10 +148,11 @@ def _may_hold_text(name: str, path: Path) -> bool:
     """Judge a file by its extension, or else as git does: a zero byte near its start is binary."""
     if (kind := format_of(name)) == SHARD_FORMAT:
         return False
-    if kind in (*TEXT_FORMATS, *ARCHIVE_FORMATS) or name.lower().endswith(COMPRESSIONS):
+    known = *TEXT_FORMATS, *DOCUMENT_FORMATS, *CRAWL_FORMATS, *ARCHIVE_FORMATS
+    if kind in known or name.lower().endswith(COMPRESSIONS):
         return True
     start = _start(path, 8000)
-    return b"\0" not in start or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return b"\0" not in start or start.startswith(TEXT_STARTS)
 
 
 def _is_shard(path: Path) -> bool:

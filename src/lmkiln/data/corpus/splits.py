@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lmkiln.console import count, detail, progress, size
+from lmkiln.console import count, detail, plural, progress, size
 from lmkiln.data.config import VAL_TOKENS, SourceConfig
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.errors import LmkilnError
@@ -83,8 +83,9 @@ def write_corpus(
         tally.show()
         if config.val_source != "none":
             raise LmkilnError(f"data.val_source {config.val_source} holds no text.")
+        why = "".join(f" There were {what}." for what, item in tally.items.items() if item.names)
         where = " in its validation split" if validation else ""
-        raise LmkilnError(f"data.source {config.source} holds no text{where}.")
+        raise LmkilnError(f"data.source {config.source} holds no text{where}.{why}")
     if validation and not train["documents"]:
         raise LmkilnError(f"data.source {config.source} holds only validation text.")
     if not train["documents"]:
@@ -94,7 +95,8 @@ def write_corpus(
             f"{count(max(2, val['bytes'] // VAL_BYTES_PER_TOKEN // 10))}."
         )
     for name, split in (("training", train), ("validation", val)):
-        detail(f"{config.source}: {split['documents']:,} {name} documents, {size(split['bytes'])}")
+        documents_of = plural(split["documents"], f"{name} document")
+        detail(f"{config.source}: {documents_of}, {size(split['bytes'])}")
     return {"kind": "text", "train": train, "val": val | choice}
 
 
@@ -102,7 +104,7 @@ def write_validation(documents: Iterator[str], source: str, folder: Path) -> dic
     """Write the user's own validation text alone, and return its part of the manifest."""
     if not (val := _write(documents, folder / "val.parquet", 0, show=False))["documents"]:
         raise LmkilnError(f"data.val_source {source} holds no text.")
-    detail(f"{source}: {val['documents']:,} validation documents, {size(val['bytes'])}")
+    detail(f"{source}: {plural(val['documents'], 'validation document')}, {size(val['bytes'])}")
     return val | {"own": True}
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from lmkiln.data.corpus.layout import COMPRESSIONS, DATA_FORMATS, format_of
+from lmkiln.data.corpus.layout import COMPRESSIONS, DATA_FORMATS, DOCUMENT_FORMATS, format_of
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.errors import LmkilnError
 
@@ -118,7 +118,7 @@ def _relative(path: Path, folder: Path) -> bytes:
 def _hides_a_data_format(pattern: str) -> bool:
     name = pattern.rpartition("/")[2]
     is_any = name in ("*", "**", "*.*", *(f"*{suffix}" for suffix in COMPRESSIONS))
-    return is_any or (name.startswith("*") and format_of(name) in DATA_FORMATS)
+    return is_any or (name.startswith("*") and format_of(name) in DATA_FORMATS + DOCUMENT_FORMATS)
 
 
 @dataclass

@@ -1,25 +1,28 @@
 """Read any supported file: as documents of text, or as the records of conversations and tasks."""
 
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from itertools import tee
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lmkiln.data.config import SourceConfig
 from lmkiln.data.corpus.layout import (
-    ARCHIVE_FORMATS,
     COLUMNAR_FORMATS,
     CSV_FORMATS,
     JSON_FORMATS,
+    PAGE_FORMATS,
     TEXT_FORMATS,
     format_of,
 )
-from lmkiln.data.corpus.local import Files, readable_files
+from lmkiln.data.corpus.local import Files
 from lmkiln.data.corpus.tally import Tally
+from lmkiln.data.formats.extraction import EXTRACTED, Extraction
+from lmkiln.data.formats.kinds import ASSET, MARKUP, WHOLE, WIKI, is_code, kinds_of
 from lmkiln.data.formats.records import (
     Located,
     NoColumn,
@@ -35,60 +38,110 @@ from lmkiln.errors import LmkilnError
 MARKER = "<|endoftext|>"  # separates the documents of a .txt or .md file
 SETTINGS_BYTES = 2**20  # among source code, a larger .json or table is data
 BATCH_ROWS = 256
+_WIKI_ARTICLE = re.compile(r"^<doc [^\n]*>$(.*?)(?:^</doc>$|\Z)", re.MULTILINE | re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def read_files(files: Files, config: SourceConfig, tally: Tally) -> Iterator[str]:
+def read_files(
+    files: Files, config: SourceConfig, tally: Tally, extraction: Extraction | None = None
+) -> Iterator[str]:
     """Yield the files' documents. In a folder of code, package.json and the like are code too."""
-    is_code = 2 * sum(format_of(name) not in TEXT_FORMATS for name in files) > len(files)
-    for name, path in files.items():
-        if is_code and _is_settings(path, name, config):
-            tally.note("files with no text column, read whole like the code beside them", name)
-            text = TextFile.detect(path, name, config.encoding, tally).read()
-            yield from checked([(text, name)], tally)
-        else:
-            yield from read_file(path, name, config, tally)
+    kinds, has_code = kinds_of(files, config), is_code(files)
+    with closing((extraction or Extraction()).pieces(files, kinds, config.encoding)) as extracted:
+        for name, path in files.items():
+            if (kind := kinds[name]) in EXTRACTED:
+                with _naming_file(name):
+                    for piece in next(extracted):
+                        tally.add(piece.tally, name)
+                        yield from checked(((text, name) for text in piece.texts), tally)
+            elif kind == ASSET:
+                tally.note("scripts and styles of web pages skipped", name, path.stat().st_size)
+            elif has_code and _is_settings(path, name, config):
+                tally.note("files with no text column, read whole like the code beside them", name)
+                yield from _documents(path, name, WHOLE, config, tally)
+            else:
+                yield from _documents(path, name, kind, config, tally)
+
+
+def read_file(path: Path, name: str, config: SourceConfig, tally: Tally) -> Iterator[str]:
+    return read_files({name: path}, config, tally)
 
 
 def _is_settings(path: Path, name: str, config: SourceConfig) -> bool:
-    if config.text_column != "auto" or format_of(name) not in (".json", *CSV_FORMATS):
+    if config.text_column != "auto" or (kind := format_of(name)) not in (".json", *CSV_FORMATS):
         return False
     try:
         is_small = path.stat().st_size <= SETTINGS_BYTES
-        return is_small and not list(read_file(path, name, config, Tally()))
+        return is_small and not list(_documents(path, name, kind, config, Tally()))
     except LmkilnError:
         return True
 
 
-def read_file(path: Path, name: str, config: SourceConfig, tally: Tally) -> Iterator[str]:
+def _documents(
+    path: Path, name: str, kind: str, config: SourceConfig, tally: Tally
+) -> Iterator[str]:
     try:
         with _naming_file(name):
-            yield from checked(_texts(path, name, config, tally), tally)
+            yield from checked(_texts(path, name, kind, config, tally), tally)
     except NotText:
         if format_of(name) in TEXT_FORMATS:
             raise
         tally.note("binary files skipped", name, path.stat().st_size)
 
 
-def _texts(path: Path, name: str, config: SourceConfig, tally: Tally) -> Iterator[Located]:
-    kind, wanted = format_of(name), config.text_column
+def _texts(
+    path: Path, name: str, kind: str, config: SourceConfig, tally: Tally
+) -> Iterator[Located]:
+    columns = config.text_columns
     if kind in COLUMNAR_FORMATS:
-        yield from _columnar_rows(path, name, wanted)
+        yield from _side_by_side([_columnar_rows(path, name, wanted) for wanted in columns])
+        return
+    if kind == ".wet":
+        from lmkiln.data.formats.crawls import crawled_pages
+
+        own = Tally()
+        yield from ((page.text(), name) for page in crawled_pages(path, own))
+        tally.add(own, name)
         return
     file = TextFile.detect(path, name, config.encoding, tally)
     if kind in JSON_FORMATS:
-        yield from record_texts(json_records(file, wanted), wanted)
+        copies = tee(json_records(file, *columns), len(columns))
+        yield from _side_by_side(list(map(record_texts, copies, columns)))
     elif kind in CSV_FORMATS and any(map(str.strip, file.lines())):
-        table = Table(file, wanted)
+        table = Table(file, columns[0])
+        keys = [require_column(table.header, x, f"{name}, line {table.line}") for x in columns]
         for row, where in table.rows(tally, config.quoted):
-            yield row.get(table.column), where
+            yield joined([row.get(key) for key in keys]), where
+    elif kind == WIKI:
+        yield from ((x[1].strip(), name) for x in _WIKI_ARTICLE.finditer(file.read()))
     else:
-        for text, where in (
-            _marked_documents(file) if kind in TEXT_FORMATS else [(file.read(), name)]
-        ):
+        if kind == MARKUP:
+            tally.name("files of XML, JSON or other markup, trained on with all of it", name)
+        elif format_of(name) in PAGE_FORMATS:
+            tally.note("web pages read with their markup, like the code beside them", name)
+        is_marked = format_of(name) in (".txt", ".md")
+        for text, where in _marked_documents(file) if is_marked else [(file.read(), name)]:
             if markers := text.count(MARKER):
                 tally.note("end-of-text markers kept as text", where, count=markers)
             yield text, where
+
+
+def _side_by_side(columns: list[Iterator[Located]]) -> Iterator[Located]:
+    return ((joined([x for x, _ in row]), row[0][1]) for row in zip(*columns, strict=True))
+
+
+def joined(cells: Sequence[Any]) -> Any:
+    """Join a record's texts with blank lines. A cell that is no text is returned, to be refused."""
+    if len(cells) == 1:
+        return cells[0]
+    texts = [cell for cell in cells if not _is_empty(cell)]
+    others = [cell for cell in texts if not isinstance(cell, str)]
+    return others[0] if others else "\n\n".join(map(str.strip, texts))
+
+
+def _is_empty(value: object) -> bool:
+    """pandas writes NaN for an empty cell."""
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
 
 
 def read_records(
@@ -184,8 +237,8 @@ def _around_markers(line: str) -> list[str | None]:
 def checked(values: Iterable[Located], tally: Tally) -> Iterator[str]:
     """Yield the values that are text. Empty ones are counted, and anything else is an error."""
     for value, where in values:
-        if value is None or value != value or (isinstance(value, str) and not value.strip()):
-            tally.note("documents without text skipped", where)  # pandas writes NaN for these
+        if _is_empty(value):
+            tally.note("documents without text skipped", where)
             continue
         if isinstance(value, list) and any(
             isinstance(x, dict) and {"role", "from"} & {*x} for x in value
@@ -201,33 +254,3 @@ def checked(values: Iterable[Located], tally: Tally) -> Iterator[str]:
             if replaced:
                 tally.note("lone surrogates replaced", where, count=replaced)
         yield value
-
-
-@contextmanager
-def unpacked(files: Files, near: Path, tally: Tally) -> Iterator[Files]:
-    """Yield the files, with each archive replaced by its content, which is unpacked in `near`."""
-    with tempfile.TemporaryDirectory(prefix=".unpacked-", dir=near) as folder:
-        found: Files = {}
-        for number, (name, path) in enumerate(files.items()):
-            if format_of(name) in ARCHIVE_FORMATS:
-                top = _extract(path, name, Path(folder, str(number)))
-                within = readable_files(top, tally, is_archive=True)
-                found |= {f"{name}/{own}": file for own, file in within.items()}
-            else:
-                found[name] = path
-        yield found
-
-
-def _extract(path: Path, name: str, folder: Path) -> Path:
-    from datasets.utils.extract import Extractor
-
-    for layer in ("outer", "inner"):  # a .tar.zst has two
-        try:
-            if (kind := Extractor.infer_extractor_format(path)) is None:
-                break
-            Extractor.extract(path, path := folder / layer, kind)
-        except Exception as error:  # each kind of archive raises its own
-            raise LmkilnError(f"Cannot unpack {name}: {error}") from None
-        if path.is_dir():
-            return path
-    raise LmkilnError(f"Cannot unpack {name}: it is damaged, or is not a zip or tar archive.")

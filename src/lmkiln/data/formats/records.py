@@ -54,6 +54,7 @@ def no_column(names: Sequence[str], wanted: str, where: str) -> LmkilnError:
         return not_documents(where)
     sought = " or ".join(USUAL_NAMES) if wanted == "auto" else wanted
     hint = "" if wanted == "auto" else suggest(wanted, names)
+    hint = f" Several are written as a list: [{wanted}]." if "," in wanted else hint
     return NoColumn(
         f"{where}: no column is named {sought}.{hint} Set data.text_column to one of: "
         f"{', '.join(repr(name[:40]) for name in names[:20])}."
@@ -73,7 +74,7 @@ def json_records(file: TextFile, *wanted: str, with_lines: bool = False) -> Iter
         return
     text = file.read()
     content = _parse(text, file.name, first_line=1) if text.strip() else None
-    if isinstance(content, dict) and all(_column(content, key) is None for key in wanted):
+    if isinstance(content, dict) and all(key_of(content, key) is None for key in wanted):
         lists = [value for value in content.values() if isinstance(value, list)]
         content = lists[0] if len(lists) == 1 else content
     places = (f"{file.name}, record {n}" for n in count(1))
@@ -136,7 +137,7 @@ def _number(digits: str) -> int | float:
     return int(digits) if len(digits) < 100 else float(digits)  # int refuses thousands of digits
 
 
-def _column(record: dict[str, Any], wanted: str) -> str | None:
+def key_of(record: dict[str, Any], wanted: str) -> str | None:
     return find_column(list(record), wanted) or find_column(list(record), wanted.split(".")[0])
 
 
@@ -147,13 +148,13 @@ def record_texts(records: Iterable[Located], wanted: str) -> Iterator[Located]:
     for record, where in records:
         if not isinstance(record, dict):
             yield record, where
-        elif column is None and _column(record, wanted) is None and len(unnamed) < 100:
+        elif column is None and key_of(record, wanted) is None and len(unnamed) < 100:
             unnamed.append((record, where))
         else:
             if column is None:
-                column = _column(record, wanted) or _only_key(unnamed, wanted)
+                column = key_of(record, wanted) or _only_key(unnamed, wanted)
                 yield from ((early.get(column), place) for early, place in unnamed)
-            key = _column(record, column) or _column(record, wanted)
+            key = key_of(record, column) or key_of(record, wanted)
             yield None if key is None else _descend(record[key], key, wanted), where
     if column is None and unnamed:
         column = _only_key(unnamed, wanted)

@@ -55,8 +55,7 @@ class TextFile:
         return cls(path, name, encoding)
 
     def open(self) -> TextIO:
-        content = io.BufferedReader(_Bytes(self.path, self.name), CHUNK)
-        return io.TextIOWrapper(content, self.encoding)
+        return io.TextIOWrapper(open_bytes(self.path, self.name), self.encoding)
 
     def read(self) -> str:
         with self.open() as file:
@@ -79,11 +78,20 @@ def require_size(length: int, where: str) -> None:
         )
 
 
+def open_bytes(path: Path, name: str, buffer: int = CHUNK) -> io.BufferedReader:
+    return io.BufferedReader(_Bytes(path, name), buffer)
+
+
+def allowed_bytes(compressed: int) -> int:
+    return max(ALWAYS_ALLOWED, EXPANSION_LIMIT * compressed)
+
+
 def _compression(path: Path) -> str | None:
     """Name a file's compression. `datasets` only detects it: its zstd accepts a truncated file."""
     with path.open("rb") as file:
         start = file.read(512)
-    if start.isascii() and b"\0" not in start:  # plain text: skip a two-second import
+    is_text = b"\0" not in start and start.decode(errors="replace").count("\ufffd") < 9
+    if is_text or start.startswith((b"%PDF", b"PK")):  # skip a two-second import
         return None
     from datasets.utils.extract import Extractor
 
@@ -98,7 +106,7 @@ class _Bytes(io.RawIOBase):
         kind = _compression(path)
         decompressed = lzma.LZMAFile if kind == "xz" else partial(pa.input_stream, compression=kind)
         self.stream = decompressed(self.file)
-        self.allowance = max(ALWAYS_ALLOWED, EXPANSION_LIMIT * path.stat().st_size)
+        self.allowance = allowed_bytes(path.stat().st_size)
 
     def readable(self) -> bool:
         return True
@@ -123,7 +131,7 @@ class _Bytes(io.RawIOBase):
 
 
 def _chunks(path: Path, name: str) -> Iterator[bytes]:
-    with io.BufferedReader(_Bytes(path, name), CHUNK) as file:
+    with open_bytes(path, name) as file:
         while chunk := file.read(CHUNK):
             yield chunk
 

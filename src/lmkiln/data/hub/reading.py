@@ -16,11 +16,12 @@ from xxhash import xxh3_64_intdigest
 
 from lmkiln.data.config import SourceConfig
 from lmkiln.data.corpus.layout import ARCHIVE_FORMATS, COMPRESSIONS
-from lmkiln.data.corpus.local import by_split
+from lmkiln.data.corpus.local import Files, by_split
 from lmkiln.data.corpus.shuffle import shuffled
 from lmkiln.data.corpus.splits import MOST_BYTES_PER_TOKEN
 from lmkiln.data.corpus.tally import Tally
-from lmkiln.data.formats.documents import checked, read_files, unpacked
+from lmkiln.data.formats.archives import unpacked
+from lmkiln.data.formats.documents import checked, joined
 from lmkiln.data.hub.listing import HubFile
 from lmkiln.data.hub.transfer import RowGroups, fetch_whole
 
@@ -29,6 +30,8 @@ REQUEST_BYTES = 2**26  # of text, at most. The hub allows 3,000 requests in 5 mi
 GROWTH = 16  # when spreading, a request is this many times smaller than all before it
 OPEN_FILES = 64  # files that take turns when spreading; each holds its footer in memory
 FIRST_PARTS, FIRST_BYTES = 16, 2**26  # validation is drawn from that many parts, or that much text
+
+Reader = Callable[[Files], Iterator[str]]  # of whole files
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,17 @@ class Part:
 
 
 def read_documents(
-    files: list[HubFile], config: SourceConfig, wanted_bytes: float, downloads: Path, tally: Tally
+    files: list[HubFile],
+    config: SourceConfig,
+    wanted_bytes: float,
+    downloads: Path,
+    tally: Tally,
+    read: Reader,
 ) -> Generator[str, None, None]:
     """Yield the files' documents, fetched in parallel up to `wanted_bytes` and then on demand."""
     parts = _Parts(config, wanted_bytes, downloads)
     if config.sampling == "head":
-        yield from _read((part for file in files for part in parts.of(file)), parts, tally)
+        yield from _read((part for file in files for part in parts.of(file)), parts, tally, read)
         return
     spread, first = parts.in_turns(files), []
     for part in spread:
@@ -54,9 +62,11 @@ def read_documents(
         if enough and (len(first) >= FIRST_PARTS or parts.listed >= FIRST_BYTES):
             break
     downloads.mkdir(parents=True, exist_ok=True)
-    with shuffled(_read(iter(first), parts, tally, whole=True), config.seed, downloads) as shuffle:
+    with shuffled(
+        _read(iter(first), parts, tally, read, whole=True), config.seed, downloads
+    ) as shuffle:
         yield from shuffle
-    yield from _read(spread, parts, tally)
+    yield from _read(spread, parts, tally, read)
 
 
 def spread_order(length: int, seed: int) -> list[int]:
@@ -108,7 +118,7 @@ class _Parts:
 
 
 def _read(
-    parts: Iterator[Part], state: _Parts, tally: Tally, *, whole: bool = False
+    parts: Iterator[Part], state: _Parts, tally: Tally, read: Reader, *, whole: bool = False
 ) -> Iterator[str]:
     """Yield the parts' documents. They are prefetched up to the budget, or all if `whole`."""
     queue: deque[tuple[Part, Future[list[Path]]]] = deque()
@@ -126,10 +136,11 @@ def _read(
             part, fetched = queue.popleft()
             for name, path in zip(part.names, fetched.result(), strict=True):
                 if path.suffix == ".group":
-                    texts = pq.read_table(path, page_checksum_verification=True)[0].to_pylist()
-                    yield from checked(((text, name) for text in texts), tally)
+                    columns = pq.read_table(path, page_checksum_verification=True).to_pydict()
+                    rows = zip(*columns.values(), strict=True)
+                    yield from checked(((joined(row), name) for row in rows), tally)
                 else:
                     with unpacked({name: path}, path.parent, tally) as files:
-                        yield from read_files(by_split(files, tally)[0], state.config, tally)
+                        yield from read(by_split(files, tally)[0])
     finally:
         pool.shutdown(cancel_futures=True)

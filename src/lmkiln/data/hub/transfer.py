@@ -125,7 +125,7 @@ class _RemoteFile(AbstractBufferedFile):  # type: ignore[misc]
 
 
 class RowGroups:
-    """The text column of a parquet file, fetched and kept by row group."""
+    """The text columns of a parquet file, fetched and kept by row group."""
 
     def __init__(self, file: HubFile, config: SourceConfig, downloads: Path) -> None:
         self.file, self.twice = file, config.read_twice
@@ -133,19 +133,20 @@ class RowGroups:
             lambda: pq.read_metadata(_RemoteFile(file, self.twice)), connected=True
         )
         names = footer.schema.to_arrow_schema().names
-        self.column = require_column(names, config.text_column, file.path)
-        column_hash = hashlib.sha256(self.column.encode()).hexdigest()[:8]
+        self.columns = [require_column(names, x, file.path) for x in config.text_columns]
+        column_hash = hashlib.sha256("\n".join(self.columns).encode()).hexdigest()[:8]
         self.folder = file.local_copy(downloads).with_suffix(f".{column_hash}")
         self.text_bytes: list[int] = []
         self.spans: list[range] = []  # where each group's text lies in the file
         for group in map(footer.row_group, range(footer.num_row_groups)):
             chunks = [group.column(n) for n in range(footer.num_columns)]
             # A nested column has no chunk of its own name. It is refused once it is read.
-            chunk = next((c for c in chunks if c.path_in_schema == self.column), chunks[0])
-            offsets = (chunk.dictionary_page_offset, chunk.data_page_offset)
-            start = min(filter(None, offsets), default=0)
-            self.text_bytes.append(chunk.total_uncompressed_size)
-            self.spans.append(range(start, start + chunk.total_compressed_size))
+            own = [c for c in chunks if c.path_in_schema in self.columns] or chunks[:1]
+            offsets = ((c.dictionary_page_offset, c.data_page_offset) for c in own)
+            starts = [min(filter(None, pair), default=0) for pair in offsets]
+            stops = (x + c.total_compressed_size for x, c in zip(starts, own, strict=True))
+            self.text_bytes.append(sum(c.total_uncompressed_size for c in own))
+            self.spans.append(range(min(starts), max(stops)))
 
     def joins_previous(self, group: int) -> bool:
         """Return whether one request for a group and the one before would waste little."""
@@ -167,7 +168,7 @@ class RowGroups:
                 reader, metadata=self.footer, pre_buffer=False, page_checksum_verification=True
             )
             for group in missing:
-                table = source.read_row_group(group, [self.column], use_threads=False)
+                table = source.read_row_group(group, self.columns, use_threads=False)
                 table.validate(full=True)  # that it is UTF-8
                 with replacing(self.path(group)) as new:
                     pq.write_table(table, new, compression="zstd", write_page_checksum=True)

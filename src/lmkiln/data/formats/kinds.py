@@ -1,0 +1,78 @@
+"""Tell how each of a source's files is to be read, by its name, its start and its neighbours."""
+
+import io
+import json
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from lmkiln.data.config import SourceConfig
+from lmkiln.data.corpus.layout import (
+    BINARY_DOCUMENTS,
+    CRAWL_FORMATS,
+    DOCUMENT_FORMATS,
+    PAGE_FORMATS,
+    RECORD_FORMATS,
+    TEXT_FORMATS,
+    format_of,
+)
+from lmkiln.data.formats.records import key_of
+from lmkiln.data.formats.streams import open_bytes
+from lmkiln.errors import LmkilnError
+
+# Most kinds are the usual extension of a format. These are the rest.
+WHOLE = "whole"  # code, or any other text
+WIKI = ".wikiextractor"  # WikiExtractor's <doc> elements
+MARKUP = "markup"  # structured, in a way that lmkiln does not read
+ASSET = "asset"  # a web site's scripts and styles
+ASSETS = (".css", ".svg", ".map", ".js", ".mjs")
+MARKUP_FORMATS = (".xml", ".rtf", ".eml", ".mbox", ".mht", ".mhtml", ".ipynb", ".yaml", ".yml")
+FIRST_LINE = 2**24  # characters
+_STARTS = {
+    ".pdf": r"%PDF-\d",
+    ".warc": r"WARC/\d\.\d+\n",
+    WIKI: r'<doc id="',
+    ".html": r"(?is)(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)?<(!doctype html|html)[\s>]",
+    MARKUP: r'<\?xml|\{\\rtf|(\[\s*)?\{\s*"[^"\n]*"\s*:|From \S+ \w{3} \w{3} ',
+}
+
+
+def is_code(names: Collection[str]) -> bool:
+    """Return whether most files are neither text nor documents. Pages have some assets anyway."""
+    if any(format_of(name) in PAGE_FORMATS for name in names):
+        names = [x for x in names if not x.lower().endswith((".css", ".svg", ".map", ".min.js"))]
+    prose = *TEXT_FORMATS, *DOCUMENT_FORMATS, *CRAWL_FORMATS, WIKI
+    return 2 * sum(format_of(name) not in prose for name in names) > len(names)
+
+
+def kinds_of(files: dict[str, Path], config: SourceConfig) -> dict[str, str]:
+    kinds = {name: _kind(path, name, config) for name, path in files.items()}
+    # A page that a server made may have any name, as may WikiExtractor's files.
+    if is_code([x if kind == WHOLE else x + kind for x, kind in kinds.items() if kind != MARKUP]):
+        return {x: WHOLE if kind in (".html", MARKUP) else kind for x, kind in kinds.items()}
+    if ".html" in kinds.values():
+        kinds |= {name: ASSET for name in files if format_of(name) in ASSETS}
+    return kinds
+
+
+def _kind(path: Path, name: str, config: SourceConfig) -> str:
+    if (kind := format_of(name)) in (*RECORD_FORMATS, *BINARY_DOCUMENTS, *CRAWL_FORMATS):
+        return kind
+    if kind in PAGE_FORMATS:
+        return ".html"
+    with suppress(LmkilnError, OSError), open_bytes(path, name, 2**12) as file:  # reading says why
+        text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "replace")
+        start = text.read(2**10).lstrip()
+        if start.startswith("{") and _is_record(start + text.readline(FIRST_LINE), config):
+            return ".jsonl"
+        if found := next((x for x, pattern in _STARTS.items() if re.match(pattern, start)), None):
+            return found
+    return kind if kind in TEXT_FORMATS else MARKUP if kind in MARKUP_FORMATS else WHOLE
+
+
+def _is_record(start: str, config: SourceConfig) -> bool:
+    with suppress(ValueError, RecursionError):
+        record = json.loads(start.partition("\n")[0], strict=False)
+        return key_of(record, config.text_columns[0]) is not None
+    return False
