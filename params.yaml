@@ -23,6 +23,8 @@ data:
   dedup: exact            # none | exact | near; the last two also drop near copies of validation text
   decontaminate: false    # drop documents that share 13 words in a row with an item of eval.tasks
   filter: none            # FILE.py:NAME, which keeps, drops or rewrites each document
+  replay: 0.0             # the share of general text in training and chat tuning, against forgetting
+  replay_source: fineweb-edu  # where that text comes from; any value of source
 
 tokenizer:
   source: train           # train | gpt2 | hf:ORG/NAME | init | a .tiktoken, .json or .model file

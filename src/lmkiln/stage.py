@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from lmkiln.data.tokenizer.sources import build_tokenizer as build_tokenizer
     from lmkiln.data.tokenizer.tokenizers import load_tokenizer as load_tokenizer
     from lmkiln.errors import LmkilnError as LmkilnError
-    from lmkiln.evaluation.validation import evaluate as evaluate
+    from lmkiln.evaluation.stage import evaluate as evaluate
     from lmkiln.files import write_text as write_text
     from lmkiln.files import write_versioned as write_versioned
     from lmkiln.hardware.host import cores as cores

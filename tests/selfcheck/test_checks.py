@@ -15,7 +15,7 @@ import torch
 from lmkiln.data.shards.format import TokenStream
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.evaluation import scoring
-from lmkiln.evaluation.validation import evaluate
+from lmkiln.evaluation.stage import evaluate
 from lmkiln.hardware.gpus import GPUS
 from lmkiln.hardware.isolation import Failure
 from lmkiln.hardware.plan import Plan

@@ -77,6 +77,6 @@ def test_each_run_of_a_lineage_keeps_its_settings_and_its_schedule(optimizer):
 def test_an_extension_that_max_epochs_leaves_no_step_is_refused():
     keys = {"tokens": 10**6, "max_epochs": 4}
     settings = TrainConfig(**keys, lineage=[keys | {"tokens": 500_000}]).resolved(ModelConfig())
-    assert settings.fitted([200_000], 256).segments == [range(244), range(244, 390)]
+    assert settings.fitted({"": 200_000}, 256).segments == [range(244), range(244, 390)]
     with pytest.raises(LmkilnError, match=r"Raise train.tokens or train\.max_epochs"):
-        settings.fitted([100_000], 256)
+        settings.fitted({"": 100_000}, 256)

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
+from lmkiln.evaluation.config import JUDGED
 from lmkiln.experiments import journal
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import Run
@@ -20,6 +21,7 @@ from lmkiln.runner.editing import change_params
 from lmkiln.runner.executor import Executor
 from lmkiln.runner.workspaces import create_workspace, find_workspace, ready_workspace
 from lmkiln.storage.runs import ADOPT_VARIABLE
+from lmkiln.training.verdict import stage_verdicts
 from lmkiln.workspace import paths
 from lmkiln.workspace.dvc import has_remote
 from lmkiln.workspace.locks import exclusive
@@ -96,7 +98,10 @@ class Workspace:
         files = (self._root / path for path in (paths.TRAIN_METRICS, paths.EVAL_METRICS))
         if not (found := [json.loads(path.read_bytes()) for path in files if path.exists()]):
             raise LmkilnError(f"{self.path} has no finished model. Run it first.")
-        return {key: value for own in found for key, value in own.items() if key != "version"}
+        merged = {key: value for own in found for key, value in own.items() if key != "version"}
+        if judged := merged.get(JUDGED, {}).get("train"):
+            merged["verdict"] = stage_verdicts({"train": merged}, {"train": judged}, None)["train"]
+        return merged
 
     def runs(self) -> list[Run]:
         """List every finished run, the oldest first, with its `name`, `params` and `metrics`."""

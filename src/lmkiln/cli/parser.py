@@ -65,7 +65,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     command("status", "run:status", "show what is stale and why, and how unfinished runs stand")
 
-    command("data", "run:data", "prepare the data, and show its figures and samples")
+    sub = command("data", "data:data", "prepare the data, and show its figures and samples")
+    sub.add_argument("--step", metavar="N", type=int, help="show the text of that training step")
 
     sub = command("remote", "storage:remote", "set shared storage")
     sub.add_argument("url", metavar="URL", help="a folder, s3://BUCKET/PATH, or any DVC remote")

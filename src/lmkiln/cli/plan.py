@@ -46,7 +46,7 @@ def plan(gpu: str | None, gpus: int, price: float | None) -> None:
         return
     workload = forecast.planned_workload(params, root)
     lengths = source_tokens(params, workload.shape.vocab_size, root)
-    fitted = params.train.resolved(params.model).fitted(lengths.values(), params.model.context)
+    fitted = params.train.resolved(params.model).fitted(lengths, params.model.context)
     workload = workload.model_copy(update={"steps": len(fitted.segments[-1])})
     basis = known or _measured_trial(workload, params.hardware, root)
     device = basis.plan.device if isinstance(basis, Trial) else None
@@ -137,7 +137,7 @@ def _epochs(params: Params, lengths: Mapping[str, float]) -> list[tuple[str, str
     epochs = source_epochs(settings, lengths, params.model.context, params.data.weights)
     if not params.data.mix:
         return [("epochs", f"{epochs['']:.2f}")]
-    fitted = settings.fitted(lengths.values(), params.model.context)
+    fitted = settings.fitted(lengths, params.model.context)
     total = sum((drawn := source_draws(fitted, params.model.context, params.data.weights)).values())
     return [
         ("epochs", f"{epochs[name]:.2f} of {name}, which is {drawn[name] / total:.1%} of the run")

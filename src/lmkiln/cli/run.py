@@ -1,4 +1,4 @@
-"""The commands that run the pipeline, or look at it: `run`, `extend`, `rerun`, `status`, `data`."""
+"""The commands that run the pipeline, or look at it: `run`, `extend`, `rerun` and `status`."""
 
 import json
 import os
@@ -14,13 +14,14 @@ from lmkiln.console import duration, printable, say, table, warn
 from lmkiln.data.tokenizer import INFO_FILE
 from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
+from lmkiln.evaluation.config import JUDGED
 from lmkiln.experiments import journal
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import read_runs
 from lmkiln.hardware.probe import forget_probe
 from lmkiln.model.shape import tuned_folders
 from lmkiln.recipe.params_file import load_params, set_params
-from lmkiln.report.summary import headline, rows_of, title_of, visible
+from lmkiln.report.summary import before_and_after, headline, replies_of
 from lmkiln.runner.display import choose_display
 from lmkiln.runner.executor import Executor
 from lmkiln.runner.sharing import fetch_recipes
@@ -30,10 +31,10 @@ from lmkiln.storage import runs
 from lmkiln.storage.mirror import stored_checkpoints
 from lmkiln.storage.remote import Remote, Unreachable
 from lmkiln.storage.runs import LATEST, ProgressRecord, progress_records
-from lmkiln.training.verdict import combined_verdict
+from lmkiln.training.verdict import combined_verdict, stage_verdicts
 from lmkiln.workspace import paths
 from lmkiln.workspace.dvc import has_remote
-from lmkiln.workspace.graph import maker_of, named_stages, read_graph
+from lmkiln.workspace.graph import maker_of, named_stages
 from lmkiln.workspace.locks import exclusive, running_stages
 
 _QUOTING = textwrap.TextWrapper(96, "    ", "    ", max_lines=3, placeholder=" ...")
@@ -89,18 +90,23 @@ def _summarise(workspace: Workspace, name: str | None) -> None:
     root, metrics = workspace.path, workspace.metrics()
     model, tuned = paths.last_model(root), tuned_folders(root / paths.CHAT)
     say(f"\n{f'{name}: ' * bool(name)}{_figures(metrics)}")
-    if "verdict" in metrics:
-        say(f"Verdict: {metrics['verdict']}")
-    for stage, folder in tuned.items():
-        title = stage.capitalize() if stage == "chat" else stage.upper()
-        say(f"{title}: {json.loads((folder / 'metrics.json').read_bytes())['verdict']}")
+    trained = {"train": paths.TRAIN, **tuned}
+    stages = {k: json.loads((root / x / "metrics.json").read_bytes()) for k, x in trained.items()}
+    judged = metrics.get(JUDGED, {})
+    for stage, verdict in stage_verdicts(stages, judged, None).items():
+        title = {"train": "Verdict", "chat": "Chat"}.get(stage, stage.upper())
+        say(f"{title}: {verdict if stage in judged else stages[stage]['verdict']}")
+    if rows := before_and_after(metrics):
+        say()
+        table(rows)
     say()
 
     samples = [
         x for x in json.loads((root / paths.SAMPLES).read_bytes()) if ("model" in x) == bool(tuned)
     ]
-    prompt, text = (samples[0]["prompt"], samples[0]["text"]) if samples else ("", "")
-    for quoted in filter(None, (f"> {prompt}", text) if tuned else [prompt + text]):
+    first = samples[0] if samples else {"prompt": "", "text": ""}
+    prompt, labelled = first["prompt"], (f"{label}: {text}" for label, text in replies_of(first))
+    for quoted in filter(None, (f"> {prompt}", *labelled) if tuned else [prompt + first["text"]]):
         say(_QUOTING.fill(" ".join(printable(quoted).split())))
     say()
 
@@ -120,22 +126,6 @@ def _figures(metrics: dict[str, Any]) -> str:
     said += "".join(f", {k} {x}" for k, x in headline(metrics).items() if not k.startswith("val_"))
     speed = metrics["tokens_per_second"]
     return f"{said}." + f" Trained at {speed:,} tokens/s." * bool(speed)
-
-
-def data() -> None:
-    """Prepare the data as far as its shards, and describe it."""
-    root = ready_workspace()
-    stage, file = maker_of(read_graph(root), paths.DESCRIPTION), root / paths.DESCRIPTION
-    with exclusive(root):
-        experiment = Experiment(root, stage, display=choose_display(root))
-        experiment.complete(note=None)
-        if "sources" not in json.loads(file.read_bytes()):  # as an upgrade may leave it
-            experiment.rerun(stage)
-    sources = json.loads(file.read_bytes())["sources"]
-    for name, source in sources.items():
-        say(f"\n{title_of(name, source)}")
-        samples = [("sample", "|".join(map(visible, tokens))) for tokens in source["samples"]]
-        table([(f"  {label}", text) for label, text in (*rows_of(source), *samples)])
 
 
 def status() -> None:

@@ -69,9 +69,7 @@ def _flops(flag: str, text: str) -> float:
 def _budgets(flops: str | None, ladder: Ladder, root: Path) -> list[float]:
     if flops is None:
         params = ladder.params
-        run = params.train.resolved(params.model).fitted(
-            ladder.lengths.values(), params.model.context
-        )
+        run = params.train.resolved(params.model).fitted(ladder.lengths, params.model.context)
         whole = run.tokens * forecast.planned_workload(params, root).shape.flops_per_token
         return [float(f"{whole / share:.3g}") for share in DEFAULT_SHARES]
     if len(budgets := sorted({_flops("--flops", x) for x in flops.split(",")})) < LEAST_BUDGETS:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -41,6 +42,8 @@ KNOWN = {
 NAMED_SOURCES = ("demo", *KNOWN)
 
 OWN_VALIDATION = "val_source"  # what `data.val_source` is called among a mixture's sources
+REPLAY = "general text"  # and the source that `data.replay` adds. No other name has a space
+REPLAY_TOKENS = {"tokens": 10_000_000, "val_tokens": 2000}
 CLEANING_KEYS = ("dedup", "decontaminate", "filter")
 WEIGHT_KEYS = ("weight", "final_weight")
 # A source of a mixture takes these from `data`, unless it has its own.
@@ -141,7 +144,8 @@ class MixSource(SourceConfig):
     @field_validator("name")
     @classmethod
     def _name_suits_a_folder(cls, name: str) -> str:
-        if not re.fullmatch(r"\w[\w-]{0,63}", name, re.ASCII) or name.lower() == OWN_VALIDATION:
+        is_plain = re.fullmatch(r"\w[\w-]{0,63}", name, re.ASCII) or name == REPLAY
+        if not is_plain or name.lower() == OWN_VALIDATION:
             raise ValueError(f"should be letters, digits, _ and -, and not {OWN_VALIDATION}")
         return name
 
@@ -155,6 +159,9 @@ class DataConfig(SourceConfig):
     dedup: Literal["none", "exact", "near"] = "exact"
     decontaminate: bool = False
     filter: Literal["none"] | PluginName = "none"
+    # These are short for a source of `mix`, which is all that a recipe has of them.
+    replay: Annotated[float, Field(ge=0, lt=1, exclude=True)] = 0.0
+    replay_source: Annotated[SourceOrPlugin, Field(exclude=True)] = "fineweb-edu"
 
     @model_validator(mode="before")
     @classmethod
@@ -164,11 +171,31 @@ class DataConfig(SourceConfig):
         shared = {key: content[key] for key in INHERITED_KEYS if key in content}
         return content | {"mix": [shared | x if isinstance(x, dict) else x for x in mix]}
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _replay_joins_mix(cls, content: Any, validate: Callable[[Any], Self]) -> Self:
+        config = validate(content)
+        if not config.replay or REPLAY in config.sources:
+            return config
+        keys = config.model_dump()
+        if not config.mix:
+            own = config.model_dump(include=set(SourceConfig.model_fields))
+            keys |= {"mix": [own | {"name": "own"}], "val_source": "none"}
+        totals = map(sum, zip(*(config.weights.values() or [(1, 1)]), strict=True))
+        weights = (round(total * config.replay / (1 - config.replay), 6) for total in totals)
+        general = SourceConfig(source=config.replay_source).model_dump() | REPLAY_TOKENS
+        keys["mix"].append(
+            general | {"name": REPLAY} | dict(zip(WEIGHT_KEYS, weights, strict=True))
+        )
+        return validate(keys | {"replay": config.replay, "replay_source": config.replay_source})
+
     @model_validator(mode="after")
     def _mix_can_be_drawn(self) -> Self:
         names = [source.name.lower() for source in self.mix]  # a Mac's disk ignores case
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"data.mix has two sources named {twice[0]}. Rename one.")
+        if names == [REPLAY]:
+            raise ValueError(f"data.mix needs a source besides {REPLAY}.")
         for key, weights in zip(
             WEIGHT_KEYS, zip(*self.weights.values(), strict=True), strict=False
         ):

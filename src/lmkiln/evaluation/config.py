@@ -7,7 +7,11 @@ from pydantic import Field, field_validator
 from lmkiln.config import Config, Count
 from lmkiln.data.task_items import Scoring, parse_sources
 
-HELD_OUT = "held-out replies"  # among a tuned model's scores; no task's name has a space
+# These are keys beside the tasks' scores. No task's name has a space.
+HELD_OUT, ANSWERS, GENERAL = "held-out replies", "held-out answers", "general text"
+COMPARED, JUDGED = "before and after", "stage verdicts"  # at the top alone
+START = "start"  # the model of `model.init`, in that comparison
+MAIN_METRICS = ("centred_mean", "acc_norm", "acc", "loss")  # a task gives the first that it has
 # What those scores take from each stage's metrics.json. The first is its headline.
 HELD_OUT_METRICS = {
     "chat": {"loss": "val_loss", "count": "val_tokens"},

@@ -54,7 +54,7 @@ def extension_values(root: Path, tokens: int, run: Run | None = None) -> dict[st
 
     settings = params.train.resolved(params.model)
     lengths = stored_lengths(root / paths.TRAIN_SHARDS)
-    done = settings.fitted(lengths.values(), params.model.context)
+    done = settings.fitted(lengths, params.model.context)
     metrics = json.loads((root / paths.TRAIN_METRICS).read_bytes())
     if metrics.get("kept_step", done.steps) < done.steps:
         raise LmkilnError(
@@ -77,7 +77,7 @@ def extension_values(root: Path, tokens: int, run: Run | None = None) -> dict[st
         warn(f"The data has {count(held)} tokens, so the run will pass over some of them again.")
     lineage = [*params.train.lineage, EarlierRun(**earlier)]
     longer = {"tokens": tokens, "epochs": "none", "lineage": lineage}
-    settings.model_copy(update=longer).fitted(lengths.values(), params.model.context)  # or raises
+    settings.model_copy(update=longer).fitted(lengths, params.model.context)  # or raises
     return values | {"train.lineage": [x.model_dump(exclude_defaults=True) for x in lineage]}
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from lmkiln.checkpoint.progress import LOG
 from lmkiln.console import say, warn
 from lmkiln.errors import LmkilnError, suggest
-from lmkiln.evaluation.config import HEADLINES, HELD_OUT_METRICS
+from lmkiln.evaluation.config import HEADLINES, HELD_OUT_METRICS, JUDGED
 from lmkiln.experiments import dvc_experiments, records
 from lmkiln.experiments.records import Curve, Run
 from lmkiln.files import replacing
@@ -23,7 +23,7 @@ from lmkiln.recipe.params_file import recipe_values
 from lmkiln.storage import objects
 from lmkiln.storage.objects import Store
 from lmkiln.storage.remote import Unreachable
-from lmkiln.training.verdict import verdict_for_run
+from lmkiln.training.verdict import stage_verdicts
 from lmkiln.workspace import lockfile, paths
 from lmkiln.workspace.template import project_of
 from lmkiln.workspace.yaml_files import parse_yaml
@@ -64,7 +64,7 @@ def make_record(store: Store, name: str, params_text: bytes, lock: Lock, finishe
         keys, name_of = HELD_OUT_METRICS[stage], HEADLINES[stage]
         metrics[f"{stage}_{name_of}"] = own[keys[name_of]]
         metrics[f"{stage}_{keys['count']}"] = own[keys["count"]]
-    verdicts = {k: verdict_for_run(x["verdict"], name) for k, x in stages.items() if "verdict" in x}
+    verdicts = stage_verdicts(stages, metrics.pop(JUDGED, {}), name)
     metrics |= {"verdict": [*verdicts.values()][-1]} if verdicts else {}
 
     params = validate(parse_yaml(params_text, str(paths.PARAMS)) or {}, name)

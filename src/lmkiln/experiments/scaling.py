@@ -87,7 +87,7 @@ class Ladder:
 
     def _problem(self, rung: Rung) -> str | None:
         (tokens, batch), limit = self._length(rung), self.params.train.max_epochs
-        epochs = tokens / epoch_tokens(self.lengths.values(), self.params.model.context)
+        epochs = tokens / epoch_tokens(self.lengths, self.params.model.context)
         if tokens < LEAST_STEPS * batch:
             return f"gives width {rung[1].width} fewer than {LEAST_STEPS} steps. Raise --flops."
         if epochs > (SAFE_EPOCHS if limit == "none" else limit):

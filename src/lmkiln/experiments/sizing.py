@@ -138,7 +138,7 @@ class Sizer:
     @property
     def most_tokens(self) -> float:
         limit = self.params.train.max_epochs
-        epoch = epoch_tokens(self.lengths.values(), self.params.model.context)
+        epoch = epoch_tokens(self.lengths, self.params.model.context)
         return epoch * (SAFE_EPOCHS if limit == "none" else limit)
 
     @property

@@ -11,9 +11,11 @@ class Settings(StageSettings):
 
 def run(recipe: Recipe) -> None:
     from lmkiln.data.task_items import read_tasks
-    from lmkiln.evaluation.validation import evaluate
+    from lmkiln.evaluation.stage import evaluate
 
     config = recipe.read(Settings).eval
     limit = None if config.limit == "all" else config.limit
     tasks = {name: task.first(limit) for name, task in read_tasks(paths.TASKS).items()}
-    evaluate(paths.MODEL, paths.VAL_SHARDS, tasks, paths.EVAL_METRICS, chat=paths.CHAT)
+    evaluate(
+        paths.MODEL, paths.VAL_SHARDS, tasks, paths.EVAL_METRICS, chat=paths.CHAT, base=paths.BASE
+    )

@@ -49,7 +49,7 @@ def fitted_workload(recipe: Recipe) -> Workload:
     if not (paths.TRAIN_SHARDS / "manifest.json").exists():
         return workload
     settings = recipe.section("train").resolved(recipe.section("model"))
-    fitted = settings.fitted(stored_lengths(paths.TRAIN_SHARDS).values(), workload.shape.context)
+    fitted = settings.fitted(stored_lengths(paths.TRAIN_SHARDS), workload.shape.context)
     return workload.model_copy(update={"steps": len(fitted.segments[-1])})
 
 

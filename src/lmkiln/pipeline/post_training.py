@@ -4,18 +4,18 @@ import math
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 from lmkiln.console import say
 from lmkiln.data.chat.stored import read_split
+from lmkiln.data.shards import replay
 from lmkiln.data.tokenizer import INFO_FILE
 from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
 from lmkiln.files import sha256
 from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.hardware.probe import probe
-from lmkiln.inference.samples import QUESTIONS, write_questions
+from lmkiln.inference.questions import write_questions
 from lmkiln.model.bases import WEIGHTS
 from lmkiln.model.config import ModelConfig, model_keys
 from lmkiln.model.shape import Shape
@@ -51,8 +51,7 @@ def tune_on(
         choose = partial(_tuning, stage, launch.hardware)
         job = post_job(config, records, previous, Path(name), out, choose, published=published)
         train_resumably(job, _inputs(records, previous), recipe, launch)
-    held_out = islice(read_split(records, "val"), QUESTIONS)
-    write_questions((x.get("messages") or x["prompt"] for x in held_out), out)
+    write_questions(read_split(records, "val"), out)
 
 
 def post_job(
@@ -86,6 +85,7 @@ def post_job(
 def _inputs(records: Path, previous: Path) -> Inputs:
     model = (previous / name for name in ("config.json", WEIGHTS, INFO_FILE))
     files = (*sorted(records.glob("*.jsonl")), *model, *records.glob(f"{paths.TEACHER}/{WEIGHTS}"))
+    files += tuple(sorted(previous.glob(f"{replay.FOLDER}/*.json")))
     models = paths.BASE, paths.MODEL, *paths.TUNED.values()
     return Inputs([*map(sha256, files)], (*models, records), stage="train")
 
@@ -106,7 +106,7 @@ def _prepare(
     if isinstance(config, ChatConfig):
         if config.teacher != "none":
             require_teachable("chat.teacher", records / paths.TEACHER, tokenizer, shape.context)
-        train, counts = post_inputs.write_conversations(records, shape, tokenizer, out)
+        train, counts = post_inputs.write_conversations(records, shape, tokenizer, out, previous)
         settings = config.settings(shape, train.rows, published=published)
     elif isinstance(config, DpoConfig):
         train, counts = post_inputs.write_preferences(records, shape, tokenizer, out)

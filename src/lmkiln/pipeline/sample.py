@@ -14,4 +14,4 @@ class Settings(StageSettings):
 def run(recipe: Recipe) -> None:
     from lmkiln.inference.samples import sample
 
-    sample(recipe.read(Settings).sample, paths.MODEL, paths.SAMPLES, paths.CHAT)
+    sample(recipe.read(Settings).sample, paths.MODEL, paths.SAMPLES, paths.CHAT, paths.BASE)

@@ -24,6 +24,10 @@ class Settings(StageSettings):
             mix=mix,
         )
 
+    @property
+    def weights(self) -> dict[str, tuple[float, float]]:
+        return {name: (early, late) for name, (early, late) in (self.mix or {}).items()}
+
 
 def run(recipe: Recipe) -> None:
     train(recipe, Recipe("launch"))
@@ -39,6 +43,9 @@ def train(recipe: Recipe, launch: Recipe) -> None:
             settings.model, settings.train, settings.mix or {}, recipe, launch.read(Launch)
         )
     else:
+        from lmkiln.data.shards.replay import keep_replay
+        from lmkiln.data.tokenizer.tokenizers import load_tokenizer
         from lmkiln.training.results import write_untrained
 
         write_untrained(paths.BASE, settings.model, paths.MODEL, paths.TRAIN, paths.VAL_SHARDS)
+        keep_replay(paths.TRAIN_SHARDS, settings.weights, load_tokenizer(paths.BASE), paths.MODEL)

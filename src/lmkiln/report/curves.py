@@ -1,5 +1,6 @@
 """Plots of a run's log, as data URLs."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -8,6 +9,7 @@ from lmkiln.report.page import BLUE, GREY, RED, data_url, new_axes
 from lmkiln.training.history import LogRow, validation_curve
 
 POINTS = 500
+MOST_NAMED = 8  # layers in a legend, besides the first and last blocks
 LEAST_SPAN = 1.0  # nats on the axis, so that a run which learnt nothing looks flat
 
 Log = Sequence[Mapping[str, Any]]
@@ -66,3 +68,33 @@ def speed_plot(log: Log) -> str:
     axes.plot(speeds.keys(), speeds.values(), BLUE, linewidth=1)
     axes.set_ylim(0, 1.1 * max(speeds.values(), default=1))
     return data_url(axes)
+
+
+def norm_plots(log: Log) -> dict[str, str]:
+    """Plot each kind of norm by step. The blocks go from dark to light with their depth."""
+    import matplotlib
+
+    rows, plots = {row["step"]: row["norms"] for row in log if "norms" in row}, {}
+    for kind, layers in next(iter(rows.values()), {}).items():
+        axes = new_axes("step", f"{kind} norm")
+        blocks = sorted(filter(_is_block, layers), key=lambda x: int(x.rpartition(".")[2]))
+        others = [name for name in layers if not _is_block(name)]
+        for index, name in enumerate(blocks + others):
+            values = [own[kind].get(name) or math.nan for own in rows.values()]
+            depth = 0.9 * index / max(1, len(blocks) - 1)
+            style = (
+                {"color": matplotlib.colormaps["viridis"](depth)}
+                if name in blocks
+                else {"ls": "--"}
+            )
+            label = name if name in (*blocks[:1], *blocks[-1:], *others[:MOST_NAMED]) else None
+            axes.plot(rows.keys(), values, marker=".", markersize=3, lw=1, label=label, **style)
+        if any(any(own[kind].values()) for own in rows.values()):
+            axes.set_yscale("log")
+        axes.figure.legend(frameon=False, loc="outside right upper", fontsize="small")
+        plots[f"{kind.capitalize()} norms"] = data_url(axes)
+    return plots
+
+
+def _is_block(layer: str) -> bool:
+    return layer.rpartition(".")[2].isdigit()

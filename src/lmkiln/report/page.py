@@ -1,14 +1,17 @@
 """Render HTML pages and their plots. Each page is one file that needs no network."""
 
 import base64
+import html
 import io
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from jinja2.filters import do_mark_safe
 
-from lmkiln.console import count, duration, printable, size
+from lmkiln.console import count, duration, plural, printable, size
 from lmkiln.training.verdict import combined_verdict, is_sound
 
 TEMPLATES = Path(__file__).parent
@@ -20,8 +23,13 @@ def render(template: Path, **values: object) -> str:
     loader = jinja2.FileSystemLoader([template.parent, TEMPLATES])
     jinja = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     jinja.filters.update(count=count, duration=duration, size=size, printable=printable)
-    jinja.filters.update(is_sound=is_sound, told=combined_verdict)
+    jinja.filters.update(is_sound=is_sound, told=combined_verdict, prose=prose, plural=plural)
     return jinja.get_template(template.name).render(values)
+
+
+def prose(text: str) -> str:
+    """Escape a sentence, and set what it has between backticks as code."""
+    return do_mark_safe(re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text)))
 
 
 def new_axes(x_label: str, y_label: str) -> Any:

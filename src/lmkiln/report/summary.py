@@ -7,11 +7,10 @@ from typing import Any
 
 from lmkiln.console import plural, printable, size
 from lmkiln.data.corpus.tally import listed
-from lmkiln.evaluation.config import HEADLINES, HELD_OUT
+from lmkiln.evaluation.config import COMPARED, HEADLINES, HELD_OUT, MAIN_METRICS, START
 from lmkiln.files import write_bytes, write_versioned
 
 VERSION = 1
-MAIN_METRICS = ("centred_mean", "acc_norm", "acc", "loss")  # a task gives the first that it has
 SPLITS = {"train": "training", "val": "validation"}
 
 
@@ -26,15 +25,42 @@ def headline(scores: Mapping[str, Any]) -> dict[str, float]:
         ) is not None:
             figures[f"{stage}_{metric}"] = value
     tasks = {name: own for name, own in scores.items() if isinstance(own, dict) and "count" in own}
-    for name, own in tasks.items():
+    for name, own in ((name, own) for name, own in tasks.items() if " " not in name):
         key = next(key for key in MAIN_METRICS if key in own)
         figures[f"{name}_{key}"] = own[key]
     return {key: round(value, 4) for key, value in figures.items()}
 
 
 def write_summary(train: Path, scores: Path, out: Path) -> None:
-    write_versioned(out / "metrics.json", VERSION, headline(json.loads(scores.read_bytes())))
+    table = (scored := json.loads(scores.read_bytes())).get(COMPARED, {})
+    rounded = {label: {k: round(x, 4) for k, x in row.items()} for label, row in table.items()}
+    write_versioned(
+        out / "metrics.json", VERSION, headline(scored) | ({COMPARED: rounded} if table else {})
+    )
     write_bytes(out / "loss.csv", (train / "loss.csv").read_bytes())
+
+
+def before_and_after(scores: Mapping[str, Any]) -> list[list[str]]:
+    """Return a header and rows, with a column for each of the run's models; or nothing."""
+    table = scores.get(COMPARED, {})
+    models = list(dict.fromkeys(model for row in table.values() for model in row))
+    header = ["", *(name if name == START else f"after {name}" for name in models)]
+    rows = [
+        [label, *(_figure(label, row[name]) for name in models)] for label, row in table.items()
+    ]
+    return [header, *rows] if rows else []
+
+
+def _figure(label: str, value: float) -> str:
+    if label.endswith("perplexity"):
+        return f"{value:,.2f}" if value < 1e9 else f"{value:.2e}"
+    return f"{value:.2f}" if label.endswith("F1") else f"{value:.1%}"
+
+
+def replies_of(sample: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Label what a question has beside it: its reference, and the replies before and after."""
+    labels = {"reference": "Reference", "before": "Before", "text": "After"}
+    return [(label, sample[key]) for key, label in labels.items() if key in sample]
 
 
 def title_of(name: str, source: Mapping[str, Any]) -> str:

@@ -3,18 +3,20 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lmkiln.console import fenced
 from lmkiln.data.config import ConversationsConfig, PreferencesConfig, PromptsConfig
+from lmkiln.evaluation.config import JUDGED
 from lmkiln.files import sha256, write_text
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.shape import read_shape, tuned_folders
-from lmkiln.report.curves import loss_plot, speed_plot, tuning_plot
+from lmkiln.report.curves import loss_plot, norm_plots, speed_plot, tuning_plot
 from lmkiln.report.page import TEMPLATES, render
 from lmkiln.report.reproducing import reproducing_command, without_paths
-from lmkiln.report.summary import rows_of, title_of, visible
-from lmkiln.training.verdict import verdict_for_run
+from lmkiln.report.summary import before_and_after, replies_of, rows_of, title_of, visible
+from lmkiln.training.history import LogRow, worst_spikes
+from lmkiln.training.verdict import stage_verdicts
 
 Row = Mapping[str, Any]
 NOUNS = {x.section: x.noun for x in (ConversationsConfig, PreferencesConfig, PromptsConfig)}
@@ -46,6 +48,7 @@ def write_report(
             "training": stages[stage],
             "scores": score_rows(scored.pop(stage, {}), mixed=mixed),
             "plot": tuning_plot(_log(folder)),
+            "norms": norm_plots(_log(folder)),
             "segments": _segments(folder),
         }
     if log:
@@ -67,9 +70,11 @@ def write_report(
         data=_data(described, recipe["data"]),
         shape=read_shape(model),
         training=stages["train"],
-        verdicts={
-            k: verdict_for_run(x["verdict"], name) for k, x in stages.items() if "verdict" in x
-        },
+        verdicts=stage_verdicts(stages, scored.get(JUDGED, {}), name),
+        compared=before_and_after(scored),
+        replies_of=replies_of,
+        spikes=worst_spikes(cast(list[LogRow], log)),
+        norms=norm_plots(log),
         scores=scored,
         score_rows=score_rows(scored, mixed=mixed),
         tuned=tuned,
@@ -109,6 +114,7 @@ def score_rows(scores: Row, *, mixed: bool) -> list[tuple[str, str, float, float
     return rows + [
         (name, key, value, own.get(f"{key}_stderr"), own["count"])
         for name, own in tasks.items()
+        if "count" in own
         for key, value in own.items()
         if key != "count" and not key.endswith("_stderr")
     ]

@@ -19,7 +19,7 @@ from lmkiln.data.task_items import Task
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.evaluation.scoring import evaluation_plan
-from lmkiln.evaluation.validation import evaluate
+from lmkiln.evaluation.stage import evaluate
 from lmkiln.hardware.kernels import KERNELS, kernel_of
 from lmkiln.hardware.plan import Plan
 from lmkiln.inference.batch import Generation

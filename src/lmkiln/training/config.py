@@ -1,7 +1,7 @@
 """The `train` section of params.yaml, and the length and schedule of a run."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
@@ -20,6 +20,7 @@ from lmkiln.config import (
     Source,
     parse_count,
 )
+from lmkiln.data.config import REPLAY
 from lmkiln.errors import LmkilnError
 from lmkiln.model.architectures import architecture_of
 from lmkiln.model.config import ModelConfig
@@ -88,9 +89,10 @@ class EarlierRun(Config):
     shards: str | None = None
 
 
-def epoch_tokens(lengths: Iterable[float], context: int) -> int:
-    """Return the targets in one pass over sources of those lengths."""
-    return sum(max(1, int(length - 1) // context) * context for length in lengths)
+def epoch_tokens(lengths: Mapping[str, float], context: int) -> int:
+    """Return the targets in one pass over sources of those lengths, but for any replayed text."""
+    own = (length for name, length in lengths.items() if name != REPLAY)
+    return sum(max(1, int(length - 1) // context) * context for length in own)
 
 
 class TrainSettings(Config):
@@ -174,11 +176,11 @@ class TrainSettings(Config):
     def _warmup(self, segment: range) -> float:
         return REWARM_SHARE if segment.start else self.warmup
 
-    def fitted(self, lengths: Collection[float], context: int) -> Self:
+    def fitted(self, lengths: Mapping[str, float], context: int) -> Self:
         """Return it with every length in tokens, given the tokens of each source."""
         runs, batch = list[EarlierRun](), self.batch_tokens
         for run in reversed([*self.lineage, EarlierRun(**self.model_dump(include=LENGTH_KEYS))]):
-            lengths = [run.data_tokens] if run.data_tokens else lengths
+            lengths = {"": run.data_tokens} if run.data_tokens else lengths
             epoch = epoch_tokens(lengths, context)
             wanted = run.tokens if run.epochs == "none" else run.epochs * epoch
             allowed = wanted if run.max_epochs == "none" else min(wanted, run.max_epochs * epoch)

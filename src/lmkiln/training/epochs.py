@@ -1,10 +1,13 @@
-"""How often a run passes over its data and validates, and what to warn of before it starts."""
+"""How a run passes over its data, how often it validates, and what to warn of before it starts."""
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 
 from lmkiln.console import count
-from lmkiln.data.shards.order import Weights, sequences_drawn
+from lmkiln.data.mixture import naming_source
+from lmkiln.data.shards.format import open_stream
+from lmkiln.data.shards.order import DataOrder, MixtureOrder, Weights, sequences_drawn
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainSettings, epoch_tokens
 
@@ -14,6 +17,26 @@ VALIDATIONS = 20  # in a run, unless train.val_every says otherwise
 SHARE = 0.02  # of the run's arithmetic, that they may take
 FORWARD_SHARE = 1 / 3  # of a training token's cost
 LEAST_TOKENS = 2048  # in the subset, however short the run
+
+
+def data_order(
+    shards: Path, tokenizer_hash: str, settings: TrainSettings, context: int, mix: Weights
+) -> MixtureOrder:
+    """Return the order of the training data. A single source is a mixture of one, named ""."""
+    orders = {}
+    weights, sequences = mix or {"": (1.0, 1.0)}, settings.batch_tokens // context
+    rules = (context, sequences, settings.seed, settings.shift_windows)
+    for name in weights:
+        with naming_source(name):
+            stream = open_stream(shards / name, tokenizer_hash, scattered=True)
+            earlier = None
+            for run in settings.lineage:
+                if run.data_tokens:
+                    order = DataOrder(stream.head(run.data_tokens), *rules, earlier)
+                    earlier = order, run.tokens // context
+            orders[name] = DataOrder(stream, *rules, earlier)
+    *earlier_decays, last = settings.decays
+    return MixtureOrder(orders, weights, sequences, last.start, earlier_decays)
 
 
 def source_draws(settings: TrainSettings, context: int, mix: Weights) -> dict[str, int]:
@@ -28,17 +51,17 @@ def source_epochs(
     settings: TrainSettings, lengths: Mapping[str, float], context: int, mix: Weights
 ) -> dict[str, float]:
     """Return the passes over each source, given its tokens."""
-    drawn = source_draws(settings.fitted(lengths.values(), context), context, mix)
-    return {name: n / epoch_tokens([lengths[name]], context) for name, n in drawn.items()}
+    drawn = source_draws(settings.fitted(lengths, context), context, mix)
+    return {name: n / epoch_tokens({"": lengths[name]}, context) for name, n in drawn.items()}
 
 
 def length_notes(
     settings: TrainSettings, lengths: Mapping[str, float], model: ModelConfig, mix: Weights
 ) -> list[str]:
     """Say if `max_epochs` shortens the run, and which text it is likely to memorise."""
-    notes, epoch = [], epoch_tokens(lengths.values(), model.context)
+    notes, epoch = [], epoch_tokens(lengths, model.context)
     unlimited = settings.model_copy(update={"max_epochs": "none"})
-    asked, taken = (x.fitted(lengths.values(), model.context).tokens for x in (unlimited, settings))
+    asked, taken = (x.fitted(lengths, model.context).tokens for x in (unlimited, settings))
     if taken < asked:
         notes.append(
             f"train.max_epochs ({settings.max_epochs:g}) shortens the run and its schedule from "

@@ -11,6 +11,7 @@ from lmkiln.training.config import SpikeRule
 
 RECENT_STEPS = 10
 MOST_IN_A_ROW = 5
+SPIKES, SPIKE_DEVIATIONS = 5, 6  # median absolute deviations, which is 4 standard ones
 
 
 class Diverged(LmkilnError):
@@ -36,6 +37,14 @@ class Notes(TypedDict, total=False):
     varied: float  # the share of groups whose rewards differ
 
 
+class Spike(TypedDict):
+    """The sequence that most likely caused one."""
+
+    sequence: int  # counted from 1
+    source: str
+    text: str  # the start of that sequence
+
+
 class LogRow(StartRow, Notes):
     step: int  # counted from 1
     loss: float | None  # None if it was not finite
@@ -45,6 +54,8 @@ class LogRow(StartRow, Notes):
     val_loss: NotRequired[float]  # on the fixed subset; at a run's last step, on all of the text
     subset_loss: NotRequired[float]  # at that last step
     skipped: NotRequired[str]  # why the weights were not updated
+    norms: NotRequired[dict[str, dict[str, float | None]]]  # gradient, weight and update, by layer
+    spike: NotRequired[Spike]  # on the worst few steps of a finished run
 
 
 def validation_curve(log: Sequence[LogRow], start: int = 0) -> dict[int, float]:
@@ -68,6 +79,28 @@ def lost_patience(curve: Mapping[int, float], patience: int | Off) -> bool:
         return False
     best = best_step(later)
     return sum(step > best for step in later) >= patience
+
+
+def worst_spikes(log: Sequence[LogRow]) -> list[tuple[LogRow, float | None]]:
+    """Return the steps whose loss rose most above that of the steps before, beyond its usual noise.
+
+    Of several such steps in a row, only the first counts.
+    """
+    losses = [math.inf if row["loss"] is None else row["loss"] for row in log]
+    rises = {
+        n: losses[n] - usual
+        for n in range(1, len(log))
+        if (usual := statistics.median(losses[max(0, n - RECENT_STEPS) : n])) < math.inf
+    }
+    if not rises:
+        return []
+    middle = statistics.median(rises.values())
+    noise = statistics.median(abs(rise - middle) for rise in rises.values())
+    least = max(0, middle) + SPIKE_DEVIATIONS * noise
+    high = {n for n, rise in rises.items() if rise > least}
+    onsets = [n for n in sorted(high) if n - 1 not in high]
+    onsets.sort(key=lambda n: -rises[n])
+    return [(log[n], finite(rises[n])) for n in onsets[:SPIKES]]
 
 
 def finite(value: float) -> float | None:

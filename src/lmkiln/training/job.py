@@ -76,7 +76,7 @@ def fitted_settings(job: Job) -> TrainSettings:
     """Return the job's settings, with a length in epochs turned into tokens."""
     if job.train.epochs == job.train.max_epochs == "none" and not job.train.lineage:
         return job.train.model_copy(update={"tokens": job.train.steps * job.train.batch_tokens})
-    return job.train.fitted(stored_lengths(Path(job.train_shards)).values(), job.model.context)
+    return job.train.fitted(stored_lengths(Path(job.train_shards)), job.model.context)
 
 
 class Control:

@@ -30,6 +30,7 @@ from lmkiln.training.history import (
     why_skip,
 )
 from lmkiln.training.job import Job
+from lmkiln.training.norms import LayerNorms
 from lmkiln.training.objectives.objective import Objective, Validation, objective_of
 from lmkiln.training.placement import agreed_plan
 from lmkiln.training.results import write_results
@@ -124,6 +125,7 @@ def _train_segment(
             trainer.draw_candidates(step, targets, whole=step >= first_whole)
             loss, norm = trainer.backward(inputs, targets, keys, scored)
             fault = why_skip(loss, norm, log, trainer.loss_scale.enabled, settings.spikes, rescore)
+            norms = LayerNorms(trainer) if validation.is_due(done) and not fault else None
             if not fault:
                 # A normal loss shows that the weights are valid. Saving here, before the update,
                 # means that weights which an update has damaged never reach a checkpoint.
@@ -140,6 +142,8 @@ def _train_segment(
                 tokens_per_second=round(speed, 1),
             )
             row = {**row, **notes, **(first_row if step == segment.start else StartRow())}
+            if norms:
+                row["norms"] = norms.after_update()
             if fault:
                 row["skipped"] = fault
                 require_progress([*log, row], settings.steps, settings.spikes)

@@ -5,6 +5,7 @@ import shlex
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from lmkiln.console import count
 from lmkiln.training.config import TrainSettings
@@ -29,6 +30,18 @@ def verdict_for_run(verdict: str, run: str | None) -> str:
         lambda found: f": `{found[1]} --from {shlex.quote(run)}` goes on from here" if run else "",
         verdict,
     )
+
+
+def stage_verdicts(
+    stages: Mapping[str, Mapping[str, Any]], judged: Mapping[str, str], run: str | None
+) -> dict[str, str]:
+    """Return the verdict in each stage's metrics, unless evaluation has `judged` it since."""
+    verdicts = {}
+    for stage, own in ((k, x["verdict"]) for k, x in stages.items() if "verdict" in x):
+        later = judged.get(stage, own)
+        said = later if is_sound(own) or own in later else f"{own} It also {later}"
+        verdicts[stage] = verdict_for_run(said, run)
+    return verdicts
 
 
 def combined_verdict(verdicts: Mapping[str, str]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lmkiln.data.config import OWN_VALIDATION
+from lmkiln.data.config import OWN_VALIDATION, REPLAY
 from lmkiln.data.corpus.local import SHARD_MAGIC
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_versioned, replacing_folder, write_versioned
@@ -177,6 +177,9 @@ def starts_with(stream: TokenStream, manifest: dict[str, Any]) -> bool:
 
 
 def validated_on(names: Iterable[str]) -> list[str]:
-    """Return the validation streams that a run's loss is over: the user's own, or else all."""
-    names = list(names)
+    """Return the validation streams that a run's loss is over: the user's own, or else all.
+
+    General text that is only replayed never counts, so runs with and without it compare.
+    """
+    names = [name for name in names if name != REPLAY]
     return [OWN_VALIDATION] if OWN_VALIDATION in names else names

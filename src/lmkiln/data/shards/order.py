@@ -91,15 +91,15 @@ class DataOrder:
     def read_sequences(self, numbers: Sequence[int]) -> NDArray[np.int64]:
         """Read sequences by their number in the order, which goes on from epoch to epoch."""
         batch = np.empty((len(numbers), self.context + 1), np.int64)
-        for row, start in enumerate(self._places(np.array(numbers, np.uint64)).tolist()):
+        for row, start in enumerate(self.places(np.array(numbers, np.uint64)).tolist()):
             batch[row] = self.stream.read(start, self.context + 1)
         return batch
 
-    def _places(self, numbers: Indices) -> Indices:
+    def places(self, numbers: Indices) -> Indices:
         """Return where in the stream each sequence starts."""
         places, own = np.empty_like(numbers), numbers >= self._start
         if self.earlier:
-            places[~own] = self.earlier[0]._places(numbers[~own])
+            places[~own] = self.earlier[0].places(numbers[~own])
         old = self._old_windows  # the first epoch on enlarged data has only its new windows
         epochs, windows = np.divmod(numbers[own] - self._start + old, np.uint64(self.windows))
         for epoch in np.unique(epochs).tolist():
@@ -159,13 +159,16 @@ class MixtureOrder:
         """Count the step's targets on all ranks together. In text, every token is one."""
         return self.sequences * next(iter(self.orders.values())).context
 
+    def numbers(self, step: int) -> dict[str, range]:
+        """Return the sequences that a step takes from each source, by their number in its order."""
+        before, after = (self.drawn(n * self.sequences) for n in (step, step + 1))
+        return {name: range(before[name], after[name]) for name in self.orders}
+
     def read(self, step: int, rows: range) -> NDArray[np.int64]:
         """Read those rows of the step's batch, in which the sources follow one another."""
-        before, after = (self.drawn(n * self.sequences) for n in (step, step + 1))
         parts, row = [], 0
-        for name, order in self.orders.items():
-            numbers = range(before[name], after[name])
+        for name, numbers in self.numbers(step).items():
             mine = numbers[max(0, rows.start - row) : max(0, rows.stop - row)]
-            parts.append(order.read_sequences(mine))
+            parts.append(self.orders[name].read_sequences(mine))
             row += len(numbers)
         return np.concatenate(parts)

@@ -4,7 +4,7 @@ These files live only while a chat is tuned, so they have no version.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from pathlib import Path
@@ -29,6 +29,7 @@ class Packing:
     rows: int = 0
     tokens: int = 0
     scored: int = 0
+    replayed: int = 0  # of those tokens, the general text's
 
 
 def pairs_of(conversation: Tokenized, context: int, *, packed: bool) -> NDArray[np.int32]:
@@ -51,25 +52,30 @@ def write_rows(
     *,
     packed: bool,
     alone: bool = False,
+    more: Callable[[int], Iterable[Tokenized]] | None = None,
 ) -> Packing:
     """Write the conversations' inputs and targets, and which of them share each row.
 
-    With `alone`, none shares a row yet, although they are marked to be `packed` later.
+    With `alone`, none shares a row yet, although they are marked to be `packed` later. `more`
+    gives general text to add, for the conversations' count of tokens.
     """
     result, lengths, scored = Packing(), [], []
     folder.mkdir(parents=True)
     with (folder / "pairs.bin").open("wb") as file:
+
+        def add(item: Tokenized) -> int:
+            if len(pairs := pairs_of(item, context, packed=packed)):
+                file.write(pairs.data)
+                lengths.append(len(pairs))
+                scored.append(int((pairs[:, 1] != UNSCORED).sum()))
+            return len(pairs)
+
         for conversation in conversations:
-            pairs = pairs_of(conversation, context, packed=packed)
             result.conversations += 1
             result.unreasoned += conversation.lacks_reasoning
             result.cut += any(reply.stop > context + 1 for reply in conversation.replies)
-            if not len(pairs):
-                result.dropped += 1
-                continue
-            file.write(pairs.data)
-            lengths.append(len(pairs))
-            scored.append(int((pairs[:, 1] != UNSCORED).sum()))
+            result.dropped += not add(conversation)
+        result.replayed = sum(map(add, more(sum(lengths)))) if more else 0
     rows = (
         fill_rows(lengths, context) if packed and not alone else [[n] for n in range(len(lengths))]
     )

@@ -1,28 +1,29 @@
 """Pretraining: predict every next token of a mixture of texts."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lmkiln.data.mixture import naming_source
 from lmkiln.data.shards.batches import count_targets, training_batches
-from lmkiln.data.shards.format import TokenStream, open_stream, open_streams, validated_on
-from lmkiln.data.shards.order import DataOrder, MixtureOrder
+from lmkiln.data.shards.format import TokenStream, open_streams, validated_on
 from lmkiln.data.shards.prompts import write_prompts
+from lmkiln.data.shards.replay import keep_replay
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.model.protocol import Model
-from lmkiln.training.config import TrainConfig, TrainSettings, epoch_tokens
-from lmkiln.training.history import StartRow
+from lmkiln.training.config import TrainConfig, epoch_tokens
+from lmkiln.training.epochs import data_order
+from lmkiln.training.history import Spike, StartRow, worst_spikes
 from lmkiln.training.job import Job, fitted_settings
 from lmkiln.training.objectives.distillation import next_token_criterion
 from lmkiln.training.step import Step, Trainer
 from lmkiln.training.verdict import FinishedRun, Outcome, verdict
 
 SAMPLE_PIECES, PIECE_TOKENS = 256, 2**14  # of a stream, for counting its tokens
+QUOTED_TOKENS = 40  # of a spike
 
 
 class TextObjective:
@@ -33,7 +34,8 @@ class TextObjective:
         self.job, self.tokenizer = job, tokenizer
         self.shape, self.settings = job.shape(tokenizer), fitted_settings(job)
         self.criterion = next_token_criterion(job, tokenizer)
-        self.order = _data_order(job, self.settings, tokenizer.hash)
+        shards, context = Path(job.train_shards), job.model.context
+        self.order = data_order(shards, tokenizer.hash, self.settings, context, job.mix)
         streams = open_streams(Path(job.val_shards), tokenizer.hash)
         if min(map(len, streams.values())) < 2:
             raise LmkilnError(
@@ -66,15 +68,22 @@ class TextObjective:
     def results(self, run: FinishedRun, model: Model, folder: Path) -> dict[str, object]:
         job, settings, tokenizer = self.job, self.settings, self.tokenizer
         write_prompts(self.held_out, tokenizer, folder)
-        train = list(open_streams(Path(job.train_shards), tokenizer.hash).values())
-        epoch = epoch_tokens(map(len, train), job.model.context)
+        keep_replay(Path(job.train_shards), job.mix, tokenizer, folder)
+        train = open_streams(Path(job.train_shards), tokenizer.hash)
+        surprises = _surprises(train.values(), tokenizer.vocab_size)
+        for row in run.log:  # an earlier run's, if this one extends it
+            row.pop("spike", None)
+        for row, _ in worst_spikes(run.log):
+            row["spike"] = self._spike(row["step"], surprises)
+        epoch = epoch_tokens({name: len(x) for name, x in train.items()}, job.model.context)
         limit, one_more = job.train.max_epochs, settings.tokens + settings.batch_tokens
         usual = TrainConfig(batch_tokens=settings.batch_tokens, optimizer=settings.optimizer)
         weights, roles = model.trained_weights(), model.roles()
         matrices = (x.detach() for n, x in weights.items() if roles[n].kind in ("matrix", "head"))
+        wanted = sum(_counts(stream, tokenizer.vocab_size) for stream in self.held_out)
         outcome = Outcome(
             **vars(run),
-            unigram_loss=_unigram_loss(train, self.held_out, tokenizer.vocab_size),
+            unigram_loss=float(np.average(surprises, weights=wanted)),
             weight_size=max((float(x.square().mean().sqrt()) for x in matrices), default=0),
             settings=settings,
             usual=usual.resolved(job.model),
@@ -84,32 +93,19 @@ class TextObjective:
         epochs = len(run.log) * settings.batch_tokens / epoch
         return {"verdict": verdict(outcome), "epochs": round(epochs, 3)}
 
-
-def _data_order(job: Job, settings: TrainSettings, tokenizer_hash: str) -> MixtureOrder:
-    """Return the order of the training data. A single source is a mixture of one, named ""."""
-    context, orders = job.model.context, {}
-    weights, sequences = job.mix or {"": (1.0, 1.0)}, settings.batch_tokens // context
-    rules = (context, sequences, settings.seed, settings.shift_windows)
-    for name in weights:
-        with naming_source(name):
-            stream = open_stream(Path(job.train_shards, name), tokenizer_hash, scattered=True)
-            earlier = None
-            for run in settings.lineage:
-                if run.data_tokens:
-                    order = DataOrder(stream.head(run.data_tokens), *rules, earlier)
-                    earlier = order, run.tokens // context
-            orders[name] = DataOrder(stream, *rules, earlier)
-    *earlier_decays, last = settings.decays
-    return MixtureOrder(orders, weights, sequences, last.start, earlier_decays)
+    def _spike(self, step: int, surprises: NDArray[np.float64]) -> Spike:
+        """Quote the step's sequence with the rarest tokens, which is the likeliest cause."""
+        sources = [name for name, numbers in self.order.numbers(step - 1).items() for _ in numbers]
+        batch = self.order.read(step - 1, range(len(sources)))
+        row = int(surprises[batch].mean(1).argmax())
+        text = self.tokenizer.decode(batch[row, 1 : 1 + QUOTED_TOKENS].tolist())
+        return Spike(sequence=row + 1, source=sources[row], text=text)
 
 
-def _unigram_loss(
-    train: Sequence[TokenStream], val: Sequence[TokenStream], vocab_size: int
-) -> float:
-    """Return the validation loss of a model that knows only how frequent each token is."""
-    seen, wanted = (sum(_counts(x, vocab_size) for x in streams) for streams in (train, val))
-    probabilities = (seen + 1) / np.sum(seen + 1)
-    return float(-np.average(np.log(probabilities), weights=wanted))
+def _surprises(train: Iterable[TokenStream], vocab_size: int) -> NDArray[np.float64]:
+    """Return each token's loss, for a model that knows only how frequent each is."""
+    seen = 1 + np.sum([_counts(stream, vocab_size) for stream in train], axis=0)
+    return np.asarray(-np.log(seen / seen.sum()))
 
 
 def _counts(stream: TokenStream, vocab_size: int) -> NDArray[np.int64]:
