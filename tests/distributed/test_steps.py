@@ -17,6 +17,7 @@ from lmkiln.kernels.loss import IGNORE
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.transformer import Transformer
 from lmkiln.training.config import TrainConfig
+from lmkiln.training.norms import LayerNorms
 from lmkiln.training.state import gather
 from lmkiln.training.step import Trainer
 from tests.distributed.layouts import LAYOUTS as SPLIT
@@ -72,8 +73,13 @@ def step(arch, departures, plan, rank):
     loss, norm = trainer.backward(inputs[rows], targets[rows], torch.tensor(rows))
     trained = [x for x in model.trained_weights().items() if x[0] != "ngrams"]  # see its state
     gradients = gather({name: gradient_of(w) for name, w in trained}, rank)
+    layers = LayerNorms(trainer)
     trainer.update(norm, 1.0)
-    tensors = gradients | gather(trainer.state(), rank)
+    norms = layers.after_update().items()
+    tensors = {
+        f"model.{kind} of {k}": torch.tensor(x) for kind, own in norms for k, x in own.items()
+    }
+    tensors |= gradients | gather(trainer.state(), rank)
     return (loss, norm, trainer.validate(held_out)), {n: x.numpy() for n, x in tensors.items()}
 
 

@@ -21,6 +21,7 @@ from tests.helpers import Workspace, conversations, write_lines, write_texts
         (["data.source=texts", "data.sampling=spread"], {"download", "tokenize"}),
         (["data.source=twice"], {"download", "tokenize"}),
         (["data.mix=[{name: a, source: texts}, {name: b, source: demo}]"], {"tokenize"}),
+        *(([f"data.source={x}"], {"download"}) for x in ("a.html", "a.wet", "wiki_00")),
         (["chat.source=a.jsonl", "eval.tasks=[x=a.jsonl]"], {"conversations", "tasks"}),
     ],
 )
@@ -29,6 +30,8 @@ def test_an_upgrade_checks_the_results_that_the_faults_could_reach(keys, stages,
     shutil.copytree(write_texts(root / "texts"), root / "twice")
     shutil.copy(root / "twice/0.txt", root / "twice/0 (1).txt")
     write_lines(root / "a.jsonl", conversations(20))
+    for name in ("a.html", "a.wet", "wiki_00"):
+        (root / name).write_text("Some text.")
     Workspace(root).set(*keys)
     texts = recipe_texts(load_params(root), root)
     faulty = {x for x in texts if any(old.fault for old in released_recipes(x, texts)[:1])}

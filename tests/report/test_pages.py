@@ -32,7 +32,9 @@ def workspace(tmp_path_factory):
 def fits_a_phone(page):
     page.set_viewport_size({"width": 390, "height": 800})
     drawn = "[...document.images].every(image => image.naturalWidth > 0)"
-    return page.evaluate(f"document.documentElement.scrollWidth <= 390 && {drawn}")
+    whole = "[...document.querySelectorAll('table')].every(x => x.scrollWidth <= x.clientWidth)"
+    whole = whole if page.locator("details").count() else "true"  # a comparison's may scroll
+    return page.evaluate(f"document.documentElement.scrollWidth <= 390 && {drawn} && {whole}")
 
 
 def test_the_report_leads_with_the_name_the_date_and_the_verdict(workspace, page):
@@ -41,7 +43,11 @@ def test_the_report_leads_with_the_name_the_date_and_the_verdict(workspace, page
         page.goto((workspace.root / folder / "artifacts/report.html").as_uri())
         name, date, verdict = page.locator("h1, p").all_inner_texts()[:3]
         assert name == run["name"] and " UTC." in date
-        assert verdict == f"Verdict: {run['metrics']['verdict']}" and fits_a_phone(page)
+        assert verdict == f"Verdict: {run['metrics']['verdict'].replace('`', '')}"
+        assert fits_a_phone(page) and not page.locator(".trials").is_visible()
+        page.get_by_text(re.compile(r"^\d+ trials?$")).click()
+        assert page.locator(".trials .chosen").is_visible() and fits_a_phone(page)
+        assert "`" not in page.inner_text("body") and page.get_by_alt_text("norms").count() == 3
         assert page.locator(".verdict.sound").count() == (not folder)
     plot = page.get_by_alt_text("Loss").get_attribute("src").partition(",")[2]
     labels = re.findall("<!-- (.*?) -->", base64.b64decode(plot).decode())

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmkiln.data.config import DataConfig
-from lmkiln.data.corpus.layout import SHARD_FORMAT, format_of
+from lmkiln.data.corpus.layout import CRAWL_FORMATS, PAGE_FORMATS, SHARD_FORMAT, format_of, is_code
 from lmkiln.files import text_md5, to_json
 from lmkiln.recipe.sources import LocalSource, memory_of
 from lmkiln.storage.remote import Remote
@@ -158,11 +158,23 @@ def _fault(stage: str, settings: Settings, download: Settings) -> str:
         return "held-out or rejected replies were trained on, and a stray byte garbled a file"
     if stage == "tokenize" and _is_worth_checking(download):
         return "passages of the validation text were trained on"
+    if stage == "download" and _may_be_structured(download["files"]):
+        return "web pages, crawls and JSON Lines with no extension kept their markup"
     # A mixture's shards depend on the counts of skipped files, which may differ now.
     is_single = download["files"] and "mix" not in download["data"]
     if stage == "download" and is_single and _is_worth_checking(download):
         return "a stray byte garbled a file, and secrets or a held-out file's copy were trained on"
     return ""
+
+
+def _may_be_structured(files: Mapping[str, str]) -> bool:
+    kinds = list(map(format_of, files))
+    has_pages = any(kind in PAGE_FORMATS for kind in kinds) and not is_code(files)
+    return (
+        has_pages
+        or any(kind in CRAWL_FORMATS for kind in kinds)
+        or 2 * kinds.count("") > len(kinds)
+    )
 
 
 def _is_worth_checking(download: Settings) -> bool:

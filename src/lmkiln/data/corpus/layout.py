@@ -1,7 +1,7 @@
 """Tell a file's format and split from the names and sizes of a source's files."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Literal
 
@@ -15,6 +15,7 @@ BINARY_DOCUMENTS = (".pdf", ".docx", ".pptx", ".epub")
 DOCUMENT_FORMATS = (*BINARY_DOCUMENTS, *PAGE_FORMATS)
 UNREAD_DOCUMENTS = (".doc", ".ppt", ".xls", ".xlsx", ".odt", ".odp", ".ods", ".pages", ".msg")
 CRAWL_FORMATS = (".warc", ".wet")
+WIKI = ".wikiextractor"  # its <doc> elements. Such files have no extension of their own
 ARCHIVE_FORMATS = (".zip", ".tar", ".tgz")
 SHARD_FORMAT = ".bin"
 DATA_FORMATS = (*TEXT_FORMATS, *CRAWL_FORMATS, *ARCHIVE_FORMATS, SHARD_FORMAT)
@@ -40,6 +41,14 @@ def format_of(name: str) -> str:
 def is_card(name: str) -> bool:
     """Return whether a file is a README, a licence or the like."""
     return bool(_CARD.fullmatch(PurePosixPath(name.lower()).name))
+
+
+def is_code(names: Collection[str]) -> bool:
+    """Return whether most files are neither text nor documents. Pages have some assets anyway."""
+    if any(format_of(name) in PAGE_FORMATS for name in names):
+        names = [x for x in names if not x.lower().endswith((".css", ".svg", ".map", ".min.js"))]
+    prose = *TEXT_FORMATS, *DOCUMENT_FORMATS, *CRAWL_FORMATS, WIKI
+    return 2 * sum(format_of(name) not in prose for name in names) > len(names)
 
 
 def not_text(sizes: Mapping[str, int]) -> dict[str, str]:

@@ -17,12 +17,14 @@ from lmkiln.data.corpus.layout import (
     JSON_FORMATS,
     PAGE_FORMATS,
     TEXT_FORMATS,
+    WIKI,
     format_of,
+    is_code,
 )
 from lmkiln.data.corpus.local import Files
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.data.formats.extraction import EXTRACTED, Extraction
-from lmkiln.data.formats.kinds import ASSET, MARKUP, WHOLE, WIKI, is_code, kinds_of
+from lmkiln.data.formats.kinds import ASSET, MARKUP, WHOLE, kinds_of
 from lmkiln.data.formats.records import (
     Located,
     NoColumn,

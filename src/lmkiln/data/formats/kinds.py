@@ -3,7 +3,6 @@
 import io
 import json
 import re
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,11 +10,12 @@ from lmkiln.data.config import SourceConfig
 from lmkiln.data.corpus.layout import (
     BINARY_DOCUMENTS,
     CRAWL_FORMATS,
-    DOCUMENT_FORMATS,
     PAGE_FORMATS,
     RECORD_FORMATS,
     TEXT_FORMATS,
+    WIKI,
     format_of,
+    is_code,
 )
 from lmkiln.data.formats.records import key_of
 from lmkiln.data.formats.streams import open_bytes
@@ -23,7 +23,6 @@ from lmkiln.errors import LmkilnError
 
 # Most kinds are the usual extension of a format. These are the rest.
 WHOLE = "whole"  # code, or any other text
-WIKI = ".wikiextractor"  # WikiExtractor's <doc> elements
 MARKUP = "markup"  # structured, in a way that lmkiln does not read
 ASSET = "asset"  # a web site's scripts and styles
 ASSETS = (".css", ".svg", ".map", ".js", ".mjs")
@@ -36,14 +35,6 @@ _STARTS = {
     ".html": r"(?is)(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)?<(!doctype html|html)[\s>]",
     MARKUP: r'<\?xml|\{\\rtf|(\[\s*)?\{\s*"[^"\n]*"\s*:|From \S+ \w{3} \w{3} ',
 }
-
-
-def is_code(names: Collection[str]) -> bool:
-    """Return whether most files are neither text nor documents. Pages have some assets anyway."""
-    if any(format_of(name) in PAGE_FORMATS for name in names):
-        names = [x for x in names if not x.lower().endswith((".css", ".svg", ".map", ".min.js"))]
-    prose = *TEXT_FORMATS, *DOCUMENT_FORMATS, *CRAWL_FORMATS, WIKI
-    return 2 * sum(format_of(name) not in prose for name in names) > len(names)
 
 
 def kinds_of(files: dict[str, Path], config: SourceConfig) -> dict[str, str]:
