@@ -15,7 +15,8 @@ from lmkiln.console import say, warn
 from lmkiln.errors import LmkilnError, suggest
 from lmkiln.evaluation.config import HEADLINES, HELD_OUT_METRICS, JUDGED
 from lmkiln.experiments import dvc_experiments, records
-from lmkiln.experiments.records import Curve, Run
+from lmkiln.experiments.provenance import with_provenance
+from lmkiln.experiments.records import STAGES, Curve, Run
 from lmkiln.files import replacing
 from lmkiln.model.bases import WITHIN, reference_in
 from lmkiln.recipe.params import validate
@@ -29,7 +30,6 @@ from lmkiln.workspace.template import project_of
 from lmkiln.workspace.yaml_files import parse_yaml
 
 CURVE_POINTS = 100
-STAGES = {"train": paths.TRAIN, **paths.TUNED}  # those that train, in order
 # They are about the machine, or are copies for git.
 UNRECORDED = (paths.RECIPES, paths.PROBE, paths.PLAN, paths.WORKLOAD, paths.SUMMARY)
 
@@ -76,7 +76,7 @@ def make_record(store: Store, name: str, params_text: bytes, lock: Lock, finishe
                 batch = own["tokens"] // len(log) if "tokens" in own else params.train.batch_tokens
                 curves[stage] = _curves(log, batch)
         samples = json.loads(store.read(outputs, paths.SAMPLES) or "[]")
-    return Run(
+    run = Run(
         name=name,
         project=project_of(store.root),
         finished=finished,
@@ -89,6 +89,9 @@ def make_record(store: Store, name: str, params_text: bytes, lock: Lock, finishe
         samples=samples,
         outputs=outputs,
     )
+    with suppress(Unreachable):
+        run = with_provenance(store, run, lock)
+    return run
 
 
 def _curves(log: list[dict[str, Any]], batch_tokens: int) -> dict[str, Curve]:
@@ -226,7 +229,10 @@ def list_runs(root: Path) -> list[Run]:
 
 
 def named_runs(root: Path, names: Sequence[str]) -> list[Run]:
-    runs = list_runs(root)
+    return choose_runs(list_runs(root), names)
+
+
+def choose_runs(runs: Sequence[Run], names: Sequence[str]) -> list[Run]:
     known = {alias: run for run in runs for alias in run.aliases} | {x.name: x for x in runs}
     for name in names:
         if name not in known:

@@ -15,14 +15,16 @@ from urllib.parse import quote
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
 from lmkiln.console import warn
+from lmkiln.data.config import WEIGHT_KEYS
 from lmkiln.errors import LmkilnError
-from lmkiln.files import read_versioned, replacing, write_versioned
+from lmkiln.files import digest, read_versioned, replacing, write_versioned
 from lmkiln.storage.objects import Store
 from lmkiln.storage.remote import Remote
 from lmkiln.workspace import paths
 
 VERSION = 1
 PREFIX = "records"
+STAGES = {"train": paths.TRAIN, **paths.TUNED}  # those that train, in order
 
 Name = Annotated[str, Field(pattern=r"^[^./][^/]*$")]  # it names files and folders
 Curve = list[tuple[int, float]]  # of tokens and loss
@@ -48,6 +50,18 @@ class Run:
     outputs: dict[str, str]  # DVC's hash of each, by path
     commit: str = ""  # of its DVC experiment
     aliases: list[str] = field(default_factory=list)  # names that it had, as when it was partly run
+    auto: dict[str, Any] = field(default_factory=dict)  # what each `auto` stood for, if known
+    code: dict[str, str] = field(default_factory=dict)  # hashes of the user's code, by file
+    held_out: dict[str, str] = field(default_factory=dict)  # hashes of that data, by stage
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """`params`, with each key of a mixture's sources named as `lmkiln set` takes it."""
+        mix = self.params.get("data.mix", [])
+        keys = ("source", *WEIGHT_KEYS)
+        own = {f"data.mix.{x['name']}.{key}": x[key] for x in mix for key in keys}
+        rest = [{key: x[key] for key in x.keys() - set(WEIGHT_KEYS)} for x in mix]
+        return self.params | {"data.mix": digest(rest)[:6] if mix else "-"} | own
 
     @property
     def tuned(self) -> list[str]:
@@ -104,6 +118,9 @@ def merged(first: Run, later: Run) -> Run:
         curves=later.curves | first.curves,
         samples=first.samples or later.samples,
         outputs=first.outputs | later.outputs,
+        auto=later.auto | first.auto,
+        code=later.code | first.code,
+        held_out=later.held_out | first.held_out,
         commit=later.commit or first.commit,
         aliases=sorted({*first.aliases, *later.aliases, later.name} - {first.name}),
     )
