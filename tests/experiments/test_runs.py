@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 
 from lmkiln.experiments import records
-from lmkiln.experiments.comparison import conclusion
 from lmkiln.files import md5
 from lmkiln.storage.objects import Store
 from lmkiln.workspace.dvc_internals import object_path
@@ -128,17 +127,3 @@ def test_clean_frees_the_lesser_runs_and_nothing_that_another_needs(made, worksp
     assert failed["name"] in workspace.lmkiln("runs", "--get", failed["name"], code=2)
     assert got(other, resampled["name"]) == got(other, sound["name"]) == made[2][1]
     assert stages_run(workspace.lmkiln("run")) == set()
-
-
-def run_with(name, verdict="improved", **metrics):
-    return records.Run(name, "p", "", "", {}, "", metrics, {"chat": verdict}, {}, [], {})
-
-
-def test_a_run_is_ranked_by_its_last_stage():
-    plain = run_with("plain", val_bpb=0.1)
-    failed = run_with("failed", "no better", val_bpb=1, chat_loss=3)
-    sound = run_with("sound", val_bpb=2, chat_loss=2)
-    said = conclusion([plain, failed, sound])
-    assert "sound" in said and "failed" not in said and "plain" not in said
-    assert "fault" in conclusion([failed, run_with("worse", chat_loss=4)])
-    assert "tie" in conclusion([plain, run_with("same", val_bpb=0.100001)])

@@ -11,6 +11,7 @@ from lmkiln.distributed.nodes import nodes_from_environment
 from lmkiln.errors import LmkilnError
 from lmkiln.evaluation.config import JUDGED
 from lmkiln.experiments import journal
+from lmkiln.experiments.conclusion import compare_runs
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import Run
 from lmkiln.processes import setting_variable
@@ -106,6 +107,10 @@ class Workspace:
     def runs(self) -> list[Run]:
         """List every finished run, the oldest first, with its `name`, `params` and `metrics`."""
         return journal.list_runs(find_workspace(self._root))
+
+    def compare(self, *names: str) -> dict[str, Any]:
+        """Compare the named runs, or all, over their seeds, as `lmkiln compare --json` does."""
+        return compare_runs(find_workspace(self._root), self.runs(), names).as_json()
 
     @property
     def _root(self) -> Path:

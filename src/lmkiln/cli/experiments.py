@@ -8,12 +8,12 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
-from lmkiln.api.workspace import Workspace
 from lmkiln.console import duration, printable, say, table, warn
 from lmkiln.errors import LmkilnError
 from lmkiln.evaluation.config import HEADLINES
-from lmkiln.experiments import comparison, journal
-from lmkiln.experiments.records import Run
+from lmkiln.experiments import journal
+from lmkiln.experiments.conclusion import Comparison, cell, compare_runs
+from lmkiln.experiments.differences import differences
 from lmkiln.experiments.sweep import Outcome, Point, describe, grid, run_here, run_points
 from lmkiln.files import require_replaceable, to_json
 from lmkiln.runner.workspaces import find_workspace, ready_workspace
@@ -75,39 +75,45 @@ def runs(as_json: bool, get: str | None, out: Path | None) -> None:
         journal.fetch_model(root, get, out or Path("models", get))
         return
     with redirect_stdout(sys.stderr):
-        found = Workspace(root).runs()
+        found = journal.list_runs(root)
     if as_json:
         say(to_json([asdict(run) for run in found]).rstrip())
     elif not found:
         say("No run has finished here yet.")
     else:
-        _compare(found)
+        _show(compare_runs(root, found))
 
 
-def compare(names: list[str], out: Path | None) -> None:
+def compare(names: list[str], out: Path | None, as_json: bool = False) -> None:
     root = find_workspace()
-    found = journal.named_runs(root, names) if names else journal.list_runs(root)
-    if not found:
-        raise LmkilnError("No run has finished here yet. `lmkiln run` makes one.")
-    require_replaceable(out := out or root / paths.COMPARISON, "<title>lmkiln")
-    _compare(found)
-    comparison.compare(found, out)
-    say(f"\nTheir curves and samples, side by side: {os.path.relpath(out)}")
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        comparison = compare_runs(root, journal.list_runs(root), names)
+    page = out or (None if as_json else root / paths.COMPARISON)
+    if page:
+        require_replaceable(page, "<title>lmkiln")
+        comparison.write_page(page)
+    if as_json:
+        say(to_json(comparison.as_json()).rstrip())
+    elif page:
+        _show(comparison)
+        say(f"\nTheir curves and samples, side by side: {os.path.relpath(page)}")
 
 
-def _compare(found: list[Run]) -> None:
-    """Print a row for each run, with the keys in which they differ, and name the best."""
-    values = comparison.differences(found)
+def _show(comparison: Comparison) -> None:
+    """Print a row for each run, then one for each group of seeds, then what follows from them."""
+    values = differences(found := comparison.runs)
     losses = {"loss": "val_loss", "bpb": "val_bpb"}
     for stage, metric in HEADLINES.items():
         if any(f"{stage}_{metric}" in run.metrics for run in found):
             losses[f"{stage} {metric}"] = f"{stage}_{metric}"
-    rows = [["run", *values[0], *losses, "tokens/s", "time", "hardware", "finished", "note"]]
+    rows = [
+        ["run", *map(cell, values[0]), *losses, "tokens/s", "time", "hardware", "finished", "note"]
+    ]
     for run, own in zip(found, values, strict=True):
         metrics = run.metrics
         cells = [
             run.name,
-            *(str(value)[:40] for value in own.values()),
+            *map(cell, own.values()),
             *(f"{metrics[key]:.4f}" if key in metrics else "-" for key in losses.values()),
             f"{metrics['tokens_per_second']:,}",
             duration(metrics["seconds"]),
@@ -115,7 +121,7 @@ def _compare(found: list[Run]) -> None:
             f"{datetime.fromisoformat(run.finished).astimezone():%Y-%m-%d %H:%M}",
             run.note,
         ]
-        rows.append([" ".join(printable(cell).split()) for cell in cells])
+        rows.append([" ".join(printable(text).split()) for text in cells])
     table(rows)
     if faulty := [run for run in found if not all(map(is_sound, run.verdicts.values()))]:
         say(
@@ -124,5 +130,8 @@ def _compare(found: list[Run]) -> None:
                 printable(f"{run.name}: {combined_verdict(run.verdicts)}") for run in faulty
             )
         )
-    if said := comparison.conclusion(found):
-        say(f"\n{said}")
+    for caption, groups in comparison.tables:
+        say(f"\n{caption}")
+        table(groups)
+    for text, command in comparison.findings:
+        say(f"\n{text}" + f"\n  {command}" * bool(command))

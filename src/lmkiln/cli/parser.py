@@ -140,9 +140,12 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--get", metavar="RUN", help="copy that run's model to a folder")
     sub.add_argument("--out", metavar="DIR", type=Path, help="with --get; default: models/RUN")
 
-    sub = command("compare", "experiments:compare", "set runs side by side, in one page")
+    sub = command("compare", "experiments:compare", "tell real differences between runs from noise")
     sub.add_argument("names", metavar="RUN", nargs="*", help="from `lmkiln runs`; default: all")
     sub.add_argument("--out", metavar="FILE", type=Path, help="default: compare.html")
+    sub.add_argument(
+        "--json", dest="as_json", action="store_true", help="print JSON; a page only with --out"
+    )
 
     sub = command("eject", "setup:eject", "write the architecture as a model.py of your own")
     sub.add_argument("part", choices=["model"])

@@ -36,7 +36,13 @@ class Compared:
     samples: Sequence[Mapping[str, str]]
 
 
-def write_comparison(runs: Sequence[Compared], conclusion: str, out: Path) -> None:
+def write_comparison(
+    runs: Sequence[Compared],
+    findings: Sequence[tuple[str, str]],
+    tables: Sequence[tuple[str, Sequence[Sequence[str]]]],
+    out: Path,
+) -> None:
+    """A finding is a paragraph and any command. A table is a caption, and rows under a header."""
     styles = {
         run.name: (DASHES[n // len(COLOURS) % len(DASHES)], COLOURS[n % len(COLOURS)])
         for n, run in enumerate(runs)
@@ -60,7 +66,8 @@ def write_comparison(runs: Sequence[Compared], conclusion: str, out: Path) -> No
         headline=headline,
         runs=runs,
         styles=styles,
-        conclusion=conclusion,
+        findings=findings,
+        tables=tables,
         scored=dict.fromkeys(key for run in runs for key in headline(run.metrics)),
         plots={
             title: overlaid(title.lower(), stage, kind)
