@@ -14,7 +14,8 @@ import lmkiln
 from lmkiln.experiments.comparison import rank_groups, with_siblings
 from lmkiln.experiments.conclusion import Comparison
 from lmkiln.experiments.differences import differences
-from lmkiln.experiments.records import Run
+from lmkiln.experiments.provenance import completed
+from lmkiln.experiments.records import Run, read_runs
 from lmkiln.experiments.sweep import grid
 from tests.helpers import Workspace
 
@@ -106,7 +107,7 @@ def test_a_lucky_single_run_does_not_hide_what_was_measured():
     runs = seeded(0.01, [3.0, 3.1]) + seeded(0.02, [4.0, 4.101]) + seeded(0.03, [2.0])
     (ranking,) = rank_groups(runs)
     assert [x.verdict for x in ranking.contrasts] == ["noise unknown", "better"]
-    assert compared(runs).significant is None
+    assert compared(runs).significant is None and "1.0500 behind train.lr=0.03" in said(runs)
 
 
 def test_scores_that_agree_exactly_are_not_taken_as_free_of_noise():
@@ -214,14 +215,15 @@ def test_the_page_has_the_verdict_and_fits_a_phone(page, tmp_path):
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
     workspace = Workspace.create(tmp_path_factory.mktemp("noise") / "w")
-    return workspace, workspace.lmkiln("sweep", "train.lr=auto,0.0001", "train.seed=0,1,2")
+    return workspace, workspace.lmkiln("sweep", "train.adam_lr=auto,0.001", "train.seed=0,1,2")
 
 
 @pytest.mark.slow
 @pytest.mark.long
 def test_a_sweep_over_seeds_names_the_better_setting(swept):
     workspace, told = swept
-    assert "on average: train.lr=auto (0.018)," in told and "better than train.lr=0.0001" in told
+    assert "on average: train.adam_lr=auto (0.012)," in told
+    assert "better than train.adam_lr=0.001" in told
     runs = json.loads(workspace.lmkiln("runs", "--json"))
     names, scores = [x["name"] for x in runs], [x["metrics"]["val_bpb"] for x in runs]
     found = json.loads(workspace.lmkiln("compare", names[0], names[4], "--json"))
@@ -248,9 +250,11 @@ def test_an_earlier_releases_auto_has_the_value_of_its_day_or_none(swept, tmp_pa
             json.dumps({k: x for k, x in record if k not in ("auto", "code", "held_out")})
         )
     for file in workspace.root.glob(".lmkiln/recipes/*.json"):
-        file.write_text(file.read_text().replace('"lr": 0.018,', '"lr": 0.025,'))
-    assert "train.lr=auto (0.025) " in workspace.lmkiln("runs")
+        file.write_text(file.read_text().replace('"adam_lr": 0.012,', '"adam_lr": 0.025,'))
+    assert "train.adam_lr=auto (0.025)," in workspace.lmkiln("runs")
     shutil.rmtree(workspace.root / ".lmkiln/recipes")
-    assert "train.lr=auto (0.018) " in workspace.lmkiln("runs")  # as its log has it
+    assert "train.adam_lr=auto, with" in workspace.lmkiln("runs")
+    oldest = completed(workspace.root, read_runs(workspace.root))[0]
+    assert oldest.auto["train.lr"] == 0.018  # as its log has it
     shutil.rmtree(workspace.root / ".dvc/cache")
-    assert "train.lr=auto, with" in workspace.lmkiln("runs")
+    assert "train.lr" not in completed(workspace.root, read_runs(workspace.root))[0].auto

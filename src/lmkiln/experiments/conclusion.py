@@ -20,7 +20,7 @@ from lmkiln.experiments.comparison import (
     rank_groups,
     with_siblings,
 )
-from lmkiln.experiments.differences import Group, differences
+from lmkiln.experiments.differences import ABSENT, Group, differences
 from lmkiln.experiments.provenance import completed
 from lmkiln.experiments.records import Run
 from lmkiln.experiments.seed_sweep import needs_other_files, seed_sweep
@@ -108,8 +108,11 @@ def cell(value: object) -> str:
     return " ".join(printable(str(value)[:LONGEST_VALUE]).split())
 
 
-def _label(group: Group) -> str:
-    return " ".join(f"{cell(key)}={cell(value)}" for key, value in group.settings.items())
+def _label(group: Group, beside: Group | None = None) -> str:
+    """Name a group by its settings, or by only those in which it differs from `beside`."""
+    keys = [key for key, x in group.values.items() if not beside or x != beside.values[key]]
+    keys = [key for key in keys if group.settings[key] != ABSENT] or keys
+    return " ".join(f"{cell(key)}={cell(group.settings[key])}" for key in keys)
 
 
 def _names(*groups: Group) -> str:
@@ -167,32 +170,32 @@ def _sentences(ranking: Ranking) -> Iterator[str]:
         yield f"{'A tie for the' if best[1:] else 'The'} {score}, on one seed: {_names(*best)}."
     if not all(is_sound(x) for group in best for run in group.runs for x in run.verdicts.values()):
         yield "But its verdict reports a fault."
-    if len({run.metrics.get("val_tokens") for x in ranking.groups for run in x.runs}) > 1:
-        yield "The runs' tokenizers differ, so their losses cannot be compared."
+    lengths = {run.metrics.get("val_tokens") for group in ranking.groups for run in group.runs}
+    if len(lengths) > 1 and ranking.metric == "val_bpb":
+        yield "The tokenizers differ, so bits per byte can be compared and losses cannot."
     for verdict, relation in RELATIONS.items():
         if own := [x for x in ranking.contrasts if x.verdict == verdict]:
-            yield f"It is {relation} {_opponents(own)}."
+            yield f"It is {relation} {_opponents(leader, own)}."
     if unknown := _first_unmeasured(ranking):
         yield from _unknown(ranking, unknown)
 
 
-def _opponents(contrasts: Sequence[Contrast]) -> str:
+def _opponents(leader: Group, contrasts: Sequence[Contrast]) -> str:
+    named = "; ".join(_label(x.other, leader) for x in contrasts[:MOST_NAMED])
     if len(contrasts) == 1:
         gap, interval = _figure((x := contrasts[0]).difference, "+"), _interval(x)
-        return f"{_label(x.other)}: the difference is {gap} ({INTERVAL} {interval}, {_method(x)})"
+        return f"{named}: the difference is {gap} ({INTERVAL} {interval}, {_method(x)})"
     more = len(contrasts) - MOST_NAMED
-    named = "; ".join(_label(x.other) for x in contrasts[:MOST_NAMED])
     return named + f"; and {more} more" * (more > 0)
 
 
 def _unknown(ranking: Ranking, contrast: Contrast) -> Iterator[str]:
-    leader, other = ranking.leader, contrast.other
-    which = "each" if max(contrast.seeds) == 1 else "the latter"
-    if contrast.seeds[0] < contrast.seeds[1]:
-        which = "the former"
+    leader, other, (a, b) = ranking.leader, contrast.other, contrast.seeds
+    place = "behind" if badness(ranking.metric, contrast.difference) > 0 else "ahead of"
+    which = "each" if a == b else "the former" if a < b else "the latter"
     yield (
-        f"The difference between {_label(leader)} and {_label(other)} is "
-        f"{_figure(contrast.difference, '+')}, but the noise is unknown: {which} has only one "
+        f"{_label(leader, other)} is {_figure(abs(contrast.difference))} {place} "
+        f"{_label(other, leader)}, but the noise is unknown: {which} has only one "
         f"{contrast.seed_key}."
     )
     if needs_other_files(leader, other):
