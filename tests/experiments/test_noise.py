@@ -15,7 +15,7 @@ from lmkiln.experiments.comparison import rank_groups, with_siblings
 from lmkiln.experiments.conclusion import Comparison
 from lmkiln.experiments.differences import differences
 from lmkiln.experiments.provenance import completed
-from lmkiln.experiments.records import Run, read_runs
+from lmkiln.experiments.records import Run, merged, read_runs
 from lmkiln.experiments.sweep import grid
 from tests.helpers import Workspace
 
@@ -181,6 +181,7 @@ def test_auto_is_the_value_that_it_had():
     assert shown == ["auto (0.018)", "auto (0.02)", "auto", 0.018]
     assert only([now, then])["command"] == "lmkiln sweep train.lr=0.018,0.02 train.seed=0,1,2"
     assert with_siblings([now], [now, then, spelt]) == [now, spelt]
+    assert merged(spelt, now).auto == {} and merged(then, now).auto == then.auto
 
 
 def test_the_command_gives_back_the_settings_from_any_params_yaml():

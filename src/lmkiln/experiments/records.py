@@ -118,7 +118,9 @@ def merged(first: Run, later: Run) -> Run:
         curves=later.curves | first.curves,
         samples=first.samples or later.samples,
         outputs=first.outputs | later.outputs,
-        auto=later.auto | first.auto,
+        auto={
+            k: x for k, x in (later.auto | first.auto).items() if first.settings.get(k) == "auto"
+        },
         code=later.code | first.code,
         held_out=later.held_out | first.held_out,
         commit=later.commit or first.commit,
