@@ -6,7 +6,12 @@ import random
 import shutil
 
 import pytest
+import torch
 
+from lmkiln.data.shards.format import open_stream
+from lmkiln.data.tokenizer.tokenizers import load_tokenizer
+from lmkiln.evaluation.validation import score
+from lmkiln.model.store import load_model, model_from_state
 from lmkiln.runner.editing import change_params
 from tests.data.documents import SCAN, docx, paragraph, pdf, web_page
 from tests.helpers import Workspace, write_lines
@@ -78,10 +83,14 @@ def test_the_summary_the_metrics_and_the_report_tell_the_same_bad_news(tuned, pa
 def test_the_start_is_scored_as_it_would_be_alone_at_the_same_context(tuned):
     workspace = tuned[0]
     before = workspace.read("eval/metrics.json")["before and after"]["held-out text: perplexity"]
-    first_step = json.loads(
-        (workspace.root / "artifacts/train/log.jsonl").read_text().split("\n")[0]
+    stored = workspace.root / "models/first"
+    stream = open_stream(
+        workspace.root / "artifacts/shards/val", hash := load_tokenizer(stored).hash
     )
-    assert math.log(before["start"]) == pytest.approx(first_step["start_loss"], abs=1e-4)
+    whole = load_model(stored, hash, torch.device("cpu"))
+    short = model_from_state(whole.shape.model_copy(update={"context": 64}), whole.state_dict())
+    assert math.log(before["start"]) == pytest.approx(score(short, stream)["val_loss"], abs=1e-5)
+    assert math.log(before["start"]) != pytest.approx(score(whole, stream)["val_loss"], abs=1e-4)
 
 
 def test_replay_keeps_what_was_forgotten_and_the_held_out_text(tuned):
@@ -94,7 +103,7 @@ def test_replay_keeps_what_was_forgotten_and_the_held_out_text(tuned):
     old, new = (scores["before and after"][GENERAL] for scores in (before, after))
     assert new["start"] == old["start"]
     for stage in ("train", "chat"):
-        assert new[stage] < 1.5 * new["start"] < old[stage], stage
+        assert new[stage] < math.sqrt(old[stage] * old["start"]), "over half of the harm is undone"
     assert workspace.read("chat/metrics.json")["replayed_tokens"] > 1000
     said = workspace.lmkiln("data", "--step", "5")
     assert said.count("source general text, document") >= 2 and "source own, document" in said
