@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urljoin
 
 import httpx
 
@@ -95,6 +96,19 @@ def connect(root: Path, port: int, *, shared: bool) -> OwnServer | None:
 
     refresh_global_settings_context()  # Prefect read its settings on import
     return server
+
+
+def default_ui(address: str) -> str:
+    """Return the address of the UI that the server prefers.
+
+    Prefect redirects only its front page there. Any other link opens the V1 UI, whose lists close
+    as soon as they are clicked.
+    """
+    with suppress(httpx.HTTPError, ValueError, KeyError, TypeError):  # it may have only one UI
+        is_local = httpx.URL(address).host in ("127.0.0.1", "localhost")
+        settings = httpx.get(f"{address}/ui-settings", trust_env=not is_local).json()
+        return urljoin(address, settings[f"{settings['default_ui']}_base_url"]).rstrip("/")
+    return address
 
 
 def _configured_url() -> str | None:

@@ -26,7 +26,7 @@ from lmkiln.console import say, warn
 from lmkiln.errors import LmkilnError
 from lmkiln.processes import is_alive
 from lmkiln.scheduling import deployment, failures, submissions
-from lmkiln.scheduling.server import OwnServer
+from lmkiln.scheduling.server import OwnServer, default_ui
 from lmkiln.scheduling.tasks import WORKER_VARIABLE
 from lmkiln.storage.remote import without_secrets
 
@@ -60,7 +60,7 @@ def serve(
             deployment.resume(api, identity)
             when = deployment.describe_schedules(api, identity)
         say(f"Serving {deployment.FLOW}/{name}. Runs start {when}. Ctrl-C stops.")
-        ui = without_secrets(settings.ui_url or "")
+        ui = without_secrets(default_ui(settings.ui_url or ""))
         say(f"The UI is at {ui}/deployments/deployment/{identity}")
         # A new name at each start, or its heartbeats would hide that the last worker's run died.
         with suppress(KeyboardInterrupt):  # from a signal that comes before it takes them over
