@@ -117,6 +117,14 @@ def start_child(
     return subprocess.Popen(command, env={**os.environ, **environment}, **options)
 
 
+def identity(pid: int) -> list[float] | None:
+    """Tell a process from a later one with its id."""
+    with suppress(psutil.Error):
+        if is_alive(process := psutil.Process(pid)):
+            return [pid, round(process.create_time() - psutil.boot_time(), 1)]
+    return None
+
+
 def descendants(child: subprocess.Popen[bytes]) -> list[psutil.Process]:
     with suppress(psutil.NoSuchProcess):
         if child.returncode is None:

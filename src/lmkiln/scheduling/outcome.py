@@ -26,7 +26,7 @@ from lmkiln.files import replacing
 from lmkiln.recipe.params_file import dotted
 from lmkiln.scheduling.artifacts import escaped, scores_of, tolerating
 from lmkiln.training.verdict import combined_verdict
-from lmkiln.workspace import paths
+from lmkiln.workspace import holders, paths
 
 NAME_LENGTH = 80
 RANDOM_NAME = re.compile(r"[^\W_]+(-+[^\W_]+)+")  # as the server and its forms make them
@@ -39,6 +39,8 @@ def introduce(preset: str | None, overrides: Mapping[str, Any] | None) -> None:
     if (context := FlowRunContext.get()) and RANDOM_NAME.fullmatch(_name(context)):
         changes = [f"{key}={value}" for key, value in dotted(overrides or {}).items()]
         _rename(context, " ".join(filter(None, [preset, *changes]))[:NAME_LENGTH] or "params.yaml")
+    if context:
+        holders.own_name.set(f"the flow run {_name(context)}")
 
 
 def conclude(experiment: Experiment, name: str | None) -> State[Any]:

@@ -15,14 +15,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import psutil
-
 from lmkiln.checkpoint.folder import checkpoints, prune, step_of
-from lmkiln.checkpoint.progress import OUTLINE, SAVE_NOW, Progress, read_progress
+from lmkiln.checkpoint.progress import OUTLINE, SAVE_NOW, Progress
+from lmkiln.checkpoint.unfinished import ABOUT, ABOUT_VERSION, Unfinished, read_run, runs_in
 from lmkiln.console import say
 from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, hold_lock, read_versioned, write_versioned
-from lmkiln.processes import is_alive
+from lmkiln.processes import identity
 from lmkiln.storage.objects import in_cache
 from lmkiln.storage.remote import Remote
 from lmkiln.workspace import paths
@@ -31,7 +30,6 @@ from lmkiln.workspace.dvc_internals import cache_folder
 from lmkiln.workspace.paths import home
 
 VERSION = 1
-ABOUT = "run.json"
 FINISHED = "finished.json"
 ADOPT_VARIABLE = "LMKILN_ADOPT"
 LATEST = "latest"  # as a MODEL, the run that is training
@@ -42,50 +40,13 @@ POST_SECONDS = 15
 SILENT_SECONDS = 120  # after which a run is no longer taken to be training
 
 
-@dataclass(frozen=True)
-class Unfinished:
-    folder: Path
-    step: int  # of the newest checkpoint
-    description: str
-    steps: int = 0  # 0 if an earlier release began it
-    batch_tokens: int = 0
-    is_live: bool = False
-    needs: Sequence[str] = ()  # the outputs that it trains from
-
-    @property
-    def progress(self) -> Progress | None:
-        return read_progress(self.folder, self.steps, self.batch_tokens) if self.steps else None
-
-
 def write_about(
     run: Path, description: str, steps: int, batch_tokens: int, needs: Sequence[str] = ()
 ) -> None:
     """Describe a run, and name this process as the one that trains it."""
     about = {"description": description, "steps": steps, "batch_tokens": batch_tokens}
     write_versioned(
-        run / ABOUT, VERSION, about | {"needs": needs, "process": _identity(os.getpid())}
-    )
-
-
-def _identity(pid: int) -> list[float] | None:
-    """Tell a process from a later one with its id. Testing the lock could block a starting run."""
-    with suppress(psutil.Error):
-        if is_alive(process := psutil.Process(pid)):
-            return [pid, round(process.create_time() - psutil.boot_time(), 1)]
-    return None
-
-
-def read_run(folder: Path) -> Unfinished:
-    about, newest = read_versioned(folder / ABOUT, VERSION), checkpoints(folder)[:1]
-    process = about.get("process") or []
-    return Unfinished(
-        folder,
-        step=step_of(newest[0].name) if newest else 0,
-        description=about["description"],
-        steps=about.get("steps", 0),
-        batch_tokens=about.get("batch_tokens", 0),
-        is_live=bool(process) and _identity(process[0]) == process,
-        needs=about.get("needs", ()),
+        run / ABOUT, ABOUT_VERSION, about | {"needs": needs, "process": identity(os.getpid())}
     )
 
 
@@ -108,8 +69,7 @@ def remove_run(run: Path) -> None:
 
 
 def unfinished_runs(root: Path) -> list[Unfinished]:
-    found = sorted((home(root) / paths.CHECKPOINTS).glob(f"*/{ABOUT}"))
-    return [read_run(about.parent) for about in found]
+    return runs_in(home(root) / paths.CHECKPOINTS)
 
 
 def finished_runs(root: Path) -> list[Path]:
