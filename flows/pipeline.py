@@ -25,7 +25,7 @@ def pipeline(
         preset: A recipe in presets/, in place of the one in params.yaml.
         overrides: As {"train.lr": 0.02} or {"train": {"lr": 0.02}}. params.yaml is left unchanged.
         target: The stage to stop after.
-        note: Shown beside the run in `lmkiln runs`.
+        note: Shown beside the run in "lmkiln runs".
     """
     try:
         introduce(preset, overrides)

@@ -13,8 +13,8 @@ import pytest
 
 from lmkiln.checkpoint.folder import MANIFEST, step_of
 from lmkiln.processes import descendants, is_alive
-from lmkiln.scheduling.artifacts import as_text
 from lmkiln.scheduling.deployment import ENTRY, JOB_VARIABLES
+from lmkiln.scheduling.text import as_text
 from tests.helpers import Workspace, family, free_port, live_steps, stages_run, wait_until
 from tests.scheduling.profiles import prefect_home
 from tests.scheduling.served import Served, serving

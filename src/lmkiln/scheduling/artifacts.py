@@ -1,9 +1,7 @@
 """What the UI shows of a stage's outputs."""
 
 import json
-import re
-import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,37 +9,21 @@ from typing import Any
 from prefect.artifacts import create_image_artifact, create_markdown_artifact
 
 from lmkiln.checkpoint.progress import LOG, read_log
-from lmkiln.console import count, duration, fenced, printable, warn
+from lmkiln.console import duration, warn
 from lmkiln.hardware.plan import Plan
 from lmkiln.report.curves import loss_plot, tuning_plot
 from lmkiln.report.writing import score_rows
+from lmkiln.scheduling.text import as_prose, as_table, as_text, escaped
 from lmkiln.training.verdict import verdict_for_run
 from lmkiln.workspace import paths
 from lmkiln.workspace.graph import read_graph
-
-WIDTH = 72  # of fenced text, which the UI does not wrap
-
-
-def as_text(text: str) -> str:
-    lines = (textwrap.fill(line, WIDTH) for line in printable(text).split("\n"))
-    return fenced("\n".join(lines)) + "\n"
-
-
-def escaped(text: object) -> str:
-    """Make a line of text mean nothing in Markdown."""
-    return re.sub(r"[\\`*_\[\]<>|#~&!]", r"\\\g<0>", " ".join(printable(str(text)).split()))
-
-
-def as_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *([*map(escaped, row)] for row in rows)]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
 def _plans(content: Any) -> str:
     parts = []
     for segment in content["plans"]:
         rows = [
-            (Plan(**x["plan"]), count(x["tokens_per_second"] or 0), x["verdict"])
+            (Plan(**x["plan"]), f"{x['tokens_per_second'] or 0:,.0f}", x["verdict"])
             for x in segment["trials"]
             if x["verdict"] != "skipped"
         ]
@@ -52,14 +34,16 @@ def _plans(content: Any) -> str:
 
 def _training(content: Any) -> str:
     rows = [
-        ("Tokens", count(content.get("tokens", 0))),
+        ("Tokens", f"{content.get('tokens', 0):,}"),
         ("Time in steps", duration(content["seconds"])),
         ("Tokens/s", f"{content['tokens_per_second']:,}"),
         ("Hardware", content["hardware"]),
-        ("Skipped steps", content["skipped_steps"]),
+        ("Skipped steps", f"{content['skipped_steps']:,}"),
     ]
     verdict = verdict_for_run(content.get("verdict", ""), None)  # the run has no name yet
-    return f"**Verdict:** {escaped(verdict)}\n\n" * bool(verdict) + as_table(("Training", ""), rows)
+    return f"**Verdict:** {as_prose(verdict)}\n\n" * bool(verdict) + as_table(
+        ("Training", ""), rows
+    )
 
 
 def scores_of(content: Any) -> str:

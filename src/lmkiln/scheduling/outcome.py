@@ -24,7 +24,8 @@ from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import read_runs
 from lmkiln.files import replacing
 from lmkiln.recipe.params_file import dotted
-from lmkiln.scheduling.artifacts import escaped, scores_of, tolerating
+from lmkiln.scheduling.artifacts import scores_of, tolerating
+from lmkiln.scheduling.text import as_prose, escaped, plain
 from lmkiln.training.verdict import combined_verdict
 from lmkiln.workspace import holders, paths
 
@@ -35,7 +36,9 @@ FINISHED_NAME = re.compile(r"^run-[0-9a-f-]+ | (loss|accuracy|reward) -?[\d.]+$"
 
 
 def introduce(preset: str | None, overrides: Mapping[str, Any] | None) -> None:
-    """Name the run by what it changes, unless someone has named it."""
+    """Keep the run's log tidy, and name the run by what it changes, unless someone has named it."""
+    for logger in ("prefect.flow_runs", "prefect.task_runs"):
+        logging.getLogger(logger).addFilter(_tidy)
     if (context := FlowRunContext.get()) and RANDOM_NAME.fullmatch(_name(context)):
         changes = [f"{key}={value}" for key, value in dotted(overrides or {}).items()]
         _rename(context, " ".join(filter(None, [preset, *changes]))[:NAME_LENGTH] or "params.yaml")
@@ -58,7 +61,7 @@ def conclude(experiment: Experiment, name: str | None) -> State[Any]:
     say(f"`lmkiln runs --get {name}` gets the model.")
 
     verdict = f"Verdict: {combined_verdict(run.verdicts)}" if run.verdicts else ""
-    parts = [f"## {name}", escaped(verdict), scores_of(dict(scores)) if scores else ""]
+    parts = [f"## {name}", as_prose(verdict), scores_of(dict(scores)) if scores else ""]
     parts += [f"On {escaped(socket.gethostname())}:"]
     parts += [f"- {path.stem.capitalize()}: {escaped(path)}" for path in kept]
     parts += ["This puts the model in `models/`:", fenced(getting, "sh")]
@@ -69,16 +72,17 @@ def conclude(experiment: Experiment, name: str | None) -> State[Any]:
         key = next((x for x in SCORES if x in run.metrics and x != "val_bpb"), None)
         loss = f" {key.rpartition('_')[2]} {run.metrics[key]:.4f}" if key else ""
         _rename(context, f"{name} {FINISHED_NAME.sub('', _name(context))}{loss}")
-    return Completed(message=verdict or None)
+    return Completed(message=plain(verdict) or None)
 
 
 def fail(message: str | None) -> State[Any]:
-    """End the run with its cause. The engine would go on to log it as a traceback of its own."""
-    logging.getLogger("prefect.flow_runs").addFilter(_is_news)
-    return Failed(message=message)
+    """End the run with its cause."""
+    return Failed(message=plain(message or ""))
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _tidy(record: logging.LogRecord) -> bool:
+    """Make a log line plain text. Drop the traceback that the engine makes of a `Failed` state."""
+    record.msg = plain(str(record.msg))
     return not (record.exc_info and isinstance(record.exc_info[1], FailedRun))
 
 

@@ -17,6 +17,7 @@ from lmkiln.errors import EXIT_REFUSED, EXIT_STOPPED, LmkilnError, StageFailed, 
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.processes import watch_parent
 from lmkiln.scheduling.artifacts import publish
+from lmkiln.scheduling.text import plain
 
 RETRY_SECONDS: list[float] = [5, 30, 120]
 LEVELS = {"warning": logging.WARNING, "error": logging.ERROR}  # by a line's first word
@@ -77,10 +78,10 @@ def stage_task(experiment: Experiment, stage: str) -> Task[[], State[Any]]:
         try:
             computed = experiment.advance(stage)
         except (StageFailed, LmkilnError) as error:  # returned, as raising logs a traceback
-            return Failed(message=str(error), data=error)
+            return Failed(message=plain(str(error)), data=error)
         except (TerminationSignal, Pause) as interruption:
             task.interruption = interruption
-            return Cancelled(message=last if last.startswith("Stopped") else "Stopped.")
+            return Cancelled(message=plain(last) if last.startswith("Stopped") else "Stopped.")
         if stage in experiment.wanted or computed:
             publish(stage, experiment.root)
         return Completed() if computed else Completed(name="Cached")
