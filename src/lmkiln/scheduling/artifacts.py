@@ -59,8 +59,20 @@ def scores_of(content: Any) -> str:
 
 
 def _samples(content: Any) -> str:
-    texts = (as_text(x["prompt"] + "\n" * ("model" in x) + x["text"]) for x in content)
-    return "\n".join(texts) or "The recipe has no prompts."
+    parts, models = [], [sample.get("model") for sample in content]
+    for index, (model, sample) in enumerate(zip(models, content, strict=True)):
+        title = f"Tuned model ({escaped(model)})" if model else "Base model"
+        parts.append(f"## {title}, sample {models[: index + 1].count(model)}\n")
+        labels = {
+            "prompt": "Prompt",
+            "before": "Reply before tuning",
+            "text": "Reply after tuning" if model else "Continuation",
+            "reference": "Reference answer",
+        }
+        parts += [
+            f"**{labels[k]}**\n\n{as_text(sample[k])}" for k in labels if sample.get(k) is not None
+        ]
+    return "\n".join(parts) or "The recipe has no prompts."
 
 
 SHOWN: dict[Path, tuple[str, Callable[[Any], str]]] = {
