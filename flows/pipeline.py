@@ -8,11 +8,12 @@ from lmkiln.errors import LmkilnError
 from lmkiln.experiments.experiment import Experiment, workspace_for
 from lmkiln.runner.workspaces import find_workspace
 from lmkiln.scheduling.outcome import conclude, fail, introduce
+from lmkiln.scheduling.parameters import check_in_workspace, check_values
 from lmkiln.scheduling.tasks import stage_task
 from lmkiln.workspace.graph import upstream
 
 
-@flow(name="lmkiln", log_prints=True)
+@flow(name="lmkiln", log_prints=True, validate_parameters=False)  # Prefect's check logs a traceback
 def pipeline(
     preset: str | None = None,
     overrides: dict[str, Any] | None = None,
@@ -28,8 +29,10 @@ def pipeline(
         note: Shown beside the run in "lmkiln runs".
     """
     try:
+        check_values({"preset": preset, "overrides": overrides, "target": target, "note": note})
         introduce(preset, overrides)
-        with workspace_for(find_workspace(), preset, overrides or {}) as root:
+        check_in_workspace(workspace := find_workspace(), preset, overrides or {}, target)
+        with workspace_for(workspace, preset, overrides or {}) as root:
             experiment = Experiment(root, target, relayed=True)
             done: dict[str, State[Any]] = {}
             for stage in experiment.stages:

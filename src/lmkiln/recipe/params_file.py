@@ -63,6 +63,8 @@ def set_params(
     values: Mapping[str, Any],
     check: Callable[[Params], object] = bool,
     origin: str = str(paths.PARAMS),
+    *,
+    dry_run: bool = False,
 ) -> None:
     """Write the values, by dotted key, if the file is valid with all of them; else none.
 
@@ -85,7 +87,8 @@ def set_params(
                 f"{key} cannot be set, since {'.'.join(names)} is no section of keys."
             )
     check(validate(parse_yaml(text := dump_yaml(document), str(paths.PARAMS)), origin))
-    write_text((root / paths.PARAMS).resolve(), text)
+    if not dry_run:
+        write_text((root / paths.PARAMS).resolve(), text)
 
 
 def _mix_source(document: Any, name: str) -> Any:

@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.config import is_plugin, parse_count
+from lmkiln.errors import LmkilnError
 from lmkiln.model.config import ModelConfig
 from lmkiln.pipeline.recipes import workspace_plugins
 from lmkiln.recipe.params import Params, claims_of, validate_value
-from lmkiln.recipe.params_file import set_params
+from lmkiln.recipe.params_file import dotted, load_params, preset_values, set_params
 from lmkiln.recipe.sources import absent_sources, source_hashes
 from lmkiln.workspace import paths
 from lmkiln.workspace.dvc import has_remote
 from lmkiln.workspace.paths import home
+from lmkiln.workspace.template import template_folder
 from lmkiln.workspace.yaml_files import read_yaml
 
 
@@ -21,6 +23,8 @@ def change_params(
     values: Mapping[str, Any],
     preset: Mapping[str, Any] | None = None,
     origin: str = str(paths.PARAMS),
+    *,
+    dry_run: bool = False,
 ) -> dict[str, Any]:
     """Set keys in params.yaml and return all that was set: `model.init` also sets the shape."""
     preset = dict(preset or {})
@@ -48,8 +52,21 @@ def change_params(
         if init != "scratch":
             check_claims(claims_of(params), params.tokenizer, home(root))
 
-    set_params(root, preset | dict(values), check, origin)
+    set_params(root, preset | dict(values), check, origin, dry_run=dry_run)
     return dict(values)
+
+
+def apply_overrides(
+    root: Path, preset: str | None, overrides: Mapping[str, Any], *, dry_run: bool = False
+) -> None:
+    """Give params.yaml a run's preset and overrides. The latter may be dotted or nested."""
+    values = dotted(overrides)
+    recipe = preset_values(preset, home(root), template_folder()) if preset else {}
+    try:
+        change_params(root, values, recipe, "overrides", dry_run=dry_run)
+    except LmkilnError:
+        load_params(home(root))  # the fault may be that of params.yaml itself
+        raise
 
 
 def _stated(root: Path, section: str, key: str) -> Any:

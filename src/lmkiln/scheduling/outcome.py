@@ -7,18 +7,23 @@ import re
 import shlex
 import shutil
 import socket
+import textwrap
 from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, cast
 
 from prefect import State
 from prefect.artifacts import create_markdown_artifact
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import LogCreate
+from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 from prefect.exceptions import FailedRun
 from prefect.states import Completed, Failed
+from prefect.types import DateTime
 
-from lmkiln.console import fenced, say
+from lmkiln.console import fenced, printable, say
 from lmkiln.experiments.comparison import SCORES
 from lmkiln.experiments.experiment import Experiment
 from lmkiln.experiments.records import read_runs
@@ -33,17 +38,19 @@ NAME_LENGTH = 80
 RANDOM_NAME = re.compile(r"[^\W_]+(-+[^\W_]+)+")  # as the server and its forms make them
 # What `conclude` adds.
 FINISHED_NAME = re.compile(r"^run-[0-9a-f-]+ | (loss|accuracy|reward) -?[\d.]+$")
+FAILED_NAME = re.compile(r" failed: .*")  # what `show_cause` adds
 
 
 def introduce(preset: str | None, overrides: Mapping[str, Any] | None) -> None:
     """Keep the run's log tidy, and name the run by what it changes, unless someone has named it."""
-    for logger in ("prefect.flow_runs", "prefect.task_runs"):
-        logging.getLogger(logger).addFilter(_tidy)
-    if (context := FlowRunContext.get()) and RANDOM_NAME.fullmatch(_name(context)):
-        changes = [f"{key}={value}" for key, value in dotted(overrides or {}).items()]
-        _rename(context, " ".join(filter(None, [preset, *changes]))[:NAME_LENGTH] or "params.yaml")
-    if context:
-        holders.own_name.set(f"the flow run {_name(context)}")
+    _keep_log_tidy()
+    if context := FlowRunContext.get():
+        name = FAILED_NAME.sub("", _name(context))  # this may be a retry
+        if RANDOM_NAME.fullmatch(name):
+            changes = [f"{key}={value}" for key, value in dotted(overrides or {}).items()]
+            name = " ".join(filter(None, [preset, *changes]))[:NAME_LENGTH] or "params.yaml"
+        _rename(context, name)
+        holders.own_name.set(f"the flow run {name}")
 
 
 def conclude(experiment: Experiment, name: str | None) -> State[Any]:
@@ -77,7 +84,38 @@ def conclude(experiment: Experiment, name: str | None) -> State[Any]:
 
 def fail(message: str | None) -> State[Any]:
     """End the run with its cause."""
-    return Failed(message=plain(message or ""))
+    _keep_log_tidy()
+    state: State[Any] = Failed(message=plain(message or "A stage failed. Its log says why."))
+    if (context := FlowRunContext.get()) and context.flow_run:
+        show_cause(cast(SyncPrefectClient, context.client), context.flow_run, state)
+    return state
+
+
+def show_cause(api: SyncPrefectClient, run: FlowRun, failed: State[Any]) -> None:
+    """Put a failure's cause first in the run's log, and its beginning in the run's name.
+
+    A run's page opens on the oldest entries, and keeps the state's message on another tab.
+    A page that is already open may show the new name without reading the log again.
+    """
+    entry = LogCreate(
+        name="lmkiln",
+        level=logging.ERROR,
+        message=f"{failed.message}\n(Failed at {failed.timestamp:%Y-%m-%d %H:%M:%S %Z}.)",
+        # A retry's cause goes above the last one.
+        timestamp=cast(
+            DateTime, (run.created or failed.timestamp) - timedelta(milliseconds=run.run_count)
+        ),
+        flow_run_id=run.id,
+    )
+    cause = textwrap.shorten(printable(failed.message or ""), NAME_LENGTH, placeholder=" ...")
+    with tolerating("the cause of the failure"):
+        api.create_logs([entry])
+        api.update_flow_run(run.id, name=f"{FAILED_NAME.sub('', run.name)} failed: {cause}")
+
+
+def _keep_log_tidy() -> None:
+    for logger in ("prefect.flow_runs", "prefect.task_runs"):
+        logging.getLogger(logger).addFilter(_tidy)
 
 
 def _tidy(record: logging.LogRecord) -> bool:
@@ -116,7 +154,7 @@ def _name(context: FlowRunContext) -> str:
 
 
 def _rename(context: FlowRunContext, name: str) -> None:
-    if run := context.flow_run:
+    if (run := context.flow_run) and run.name != name:
         run.name = name
         with tolerating("the run's name"):
             cast(SyncPrefectClient, context.client).update_flow_run(run.id, name=name)

@@ -17,17 +17,22 @@ from pathlib import Path
 from uuid import UUID
 
 import psutil
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
-from prefect.states import Crashed
+from prefect.states import Crashed, Failed
 from prefect.workers.process import ProcessWorker
 
-from lmkiln.console import say, warn
+from lmkiln.console import printable, say, warn
 from lmkiln.errors import LmkilnError
 from lmkiln.processes import is_alive
 from lmkiln.scheduling import deployment, failures, submissions
+from lmkiln.scheduling.outcome import show_cause
+from lmkiln.scheduling.parameters import check_names, check_values
 from lmkiln.scheduling.server import OwnServer, default_ui
 from lmkiln.scheduling.tasks import WORKER_VARIABLE
+from lmkiln.scheduling.text import plain
 from lmkiln.storage.remote import without_secrets
 
 POLL_SECONDS = 2
@@ -60,7 +65,8 @@ def serve(
             deployment.resume(api, identity)
             when = deployment.describe_schedules(api, identity)
         say(f"Serving {deployment.FLOW}/{name}. Runs start {when}. Ctrl-C stops.")
-        ui = without_secrets(default_ui(settings.ui_url or ""))
+        # Flows print links too.
+        ui = os.environ["PREFECT_UI_URL"] = without_secrets(default_ui(settings.ui_url or ""))
         say(f"The UI is at {ui}/deployments/deployment/{identity}")
         # A new name at each start, or its heartbeats would hide that the last worker's run died.
         with suppress(KeyboardInterrupt):  # from a signal that comes before it takes them over
@@ -115,20 +121,18 @@ async def _keep_polling(worker: ProcessWorker, server: OwnServer | None) -> None
     """Send heartbeats and take runs. Prefect's own loops end, with the run, if the server does."""
     reachable = True
     taken: list[UUID] = []
+    queue: set[UUID | None] = set()
     while True:
         await asyncio.sleep(POLL_SECONDS)
         try:
             if server:
                 server.revive()
             await worker.sync_with_backend()
+            queue = await _check_queue(worker, queue)
             if worker.limiter.available_tokens:
                 for run_id in taken:
                     await _close_if_unreported(worker, run_id)
-                taken = [run.id for run in await worker.get_and_submit_flow_runs()]
-            else:  # a deployment whose pool nobody asks for runs shows as Not Ready
-                await worker.client.get_scheduled_flow_runs_for_work_pool(
-                    worker.work_pool.name, scheduled_before=datetime.now(UTC)
-                )
+                taken = [run.id for run in await worker.get_and_submit_flow_runs()] if queue else []
             reachable = True
         except Exception as error:
             if failures.is_refusal(error) and worker.limiter.available_tokens:
@@ -137,6 +141,44 @@ async def _keep_polling(worker: ProcessWorker, server: OwnServer | None) -> None
                 why = failures.reason(error)
                 warn(f"Cannot reach the Prefect server ({why}). Training goes on.")
             reachable = False
+
+
+async def _check_queue(worker: ProcessWorker, checked: set[UUID | None]) -> set[UUID | None]:
+    """Check the runs that have newly fallen due. Returns the states of all that wait to start.
+
+    Even a busy worker must ask for them, or its deployment shows as Not Ready.
+    """
+    pool, now = worker.work_pool.name, datetime.now(UTC)
+    due = await worker.client.get_scheduled_flow_runs_for_work_pool(pool, scheduled_before=now)
+    return {
+        run.state_id
+        for run in (x.flow_run for x in due)
+        if run.state_id in checked or await _admit(worker, run)
+    }
+
+
+async def _admit(worker: ProcessWorker, run: FlowRun) -> bool:
+    """Fail a run whose parameters are wrong in every workspace. Returns whether it stays."""
+    with suppress(Exception):  # the flow checks again, and no single run may block the queue
+        own = await worker.client.read_deployment_by_name(
+            f"{deployment.FLOW}/{worker.work_pool.name}"
+        )
+        try:
+            if run.deployment_id == own.id:
+                schema = own.parameter_openapi_schema or {}
+                check_names(run.parameters, schema.get("properties", run.parameters))
+                check_values(run.parameters)
+        except LmkilnError as error:
+            await asyncio.to_thread(_refuse, run, plain(str(error)))
+            return False
+    return True
+
+
+def _refuse(run: FlowRun, cause: str) -> None:
+    warn(printable(f"The run {run.name} is refused. {cause}"))
+    with get_client(sync_client=True) as api:
+        show_cause(api, run, Failed(message=cause))
+        api.set_flow_run_state(run.id, Failed(message=cause))
 
 
 async def _close_if_unreported(worker: ProcessWorker, run_id: UUID) -> None:
