@@ -7,8 +7,12 @@ from contextlib import contextmanager
 
 import httpx
 
+from lmkiln.checkpoint.folder import MANIFEST, step_of
 from lmkiln.processes import descendants, is_alive
-from tests.helpers import wait_until
+from tests.helpers import Workspace, wait_until
+from tests.scheduling.profiles import prefect_home
+
+YEARLY = "0 0 1 1 *"
 
 
 class Served:
@@ -17,8 +21,9 @@ class Served:
     def __init__(self, workspace, port):
         self.workspace, self.port = workspace, port
         self.log = workspace.root.with_suffix(".log")
-        self.ui = f"http://127.0.0.1:{port}"
-        self.api = httpx.Client(base_url=f"{self.ui}/api", trust_env=False, timeout=60)
+        self.api = httpx.Client(
+            base_url=f"http://127.0.0.1:{port}/api", trust_env=False, timeout=60
+        )
 
     def launch(self, *arguments):
         """Start the command, in a process group of its own as a shell would, with a new log."""
@@ -30,7 +35,8 @@ class Served:
         )
         said = self.log.read_text()
         assert "The UI is" in said, said
-        self.deployment = said.split("/deployments/deployment/")[1].split()[0]
+        address = said.split("The UI is at ")[1].split()[0]
+        self.ui, self.deployment = address.split("/deployments/deployment/")
         return said
 
     def stop(self, send=os.kill, number=signal.SIGTERM):
@@ -80,6 +86,9 @@ class Served:
         wait_until(lambda: self.state(run)["type"] in final, "the run", 400, every=0.5)
         return self.state(run)
 
+    def logs(self, run):
+        return self.post("/logs/filter", logs={"flow_run_id": {"any_": [run]}})
+
     def tasks(self, run, count):
         """They reach the server a little after the run's own state."""
 
@@ -99,3 +108,25 @@ def serving(workspace, port, *arguments):
         yield served
     finally:
         served.stop()
+
+
+def machine(served, folder, name):
+    """A workspace with a cache of its own, whose Prefect profile names the shared server."""
+    home = prefect_home(
+        folder / f"{name}-prefect",
+        PREFECT_API_URL=str(served.api.base_url).rstrip("/"),
+        PREFECT_API_KEY="pnu_dummy",
+        PREFECT_WORKER_HEARTBEAT_SECONDS="2",
+    )
+    cache = os.environ["LMKILN_CACHE"] if name == "one" else str(folder / f"{name}-cache")
+    workspace = Workspace.create(
+        folder / name, "checkpoint.every_seconds=1", PREFECT_HOME=home, LMKILN_CACHE=cache
+    )
+    graph = workspace.root / "dvc.yaml"
+    graph.write_text(graph.read_text().partition("\n  evaluate:")[0])  # the rest adds only time
+    return workspace
+
+
+def saved_steps(folder):
+    """The steps of the whole checkpoints of every run in a folder."""
+    return sorted(step_of(path.parent.name) for path in folder.glob(f"*/[0-9]*/{MANIFEST}"))
