@@ -53,7 +53,7 @@ def _check_plugin(entry: str) -> str:
 
 
 def _check_source(source: str) -> str:
-    if not source.strip() or "://" in source:
+    if not source.strip() or "://" in source or "\0" in source:
         raise ValueError("should be a source's name, hf:ORG/NAME, or a path on this machine")
     if source.startswith("hf:") and not re.fullmatch(r"hf:(\w[\w.-]*/)?\w[\w.-]*", source):
         raise ValueError("should be written hf:ORG/NAME")

@@ -112,6 +112,7 @@ def test_replay_is_short_for_a_source_with_that_share():
     assert one.local_paths == {"mix.own.source": "docs", "mix.own.val_source": "held"}
     assert [x.text_column for x in one.mix] == ["body", "auto"]
     assert DataConfig(**one.model_dump()).resolved() == one.resolved()
+    assert DataConfig(**one.as_written()) == one and one.as_written()["mix"] == []
     mix = [{"name": x, "source": x, "weight": 3, "final_weight": 1} for x in "ab"]
     assert DataConfig(mix=mix, replay=0.5).weights[REPLAY] == (6, 2)
     assert DataConfig(replay_source="x").model_dump() == DataConfig().model_dump()

@@ -43,6 +43,7 @@ NAMED_SOURCES = ("demo", *KNOWN)
 
 OWN_VALIDATION = "val_source"  # what `data.val_source` is called among a mixture's sources
 REPLAY = "general text"  # and the source that `data.replay` adds. No other name has a space
+OWN = "own"  # and a single source beside that
 REPLAY_TOKENS = {"tokens": 10_000_000, "val_tokens": 2000}
 CLEANING_KEYS = ("dedup", "decontaminate", "filter")
 WEIGHT_KEYS = ("weight", "final_weight")
@@ -175,12 +176,14 @@ class DataConfig(SourceConfig):
     @classmethod
     def _replay_joins_mix(cls, content: Any, validate: Callable[[Any], Self]) -> Self:
         config = validate(content)
-        if not config.replay or REPLAY in config.sources:
+        if not config.replay:
             return config
+        if REPLAY in config.sources:
+            raise ValueError(f"data.mix already has {REPLAY}. Set data.replay to 0.")
         keys = config.model_dump()
         if not config.mix:
             own = config.model_dump(include=set(SourceConfig.model_fields))
-            keys |= {"mix": [own | {"name": "own"}], "val_source": "none"}
+            keys |= {"mix": [own | {"name": OWN}], "val_source": "none"}
         totals = map(sum, zip(*(config.weights.values() or [(1, 1)]), strict=True))
         weights = (round(total * config.replay / (1 - config.replay), 6) for total in totals)
         general = SourceConfig(source=config.replay_source).model_dump() | REPLAY_TOKENS
@@ -202,6 +205,15 @@ class DataConfig(SourceConfig):
             if not any(weights):
                 raise ValueError(f"Every {key} in data.mix is 0. Raise at least one.")
         return self
+
+    def as_written(self) -> dict[str, Any]:
+        """Dump it with `replay` in place of the sources that it stands for."""
+        keys = self.model_dump() | {"replay": self.replay, "replay_source": self.replay_source}
+        if self.replay:
+            keys["mix"] = mix = [x for x in keys["mix"] if x["name"] != REPLAY]
+            if [(x["name"], x["source"]) for x in mix] == [(OWN, self.source)]:
+                keys |= {"mix": [], "val_source": mix[0]["val_source"]}
+        return keys
 
     def resolved(self) -> "DataConfig":
         """Return a mixture with its final weights, and without the single source it replaces."""

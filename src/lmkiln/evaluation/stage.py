@@ -82,7 +82,9 @@ def evaluate(
             verdicts[stage] = judge_answers(trained["verdict"], models[stage][ANSWERS], references)
     if START in models:
         for stage, said in forgetting(models, tunings).items():
-            verdicts[stage] = f"{said} Otherwise, {verdicts[stage]}" if stage in verdicts else said
+            verdicts[stage] = (
+                f"{said} Apart from that: {verdicts[stage]}" if stage in verdicts else said
+            )
     added = {COMPARED: table_of(models), JUDGED: verdicts}
     write_versioned(out, VERSION, metrics | {key: own for key, own in added.items() if own})
 

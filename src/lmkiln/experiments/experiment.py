@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.console import say, showing_on
-from lmkiln.errors import LmkilnError
 from lmkiln.experiments import journal
 from lmkiln.files import write_text
 from lmkiln.processes import Relay
-from lmkiln.recipe.params_file import dotted, load_params, preset_values
+from lmkiln.recipe.params_file import load_params
 from lmkiln.runner.display import STARTED, Display
-from lmkiln.runner.editing import change_params
+from lmkiln.runner.editing import apply_overrides
 from lmkiln.runner.executor import Executor
 from lmkiln.storage import results, runs
 from lmkiln.workspace import dvc, lockfile, paths
@@ -31,7 +30,6 @@ from lmkiln.workspace.graph import (
     upstream,
 )
 from lmkiln.workspace.locks import exclusive, machine_turn
-from lmkiln.workspace.template import template_folder
 
 COPIED = (paths.PARAMS, paths.GRAPH, Path(".dvcignore"))
 # The outputs that a user wants to have, even if later stages read them.
@@ -41,7 +39,6 @@ RESULTS = {paths.MODEL, *paths.TUNED.values(), paths.EVAL_METRICS, paths.SAMPLES
 def prepare_scratch(
     root: Path, preset: str | None, overrides: Mapping[str, Any], params_text: str | None = None
 ) -> Path:
-    overrides = dotted(overrides)
     scratch = root / paths.SCRATCH
     (scratch / ".dvc").mkdir(parents=True, exist_ok=True)
     for name in COPIED:
@@ -57,12 +54,7 @@ def prepare_scratch(
         known = results.results_of(root, stage, results.entry_key(entry))
         if not known and stage not in machine_stages(graph):
             results.record(root, stage, entry)
-    recipe = preset_values(preset, root, template_folder()) if preset else {}
-    try:
-        change_params(scratch, overrides, recipe, origin="overrides")
-    except LmkilnError:
-        load_params(root)  # the fault may be that of params.yaml itself
-        raise
+    apply_overrides(scratch, preset, overrides)
     return scratch
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from lmkiln.data.corpus.demo import PASSAGE_CHARACTERS, PASSAGES
 from lmkiln.data.corpus.splits import VAL_BYTES_PER_TOKEN
 from lmkiln.data.shards.prompts import COUNT as AUTO_PROMPTS
 from lmkiln.data.task_items import read_tasks
@@ -105,7 +106,10 @@ class RunTime:
             building += investment.seconds * plan.compile
             building += TRITON_BLOCKS.seconds * (plan.block != "torch")
         # Evaluation is not tuned: on a CPU it is in fp32, and it is seldom compiled.
-        evaluating = (self.val_tokens + (self.task_tokens or 0)) / trial.val_tokens_per_second
+        scored = self.val_tokens + (self.task_tokens or 0)
+        if params.model.init != "scratch":  # the starting model is scored too
+            scored = (scored + PASSAGES * PASSAGE_CHARACTERS / VAL_BYTES_PER_TOKEN) * 2
+        evaluating = scored / trial.val_tokens_per_second
         evaluating *= 1.5 if plan.compile or plan.device == "cpu" else 1
         prompts = AUTO_PROMPTS if params.sample.prompts == "auto" else len(params.sample.prompts)
         token = LAYER * shape.layers + WEIGHT_ON_CPU * shape.parameters * (plan.device == "cpu")

@@ -159,7 +159,8 @@ def preset_values(name: str, root: Path, template: Path) -> dict[str, Any]:
 
 
 def recipe_values(params: Params) -> dict[str, Any]:
-    return _flatten(params.model_dump(exclude=set(MACHINE_SECTIONS)))
+    sections = params.model_dump(exclude=set(MACHINE_SECTIONS))
+    return _flatten(sections | {"data": params.data.as_written()})
 
 
 def _flatten(sections: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from lmkiln.checkpoint.progress import LOG, read_log
 from lmkiln.console import duration, warn
 from lmkiln.hardware.plan import Plan
 from lmkiln.report.curves import loss_plot, tuning_plot
+from lmkiln.report.summary import before_and_after
 from lmkiln.report.writing import score_rows
 from lmkiln.scheduling.text import as_prose, as_table, as_text, escaped
 from lmkiln.training.verdict import verdict_for_run
@@ -55,7 +56,8 @@ def scores_of(content: Any) -> str:
             scores, mixed="count" not in scores.get("sources", {})
         )
     ]
-    return as_table(("Task", "Metric", "Value"), rows)
+    compared = as_table(x[0], x[1:]) + "\n" if (x := before_and_after(content)) else ""
+    return compared + as_table(("Task", "Metric", "Value"), rows)
 
 
 def _samples(content: Any) -> str:

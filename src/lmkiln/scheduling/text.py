@@ -7,9 +7,8 @@ from collections.abc import Iterable, Sequence
 from lmkiln.console import fenced, printable
 
 WIDTH = 72  # of fenced text, which the UI does not wrap
-COMMAND = re.compile(
-    r"`((?:lmkiln|dvc|prefect|hf|pip|make) [^`\n]+)`"
-)  # as messages and verdicts write one
+# As messages and verdicts write one.
+COMMAND = re.compile(r"`((?:lmkiln|dvc|prefect|hf|pip|make) [^`\n]+)`")
 
 
 def plain(message: str) -> str:
