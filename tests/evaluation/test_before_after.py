@@ -25,7 +25,7 @@ def test_forgetting_is_laid_to_the_stage_that_did_most_of_it():
     assert forgetting({"start": scores(22.9), "train": scores(24.5, 0.46)}, PLAIN) == {}
     models = {"start": scores(22.9), "train": scores(24), "chat": scores(32.3)}
     ((stage, said),) = forgetting(models, PLAIN).items()
-    assert stage == "chat" and not is_sound(said) and "22.9 to 32.3" in said
+    assert stage == "chat" and not is_sound(said) and "22.90 to 32.30" in said
     assert all(key in said for key in ("data.replay=", "chat.lr", "chat.lora_rank="))
     said = forgetting(models, {"chat": Tuning(replays=True, has_adapters=True)})["chat"]
     assert "Raise data.replay" in said and "lora_rank" not in said
@@ -55,7 +55,7 @@ def test_a_low_loss_with_false_answers_is_no_success(matched, ended, words, begi
     answers = {"exact_match": matched, "token_f1": 0.8, "ends_turn": ended, "count": 10}
     said = judge_answers(FELL, answers, [["word"] * words] * 10)
     assert said.startswith(begins) and is_sound(said) == (begins == "improved")
-    assert "2.36 to 0.22" in said and f"{round(10 * matched)} match" in said
+    assert "2.36 to 0.22" in said and f"reference: {round(10 * matched)} of 10" in said
 
 
 @pytest.mark.parametrize(

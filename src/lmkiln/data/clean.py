@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from lmkiln.console import progress, say, size, warn
+from lmkiln.console import plural, progress, say, size, warn
 from lmkiln.data.cleaning.copies import Scan, mark_duplicates, mark_validation_copies
 from lmkiln.data.cleaning.scan import BYTES, VERDICT, Scanner, scan_groups, task_ngrams
 from lmkiln.data.config import DataConfig
@@ -127,7 +127,7 @@ def _store(scan: Scan, text: Path, folder: Path) -> None:
         )
     changes = (x for path in folder.glob("*.parquet") for g in splits.row_groups(path) for x in g)
     if rewritten := sum(change is not None for change in changes):
-        say(f"{source}: the filter rewrote {rewritten:,} documents")
+        say(f"{source}: the filter rewrote {plural(rewritten, 'document')}")
     stored = [path for path in sorted(folder.iterdir()) if path.suffix in (".npy", ".parquet")]
     content = digest([*map(sha256, stored)])
     summary = {"train": train, "val": val, "dropped": dropped, "rewritten": rewritten}

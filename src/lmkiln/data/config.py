@@ -208,7 +208,10 @@ class DataConfig(SourceConfig):
 
     def as_written(self) -> dict[str, Any]:
         """Dump it with `replay` in place of the sources that it stands for."""
-        keys = self.model_dump() | {"replay": self.replay, "replay_source": self.replay_source}
+        keys: dict[str, Any] = self.model_dump() | {
+            "replay": self.replay,
+            "replay_source": self.replay_source,
+        }
         if self.replay:
             keys["mix"] = mix = [x for x in keys["mix"] if x["name"] != REPLAY]
             if [(x["name"], x["source"]) for x in mix] == [(OWN, self.source)]:

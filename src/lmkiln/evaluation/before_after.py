@@ -74,7 +74,7 @@ def _harms(first: Scores, last: Scores) -> Iterator[tuple[str, str, str]]:
         after = last[name]
         if name in (GENERAL, OWN_GENERAL) and "loss" in before:
             if after["loss"] > before["loss"] + FORGOTTEN:
-                change = f"{before['perplexity']:.1f} to {after['perplexity']:.1f}"
+                change = f"{before['perplexity']:,.2f} to {after['perplexity']:,.2f}"
                 yield name, "perplexity", f"its perplexity on general text rose from {change}"
         elif key := next((key for key in ("acc_norm", "acc") if key in before), None):
             noise = math.hypot(before[f"{key}_stderr"], after[f"{key}_stderr"])
@@ -102,8 +102,8 @@ def judge_answers(verdict: str, answers: Scores, references: Sequence[Collection
     count = answers["count"]
     matched, ended = (round(count * answers[key]) for key in ("exact_match", "ends_turn"))
     figures = (
-        f"Of {count} held-out answers, {matched} match the reference (token F1 "
-        f"{answers['token_f1']:.2f}), and {ended} end their turn."
+        f"Held-out answers that match the reference: {matched} of {count} (token F1 "
+        f"{answers['token_f1']:.2f}). That end their turn: {ended} of {count}."
     )
     loss = verdict.partition(": ")[2].rstrip(".")
     if not verdict.startswith("improved"):

@@ -95,7 +95,7 @@ def test_word_slides_and_books_keep_all_their_text_in_order(tmp_path):
 
 
 def test_a_page_keeps_what_only_resembles_a_menu(tmp_path):
-    content = """<header><h1>Lunch</h1></header><ul class="menu"><li>Soup<li>Fish</ul>
+    content = """<header><h1>Lun&shy;ch</h1></header><ul class="menu"><li>Soup<li>Fish</ul>
         <aside class="sidebar">Ask about <a href="/nuts">nuts</a>.</aside><pre>a\n  b</pre>"""
     (text,), _ = read(tmp_path, {"a.html": web_page(content)})
     assert text.split() == ["Lunch", "•", "Soup", "•", "Fish", "Ask", "about", "nuts.", "a", "b"]

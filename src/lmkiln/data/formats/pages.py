@@ -52,12 +52,17 @@ def page_text(html: str) -> str:
 
 def crawled_text(html: str) -> str:
     """Return a crawled page's main content. On the open web, less text is better than adverts."""
-    return extract_plain_text(html, main_content=True, alt_texts=False).strip()
+    return _typed(extract_plain_text(html, main_content=True, alt_texts=False))
 
 
 def plain_text(html: str, skipped: str = "script") -> str:
     """Return all the text of some HTML, but for the elements that a selector matches."""
-    return extract_plain_text(html, alt_texts=False, skip_elements=[skipped]).strip()
+    return _typed(extract_plain_text(html, alt_texts=False, skip_elements=[skipped]))
+
+
+def _typed(text: str) -> str:
+    """Undo the marks for a layout: no-break spaces and soft hyphens."""
+    return text.replace("\xa0", " ").replace("\xad", "").strip()
 
 
 def _find(node: "ElementNode", selector: str) -> list["ElementNode"]:

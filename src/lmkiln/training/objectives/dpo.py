@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmkiln.console import progress
+from lmkiln.console import plural, progress
 from lmkiln.data.shards.packed import PackedRows, drawn_items
 from lmkiln.data.shards.ragged import Rows, laid_out
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
@@ -146,5 +146,5 @@ def _verdict(run: FinishedRun, epochs: float, held_out: int) -> str:
         return f"overfitted from step {best:,}.{run.kept} Set dpo.epochs={shorter:.2g}."
     return (
         f"{IMPROVED}: it moved towards the chosen reply in {run.scores['accuracy']:.0%} of "
-        f"{held_out:,} held-out pairs, and their loss fell from 0.69 to {run.val_loss:.2f}."
+        f"{plural(held_out, 'held-out pair')}, and their loss fell from 0.69 to {run.val_loss:.2f}."
     )

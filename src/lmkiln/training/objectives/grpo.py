@@ -174,11 +174,11 @@ class GrpoObjective:
 
 def _verdict(run: FinishedRun, before: float, *, several_prompts: bool) -> str:
     after, lr = run.scores["reward"], max(row["lr"] for row in run.log)
-    change = f"the held-out reward went from {before:.3g} to {after:.3g}"
+    change = f"the held-out reward went from {before:.2f} to {after:.2f}"
     if not any(row["varied"] for row in run.log):
         return (
             "nothing was learnt: the reward never varied within a group, and its mean was "
-            f"{statistics.fmean(row['reward'] for row in run.log):.3g}. Check grpo.reward and "
+            f"{statistics.fmean(row['reward'] for row in run.log):.2f}. Check grpo.reward and "
             "grpo.max_tokens, or first teach the task with chat.source."
         )
     if several_prompts and (share := run.scores["commonest_reply"]) >= COLLAPSED:
