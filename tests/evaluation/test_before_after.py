@@ -9,6 +9,7 @@ from lmkiln.data.config import REPLAY, DataConfig
 from lmkiln.evaluation.answers import score_answers, token_f1, words_of
 from lmkiln.evaluation.before_after import Tuning, forgetting, judge_answers
 from lmkiln.inference.questions import read_questions, write_questions
+from lmkiln.recipe.params import Params
 from lmkiln.training.verdict import is_sound, stage_verdicts
 from tests.helpers import assistant, random_model, scripted, stored, user, with_template
 
@@ -112,6 +113,7 @@ def test_replay_is_short_for_a_source_with_that_share():
     assert one.local_paths == {"mix.own.source": "docs", "mix.own.val_source": "held"}
     assert [x.text_column for x in one.mix] == ["body", "auto"]
     assert DataConfig(**one.model_dump()).resolved() == one.resolved()
+    assert Params(data=one).data == one
     assert DataConfig(**one.as_written()) == one and one.as_written()["mix"] == []
     mix = [{"name": x, "source": x, "weight": 3, "final_weight": 1} for x in "ab"]
     assert DataConfig(mix=mix, replay=0.5).weights[REPLAY] == (6, 2)

@@ -11,7 +11,7 @@ import torch
 from lmkiln.data.shards.format import write_shards
 from lmkiln.data.task_items import Choice, Task
 from lmkiln.errors import LmkilnError
-from lmkiln.evaluation import scoring, validation
+from lmkiln.evaluation import scoring, stage, validation
 from lmkiln.evaluation.likelihood import Requests
 from lmkiln.evaluation.scoring import evaluation_plan, on_every_rank, score_parts
 from lmkiln.hardware.machine import Device, Machine
@@ -42,7 +42,7 @@ def evaluate(tmp_path, tokenizer):
 
     def evaluate(model, **plan):
         folder, out = stored(model, tokenizer, tmp_path / "model"), tmp_path / "metrics.json"
-        validation.evaluate(folder, tmp_path / "val", TASKS, out, Plan(**plan))
+        stage.evaluate(folder, tmp_path / "val", TASKS, out, Plan(**plan))
         metrics = json.loads(out.read_text())
         nested = {name: metrics.pop(name) for name in TASKS}
         return metrics | {f"{n}.{key}": x for n in nested for key, x in nested[n].items()}

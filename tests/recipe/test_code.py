@@ -145,7 +145,7 @@ def test_every_key_is_written_out_for_a_stage_other_than_the_report(root):
     texts = recipe_texts(load_params(root), root)
     settings = [json.loads(texts[stage])["settings"] for stage in SETTINGS.keys() - {"report"}]
     assert {f"{name}.{key}" for own in settings for name in own for key in own[name]} == {
-        *KEYS,
+        *KEYS.keys() - {"data.replay", "data.replay_source"},  # which are written as data.mix
         "reward.is_exact",
     }
 

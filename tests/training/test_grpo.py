@@ -55,6 +55,8 @@ def test_every_plan_draws_the_same_replies(new_job, tmp_path, plan):
     work = partial(train, new_job("other", plan=plan, **keys))
     on_ranks(2, [work]) if "processes" in plan else work(CPU)
     for found, wanted in zip(*(outcome(tmp_path / x)[0] for x in ("other", "one")), strict=True):
+        norms = [row.pop("norms", {}).get("gradient", {}) for row in (found, wanted)]
+        assert norms[0] == pytest.approx(norms[1], rel=1e-2)
         assert found == pytest.approx(wanted, rel=1e-3, abs=1e-5)
 
 

@@ -176,7 +176,7 @@ class DataConfig(SourceConfig):
     @classmethod
     def _replay_joins_mix(cls, content: Any, validate: Callable[[Any], Self]) -> Self:
         config = validate(content)
-        if not config.replay:
+        if isinstance(content, cls) or not config.replay:
             return config
         if REPLAY in config.sources:
             raise ValueError(f"data.mix already has {REPLAY}. Set data.replay to 0.")

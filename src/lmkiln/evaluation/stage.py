@@ -52,14 +52,12 @@ def evaluate(
     Each post-training stage that has left a model, in `chat` or beside it, adds its own scores. So
     does the starting model, if `base` has one, and then all are scored on general text too.
     """
-    tokenizer, tuned = load_tokenizer(model_folder), tuned_folders(chat)
-    streams = open_streams(shards, tokenizer.hash)
+    streams, tuned = open_streams(shards, load_tokenizer(model_folder).hash), tuned_folders(chat)
     folders = {"train": model_folder} | {stage: own / "model" for stage, own in tuned.items()}
     tunings = {x: Tuning(REPLAY in streams, bool(reference_in(own))) for x, own in folders.items()}
     questions = (
         [x for x in read_questions(tuned["chat"]) if "tokens" in x] if "chat" in tuned else []
     )
-    models = {}
     with tempfile.TemporaryDirectory(prefix="lmkiln-") as temporary:
         if base and base_shape(base):
             folders = {START: _starting_model(base, model_folder, Path(temporary)), **folders}
@@ -67,24 +65,22 @@ def evaluate(
                 del folders["train"]
             if OWN_GENERAL not in tasks:
                 tasks = {GENERAL: Task(texts=general_text()), **tasks}
+        models = {}
         for name, folder in folders.items():
             detail(f"\nThe {name} model:")
             models[name] = _score_model(folder, streams, tasks, plan)
             models[name] |= {ANSWERS: score_answers(folder, questions)} if questions else {}
 
-    metrics, verdicts = dict(models.get("train") or models[START]), {}
-    for stage, folder in tuned.items():
-        trained = read_versioned(folder / "metrics.json", VERSION)
-        own = {name: trained[key] for name, key in HELD_OUT_METRICS[stage].items()}
-        metrics[stage] = models[stage] | {HELD_OUT: own}
-        if stage == "chat" and questions:
-            references = [words_of(x["reference"]) for x in questions]
-            verdicts[stage] = judge_answers(trained["verdict"], models[stage][ANSWERS], references)
-    if START in models:
-        for stage, said in forgetting(models, tunings).items():
-            verdicts[stage] = (
-                f"{said} Apart from that: {verdicts[stage]}" if stage in verdicts else said
-            )
+    metrics = dict(models.get("train") or models[START])
+    trained = {x: read_versioned(folder / "metrics.json", VERSION) for x, folder in tuned.items()}
+    for stage, own in trained.items():
+        held_out = {name: own[key] for name, key in HELD_OUT_METRICS[stage].items()}
+        metrics[stage] = models[stage] | {HELD_OUT: held_out}
+    verdicts = forgetting(models, tunings) if START in models else {}
+    if questions:
+        references = [words_of(question["reference"]) for question in questions]
+        said = judge_answers(trained["chat"]["verdict"], models["chat"][ANSWERS], references)
+        verdicts["chat"] = " Apart from that: ".join(filter(None, (verdicts.get("chat"), said)))
     added = {COMPARED: table_of(models), JUDGED: verdicts}
     write_versioned(out, VERSION, metrics | {key: own for key, own in added.items() if own})
 

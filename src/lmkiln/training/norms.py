@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lmkiln.distributed.data_parallel import squared_norm
-from lmkiln.distributed.layouts.part import PartGradients
 from lmkiln.distributed.tensors import local
 from lmkiln.kernels.weights import gradient_holder
 from lmkiln.training.history import finite
@@ -60,8 +59,8 @@ class LayerNorms:
 def _counted(trainer: Trainer) -> dict[str, Tensor]:
     """Return this rank's trained weights, but for those of which an earlier rank has a copy."""
     weights: dict[str, Tensor] = {**trainer.model.trained_weights()}
-    if isinstance(trainer.gradients, PartGradients):
-        return {name: weights[name] for name in trainer.gradients.counted}
+    if (counted := getattr(trainer.gradients, "counted", None)) is not None:  # of a divided model
+        return {name: weights[name] for name in counted}
     return weights if trainer.plan.shard or trainer.rank.leads else {}
 
 
