@@ -161,11 +161,16 @@ def test_crawls_give_their_pages_without_headers(tmp_path):
         response(b"<p>Not found</p>", status="404 Not Found"),
         response(b"\x89PNG", "image/png"),
         response(LEAVE.encode(), "text/plain"),
+        response(page.encode(), "text/html; charset=misspelt"),
+        response(page.encode("cp1252")),
+        response(
+            (korean := "오늘은 날씨가 아주 좋습니다. 공원에 산책하러 갑시다.").encode("euc_kr")
+        ),
     )
     wet = crawl(*[record("conversion", f"{LEAVE}\n".encode(), "text/plain")] * 3)
     files = {"a.warc.gz": warc, "b.warc.wet.gz": wet, "c": gzip.decompress(wet)}
     texts, tally = read(tmp_path, files)
-    assert texts == [LEAVE] * 10
+    assert texts == [*[LEAVE] * 6, korean, *[LEAVE] * 6]
     assert [x.first for x in tally.items.values()] == [f"a.warc.gz, record {n}" for n in (6, 7, 8)]
 
 
@@ -199,6 +204,7 @@ def test_other_markup_is_never_prose_in_silence(tmp_path):
         "b": '{"id": 1}\n{"id": 2}\n',
         "c.txt": r"{\rtf1 x}",
         "d.eml": "To: x",
+        "d.md": '{"text": "Front matter"}\nThen prose.',
     }
     assert named(read(tmp_path, files | {"e.txt": LEAVE})[1]).keys() == files.keys()
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastwarc.warc import ArchiveIterator, WarcRecord, WarcRecordType
-from resiliparse.parse.encoding import bytes_to_str
+from resiliparse.parse.encoding import bytes_to_str, map_encoding_to_html5
 
 from lmkiln.data.corpus.tally import Tally
 from lmkiln.data.formats.pages import crawled_text
@@ -22,7 +22,8 @@ class Page(NamedTuple):
     charset: str | None
 
     def text(self) -> str:
-        text = bytes_to_str(self.content, self.charset or detect_encoding(self.content) or "utf-8")
+        declared = self.charset and map_encoding_to_html5(self.charset, fallback_utf8=False)
+        text = bytes_to_str(self.content, declared or detect_encoding(self.content) or "utf-8")
         return crawled_text(text) if self.is_html else text.strip()
 
 

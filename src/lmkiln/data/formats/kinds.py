@@ -5,6 +5,7 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
 from lmkiln.data.config import SourceConfig
 from lmkiln.data.corpus.layout import (
@@ -55,15 +56,17 @@ def _kind(path: Path, name: str, config: SourceConfig) -> str:
     with suppress(LmkilnError, OSError), open_bytes(path, name, 2**12) as file:  # reading says why
         text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "replace")
         start = text.read(2**10).lstrip()
-        if start.startswith("{") and _is_record(start + text.readline(FIRST_LINE), config):
+        if start.startswith("{") and _is_json_lines(start, text, config):
             return ".jsonl"
         if found := next((x for x, pattern in _STARTS.items() if re.match(pattern, start)), None):
             return found
     return kind if kind in TEXT_FORMATS else MARKUP if kind in MARKUP_FORMATS else WHOLE
 
 
-def _is_record(start: str, config: SourceConfig) -> bool:
+def _is_json_lines(start: str, rest: TextIO, config: SourceConfig) -> bool:
+    """Return whether the first line is a record with text, and no prose follows it."""
+    first, _, later = (start + rest.readline(FIRST_LINE) + rest.read(2**10)).partition("\n")
     with suppress(ValueError, RecursionError):
-        record = json.loads(start.partition("\n")[0], strict=False)
-        return key_of(record, config.text_columns[0]) is not None
+        has_text = key_of(json.loads(first, strict=False), config.text_columns[0]) is not None
+        return has_text and later.lstrip()[:1] in ("{", "")
     return False
