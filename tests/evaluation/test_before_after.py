@@ -3,9 +3,14 @@
 import json
 import math
 
+import numpy as np
 import pytest
 
 from lmkiln.data.config import REPLAY, DataConfig
+from lmkiln.data.shards.format import write_shards
+from lmkiln.data.shards.packed import PackedRows, RowOrder, write_rows
+from lmkiln.data.shards.replay import ReplayOrder, keep_replay
+from lmkiln.data.tokenizer.template import Tokenized
 from lmkiln.evaluation.answers import score_answers, token_f1, words_of
 from lmkiln.evaluation.before_after import Tuning, forgetting, judge_answers
 from lmkiln.inference.questions import read_questions, write_questions
@@ -118,3 +123,25 @@ def test_replay_is_short_for_a_source_with_that_share():
     mix = [{"name": x, "source": x, "weight": 3, "final_weight": 1} for x in "ab"]
     assert DataConfig(mix=mix, replay=0.5).weights[REPLAY] == (6, 2)
     assert DataConfig(replay_source="x").model_dump() == DataConfig().model_dump()
+
+
+def test_a_chat_keeps_its_order_among_general_text_that_never_repeats(stage):
+    folder, tokenizer = stage
+    write_shards([np.arange(500)], folder / "shards" / REPLAY, 600, tokenizer.hash)
+    keep_replay(folder / "shards", {"": (1, 3), REPLAY: (1, 1)}, tokenizer, folder / "model")
+    write_rows(
+        (Tokenized([n, 1, 2], [range(2, 3)]) for n in range(10)),
+        folder / "rows",
+        4,
+        packed=True,
+        alone=True,
+    )
+    own = RowOrder(PackedRows(folder / "rows", 4), 3, seed=0)
+    order = ReplayOrder(own, folder / "model", packed=True)
+    steps = [np.concatenate([order.read(n, x) for x in (range(1), range(1, 3))]) for n in range(40)]
+    assert [(x[:, 1] >= 0).sum() for x in steps] == list(map(order.scored, range(40)))
+    rows = np.concatenate(steps)
+    general = rows[is_general := (rows[:, 1] >= 0).all(1)]
+    assert len(general) == len({*general[:, 1, 0]}) == 30 and order.epochs(40) == {"": 9}
+    assert (~general[:, 0, 0] + 1 == general[:, 1, 0]).all()
+    assert (rows[~is_general] == np.concatenate([own.read(n, range(3)) for n in range(30)])).all()

@@ -104,7 +104,7 @@ def test_replay_keeps_what_was_forgotten_and_the_held_out_text(tuned):
     assert new["start"] == old["start"]
     for stage in ("train", "chat"):
         assert new[stage] < math.sqrt(old[stage] * old["start"]), "over half of the harm is undone"
-    assert workspace.read("chat/metrics.json")["replayed_tokens"] > 1000
+    assert workspace.read("chat/metrics.json")["epochs"] == pytest.approx(6, abs=0.2)
     said = workspace.lmkiln("data", "--step", "5")
     assert said.count("source general text, document") >= 2 and "source own, document" in said
     assert "steps are 1 to 78" in workspace.lmkiln("data", "--step", "79", code=2)

@@ -44,7 +44,7 @@ NAMED_SOURCES = ("demo", *KNOWN)
 OWN_VALIDATION = "val_source"  # what `data.val_source` is called among a mixture's sources
 REPLAY = "general text"  # and the source that `data.replay` adds. No other name has a space
 OWN = "own"  # and a single source beside that
-REPLAY_TOKENS = {"tokens": 10_000_000, "val_tokens": 2000}
+REPLAY_KEYS = {"tokens": 10_000_000, "val_tokens": 1000, "sampling": "head"}
 CLEANING_KEYS = ("dedup", "decontaminate", "filter")
 WEIGHT_KEYS = ("weight", "final_weight")
 # A source of a mixture takes these from `data`, unless it has its own.
@@ -186,7 +186,7 @@ class DataConfig(SourceConfig):
             keys |= {"mix": [own | {"name": OWN}], "val_source": "none"}
         totals = map(sum, zip(*(config.weights.values() or [(1, 1)]), strict=True))
         weights = (round(total * config.replay / (1 - config.replay), 6) for total in totals)
-        general = SourceConfig(source=config.replay_source).model_dump() | REPLAY_TOKENS
+        general = SourceConfig(source=config.replay_source).model_dump() | REPLAY_KEYS
         keys["mix"].append(
             general | {"name": REPLAY} | dict(zip(WEIGHT_KEYS, weights, strict=True))
         )

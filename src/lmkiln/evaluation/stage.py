@@ -110,7 +110,7 @@ def _score_model(
     scores = all_metrics(tasks, scored)
     metrics = _together([by_text[name] for name in validated_on(by_text)])
     sources = {name: own for name, own in by_text.items() if name not in ("", OWN_VALIDATION)}
-    show_scores(scores)
+    show_scores(scores, detail)  # the run ends with a summary of them
     for name, own in sources.items():
         detail(f"{name}: loss {own['val_loss']:.4f}, {own['val_bpb']:.4f} bits per byte")
     detail(f"Validation loss {metrics['val_loss']:.4f}, {metrics['val_bpb']:.4f} bits per byte.")

@@ -2,11 +2,11 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import cast
 
-from lmkiln.console import progress, table
+from lmkiln.console import progress, say, table
 from lmkiln.data.task_items import CORE, Task
 from lmkiln.data.tokenizer.template import ChatTemplate, Message, shared_start
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
@@ -150,7 +150,7 @@ def _perplexity(losses: Sequence[float]) -> Metrics:
     return {"perplexity": perplexity, "perplexity_stderr": perplexity * error}
 
 
-def show_scores(scores: Mapping[str, Metrics]) -> None:
+def show_scores(scores: Mapping[str, Metrics], show: Callable[[str], None] = say) -> None:
     rows = [("task", "metric", "value", "standard error", "count")]
     for name, metrics in scores.items():
         for key, value in metrics.items():
@@ -159,4 +159,4 @@ def show_scores(scores: Mapping[str, Metrics]) -> None:
                 shown = "" if error is None else f"{error:.4f}"
                 rows.append((name, key, f"{value:.4f}", shown, f"{metrics['count']:,}"))
     if scores:
-        table(rows)
+        table(rows, show)

@@ -106,8 +106,10 @@ def _prepare(
     if isinstance(config, ChatConfig):
         if config.teacher != "none":
             require_teachable("chat.teacher", records / paths.TEACHER, tokenizer, shape.context)
-        train, counts = post_inputs.write_conversations(records, shape, tokenizer, out, previous)
-        settings = config.settings(shape, train.rows, published=published)
+        train, counts = post_inputs.write_conversations(records, shape, tokenizer, out)
+        if share := replay.replay_share(previous):
+            say(f"General text takes {share:.0%} of the rows, beside those.")
+        settings = config.settings(shape, round(train.rows / (1 - share)), published=published)
     elif isinstance(config, DpoConfig):
         train, counts = post_inputs.write_preferences(records, shape, tokenizer, out)
         settings = config.settings(shape, counts["pairs"], train.tokens)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,7 +10,6 @@ import torch
 from lmkiln.console import progress, say, warn
 from lmkiln.data.chat.stored import SPLITS, Record, count_records, read_split
 from lmkiln.data.shards.packed import Packing, write_rows
-from lmkiln.data.shards.replay import replayed
 from lmkiln.data.tokenizer.chatml import with_chatml, with_source, with_tools
 from lmkiln.data.tokenizer.template import ChatTemplate, Message, Tokenized, uses_tools
 from lmkiln.data.tokenizer.tokenizers import CHAT_TOKENS, Tokenizer, load_tokenizer
@@ -114,18 +112,13 @@ def _tell(what: str, total: int, cut: int, dropped: int, context: int, unreasone
 
 
 def write_conversations(
-    records: Path, shape: Shape, tokenizer: Tokenizer, out: Path, previous: Path
+    records: Path, shape: Shape, tokenizer: Tokenizer, out: Path
 ) -> tuple[Packing, dict[str, int]]:
-    """Write each split's rows to a folder of its name. Returns counts of them.
-
-    The training rows also get any general text that the `previous` model has kept for replay.
-    """
+    """Write each split's rows to a folder of its name. Returns counts of them."""
     template, context, found = ChatTemplate(tokenizer), shape.context, []
     for split in SPLITS:
         tokenized = _converted(records, split, lambda x: template.tokenize(x["messages"]))
-        more = partial(replayed, previous, context=context) if split == "train" else None
-        marks = shape.traits.takes_masks
-        found.append(write_rows(tokenized, out / split, context, packed=marks, more=more))
+        found.append(write_rows(tokenized, out / split, context, packed=shape.traits.takes_masks))
         _require_some(found[-1].rows, records, split, context)
     train, val = found
     cut, dropped = train.cut + val.cut, train.dropped + val.dropped
@@ -133,12 +126,9 @@ def write_conversations(
     _tell("conversations", total, cut, dropped, context, unreasoned)
     say(
         f"{train.tokens:,} tokens fill {train.tokens / (train.rows * context):.0%} of "
-        f"{train.rows:,} rows, and {train.scored - train.replayed:,} are the assistant's."
-        + f" {train.replayed:,} are general text."
-        * bool(train.replayed)
+        f"{train.rows:,} rows, and {train.scored:,} are the assistant's."
     )
     counts = {"conversations": train.conversations, "val_conversations": val.conversations}
-    counts |= {"replayed_tokens": train.replayed} if train.replayed else {}
     return train, {"val_tokens": val.scored, **counts, "cut": cut, "dropped": dropped}
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lmkiln.console import count, detail, progress, say, size, warn
+from lmkiln.data.config import REPLAY
 from lmkiln.data.corpus.edits import (
     NOT_VALIDATED,
     Verdict,
@@ -163,7 +164,7 @@ class _Source:
                 "has the same passages."
             )
         detail(f"{label}: {tokens:,} tokens")
-        if limit is not None and tokens < limit:
+        if limit is not None and tokens < limit and folder.name != REPLAY:  # no key asked for it
             cause = " after cleaning" if cuts or self.cleaning.get("dropped") else ""
             asked = f"data.tokens asks for {count(limit)}"
             warn(f"{asked}, and the data has only {count(tokens)}{cause}.")

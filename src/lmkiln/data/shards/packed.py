@@ -4,7 +4,7 @@ These files live only while a chat is tuned, so they have no version.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from pathlib import Path
@@ -29,7 +29,6 @@ class Packing:
     rows: int = 0
     tokens: int = 0
     scored: int = 0
-    replayed: int = 0  # of those tokens, the general text's
 
 
 def pairs_of(conversation: Tokenized, context: int, *, packed: bool) -> NDArray[np.int32]:
@@ -52,30 +51,25 @@ def write_rows(
     *,
     packed: bool,
     alone: bool = False,
-    more: Callable[[int], Iterable[Tokenized]] | None = None,
 ) -> Packing:
     """Write the conversations' inputs and targets, and which of them share each row.
 
-    With `alone`, none shares a row yet, although they are marked to be `packed` later. `more`
-    gives general text to add, for the conversations' count of tokens.
+    With `alone`, none shares a row yet, although they are marked to be `packed` later.
     """
     result, lengths, scored = Packing(), [], []
     folder.mkdir(parents=True)
     with (folder / "pairs.bin").open("wb") as file:
-
-        def add(item: Tokenized) -> int:
-            if len(pairs := pairs_of(item, context, packed=packed)):
-                file.write(pairs.data)
-                lengths.append(len(pairs))
-                scored.append(int((pairs[:, 1] != UNSCORED).sum()))
-            return len(pairs)
-
         for conversation in conversations:
+            pairs = pairs_of(conversation, context, packed=packed)
             result.conversations += 1
             result.unreasoned += conversation.lacks_reasoning
             result.cut += any(reply.stop > context + 1 for reply in conversation.replies)
-            result.dropped += not add(conversation)
-        result.replayed = sum(map(add, more(sum(lengths)))) if more else 0
+            if not len(pairs):
+                result.dropped += 1
+                continue
+            file.write(pairs.data)
+            lengths.append(len(pairs))
+            scored.append(int((pairs[:, 1] != UNSCORED).sum()))
     rows = (
         fill_rows(lengths, context) if packed and not alone else [[n] for n in range(len(lengths))]
     )
@@ -184,8 +178,12 @@ class RowOrder:
 
 def drawn_items(step: int, size: int, count: int, seed: int) -> list[int]:
     """Return the `size` items that a step takes, out of `count`."""
-    numbers = np.arange(step * size, (step + 1) * size, dtype=np.uint64)
-    epochs, items = np.divmod(numbers, np.uint64(count))
+    return items_at(range(step * size, (step + 1) * size), count, seed)
+
+
+def items_at(places: range, count: int, seed: int) -> list[int]:
+    """Return the items at those places in an order that goes on from epoch to epoch."""
+    epochs, items = np.divmod(np.array(places, np.uint64), np.uint64(count))
     for epoch in np.unique(epochs).tolist():
         now = epochs == epoch
         items[now] = permute(items[now], count, f"{seed}/{epoch}")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lmkiln.data.shards.batches import training_batches
 from lmkiln.data.shards.packed import PackedRows, RowOrder
+from lmkiln.data.shards.replay import ReplayOrder, replay_share
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.model.protocol import Model
 from lmkiln.training.history import StartRow, best_step
@@ -27,7 +28,10 @@ class ChatObjective:
         rows, self.held_out = (
             PackedRows(Path(x), context) for x in (job.train_shards, job.val_shards)
         )
-        self.order = RowOrder(rows, job.train.batch_tokens // context, job.train.seed)
+        order = RowOrder(rows, job.train.batch_tokens // context, job.train.seed)
+        self.order: RowOrder | ReplayOrder = order
+        if job.post and replay_share(previous := Path(job.post.previous)):
+            self.order = ReplayOrder(order, previous, packed=self.shape.traits.takes_masks)
         self.val_tokens = len(self.held_out)
 
     def epochs(self, steps: int) -> dict[str, float]:
