@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lmkiln.data.shards.format import TokenStream
-from lmkiln.data.shards.order import DataOrder, MixtureOrder
-from lmkiln.data.shards.packed import PackedRows, RowOrder
+from lmkiln.data.shards.packed import PackedRows
 from lmkiln.kernels.loss import IGNORE
 
 Batch = tuple[Tensor, Tensor]
@@ -21,8 +22,12 @@ def inputs_and_targets(tokens: Tensor) -> Batch:
     return (tokens[:, :-1], tokens[:, 1:]) if tokens.ndim == 2 else (tokens[:, 0], tokens[:, 1])
 
 
+class Order(Protocol):
+    def read(self, step: int, rows: range) -> NDArray[np.int64]: ...
+
+
 def training_batches(
-    order: DataOrder | MixtureOrder | RowOrder, steps: range, rows: range, device: torch.device
+    order: Order, steps: range, rows: range, device: torch.device
 ) -> Iterator[Batch]:
     """Yield this rank's rows of each step. A thread reads the next while this one trains."""
 
