@@ -42,7 +42,8 @@ def main() -> None:
         "none": {},
         "replay": {"data.replay": 0.25},
         "lower rate": {rate: 1e-4},
-        "adapters": {rank: 16, rate: "auto"},
+        "adapters": {rank: 16},
+        "adapters at their own rate": {rank: 16, rate: "auto"},
     }
     with tempfile.TemporaryDirectory(prefix="lmkiln-") as name:
         projects = write_projects(Path(name, "projects.jsonl"))

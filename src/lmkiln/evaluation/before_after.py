@@ -92,7 +92,8 @@ def _advice(stage: str, tuning: Tuning) -> str:
         mix = "Raise data.replay" if tuning.replays else "Mix general text in with data.replay=0.25"
         ways.insert(0, mix)
     if not tuning.has_adapters:
-        ways.append(f"train adapters with {'model' if stage == 'train' else stage}.lora_rank=16")
+        rank = f"{'model' if stage == 'train' else stage}.lora_rank=16"
+        ways.append(f"train adapters, with {rank} and the same rate as now")  # auto's is far higher
     said = ", or ".join(ways)
     return f"{said[0].upper()}{said[1:]}."
 
