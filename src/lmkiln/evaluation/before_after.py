@@ -88,13 +88,12 @@ def _harms(first: Scores, last: Scores) -> Iterator[tuple[str, str, str]]:
 
 def _advice(stage: str, tuning: Tuning) -> str:
     ways = [f"lower {stage}.lr"]
+    adapters = f"train adapters with {'model' if stage == 'train' else stage}.lora_rank=16"
     if stage in ("train", "chat"):
-        mix = "Raise data.replay" if tuning.replays else "Mix general text in with data.replay=0.25"
+        mix = "raise data.replay" if tuning.replays else "mix general text in with data.replay=0.25"
         ways.insert(0, mix)
-    if not tuning.has_adapters:
-        rank = f"{'model' if stage == 'train' else stage}.lora_rank=16"
-        ways.append(f"train adapters, with {rank} and the same rate as now")  # auto's is far higher
-    said = ", or ".join(ways)
+        adapters += f" and {stage}.lr=3e-4"  # at their automatic rate, they may forget as much
+    said = ", or ".join(ways + [adapters] * (not tuning.has_adapters))
     return f"{said[0].upper()}{said[1:]}."
 
 
