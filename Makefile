@@ -81,5 +81,5 @@ docs: setup
 PIN = "$(UV)" pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
 	--no-header --no-annotate --quiet -c -
 constraints: uv
-	printf 'torch==2.14.1\nllguidance==1.6.1\n' | $(PIN) -o constraints.txt
-	printf 'torch==2.10.0\nllguidance==1.6.1\n' | $(PIN) -o constraints-cuda12.txt
+	printf 'torch==2.14.1\nllguidance==1.6.1\npypdfium2==5.11.0\n' | $(PIN) -o constraints.txt
+	printf 'torch==2.10.0\nllguidance==1.6.1\npypdfium2==5.11.0\n' | $(PIN) -o constraints-cuda12.txt

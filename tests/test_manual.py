@@ -66,7 +66,7 @@ def test_the_tutorial_ends_in_a_chat_in_ollama(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         assert [model["name"] for model in api.get("/api/tags").json()["models"]] == ["mine:latest"]
     first, second, _ = done.stdout.split("Next: lmkiln chat artifacts/chat/model")
-    assert "train" in stages_run(first) and "Chat: improved" in first
+    assert "train" in stages_run(first) and "Chat: runs on" in first  # after so few steps
     assert "chat" in stages_run(second) and "train" not in stages_run(second)
     assert "<th>chat.epochs" in (tmp_path / "mine/compare.html").read_text()
 
