@@ -64,7 +64,7 @@ bench: setup
 	"$(BIN)/python" -m benchmarks.speed $(ARGS)
 
 gpu-check: uv
-	@$(INSTALL) gpu-check
+	@$(INSTALL)
 	"$(BIN)/python" -m lmkiln.selfcheck
 
 # Builds the image without a Docker engine or a registry, and runs the demo in it. Needs root.

@@ -11,7 +11,7 @@ from lmkiln.hardware.nvidia import CUDA_12_PINS, CUDA_13_PINS, Gpu
 from lmkiln.installer.wheels import OLDEST_PYTHON, Host, SetupError, choose, dotted, major_minor
 from tests.installing import CHECKOUT, UV, needs_uv
 
-EXTRAS = ["dev", "gpu-check", "mlx", "s3", "tensorboard", "wandb"]
+EXTRAS = ["dev", "mlx", "s3", "tensorboard", "wandb"]
 
 
 def linux(glibc, *gpus, processor="x86_64"):

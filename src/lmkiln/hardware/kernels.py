@@ -92,7 +92,7 @@ def _flex(tiles: dict[str, int] | None, priority: Callable[[Site], int]) -> Kern
     return _attention(
         partial(flex_kernel, tiles=tiles),
         lambda site: site.has_flash and not site.no_compiler,
-        priority=lambda site: site.shape.has_boundaries * priority(site),
+        priority=lambda site: site.shape.needs_mask * priority(site),
         compiles=lambda plan: True,
     )
 
@@ -150,7 +150,7 @@ KERNELS: dict[str, dict[str, Kernel]] = {
         # On a GPU, flash takes no mask, and varlen would wait to count the documents.
         "flash": _sdpa(
             "flash",
-            lambda at: at.device.type == "cpu" or (at.has_flash and not at.shape.has_boundaries),
+            lambda at: at.device.type == "cpu" or (at.has_flash and not at.shape.needs_mask),
             gpu_precisions=HALF,
         ),
         "cudnn": _sdpa(
@@ -162,7 +162,7 @@ KERNELS: dict[str, dict[str, Kernel]] = {
         "efficient": _sdpa("efficient", lambda at: at.device.type == "cuda"),
         "varlen": _attention(
             varlen_kernel,
-            lambda at: at.is_ampere_or_later and not at.shape.has_boundaries,
+            lambda at: at.is_ampere_or_later and not at.shape.needs_mask,
             gpu_precisions=HALF,
         ),
         "strips": _attention(

@@ -20,6 +20,7 @@ from lmkiln.inference.config import Precision
 from lmkiln.kernels.attention import SDPA_BACKENDS
 from lmkiln.kernels.block import BlockKernels
 from lmkiln.kernels.weights import prepared
+from lmkiln.model.pretrained import PretrainedModel
 from lmkiln.model.protocol import PLAIN, Execution, Model
 from lmkiln.model.transformer import Transformer
 
@@ -43,11 +44,12 @@ class Way:
 def placed(model: Model, device: torch.device) -> Model:
     """Move a model to the device. One that would fill a GPU in fp32 has its matrices halved."""
     is_large = 4 * model.shape.parameters > FULL * free_bytes(device)
-    if is_large and model.device.type == "cpu" != device.type and isinstance(model, Transformer):
+    can_halve = isinstance(model, Transformer | PretrainedModel)
+    if can_halve and is_large and model.device.type == "cpu" != device.type:
         precision = discover().devices(cast(DeviceType, device.type))[0].precisions[0]
         precision = precision if precision == "bf16" else "fp16"
         warn(f"The model does not fit the GPU in fp32, so its weights are rounded to {precision}.")
-        model.requires_grad_(False).hold_frozen_in(DTYPES[precision])
+        cast(Transformer, model).requires_grad_(False).hold_frozen_in(DTYPES[precision])
     return model.to(device)
 
 
@@ -55,20 +57,20 @@ def ways_to_try(model: Model, precision: Precision) -> list[Way]:
     """List the ways, the fastest first. The last is plain fp32."""
     kind, shape = model.device.type, model.shape
     is_small = kind == "cpu" and shape.parameters < LARGE_ON_CPU
-    if not shape.traits.casts_weights or (is_small and precision in ("auto", "fp32")):
+    if not model.matmul_weights() or (is_small and precision in ("auto", "fp32")):
         return [Way()]
     names: list[str] = [precision]
     if precision == "auto":  # fp16 is the finer, and suits a model whose logits are large
         names = [x.precisions[0] for x in discover().devices(cast(DeviceType, kind))[:1]]
         names += ["fp16"] * (kind in ("cuda", "mps"))
-    ways = []
+    ways, replayed = [], kind == "cuda" and shape.is_built_in  # other caches grow at each step
     for name in (*names, "fp32"):
         has_room = 2 * shape.parameters * DTYPES[name].itemsize < free_bytes(model.device)
         packs = kind == "cpu" and torch.backends.mkldnn.is_available()
         is_held = model.matmul_weights()[0].dtype == DTYPES[name] != torch.float32
         if has_room or is_held or precision == name:  # for a copy of the weights, and the cache
-            ways.append(Way(name, packed=packs and has_room, replayed=kind == "cuda"))
-    return list(dict.fromkeys([*ways, Way(replayed=kind == "cuda"), Way()]))
+            ways.append(Way(name, packed=packs and has_room, replayed=replayed))
+    return list(dict.fromkeys([*ways, Way(replayed=replayed), Way()]))
 
 
 def can_compile(way: Way) -> bool:
@@ -87,7 +89,7 @@ class Runtime:
     @contextmanager
     def running(self) -> Iterator[None]:
         # Inference mode saves a CPU's time, but a user's model may keep a tensor to train with.
-        is_fast = self.model.device.type == "cpu" and self.model.shape.traits.casts_weights
+        is_fast = self.model.device.type == "cpu" and self.model.shape.is_built_in
         mode = torch.inference_mode() if is_fast and not self.way.replayed else torch.no_grad()
         with mode, prepared(list(self.casts), self.casts), sdpa_kernel(ATTENTION):
             yield

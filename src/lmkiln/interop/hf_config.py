@@ -1,12 +1,11 @@
-"""Convert between a shape and transformers' config.json."""
+"""Convert between a shape and transformers' config."""
 
+import json
+import re
 from typing import Any
 
-from pydantic import ValidationError
-
-from lmkiln.errors import LmkilnError
-from lmkiln.model.architectures import TAPS
-from lmkiln.model.shape import RotaryScaling, Shape
+from lmkiln.model.architectures import TAPS, TRANSFORMERS
+from lmkiln.model.shape import Pretrained, RotaryScaling, Shape
 
 FAMILIES: dict[str, tuple[str, str]] = {  # model_type, and class
     "gpt2": ("gpt2", "GPT2LMHeadModel"),
@@ -40,7 +39,7 @@ KEYS: dict[str, dict[str, str]] = {  # Shape's fields, and their names there
     "modern": _LLAMA_KEYS | {"softcap": "final_logit_softcapping"},
     "lfm2": _LLAMA_KEYS | {"norm_eps": "norm_eps"},
 }
-# The values that lmkiln computes exactly. The first is what a missing key means.
+# The values that the built-in model computes exactly. An export writes the first.
 SUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {
     "gpt2": {
         "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
@@ -55,7 +54,14 @@ SUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {
     "lfm2": {"conv_bias": (False,), "conv_L_cache": (TAPS,)},
 }
 ATTENDS = "full_attention"  # among LFM2's layer_types
-_NONE_SUPPORTED = ("quantization_config", "auto_map", "sliding_window", "pruned_heads")
+# Keys that change no logit, and those that `_built_in` reads apart from KEYS.
+_ACCOUNTED = re.compile(
+    r".*(_token_id|_pdrop|_dropout|label.*|_version)|(summary|block|output)_.*|_name_or_path|dtype"
+    r"|architectures|initializer_range|use_cache|return_dict|problem_type|pretraining_tp|vocab_size"
+    r"|reorder_and_upcast_attn|max_window_layers|full_attn_idxs|layer_types|sliding_window|head_dim"
+    r"|tie_word_embeddings|rope_parameters"
+)
+UNSTATED_CONTEXT = 2048  # of a model with no limit of its own, such as Mamba
 
 
 def config_of(shape: Shape, end_of_text: int) -> dict[str, Any]:
@@ -74,6 +80,9 @@ def config_of(shape: Shape, end_of_text: int) -> dict[str, Any]:
     }
     if shape.head_dim or shape.arch == "qwen3":
         config["head_dim"] = shape.head_size
+    if shape.window:
+        mistral = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+        config |= mistral | {"sliding_window": shape.window}
     if shape.rotary_scaling:
         config["rope_scaling"] = {"rope_type": "llama3", **shape.rotary_scaling.model_dump()}
     if shape.arch == "gpt2":  # mlx-lm needs n_ctx
@@ -89,75 +98,82 @@ def config_of(shape: Shape, end_of_text: int) -> dict[str, Any]:
     return config
 
 
-def shape_of(config: dict[str, Any], name: str) -> Shape:
-    """Convert transformers' config to a shape, refusing what lmkiln would have to approximate."""
-    archs = {model_type: arch for arch, (model_type, _) in FAMILIES.items()}
-    if (arch := archs.get(config.get("model_type", ""))) is None:
-        raise LmkilnError(
-            f"{name} has model_type {config.get('model_type')}. lmkiln loads {', '.join(archs)}."
+def shape_of(config: Any) -> Shape:
+    """Return the built-in shape that computes exactly that config, or else transformers' own."""
+    return _built_in(config) or _pretrained(config)
+
+
+def _built_in(config: Any) -> Shape | None:
+    archs = {model_type: arch for arch, (model_type, _) in FAMILIES.items()} | {"mistral": "llama"}
+    if (arch := archs.get(config.model_type)) is None:
+        return None
+    values, usual = config.to_dict(), type(config)().to_dict() | {"is_causal": True}
+    rope = dict(values.get("rope_parameters") or {})
+    values["rope_theta"] = rope.get("rope_theta")
+    allowed = {key: (x,) for key, x in usual.items() if not _ACCOUNTED.fullmatch(key)}
+    allowed |= {key: x for key, x in SUPPORTED[arch].items() if key in usual}
+    if (
+        any(
+            values.get(k, x[0]) not in x for k, x in allowed.items() if k not in KEYS[arch].values()
         )
-    config = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
-    config["rope_type"] = config.get("rope_type") or config.get("type", "default")
-    if arch == "lfm2":
-        config = _lfm2_spelt_out(config)
-    elif arch in ("qwen2", "qwen3"):  # a window is stated even where it is not used
-        config = ({"head_dim": 128} if arch == "qwen3" else {}) | config | {"sliding_window": None}
-    fields = {ours: config.get(theirs) for ours, theirs in KEYS[arch].items()}
-    needed = [KEYS[arch][key] for key in ("layers", "heads", "width", "context")] + ["vocab_size"]
-    needed += [] if arch == "gpt2" else ["intermediate_size"]
-    for key in needed:
-        if type(config.get(key)) is not int or config[key] < 1:
-            raise LmkilnError(f"{name} should have a positive whole {key} in its config.json.")
+        or rope.get("partial_rotary_factor") not in (None, 1)
+        or rope.get("rope_type", "default") not in ("default", "llama3")[: 1 + (arch == "llama")]
+    ):
+        return None
 
-    head_size = config[KEYS[arch]["width"]] // config[KEYS[arch]["heads"]]
-    unset: tuple[Any, ...] = (None, {})
-    supported = SUPPORTED[arch] | dict.fromkeys(_NONE_SUPPORTED, unset)
-    supported |= {"partial_rotary_factor": (1.0, None)}
-    supported["rope_type"] = ("default", "llama3") if arch == "llama" else ("default",)
-    if arch != "gpt2" and type(config.get("head_dim")) is int and config["head_dim"] != head_size:
-        fields["head_dim"] = head_size = config["head_dim"]
-    for key, choices in (supported | {"head_dim": (head_size, None)}).items():
-        if config.get(key, choices[0]) not in choices:
-            raise LmkilnError(
-                f"{name} has {key} {config[key]}, and lmkiln computes only {choices[0]}."
-            )
-
-    defaults = {"kv_heads": fields["heads"], "mlp_width": 4 * config[KEYS[arch]["width"]]}
-    if arch == "llama":
-        defaults["norm_eps"] = 1e-6
+    fields = {ours: values.get(theirs) for ours, theirs in KEYS[arch].items()}
+    fields = {"kv_heads": fields["heads"], "mlp_width": 4 * fields["width"]} | {
+        key: x for key, x in fields.items() if x is not None
+    }
+    if arch != "gpt2" and values.get("head_dim") not in (None, fields["width"] // fields["heads"]):
+        fields["head_dim"] = values["head_dim"]
+    if rope.get("rope_type") == "llama3":
+        fields["rotary_scaling"] = {key: rope[key] for key in RotaryScaling.model_fields}
+    if config.model_type == "mistral" and 0 < (config.sliding_window or 0) < fields["context"]:
+        fields["window"] = config.sliding_window
     if arch == "modern":
-        defaults["rotary_base"] = 10_000.0
-    if config["rope_type"] == "llama3":
-        defaults["rotary_scaling"] = _rotary_scaling(config, name)
-    if "final_logit_softcapping" in config and arch == "modern":
-        defaults["softcap"] = 0.0
+        fields.setdefault("softcap", 0.0)
     if arch == "lfm2":
-        convolving = [n for n, kind in enumerate(config["layer_types"]) if kind != ATTENDS]
-        defaults |= {"embedding_norm": False, "convolution_layers": convolving}
-    given = {key: value for key, value in fields.items() if value is not None}
-    tied = bool(config.get("tie_word_embeddings", arch == "gpt2"))
-    return Shape(arch=arch, vocab_size=config["vocab_size"], tied_head=tied, **defaults | given)
+        convolving = [n for n, kind in enumerate(config.layer_types) if kind != ATTENDS]
+        fields |= {"embedding_norm": False, "convolution_layers": convolving}
+        fields["mlp_width"] = _lfm2_mlp_width(config)
+    tied = bool(config.tie_word_embeddings)
+    return Shape(arch=arch, vocab_size=config.vocab_size, tied_head=tied, **fields)
 
 
-def _rotary_scaling(config: dict[str, Any], name: str) -> RotaryScaling:
-    try:
-        return RotaryScaling(**{key: config[key] for key in RotaryScaling.model_fields})
-    except (KeyError, ValidationError):
-        keys = ", ".join(RotaryScaling.model_fields)
-        raise LmkilnError(f"{name} has rope_type llama3, which needs numbers for {keys}.") from None
+def _lfm2_mlp_width(config: Any) -> int:
+    import torch
+    from transformers.models.lfm2.modeling_lfm2 import Lfm2MLP
+
+    with torch.device("meta"):
+        return int(Lfm2MLP(config).w1.out_features)
 
 
-def _lfm2_spelt_out(config: dict[str, Any]) -> dict[str, Any]:
-    """Replace LFM2's defaults, older names and derived values with what transformers uses."""
-    config = {"norm_eps": 1e-5, "rope_theta": 1e6, "tie_word_embeddings": True} | config
-    config["tie_word_embeddings"] = config.get("tie_embedding", config["tie_word_embeddings"])
-    width = config.get("block_ff_dim", config.get("intermediate_size"))
-    if type(width) is int and config.get("block_auto_adjust_ff_dim", True):
-        width = 2 * width // 3
-        if (factor := config.get("block_ffn_dim_multiplier", 1.0)) is not None:
-            unit = config.get("block_multiple_of", 256)
-            width = -(-int(factor * width) // unit) * unit
-    if not config.get("layer_types") and type(layers := config.get("num_hidden_layers")) is int:
-        attending = config.get("full_attn_idxs") or range(layers)
-        config["layer_types"] = [ATTENDS if n in attending else "conv" for n in range(layers)]
-    return config | {"intermediate_size": width}
+def _pretrained(config: Any) -> Shape:
+    """Its sizes serve only to describe it, and to estimate its memory."""
+    text = config.get_text_config()
+
+    def size(*keys: str, otherwise: int) -> int:
+        values = (getattr(text, key, None) for key in keys)
+        return next((x for x in values if type(x) is int and x > 0), otherwise)
+
+    width, heads = size("hidden_size", otherwise=1), size("num_attention_heads", otherwise=1)
+    context = size("max_position_embeddings", "max_seq_len", otherwise=UNSTATED_CONTEXT)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # past it, a token's logits depend on later ones
+        context = rope.get("original_max_position_embeddings", context)
+    kept = {
+        key: x for key, x in config.to_dict().items() if key not in ("_name_or_path", "auto_map")
+    }
+    return Shape(
+        arch=TRANSFORMERS,
+        layers=size("num_hidden_layers", otherwise=1),
+        heads=heads,
+        kv_heads=size("num_key_value_heads", otherwise=heads),
+        width=width,
+        mlp_width=size("intermediate_size", "ffn_dim", otherwise=4 * width),
+        context=context,
+        vocab_size=text.vocab_size,
+        tied_head=bool(getattr(config, "tie_word_embeddings", False)),
+        pretrained=Pretrained(config=json.dumps(kept, sort_keys=True)),
+    )

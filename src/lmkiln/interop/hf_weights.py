@@ -1,12 +1,9 @@
 """The model's weights under transformers' names, as views that can be saved or loaded into."""
 
-from pathlib import Path
-
 from torch import Tensor
 
-from lmkiln.errors import LmkilnError
 from lmkiln.model.shape import Shape
-from lmkiln.model.store import fill, load_weights, stored_weights
+from lmkiln.model.store import stored_weights
 from lmkiln.model.transformer import Transformer
 
 _ATTENTION = {
@@ -58,7 +55,6 @@ NAMES: dict[str, dict[str, str]] = {
 }
 NAMES["qwen2"] = NAMES["llama"]
 NAMES["qwen3"] = NAMES["llama"] | {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
-_BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq")  # older files store these too
 
 
 def renamed(model: Transformer, names: dict[str, str]) -> dict[str, Tensor]:
@@ -88,25 +84,3 @@ def hf_weights(model: Transformer) -> dict[str, Tensor]:
     views |= {name: w[:, None] for name, w in views.items() if name.endswith("conv.conv.weight")}
     # GPT-2's projections are stored as [inputs, outputs].
     return {name: w.t() if name.startswith("h.") else w for name, w in views.items()}
-
-
-def read_hf(folder: Path) -> dict[str, Tensor]:
-    if not (files := sorted(folder.glob("model*.safetensors"))):
-        raise LmkilnError(f"{folder} has no model.safetensors, and lmkiln does not load pickles.")
-    return {
-        name.removeprefix("transformer."): weight
-        for file in files
-        for name, weight in load_weights(file).items()
-        if not name.endswith(_BUFFERS)
-    }
-
-
-def load_hf(found: dict[str, Tensor], shape: Shape, folder: Path) -> Transformer:
-    embedding = f"{NAMES[shape.arch]['embedding']}.weight"
-    if shape.architecture.tied_head and "lm_head.weight" in found:
-        head = found.pop("lm_head.weight")
-        if not head.equal(found.setdefault(embedding, head)):
-            raise LmkilnError(f"{folder} has tie_word_embeddings, and two tables that differ.")
-    model = Transformer(shape)
-    fill(hf_weights(model), found, folder)
-    return model

@@ -1,5 +1,6 @@
 """Open a model by its folder or its name on the hub, and store one that a run starts from."""
 
+import glob
 import json
 import re
 import shutil
@@ -8,58 +9,77 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmkiln.config import TUNING_STAGES
-from lmkiln.console import count, detail
+from lmkiln.console import count, detail, warn
 from lmkiln.data.config import TokenizerConfig
 from lmkiln.data.tokenizer import INFO_FILE
-from lmkiln.data.tokenizer.sources import existing_tokenizer, folder_tokenizer
-from lmkiln.data.tokenizer.tokenizers import TEMPLATE_FILE, Tokenizer, load_tokenizer
+from lmkiln.data.tokenizer.folder import TOKENIZER_FILES, folder_tokenizer
+from lmkiln.data.tokenizer.sources import existing_tokenizer
+from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.files import replacing_folder, sha256, write_versioned
 from lmkiln.interop import peft
 from lmkiln.interop.hf_config import shape_of
 from lmkiln.model.config import OPTIONAL_KEYS, model_keys
 from lmkiln.model.shape import Shape, read_shape
+from lmkiln.pretrained import using_transformers
 
 if TYPE_CHECKING:
     from lmkiln.model.protocol import Model
 
-WEIGHTS = "model*.safetensors"
-TOKENIZER = ("config.json", peft.CONFIG, "tokenizer*", "vocab.json", "merges.txt", TEMPLATE_FILE)
-FILES = (TOKENIZER[0], WEIGHTS, *TOKENIZER[1:], peft.WEIGHTS)
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+CONFIGS = ("config.json", peft.CONFIG)
+SMALL_FILES = (*CONFIGS, *TOKENIZER_FILES, INDEX)
 VERSION = 1  # of origin.json
 
 
 def model_files(folder: Path) -> dict[str, Path]:
     """List a model's files. PEFT's adapters have those of their base too, if that is local."""
-    files = {path.name: path for pattern in FILES for path in sorted(folder.glob(pattern))}
+    found = (x for pattern in _with_weights(folder) for x in sorted(folder.glob(pattern)))
+    files = {path.relative_to(folder).as_posix(): path for path in found}
     if peft.is_adapter(folder) and not (base := peft.base_name(folder)).startswith("hf:"):
         files |= {f"base/{name}": path for name, path in model_files(Path(base)).items()}
     return files
 
 
+def _with_weights(folder: Path) -> tuple[str, ...]:
+    """Name all of a model's files, given the small ones. Shards that no index names are stale."""
+    config, index = (_json(folder / name) for name in ("config.json", INDEX))
+    if (named := str(config.get("transformers_weights") or WEIGHTS)).endswith(".json"):
+        index = _json(folder / named)
+    names = sorted({named, *map(str, dict(index.get("weight_map", {})).values())})
+    if outside := [x for x in names if Path(x).is_absolute() or ".." in Path(x).parts]:
+        raise LmkilnError(f"{folder} names the weights {outside[0]}, which are not within it.")
+    return (SMALL_FILES[0], *map(glob.escape, names), *SMALL_FILES[1:], peft.WEIGHTS)
+
+
 def model_shape(name: str, base: Path = Path()) -> Shape:
-    """Read a model's shape, without fetching its weights or importing torch."""
-    folder = locate(name, base, ("config.json", peft.CONFIG, peft.WEIGHTS))
+    """Read a model's shape, without fetching its weights."""
+    folder = locate(name, base, (*CONFIGS, INFO_FILE, peft.WEIGHTS))
     if peft.is_adapter(folder):
         return peft.adapted_shape(folder, model_shape(peft.base_name(folder)))
     if (folder / INFO_FILE).exists():
         return read_shape(folder)
-    return shape_of(_config(folder, name), name)
+    if not (folder / "config.json").is_file():
+        raise LmkilnError(f"{name} is not a model: {_why_not(folder, name)}")
+    from lmkiln.interop.hf_folder import read_config  # it imports torch
+
+    config = read_config(folder, name, _json(folder / "config.json"))
+    with using_transformers(f"The config.json of {name} describes no model"):
+        return shape_of(config)
 
 
 def model_tokenizer(name: str, base: Path = Path()) -> Tokenizer:
-    folder = locate(name, base, TOKENIZER)
+    if ((folder := locate(name, base, SMALL_FILES)) / INFO_FILE).exists():
+        return load_tokenizer(folder)
+    context = model_shape(name, base).context
     if not peft.is_adapter(folder):
-        return load_tokenizer(folder) if (folder / INFO_FILE).exists() else folder_tokenizer(folder)
+        return folder_tokenizer(folder, context)
     of_base = model_tokenizer(peft.base_name(folder))
     if not (folder / "tokenizer.json").exists():
         return of_base
-    own = folder_tokenizer(folder)  # with no config.json, which has these two
-    stops = sorted(
-        {*own.special.stops, *of_base.special.stops, of_base.end_of_text} - {own.end_of_text}
-    )
-    lacking = {"max_length": of_base.special.max_length, "stops": stops}
-    return own.with_special(own.special.model_copy(update=lacking))
+    own = folder_tokenizer(folder, context)  # with no config.json, which has the base's stops
+    stops = {*own.special.stops, *of_base.special.stops, of_base.end_of_text} - {own.end_of_text}
+    return own.with_special(own.special.model_copy(update={"stops": sorted(stops)}))
 
 
 def open_model(
@@ -74,17 +94,28 @@ def open_model(
         )
     import torch
 
-    from lmkiln.interop.hf_weights import load_hf, read_hf
+    from lmkiln.interop.hf_folder import model_of, read_network
     from lmkiln.model.store import load_model
 
-    folder = locate(name, base, (*FILES, "code/*.py"))
-    if (folder / INFO_FILE).exists():
+    if ((folder := _whole(name, base)) / INFO_FILE).exists():
         return load_model(folder, tokenizer.hash, torch.device("cpu"), trust_code), tokenizer
-    if not peft.is_adapter(folder):
-        return load_hf(read_hf(folder), shape, folder), tokenizer
-    if ((adapted := locate(peft.base_name(folder), base, FILES)) / INFO_FILE).exists():
-        raise LmkilnError(f"{name} adapts {adapted}, which should be a folder of transformers'.")
-    return load_hf(peft.adapted(folder, shape, read_hf(adapted)), shape, folder), tokenizer
+    whole = _whole(peft.base_name(folder), base) if peft.is_adapter(folder) else folder
+    if (whole / INFO_FILE).exists():
+        raise LmkilnError(f"{name} adapts {whole}, which should be a folder of transformers'.")
+    if not any(file.endswith(".safetensors") for file in model_files(whole)):
+        raise LmkilnError(f"{name} has no {WEIGHTS}, and lmkiln does not load pickles.")
+    network = read_network(whole, name)
+    if whole != folder:
+        with using_transformers(f"The adapters of {name} do not fit their base"):
+            peft.merge_into(network, folder, shape)
+    if unapplied := tokenizer.special.unapplied:
+        settings = ", ".join(f"{key} {value}" for key, value in unapplied.items())
+        warn(f"{name} has {settings}, which transformers applies and lmkiln does not.")
+    return model_of(network, name), tokenizer
+
+
+def _whole(name: str, base: Path) -> Path:
+    return locate(name, base, (*_with_weights(locate(name, base, SMALL_FILES)), "code/*.py"))
 
 
 def locate(name: str, base: Path, patterns: tuple[str, ...]) -> Path:
@@ -116,16 +147,11 @@ def _why_not(folder: Path, name: str) -> str:
     return f"{fault}. Name a model's folder, such as artifacts/model, or hf:ORG/NAME."
 
 
-def _config(folder: Path, name: str) -> dict[str, Any]:
+def _json(path: Path) -> dict[str, Any]:
     try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        raise LmkilnError(f"{name} is not a model: {_why_not(folder, name)}") from None
-    except ValueError as error:
-        raise LmkilnError(f"The config.json of {name} is damaged: {error}.") from None
-    if not isinstance(config, dict):
-        raise LmkilnError(f"The config.json of {name} should hold an object.")
-    return config
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise LmkilnError(f"{path} is damaged: {error}.") from None
 
 
 def values_from(name: str, context: int, root: Path) -> dict[str, Any]:
@@ -170,7 +196,7 @@ def store_base(claims: Mapping[str, Any], config: TokenizerConfig, root: Path, o
             return
         if (shape := check_claims(claims, config, root)).is_custom:
             # Only its weights are taken. The code that runs is the workspace's.
-            for name, path in model_files(locate(claims["init"], root, FILES)).items():
+            for name, path in model_files(_whole(claims["init"], root)).items():
                 shutil.copyfile(path, new / name)
         else:
             from lmkiln.model.store import save_model  # a run from scratch need not wait for torch
@@ -190,8 +216,10 @@ def store_teacher(key: str, name: str, root: Path, out: Path) -> None:
     from lmkiln.model.store import save_model
 
     if (shape := model_shape(name, root)).is_custom:
-        raise LmkilnError(f"{key} is a {shape.arch}, and should have a built-in architecture.")
+        raise LmkilnError(f"{key} is a {shape.arch}, and a model of your own cannot teach.")
     model, tokenizer = open_model(name, root)
+    if key == "chat.teacher" and not model.shape.traits.packs:
+        raise LmkilnError(f"{key} cannot read several conversations in one row. Choose another.")
     with replacing_folder(out) as new:
         save_model(model, tokenizer.hash, new)
         tokenizer.save(new)

@@ -3,16 +3,13 @@
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lmkiln.errors import LmkilnError
 from lmkiln.model.shape import Shape
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
-TABLE = re.compile(r"\b(embed_tokens|wte|lm_head)\b")
+TABLE = re.compile(r"\b(embed_tokens|embed_in|embed_out|embeddings|word_embeddings|wte|lm_head)\b")
 # Kinds of LoRA that compute something else, and starts that also change the base's weights.
 VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication", "arrow_config"),
@@ -69,37 +66,42 @@ def adapted_shape(folder: Path, shape: Shape) -> Shape:
     return shape.model_copy(update={"vocab_size": max(rows, default=shape.vocab_size), **changes})
 
 
-def adapted(folder: Path, shape: Shape, base: "dict[str, Tensor]") -> "dict[str, Tensor]":
-    """Merge the folder's adapters into its base's weights, which have transformers' names."""
+def merge_into(network: Any, folder: Path, shape: Shape) -> None:
+    """Add the folder's adapters to transformers' model of their base. `shape` is the result's."""
+    from torch import nn
+
     from lmkiln.model.store import load_weights
 
-    config, weights = _config(folder), dict(base)
+    network.requires_grad_(False).resize_token_embeddings(shape.vocab_size, mean_resizing=False)
+    table, head = network.get_input_embeddings(), network.get_output_embeddings()
+    was_tied, head.weight = head.weight is table.weight, nn.Parameter(head.weight.clone())
+    config, weights = _config(folder), network.state_dict()
     own = {
-        name.removeprefix(PREFIX).removeprefix("transformer.").replace(".base_layer", ""): x.float()
+        name.removeprefix(PREFIX).replace(".base_layer", ""): x.float()
         for name, x in load_weights(folder / WEIGHTS).items()
     }
-    embedding = next(name for name in base if name.endswith(("embed_tokens.weight", "wte.weight")))
-    weights.setdefault("lm_head.weight", weights[embedding])
-    weights |= {name: x for name, x in own.items() if ".lora_" not in name}
-    for name in (name for name in own if ".lora_" in name):
-        module, _, factor = name.partition(".lora_")
-        other = f"{module}.lora_{factor.replace('A', 'B')}"
-        if (target := f"{module}.weight") not in weights or other not in own:
+    for name in sorted(own, key=lambda name: ".lora_" in name):  # whole weights come first
+        module, is_factor, factor = name.partition(".lora_")
+        target = f"{module}.weight" if is_factor else name
+        other = f"{module}.lora_{factor.replace('A', 'B')}" if is_factor else name
+        if target not in weights or other not in own:
             raise LmkilnError(f"{folder / WEIGHTS} has {name}, which its base has no place for.")
-        if other != name:
-            change = _scale(config, module, len(own[name])) * own[other] @ own[name]
-            is_transposed = module.startswith("h.") or target == embedding  # GPT-2's, and a table
-            if (change := change.T if is_transposed else change).shape != weights[target].shape:
-                raise LmkilnError(f"{folder / WEIGHTS} has {name} in a size that its base lacks.")
-            weights[target] = weights[target] + change
-    if shape.head.is_tied:
-        del weights["lm_head.weight"]
-    return weights
+        if is_factor and other == name:
+            continue
+        values = own[name]
+        if is_factor:  # tables, and GPT-2's Conv1D, are stored as [inputs, outputs]
+            values = _scale(config, module, len(values)) * own[other] @ values
+            values = values if isinstance(network.get_submodule(module), nn.Linear) else values.T
+        if values.shape != weights[target].shape:
+            raise LmkilnError(f"{folder / WEIGHTS} has {name} in a size that its base lacks.")
+        weights[target].copy_(weights[target] + values if is_factor else values)
+    if was_tied and shape.head.is_tied:
+        head.weight = table.weight
+    network.requires_grad_(True)
 
 
 def _scale(config: dict[str, Any], module: str, rank: int) -> float:
     patterns = (config.get("alpha_pattern") or {}).items()
-    names = (module, f"transformer.{module}")
-    own = (x for key, x in patterns if any(re.fullmatch(rf"(.*\.)?({key})", n) for n in names))
+    own = (x for key, x in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
     alpha = next(own, config.get("lora_alpha", 8))
     return float(alpha / (rank**0.5 if config.get("use_rslora") else rank))

@@ -15,8 +15,8 @@ TABLES = ("embedding", "head", "value_embeddings")  # those with a row for each 
 ALIKE = 0.99  # the cosine of two rows
 
 
-def is_table(name: str) -> bool:
-    return name.partition(".")[0] in TABLES
+def is_table(shape: Shape, name: str) -> bool:
+    return name in shape.pretrained.tables if shape.pretrained else name.partition(".")[0] in TABLES
 
 
 def stacked(files: Iterable[Mapping[str, Tensor]]) -> Weights:
@@ -43,9 +43,10 @@ def merged(weights: Mapping[str, Tensor], name: str) -> Tensor:
     return torch.addmm(weights[name], *factors, alpha=LORA_SCALE)
 
 
-def look_alikes(weights: Mapping[str, Tensor], token: int) -> list[int]:
+def look_alikes(shape: Shape, weights: Mapping[str, Tensor], token: int) -> list[int]:
     """Find the other tokens with nearly its row of the head, as those that never occurred have."""
-    head = weights["head" if "head" in weights else "embedding"]
+    names = shape.pretrained.tables if shape.pretrained else ("head", "embedding")
+    head = next(weights[name] for name in names if name in weights)
     lengths = head.norm(dim=1)
     is_alike = head @ head[token] >= ALIKE * lengths * lengths[token]
     return [other for other in is_alike.nonzero()[:, 0].tolist() if other != token]
@@ -65,7 +66,11 @@ def with_tokens(
     if added := max(0, vocab_size - shape.vocab_size):
         sized = (shape.bigram_tokens or shape.vocab_size) if shape.bigram_rows else None
         shape = shape.model_copy(update={"vocab_size": vocab_size, "bigram_tokens": sized})
-    tables = {name: F.pad(x, (0, 0, 0, added)) for name, x in weights.items() if is_table(name)}
+    tables = {
+        name: F.pad(x, (0, 0, 0, added)[-2 * x.ndim :])
+        for name, x in weights.items()
+        if is_table(shape, name)
+    }
     for table in tables.values():
         table[new] = table[like].clone()
     return shape, tables

@@ -1,11 +1,12 @@
 """The built-in architectures, as a table of their features."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Final, Literal
 
 Arch = Literal[
     "lfm2", "speedrun3", "modern", "gpt2", "llama", "qwen2", "qwen3", "speedrun", "speedrun2"
 ]
+TRANSFORMERS: Final = "transformers"  # the `arch` of any other model, which that library runs
 TAPS = 3  # of every convolution
 BIGRAM_ROWS, NGRAM_ROWS = 4, 16  # for each token of the vocabulary
 NGRAM_VALUES = 2**28  # at most: 1 GB, and as much again for the gradient

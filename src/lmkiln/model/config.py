@@ -1,7 +1,7 @@
 """The `model` section of params.yaml, and the shape that it and a tokenizer give."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,6 +10,7 @@ from lmkiln.model.architectures import (
     ARCHITECTURES,
     NGRAM_ROWS,
     NGRAM_VALUES,
+    TRANSFORMERS,
     Arch,
     architecture_of,
 )
@@ -28,7 +29,7 @@ def model_keys(shape: Shape) -> dict[str, Any]:
 
 
 class ModelConfig(Config):
-    arch: Arch | PluginName = "lfm2"
+    arch: Arch | Literal["transformers"] | PluginName = "lfm2"
     init: Source = "scratch"
     lora_rank: Annotated[int, Field(ge=0)] = 0
     layers: Count = 2
@@ -45,7 +46,7 @@ class ModelConfig(Config):
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
-        if is_plugin(self.arch):  # it reads the keys in its own way
+        if self.arch not in ARCHITECTURES:  # it reads the keys in its own way
             return self
         pairs = 2 if ARCHITECTURES[self.arch].rotation else 1  # channels rotate in pairs
         if self.head_size != "auto" and self.head_size % pairs:
@@ -70,21 +71,30 @@ class ModelConfig(Config):
         return self
 
     @model_validator(mode="after")
+    def _has_its_start(self) -> Self:
+        if self.arch == TRANSFORMERS and self.init == "scratch":
+            raise ValueError(
+                "model.arch transformers runs the model that model.init names. Name one, or set "
+                "model.arch to one that starts from scratch, such as lfm2."
+            )
+        return self
+
+    @model_validator(mode="after")
     def _adapters_fit(self) -> Self:
         if self.lora_rank and self.init == "scratch":
             raise ValueError("model.lora_rank adapts a trained model. Name one in model.init.")
         if self.lora_rank and is_plugin(self.arch):
-            raise ValueError("model.lora_rank adapts only the built-in architectures. Set it to 0.")
+            raise ValueError("model.lora_rank does not adapt a model of your own. Set it to 0.")
         if self.lora_rank > self.width:
             raise ValueError(f"model.lora_rank must be at most model.width ({self.width}).")
         return self
 
     @model_validator(mode="after")
     def _dropout_applies(self) -> Self:
-        if self.dropout and is_plugin(self.arch):
+        if self.dropout and self.arch not in ARCHITECTURES:
             raise ValueError(
-                "model.dropout reaches only the built-in architectures. Set it to 0, and put "
-                "nn.Dropout in your own model."
+                "model.dropout reaches only the built-in architectures. Set it to 0."
+                + " A model of your own can have nn.Dropout." * is_plugin(self.arch)
             )
         return self
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from lmkiln.console import count, say, warn
 from lmkiln.errors import LmkilnError
 from lmkiln.model.cache import decoded_logits
-from lmkiln.model.custom import CustomModel, seeded, with_auxiliary
+from lmkiln.model.custom import CustomModel, agree, seeded, with_auxiliary
+from lmkiln.model.pretrained import PretrainedModel
 from lmkiln.model.protocol import Model
 from lmkiln.model.shape import Shape
 from lmkiln.model.store import build_model
@@ -20,7 +21,7 @@ TOLERANCE = 1e-4  # of the logits' spread
 
 def checked_model(shape: Shape, *, show: bool = False) -> Model:
     """Build a model, and raise if it is a user's that breaks the contract. `show` describes it."""
-    if isinstance(model := build_model(shape), CustomModel):
+    if isinstance(model := build_model(shape, seed=0), CustomModel) and shape.is_custom:
         check_contract(model)
         if show:
             _describe(model)
@@ -53,6 +54,9 @@ def small_random_model(shape: Shape, least_layers: int = 1) -> tuple[Model, Tens
         disturb(model := CustomModel(shape))
         model.train(not is_random(model))  # no two devices draw the same dropout masks
         model.adds_auxiliary = False  # it may depend on the micro-batch
+    elif shape.pretrained:
+        (model := PretrainedModel(shape.with_layers(min(2, shape.layers)))).initialise(0)
+        disturb(model)
     else:
         shape = shape.with_layers(max(shape.representative_layers, least_layers))
         if shape.ngram_rows:  # smaller, but still with rows that two sequences do not use
@@ -93,19 +97,19 @@ def check_contract(model: CustomModel) -> None:
         _check_causal(model, tokens, training)
     name, short = model.shape.arch, tokens[:1, :9]
     logits = _run(model, short, training=False)
-    if _differ(logits, _run(model, tokens, training=False)[:1, :9], 10 * TOLERANCE):
+    if not agree(logits, _run(model, tokens, training=False)[:1, :9]):
         raise LmkilnError(
             f"{name} gives other logits for a sequence's first tokens once the rest is cut off, so "
             "it would not decode as it was trained."
         )
     with torch.no_grad():
-        if model.chunked and _differ(model.logits(model(short)), logits, 10 * TOLERANCE):
+        if model.chunked and not agree(model.logits(model(short)), logits):
             raise LmkilnError(
                 f"{name}: hidden_states, head_weight and logit_softcap do not give the logits that "
                 "forward does."
             )
     decoded = decoded_logits(model, short[0].tolist(), steps=2)
-    if _differ(decoded, logits[0, -1], 10 * TOLERANCE):
+    if not agree(decoded, logits[0, -1]):
         raise LmkilnError(f"{name}: cached_forward does not give the logits that forward does.")
     if not (loss := model.train().loss(short, short)).requires_grad:
         raise LmkilnError(f"{name} returns logits that have no gradient.")
@@ -118,13 +122,15 @@ def _check_causal(model: CustomModel, tokens: Tensor, training: bool) -> None:
     mode = " in training mode" if training else ""
     for cut in sorted({1, 2, length // 3 + 1, length // 2, length - 1} & set(range(1, length))):
         changed = torch.cat((tokens[:, :cut], others[:, cut:]), dim=1)
-        if _differ(_run(model, changed, training)[:, :cut], logits[:, :cut]):
+        if not agree(_run(model, changed, training)[:, :cut], logits[:, :cut], TOLERANCE):
             raise LmkilnError(
                 f"{name} sees future tokens{mode}: the logits before position {cut} change with "
                 "the tokens from there on. Its loss would fall without it learning to predict. "
                 "Look for attention without a causal mask, or a norm or convolution over time."
             )
-    if _differ(_run(model, torch.stack((tokens[0], others[1])), training)[0], logits[0]):
+    if not agree(
+        _run(model, torch.stack((tokens[0], others[1])), training)[0], logits[0], TOLERANCE
+    ):
         raise LmkilnError(
             f"{name} mixes the sequences of a batch{mode}, so its result would depend on the "
             "hardware's micro-batch."
@@ -156,9 +162,3 @@ def _run(model: CustomModel, tokens: Tensor, training: bool) -> Tensor:
     if not logits.isfinite().all():
         raise LmkilnError(f"{model.shape.arch} returns logits that are not finite.")
     return torch.as_tensor(logits)
-
-
-def _differ(found: Tensor, wanted: Tensor, tolerance: float = TOLERANCE) -> bool:
-    if found.shape != wanted.shape:
-        return True
-    return not (found - wanted).abs().max() <= tolerance * wanted.std() + 1e-7

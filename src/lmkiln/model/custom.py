@@ -5,7 +5,7 @@ its optional hooks.
 """
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import MethodType
@@ -48,14 +48,24 @@ def with_auxiliary(output: Any) -> tuple[Any, Any]:
     return output if type(output) is tuple and len(output) == 2 else (output, None)
 
 
+def agree(found: Tensor, wanted: Tensor, tolerance: float = 1e-3) -> bool:
+    """Compare logits. The tolerance is a share of their spread."""
+    if found.shape != wanted.shape:
+        return False
+    return bool((found - wanted).abs().max() <= tolerance * wanted.std() + 1e-7)
+
+
 class CustomModel(nn.Module):
     def __init__(self, shape: Shape, seed: int = 0) -> None:
-        super().__init__()
         plugin = require_plugin("model.arch", shape.arch, shape.plugin)
         tokens = {"vocab_size": shape.vocab_size, "end_of_text": shape.end_of_text}
-        self.settings = model_keys(shape) | tokens | {"custom": plugin.custom}  # of its `config`
         with seeded(seed):
-            self.module: Any = plugin.load()(plugin.config(model_keys(shape) | tokens))
+            self.wrap(plugin.load()(plugin.config(model_keys(shape) | tokens)), shape)
+        self.settings = model_keys(shape) | tokens | {"custom": plugin.custom}  # of its `config`
+
+    def wrap(self, module: Any, shape: Shape) -> None:
+        super().__init__()
+        self.module = module
         if not isinstance(self.module, nn.Module) or not self.trained_weights():
             raise LmkilnError(f"{shape.arch} should return an nn.Module that has weights to train.")
         for name, weight in self.module.named_parameters():
@@ -65,17 +75,20 @@ class CustomModel(nn.Module):
                     "float32 on the CPU: lmkiln chooses the device and the precision."
                 )
         self.chunked = hasattr(self.module, "hidden_states")
+        self.chunked &= not shape.pretrained or shape.pretrained.has_plain_head
         if self.chunked and not hasattr(self.module, "head_weight"):
             raise LmkilnError(f"{shape.arch} has hidden_states, which needs head_weight too.")
-        self.blocks = _blocks(self.module)  # a plain list, or they would be registered twice
+        # The units of sharding and recomputation. A plain list, or they would be registered twice.
+        layers = block_list(self.module).children()
+        self.blocks = [layer for layer in layers if type(layer).forward != nn.Module.forward]
         self.shape, self.windows, self._recomputing = shape, shape.windows(), False
         self.adds_auxiliary = not shape.ragged  # such a loss is a mean over tokens
         self._roles = self._find_roles()
-        self.shape = shape.model_copy(update={"counts": self._count()})
+        self.shape = shape.model_copy(update={"counts": self.count()})
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as shape and weights: another process cannot import the user's classes by name."""
-        return _rebuild, (self.shape, self.state_dict())
+        return _rebuild, (type(self), self.shape, self.state_dict())
 
     @property
     def device(self) -> torch.device:
@@ -139,6 +152,7 @@ class CustomModel(nn.Module):
         rows: int | None = None,
         criterion: Criterion = cross_entropy,
     ) -> Tensor:
+        rows = rows or self.head_rows(targets, execution)  # first, so as not to wait in mid-pass
         hidden, auxiliary = self._forward(inputs, execution)
         loss = criterion(self, Pass(inputs, targets, hidden, rows), execution)
         if auxiliary is None or not (self.adds_auxiliary and torch.is_grad_enabled()):
@@ -146,8 +160,8 @@ class CustomModel(nn.Module):
         by_token = auxiliary.float().view(*auxiliary.shape, *[1] * (2 - auxiliary.ndim))
         return loss + (by_token * (targets != IGNORE)).sum()
 
-    def head_rows(self, targets: Tensor, execution: Execution) -> None:
-        """Every row gets logits, since its rows are never packed."""
+    def head_rows(self, targets: Tensor, execution: Execution) -> int | None:
+        return None  # every row gets logits, since its rows are never packed
 
     def scorer(self, execution: Execution) -> Scorer:
         if not self.chunked:
@@ -179,7 +193,7 @@ class CustomModel(nn.Module):
         roles |= declared_roles(self.module).items()
         return {name: roles[weight] for name, weight in weights.items()}
 
-    def _count(self) -> Counts:
+    def count(self) -> Counts:
         sizes = {name: weight.numel() for name, weight in self.trained_weights().items()}
         matrices = sum(n for name, n in sizes.items() if self._roles[name].kind == "matrix")
         attention = self.shape.layers * self.shape.attention.mixing_flops
@@ -194,30 +208,26 @@ class CustomModel(nn.Module):
         )
 
 
-def _blocks(module: nn.Module) -> list[nn.Module]:
-    """Return the layers of the ModuleList or Sequential that has most weights.
+def block_list(module: nn.Module) -> Any:
+    """Return the ModuleList or Sequential of layers that has most weights.
 
-    They are the units of sharding and of recomputation. If the model is itself a Sequential, its
-    embedding, final norm and head are not among them.
+    If the model is itself a Sequential, its embedding, final norm and head are not among them.
     """
 
-    def nested(layers: list[nn.Module]) -> list[nn.Module]:
+    def nested(layers: Iterable[nn.Module]) -> list[nn.Module]:
         return [layer for layer in layers if [*layer.children()]]
 
-    def size(layers: list[nn.Module]) -> tuple[int, int]:
+    def size(layers: Any) -> tuple[int, int]:
         return sum(w.numel() for layer in layers for w in layer.parameters()), len(layers)
 
-    lists = [
-        [*m.children()] for m in module.modules() if isinstance(m, nn.ModuleList | nn.Sequential)
-    ]
+    lists = [m for m in module.modules() if isinstance(m, nn.ModuleList | nn.Sequential)]
     if isinstance(module, nn.Sequential):
-        lists[0] = nested(lists[0][1:-1])
-    largest = max(filter(nested, lists), key=size, default=[])
-    return [layer for layer in largest if type(layer).forward != nn.Module.forward]
+        lists[0] = nn.ModuleList(nested([*module.children()][1:-1]))
+    return max(filter(nested, lists), key=size, default=nn.ModuleList())
 
 
-def _rebuild(shape: Shape, weights: dict[str, Tensor]) -> CustomModel:
-    (model := CustomModel(shape)).load_state_dict(weights)
+def _rebuild(kind: type[CustomModel], shape: Shape, weights: dict[str, Tensor]) -> CustomModel:
+    (model := kind(shape)).load_state_dict(weights)
     return model
 
 

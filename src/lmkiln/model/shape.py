@@ -1,17 +1,19 @@
 """A model's sizes and features, its totals of weights and FLOPs, and reading its config.json."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_serializer
 
 from lmkiln.config import TUNING_STAGES, Config, PluginName, is_plugin
 from lmkiln.files import read_versioned
 from lmkiln.model.architectures import (
+    ARCHITECTURES,
     BIGRAM_ROWS,
     NGRAMS,
     Arch,
@@ -41,10 +43,20 @@ class Counts(Config):
     chunked_loss: bool  # whether it has the hooks for that
 
 
+class Pretrained(Config):
+    """A model that runs on transformers' code. The last three are found when it is first opened."""
+
+    config: str  # transformers', as JSON
+    tables: list[str] = []  # the weights with a row for each token, the head's first
+    has_plain_head: bool = True  # its logits are its hidden states times a matrix, maybe capped
+    packs: bool = False  # it keeps apart the conversations in one row
+
+
 class Traits(NamedTuple):
     """What a model supports. Code outside this package reads these, never the architecture."""
 
     takes_masks: bool  # it is given its attention kernel, masks and positions
+    packs: bool  # a row can hold several conversations
     chunks_loss: bool  # its head can run a chunk at a time, in any of the loss's kernels
     fuses_blocks: bool  # Triton's block kernels can compute it
     casts_weights: bool  # it accepts weights in half precision. Otherwise it runs under autocast
@@ -70,7 +82,7 @@ class RotaryScaling(Config):
 class Shape(Config):
     """Everything that is needed to build a model. It is stored beside the weights."""
 
-    arch: Arch | PluginName
+    arch: Arch | Literal["transformers"] | PluginName
     layers: int
     heads: int
     kv_heads: int
@@ -97,16 +109,18 @@ class Shape(Config):
     convolution_layers: list[int] | None = None
     bigram_tokens: int | None = None  # the vocabulary before tokens were added, which sizes bigrams
     ngram_rows: int | None = None
+    window: int | None = None  # how far back every layer sees, as Mistral's do
+    pretrained: Pretrained | None = None
     # Of a user's own model. Its source is stored beside the shape, never in it.
     counts: Counts | None = None
-    plugin: Plugin | None = Field(None, exclude=True, repr=False)
+    plugin: Plugin | None = Field(default=None, exclude=True, repr=False)
 
     @model_serializer(mode="wrap")
     def _without_unused_fields(self, dump: Callable[["Shape"], dict[str, Any]]) -> dict[str, Any]:
         """Leave out later fields that are unset, so that workload.json keeps its hash."""
         later = {"head_dim", "counts", "embedding_norm", "convolution_layers", "dropout"}
         later |= {"packed", "tuned_tables", "rotary_scaling", "bigram_tokens", "ngram_rows"}
-        later |= {"ragged", "paired"}
+        later |= {"ragged", "paired", "window", "pretrained"}
         return {key: x for key, x in dump(self).items() if x is not None or key not in later}
 
     @property
@@ -114,15 +128,25 @@ class Shape(Config):
         return is_plugin(self.arch)
 
     @property
+    def is_built_in(self) -> bool:
+        return self.arch in ARCHITECTURES
+
+    @property
+    def family(self) -> str:
+        """Its `arch`, or transformers' name for it."""
+        return json.loads(self.pretrained.config)["model_type"] if self.pretrained else self.arch
+
+    @property
     def is_counted(self) -> bool:
-        """Whether its sizes are known. Those of a user's own model are found by building it."""
-        return self.counts is not None or not self.is_custom
+        """Whether its sizes are known. Those of any other model are found by building it."""
+        return self.counts is not None or self.is_built_in
 
     @property
     def traits(self) -> Traits:
-        is_built_in = not self.is_custom
+        is_built_in = self.is_built_in
         return Traits(
             takes_masks=is_built_in,
+            packs=is_built_in or bool(self.pretrained and self.pretrained.packs),
             chunks_loss=self.counts.chunked_loss if self.counts else True,
             fuses_blocks=is_built_in and self.architecture.norm != "layer",
             casts_weights=is_built_in,
@@ -141,6 +165,11 @@ class Shape(Config):
         return self.architecture.documents or bool(self.packed)
 
     @property
+    def needs_mask(self) -> bool:
+        """Whether a causal attention kernel is not enough for a row of its context."""
+        return self.has_boundaries or self.context > (self.window or self.context)
+
+    @property
     def bigram_rows(self) -> int:
         return BIGRAM_ROWS * (self.bigram_tokens or self.vocab_size) * self.architecture.bigrams
 
@@ -157,7 +186,7 @@ class Shape(Config):
     def windows(self, scale: float = 1.0) -> list[int | None]:
         """Return how far back each layer sees, with the windows at `scale` of their full size."""
         if not self.architecture.windows:
-            return [None] * self.layers
+            return [self.window] * self.layers
         long = max(2, round(scale * self.context))
         return [long // 2 if (self.layers - 1 - n) % 4 else long for n in range(self.layers)]
 
@@ -241,14 +270,14 @@ class Shape(Config):
 
     @property
     def trained_parameters(self) -> int:
-        if self.counts:
+        if self.counts and not self.lora_rank:
             return self.counts.trained_parameters
         tables = (self.parameters - self.block_parameters) * self.trains_tables
         return tables + sum(block.trained_parameters for block in self.blocks)
 
     @property
     def flops_per_token(self) -> int:
-        if self.counts:
+        if self.counts and not self.lora_rank:
             return self.counts.flops_per_token
         return sum(block.flops for block in self.blocks) + self.head.flops
 
@@ -260,7 +289,7 @@ class Shape(Config):
     def for_conversations(self, new_tokens: bool, **flags: bool) -> Self:
         """Return the shape for tuning on chats. Adapters cannot learn new tokens, so tables do."""
         tables = bool(self.lora_rank) and new_tokens
-        flags |= {"packed": self.traits.takes_masks, "tuned_tables": tables}
+        flags |= {"packed": self.traits.packs, "tuned_tables": tables}
         return self.model_copy(update={name: is_on or None for name, is_on in flags.items()})
 
     @property

@@ -7,12 +7,13 @@ and no vocabulary padding. `bases` describes a model that stores only its adapte
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from lmkiln.distributed.tensors import allocate
 from lmkiln.errors import LmkilnError
@@ -20,6 +21,7 @@ from lmkiln.files import read_versioned, write_versioned
 from lmkiln.model.adapters import Weights, is_table, merged, stacked
 from lmkiln.model.bases import WEIGHTS, reference_to, with_bases
 from lmkiln.model.custom import CustomModel
+from lmkiln.model.pretrained import PREFIX, PretrainedModel
 from lmkiln.model.protocol import Model
 from lmkiln.model.shape import VERSION, Shape, read_shape
 from lmkiln.model.transformer import Transformer
@@ -35,7 +37,7 @@ def build_model(shape: Shape, seed: int | None = None) -> Model:
     """Build a model on the CPU. Without a seed, its weights are only fit to be overwritten."""
     if shape.is_custom:
         return CustomModel(shape, seed or 0)
-    model = Transformer(shape)
+    model = PretrainedModel(shape, seed or 0) if shape.pretrained else Transformer(shape)
     if seed is not None:
         model.initialise(seed)
     return model
@@ -47,12 +49,12 @@ def starting_model(
     """Return a run's model, and the weights to copy into it once it is on its devices.
 
     The built-in model is unallocated, and its weights come one at a time, so that a rank with a
-    part of it never holds it whole. A user's own model is complete, as its code makes it.
+    part of it never holds it whole. Any other model is complete, as its code makes it.
     """
-    if not shape.is_custom:
+    if shape.is_built_in:
         weights = _starting_weights(shape, seed, base, tokenizer_hash)
         return Transformer(shape, allocated=False), weights
-    model = CustomModel(shape, seed)
+    model = PretrainedModel(shape, seed) if shape.pretrained and base else build_model(shape, seed)
     if base:
         load_into(model, base, tokenizer_hash)
     return model, ()
@@ -72,8 +74,8 @@ def _starting_weights(
 
 def model_from_state(shape: Shape, state: dict[str, Tensor]) -> Model:
     """Return a model that has a whole `state_dict`."""
-    model = CustomModel(shape) if shape.is_custom else Transformer(shape, allocated=False)
-    model.load_state_dict(state, assign=not shape.is_custom)
+    model = Transformer(shape, allocated=False) if shape.is_built_in else build_model(shape)
+    cast(nn.Module, model).load_state_dict(state, assign=shape.is_built_in)
     return model
 
 
@@ -81,11 +83,16 @@ def stored_weights(model: Model) -> Weights:
     """Return views of the model's tensors, cut to the real vocabulary, without any adapters."""
     if model.shape.is_custom:
         return dict(model.network.state_dict())
-    return _unpadded(model.shape, {k: x for k, x in model.state_dict().items() if "lora" not in k})
+    every = dict(model.network.named_parameters(remove_duplicate=False))
+    tied = every.keys() - dict(model.network.named_parameters()).keys()
+    own = model.network.state_dict().items()
+    return _unpadded(model.shape, {k: x for k, x in own if ".lora_" not in k and k not in tied})
 
 
 def _unpadded(shape: Shape, weights: Mapping[str, Tensor]) -> Weights:
-    return {name: x[: shape.vocab_size] if is_table(name) else x for name, x in weights.items()}
+    return {
+        name: x[: shape.vocab_size] if is_table(shape, name) else x for name, x in weights.items()
+    }
 
 
 def save_weights(
@@ -133,7 +140,8 @@ def save_changes(
 ) -> None:
     """Save a model as its base, with some adapters and some tables that replace the base's."""
     save_config(shape, tokenizer_hash, folder, trained_tokens, base)
-    save_weights(_unpadded(shape, changes), folder / WEIGHTS)
+    named = {name.removeprefix(PREFIX): x for name, x in changes.items()}
+    save_weights(_unpadded(shape, named), folder / WEIGHTS)
 
 
 def save_config(
@@ -166,15 +174,14 @@ def load_model(
 
 def frozen_model(
     folder: Path, dtype: torch.dtype, device: torch.device, packed: bool | None = None
-) -> Transformer:
-    """Load a built-in model that is only to be run, and never hold it in more precision."""
+) -> Transformer | PretrainedModel:
+    """Load a model that is only to be run, and never hold its matrices in more precision."""
     shape = read_shape(folder).model_copy(update={"packed": packed})
-    model = Transformer(shape, allocated=False).requires_grad_(False)
-    model.hold_frozen_in(dtype)
+    model = PretrainedModel(shape) if shape.pretrained else Transformer(shape, allocated=False)
+    model.requires_grad_(False).hold_frozen_in(dtype)
     allocate(model, device)
     own = read_versioned(folder / "config.json", VERSION)["tokenizer"]
-    for name, values in stored_values(model.to(device), folder, own):
-        model.get_parameter(name)[: len(values)].copy_(values)
+    load_into(model.to(device), folder, own)
     return model
 
 
@@ -228,11 +235,11 @@ def stored_values(model: Model, folder: Path, tokenizer_hash: str) -> Iterator[t
     return ((name, merged(found, name)) for name in whole)
 
 
-def fill(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], origin: Path) -> None:
-    """Copy every weight or none: a missing, extra or misshapen tensor is an error."""
+def fill(wanted: Mapping[str, Tensor], found: Weights, origin: Path) -> None:
+    """Move every weight or none: a missing, extra or misshapen tensor is an error."""
     _require_match(wanted, found, origin)
     for name, weight in wanted.items():
-        weight.copy_(found[name])
+        weight.copy_(found.pop(name))
 
 
 def _require_match(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], origin: Path) -> None:

@@ -253,7 +253,7 @@ class Transformer(nn.Module):
         """Return the ids, where documents and conversations start, and the positions."""
         starts = None
         if self.shape.packed and positions is None:
-            tokens, starts, positions = _unpack(tokens)
+            tokens, starts, positions = unpack(tokens)
         if self.shape.end_of_text is not None:  # it opens the document that follows it
             opens = tokens == self.shape.end_of_text
             starts = opens if starts is None else opens | starts
@@ -309,8 +309,9 @@ class Transformer(nn.Module):
 
     def _attends(self, tokens: Tensor, starts: Tensor | None, execution: Execution) -> list[Attend]:
         documents = None if starts is None else starts.cumsum(1)
+        is_within = tokens.size(1) <= (self.shape.window or 0)  # then any kernel can compute it
         sizes = {
-            window: self.window_sizes[n] if window else None
+            window: self.window_sizes[n] if window and not is_within else None
             for n, window in enumerate(self.windows)
         }
         kernels = {
@@ -365,7 +366,7 @@ def _hash_pairs(first: Tensor, second: Tensor) -> Tensor:
     return (first * 1_540_483_477 + second * 668_265_263) % (2**31 - 1)
 
 
-def _unpack(inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def unpack(inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return a packed row's tokens, whether each starts a conversation, and its position in it.
 
     The first token of each conversation is given as its complement, ~id, which is negative. So a

@@ -141,7 +141,7 @@ class Params(Config):
                 raise ValueError(f"{name}.lora_rank must be at most model.width ({model.width}).")
             if is_plugin(model.arch) and stage.lora_rank:
                 raise ValueError(
-                    f"{name}.lora_rank adapts only the built-in architectures. Set it to 0."
+                    f"{name}.lora_rank does not adapt a model of your own. Set it to 0."
                 )
             if name in self.eval.sources:
                 raise ValueError(

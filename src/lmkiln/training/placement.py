@@ -21,6 +21,7 @@ from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES, measure_link
 from lmkiln.kernels.weights import UsedRows, gradient_holder
 from lmkiln.model.layers import HEAD
+from lmkiln.model.pretrained import PretrainedModel
 from lmkiln.model.protocol import Criterion, Execution, MicroBatch, Model
 from lmkiln.model.shape import round_up
 from lmkiln.model.transformer import Transformer
@@ -116,7 +117,7 @@ def _along_data(
     model: Model, plan: Plan, rank: Rank, mesh: Mesh, ngram_rows: int = 0
 ) -> Gradients | ShardedGradients:
     if model.shape.lora_rank:
-        cast(Transformer, model).hold_frozen_in(DTYPES[plan.precision])
+        cast("Transformer | PretrainedModel", model).hold_frozen_in(DTYPES[plan.precision])
     if plan.shard:
         dtype = DTYPES[plan.precision] if model.shape.traits.casts_weights else torch.float32
         shard(model, rank, mesh, dtype, plan.reduce_once)

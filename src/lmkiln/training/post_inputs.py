@@ -38,7 +38,7 @@ def write_start(
         is_text &= record.get("is_text", False)
     if source := tokenizer.special.chat_template:
         if is_published and not shape.is_custom:  # a base model may ship a template
-            new = _unlearnt_tokens(previous, weights, tokenizer)
+            new = _unlearnt_tokens(previous, shape, weights, tokenizer)
         tokenizer = with_source(tokenizer, with_tools(source) if has_tools else source)
     elif not is_text:
         tokenizer = with_chatml(tokenizer)
@@ -49,7 +49,9 @@ def write_start(
     return shape, tokenizer, bool(new)
 
 
-def _unlearnt_tokens(folder: Path, weights: Weights, tokenizer: Tokenizer) -> list[int]:
+def _unlearnt_tokens(
+    folder: Path, shape: Shape, weights: Weights, tokenizer: Tokenizer
+) -> list[int]:
     """Return the template's tokens that the model has not learnt, if its end of turn is one.
 
     A row that resembles unused ones is not proof: SmolLM2-Instruct's does. So the model is asked.
@@ -59,14 +61,14 @@ def _unlearnt_tokens(folder: Path, weights: Weights, tokenizer: Tokenizer) -> li
     *ids, end = whole.ids[: whole.replies[0].stop]
     special = {*whole.ids} & {*tokenizer.special_ids.values()}
     special -= {tokenizer.end_of_text, *tokenizer.begin}
-    if end not in special or not (others := look_alikes(weights, end)):
+    if end not in special or not (others := look_alikes(shape, weights, end)):
         return []
     model = frozen_model(folder, torch.bfloat16, torch.device("cpu"))
     logits = model.logits(model(torch.tensor([ids[-model.shape.context :]]))[0, -1])
     if logits[end] > logits[others].median() + LEARNT:
         return []
     say("The model has not learnt its template's tokens, so they are taught as new ones.")
-    return [token for token in sorted(special) if look_alikes(weights, token)]
+    return [token for token in sorted(special) if look_alikes(shape, weights, token)]
 
 
 def _template(tokenizer: Tokenizer) -> ChatTemplate:
@@ -118,7 +120,7 @@ def write_conversations(
     template, context, found = ChatTemplate(tokenizer), shape.context, []
     for split in SPLITS:
         tokenized = _converted(records, split, lambda x: template.tokenize(x["messages"]))
-        found.append(write_rows(tokenized, out / split, context, packed=shape.traits.takes_masks))
+        found.append(write_rows(tokenized, out / split, context, packed=shape.traits.packs))
         _require_some(found[-1].rows, records, split, context)
     train, val = found
     cut, dropped = train.cut + val.cut, train.dropped + val.dropped
@@ -153,7 +155,7 @@ def write_preferences(
 
     for split in SPLITS:
         replies = (x for pair in _converted(records, split, tokenized) for x in pair)
-        marks = shape.traits.takes_masks
+        marks = shape.traits.packs
         found.append(write_rows(replies, out / split, shape.context, packed=marks, alone=True))
         _require_some(found[-1].rows, records, split, shape.context)
     train, val = found

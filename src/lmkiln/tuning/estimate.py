@@ -164,7 +164,7 @@ def _backward(shape: Shape, plan: Plan, share: Share) -> int:
     blocks = [block.saved_bytes(mode) for block in share.blocks]
     saved = share.in_flight * (len(blocks) * stream if plan.recompute else sum(blocks))
     saved += (1 + share.in_flight) * stream + shape.tables.saved_bytes(mode)
-    if shape.has_boundaries and not plan.attention.startswith("flex"):
+    if shape.needs_mask and not plan.attention.startswith("flex"):
         saved += 2 * shape.context * item  # a dense mask for each of the two windows
     in_block = max(blocks, default=0) * plan.recompute + 2 * item * shape.mlp_width // mode.ways
     return tokens * saved + max(tokens * in_block, share.is_last * _in_loss(shape, plan, share))

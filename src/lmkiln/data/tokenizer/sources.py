@@ -13,7 +13,7 @@ import rustbpe
 from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 
 from lmkiln.console import detail, say
-from lmkiln.data.config import GPT2_VOCAB_SIZE, TokenizerConfig
+from lmkiln.data.config import TokenizerConfig
 from lmkiln.data.corpus import splits
 from lmkiln.data.corpus.edits import Verdict, clean_groups, judged_groups
 from lmkiln.data.tokenizer.tokenizers import (
@@ -27,7 +27,6 @@ from lmkiln.data.tokenizer.tokenizers import (
     SpecialTokens,
     Tokenizer,
     parse_ranks,
-    read_special_tokens,
     safe_pieces,
 )
 from lmkiln.errors import LmkilnError
@@ -171,35 +170,16 @@ def existing_tokenizer(config: TokenizerConfig, base: Path) -> Tokenizer:
     return _from_json(path, None)
 
 
-def folder_tokenizer(folder: Path) -> Tokenizer:
-    """Load a transformers folder's tokenizer. GPT-2's has one hash, whichever model brings it."""
-    settings, gpt2 = folder / "tokenizer_config.json", [folder / name for name in GPT2_FILES]
-    unchanged = not (folder / "added_tokens.json").exists() and all(
-        path.exists() and sha256(path) == GPT2_FILES[path.name] for path in gpt2
-    )
-    if not (folder / "tokenizer.json").exists():
-        if unchanged:
-            return _from_gpt2_files(gpt2)
-        raise LmkilnError(f"{folder} has no tokenizer.json. transformers' save_pretrained adds it.")
-    tokenizer = _from_json(folder / "tokenizer.json", settings if settings.exists() else None)
-    ids, end = tokenizer.special_ids, tokenizer.end_of_text
-    special = read_special_tokens(folder, tokenizer.definition, ids, end)
-    if {ids[name] for name in special.names.values()} <= {end}:  # as an export assumes
-        special = special.model_copy(update={"names": {}})
-    is_gpt2 = unchanged and tokenizer.vocab_size == GPT2_VOCAB_SIZE
-    return (_from_gpt2_files(gpt2) if is_gpt2 else tokenizer).with_special(special)
-
-
 def gpt2_tokenizer() -> BpeTokenizer:
     paths = []
     for name, digest in GPT2_FILES.items():
         if (path := _fetch(GPT2_REPOSITORY, name)) is None or sha256(path) != digest:
             raise LmkilnError(f"{path or name} is not GPT-2's {name}. Delete it, and run again.")
         paths.append(path)
-    return _from_gpt2_files(paths)
+    return from_gpt2_files(paths)
 
 
-def _from_gpt2_files(paths: list[Path]) -> BpeTokenizer:
+def from_gpt2_files(paths: list[Path]) -> BpeTokenizer:
     # tiktoken would keep a second copy by path, and serve it in place of the verified file.
     with setting_variable("TIKTOKEN_CACHE_DIR", ""):
         ranks = data_gym_to_mergeable_bpe_ranks(str(paths[0]), str(paths[1]))
@@ -244,17 +224,23 @@ def _from_ranks(path: Path, pattern: str) -> BpeTokenizer:
 
 def _from_json(path: Path, settings: Path | None) -> JsonTokenizer:
     try:
-        definition = path.read_text(encoding="utf-8-sig")
-        added = [token["content"] for token in json.loads(definition)["added_tokens"]]
         declared = json.loads(settings.read_bytes()).get("eos_token") if settings else None
         declared = declared["content"] if isinstance(declared, dict) else declared
-        for name in (*END_OF_TEXT_NAMES[:2], declared, *END_OF_TEXT_NAMES):
-            if name and name in added:
-                return JsonTokenizer(definition, name)
+        return from_definition(path.read_text(encoding="utf-8-sig"), declared, path)
+    except LmkilnError:
+        raise
     except Exception as error:  # the tokenizers library raises the bare class
         raise LmkilnError(
             f"{path} is neither a .tiktoken or .model file nor a tokenizer.json: {error}"
         ) from None
+
+
+def from_definition(definition: str, eos_token: str | None, origin: Path) -> JsonTokenizer:
+    """Choose the token that separates documents. A chat model's `eos_token` may end a turn."""
+    added = [token["content"] for token in json.loads(definition)["added_tokens"]]
+    for name in (*END_OF_TEXT_NAMES[:2], eos_token, *END_OF_TEXT_NAMES):
+        if name and name in added:
+            return JsonTokenizer(definition, name)
     raise LmkilnError(
-        f"{path} has no token to separate documents. Add one of: {' '.join(END_OF_TEXT_NAMES)}"
+        f"{origin} has no token to separate documents. Add one of: {' '.join(END_OF_TEXT_NAMES)}"
     )

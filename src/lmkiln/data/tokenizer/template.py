@@ -12,7 +12,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lmkiln.data.tokenizer.chatml import CALL_END, THINK, THINK_END, with_tools
-from lmkiln.data.tokenizer.tokenizers import Tokenizer
+from lmkiln.data.tokenizer.tokenizers import FRAME, Tokenizer
 from lmkiln.errors import LmkilnError
 
 # A base model knows no chat format, so it is shown a plain transcript to continue.
@@ -181,7 +181,7 @@ class ChatTemplate:
         return list(map(self._all_plain, value)) if isinstance(value, Sequence) else value
 
     def _plain(self, content: str) -> str:
-        content = re.sub(f"[{_MARKS}]", "\ufffd", content)
+        content = re.sub(f"[{_MARKS}{chr(FRAME)}-{chr(FRAME + 5)}]", "\ufffd", content)
         return self._special.sub(lambda name: _BREAK.join(name[0]), content)
 
     def _encode(self, text: str) -> tuple[list[int], list[range]]:
@@ -193,13 +193,14 @@ class ChatTemplate:
             if index % 2:
                 ids.append(self.tokenizer.special_ids[part])
                 continue
-            own = self._text_ids(part, first=not index)
+            before, after = parts[index - 1] if index else "", "".join(parts[index + 1 : index + 2])
+            own = self._text_ids(before, part, after)
             for mark in re.finditer(f"[{_OPEN}{_CLOSE}]", part):
-                ends_turn = parts[index + 1 : index + 2] and not part[mark.end() :].strip()
+                ends_turn = after and not part[mark.end() :].strip()
                 if mark[0] == _CLOSE and ends_turn:
                     place = len(own) + 1
                 else:
-                    place = shared_start(own, self._text_ids(part[: mark.start()], first=not index))
+                    place = shared_start(own, self._text_ids(before, part[: mark.start()], ""))
                 if mark[0] == _OPEN:
                     start = len(ids) + place
                 elif start is not None:
@@ -208,9 +209,9 @@ class ChatTemplate:
             ids += own
         return ids, [reply for reply in replies if reply]
 
-    def _text_ids(self, part: str, *, first: bool) -> list[int]:
+    def _text_ids(self, before: str, part: str, after: str) -> list[int]:
         text = part.translate(_WITHOUT_MARKS)
-        return self.tokenizer.encode_between(text, first=first) if text else []
+        return self.tokenizer.encode_between(before, text, after) if text else []
 
 
 def _compiled(source: str, tokenizer: Tokenizer) -> jinja2.Template:

@@ -24,7 +24,6 @@ END_OF_TEXT = "<|endoftext|>"
 TURN_END = "<|im_end|>"
 CHAT_TOKENS = ("<|im_start|>", TURN_END)  # ChatML's
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")  # as transformers names them
-TEMPLATE_FILE = "chat_template.jinja"
 VERSION = 3
 # Trained tokenizers split text in one of two published ways, which inference runtimes know.
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -46,6 +45,7 @@ DEEPSEEK_PATTERN = "|".join(
 )
 PATTERNS = {"gpt2": GPT2_PATTERN, "deepseek_v3": DEEPSEEK_PATTERN}
 PATTERN_NAMES = {pattern: name for name, pattern in PATTERNS.items()}
+FRAME = 0xFDD5  # the first of six Unicode noncharacters. See `JsonTokenizer._framing`
 RUN_LIMIT = 2**15  # characters
 _SPACE = re.compile(r"\s")
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
@@ -61,51 +61,10 @@ class SpecialTokens(Config):
 
     begin: int | None = None  # the token that leads every text
     stops: list[int] = []  # those that end generation, besides end-of-text
-    names: dict[str, str] = {}  # of the tokens that have one of ROLES
+    names: dict[str, str] = {}  # of the tokens that have one of ROLES, or a role of the model's own
     chat_template: str | None = None
     max_length: int | None = None  # a rotary model's first context, before any shorter tuning
-
-
-def read_special_tokens(
-    folder: Path, definition: str, ids: dict[str, int], end_of_text: int
-) -> SpecialTokens:
-    """Read the special tokens of a transformers folder. `definition` is its tokenizer.json."""
-    settings, config = (_read(folder / name) for name in ("tokenizer_config.json", "config.json"))
-    named = {role: settings.get(role) for role in ROLES}
-    named = {role: x["content"] if isinstance(x, dict) else x for role, x in named.items()}
-    names = {role: name for role, name in named.items() if name in ids}
-    ends = config.get("eos_token_id")
-    stops = {*(ends if isinstance(ends, list) else [ends]), ids.get(names.get("eos_token", ""))}
-    template = settings.get("chat_template")
-    if isinstance(template, list):  # one for each use
-        template = {item["name"]: item["template"] for item in template}.get("default")
-    if (folder / TEMPLATE_FILE).exists():
-        template = (folder / TEMPLATE_FILE).read_text(encoding="utf-8")
-    begin = _leading_token(json.loads(definition).get("post_processor") or {})
-    if settings.get("add_bos_token") is not None and "bos_token" in names:
-        begin = ids[names["bos_token"]] if settings["add_bos_token"] else None
-    return SpecialTokens(
-        begin=begin,
-        stops=sorted(n for n in ids.values() if n in stops and n != end_of_text),
-        names=names,
-        chat_template=template,
-        max_length=config.get("max_position_embeddings"),
-    )
-
-
-def _leading_token(processor: dict[str, Any]) -> int | None:
-    """Return the token that a tokenizer.json's post-processor puts before a text."""
-    for step in processor.get("processors", [processor]):
-        if first := step.get("single", [{}])[0].get("SpecialToken"):
-            return int(step["special_tokens"][first["id"]]["ids"][0])
-    return None
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (ValueError, TypeError) as error:
-        raise LmkilnError(f"{path} is damaged: {error}.") from None
+    unapplied: dict[str, Any] = {}  # transformers' settings for generating, which exports keep
 
 
 def safe_pieces(text: str) -> Iterator[str]:
@@ -176,8 +135,8 @@ class Tokenizer(ABC):
     def document_start(self) -> Encoded:
         return np.array(list(dict.fromkeys((self.end_of_text, *self.begin))), np.uint32)
 
-    def encode_between(self, text: str, *, first: bool) -> list[int]:
-        """Encode the text between special tokens, or `first` before any. It gives no special id."""
+    def encode_between(self, before: str, text: str, after: str) -> list[int]:
+        """Encode the text between two special tokens, either of which may be "", without them."""
         return self.encode(text)
 
     def encode(self, text: str) -> list[int]:
@@ -250,16 +209,31 @@ class JsonTokenizer(Tokenizer):
     def encode_piece(self, text: str) -> Encoded:
         return self._encode(text, self._backend, [self.end_of_text])
 
-    def encode_between(self, text: str, *, first: bool) -> list[int]:
-        backend = self._backend if first else self._later_backend
-        parts = (self._encode(piece, backend, self._markers) for piece in safe_pieces(text))
-        return [i for part in parts for i in part.tolist()]
+    def encode_between(self, before: str, text: str, after: str) -> list[int]:
+        backend, left, right = self._framing
+        pieces = list(safe_pieces(text))
+        pieces[0] = left[before] + pieces[0]
+        pieces[-1] += right[after]
+        ids = [i for x in pieces for i in self._encode(x, backend, self._markers).tolist()]
+        return ids[bool(before) : len(ids) - bool(after)]
 
     @cached_property
-    def _later_backend(self) -> Any:
-        """A backend for text after a special token: some add a space only before the first part."""
-        later, changes = re.subn(r'("prepend_scheme":\s*)"first"', r'\1"never"', self.definition)
-        return _json_backend(later) if changes else self._backend
+    def _framing(self) -> tuple[Any, dict[str, str], dict[str, str]]:
+        """A backend with stand-ins for the special tokens, to put before and after a text.
+
+        They have the tokens' flags, so that the library strips and adds spaces as it would for the
+        tokens themselves, whose names stay plain text.
+        """
+        from tokenizers import AddedToken
+
+        backend, left, right = _json_backend(self.definition), {"": ""}, {"": ""}
+        for token in backend.get_added_tokens_decoder().values():
+            left[token.content] = chr(FRAME + token.rstrip + 2 * token.normalized)
+            right[token.content] = chr(FRAME + 4 + token.lstrip)
+        flags = [{"rstrip": n % 2 == 1, "normalized": n >= 2} for n in range(4)]
+        flags += [{"lstrip": x, "normalized": False} for x in (False, True)]
+        backend.add_tokens([AddedToken(chr(FRAME + n), **x) for n, x in enumerate(flags)])
+        return backend, left, right
 
     @cached_property
     def _markers(self) -> list[int]:

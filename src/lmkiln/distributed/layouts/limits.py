@@ -16,6 +16,8 @@ def why_not_split(shape: Shape, optimizer: str, tensor: int = 1, pipeline: int =
         return None
     if shape.is_custom:
         return f"{shape.arch} is a model of your own, whose layers lmkiln cannot divide"
+    if not shape.is_built_in:
+        return "the model runs on transformers' code, whose layers lmkiln cannot divide"
     if is_plugin(optimizer):
         return f"{optimizer} is an optimizer of your own, which expects the whole model"
     sizes = {

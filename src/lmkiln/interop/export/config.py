@@ -17,6 +17,7 @@ POSSIBLE: dict[str, tuple[Format, ...]] = {
     "qwen3": ("hf", "gguf", "peft"),
     "modern": ("hf", "mlx", "peft"),
     "lfm2": ("hf", "gguf", "mlx", "peft"),
+    "transformers": ("hf", "peft"),
 }
 WITH_CODE: tuple[Format, ...] = ("hf",)  # for any other model, which then brings its own code
 # The runtimes of these formats take the size of a head to be width / heads.
@@ -76,6 +77,8 @@ def _obstacles(shape: Shape) -> dict[str, tuple[Format, ...]]:
         found["heads of that model.head_size"] = (*unable, "peft") if "hf" in unable else unable
     if shape.arch == "lfm2" and shape.attention_layers == shape.layers:
         found["no convolution among its model.layers"] = ("gguf",)  # llama.cpp would abort
+    if shape.window:
+        found["a sliding window"] = ("llama2c",)
     if shape.rotary_scaling or shape.architecture.rotary_base != 1e4:
         found["a rotary base other than 10,000"] = ("llama2c",)  # it is fixed in run.c
     return found

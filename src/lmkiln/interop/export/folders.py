@@ -1,12 +1,16 @@
-"""Folders for transformers and for mlx-lm. Neither library is needed to write them."""
+"""Folders for transformers and for mlx-lm."""
 
+import json
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lmkiln.console import count, warn
+from lmkiln.data.tokenizer.folder import DECODING
 from lmkiln.data.tokenizer.template import ChatTemplate, token_names
 from lmkiln.data.tokenizer.tokenizers import ROLES, Tokenizer
 from lmkiln.files import to_json, write_text
@@ -16,9 +20,12 @@ from lmkiln.interop.export.tokenizer import end_of_text_name, splits_as_qwen, to
 from lmkiln.interop.export.tying import tied
 from lmkiln.interop.hf_config import FAMILIES, KEYS, config_of
 from lmkiln.interop.hf_weights import hf_weights, renamed
+from lmkiln.model.pretrained import PretrainedModel
 from lmkiln.model.protocol import Model
+from lmkiln.model.shape import Shape
 from lmkiln.model.store import save_weights
 from lmkiln.model.transformer import Transformer
+from lmkiln.pretrained import using_transformers
 
 # mlx-lm reads the other families under transformers' names. For NanoChat it has its own.
 MLX_NAMES = {
@@ -41,7 +48,7 @@ pipeline_tag: text-generation
 tags: [lmkiln]
 ---
 
-# A `{shape.arch}` language model of {parameters} parameters
+# A `{family}` language model of {parameters} parameters
 
 {history}
 {kind}, and repeats the faults of its data.
@@ -63,6 +70,8 @@ def write_hf(
 ) -> None:
     if isinstance(model, Transformer) and model.shape.arch in FAMILIES:
         config, weights = config_of(model.shape, tokenizer.end_of_text), hf_weights(model)
+    elif isinstance(model, PretrainedModel):
+        config, weights = _save_pretrained(model, quantization, folder), {}
     else:
         config, weights = write_code(model, folder)
     if quantization == "f16":
@@ -74,7 +83,21 @@ def write_hf(
             "this tokenizer does not. Load it with PreTrainedTokenizerFast."
         )
     write_settings(model, config, tokenizer, history, "transformers", folder)
-    save_weights(weights, folder / "model.safetensors")
+    if weights:
+        save_weights(weights, folder / "model.safetensors")
+
+
+def _save_pretrained(model: PretrainedModel, quantization: Quantization, folder: Path) -> Any:
+    """Have transformers write the weights, which it may rename. Returns the config."""
+    dtype = torch.float16 if quantization == "f16" else torch.float32
+    weights = {
+        k: x.to(dtype) if x.is_floating_point() else x for k, x in model.their_weights().items()
+    }
+    with using_transformers("transformers cannot save the model"):
+        model.network.save_pretrained(folder, state_dict=weights)
+    for file in folder.glob("*.safetensors"):  # safetensors leaves it readable by its owner alone
+        shutil.copymode(folder / "config.json", file)
+    return json.loads((folder / "config.json").read_bytes())
 
 
 def write_mlx(model: Transformer, tokenizer: Tokenizer, history: str, folder: Path) -> None:
@@ -113,13 +136,16 @@ def write_settings(
     stops = list(dict.fromkeys((ids["eos_token_id"], *sorted(_stop_ids(tokenizer)))))
     config |= {key: ids[key] for key in ("bos_token_id", "eos_token_id")}
     config |= {"pad_token_id": ids["pad_token_id"]} if "pad_token" in special.names else {}
-    context, has_code = shape.context, shape.arch not in FAMILIES
+    context, has_code = shape.context, _has_code(shape)
     if not has_code:
-        config[KEYS[shape.arch]["context"]] = context = shape.full_context(special.max_length)
+        context = shape.full_context(special.max_length)
+    if shape.arch in KEYS:
+        config[KEYS[shape.arch]["context"]] = context
     others = [name for name in tokenizer.special_ids if name not in names.values()]
     if set(stops[1:]) - {tokenizer.end_of_text}:  # naming only the first would lose these
         config["eos_token_id"] = stops
     generation = {"eos_token_id": stops if stops[1:] else stops[0], "max_length": context}
+    generation |= {key: x for key, x in special.unapplied.items() if key in DECODING}
     generation |= {"use_cache": False} if has_code else {}
     processor = {"post_processor": _post_processor(tokenizer)}
     files = {
@@ -145,13 +171,18 @@ def short_card(model: Model, tokenizer: Tokenizer, history: str, library: str) -
     return CARD.format(
         library=library,
         shape=model.shape,
+        family=model.shape.family,
         history=re.sub(r"([\\`*_<>\[\]])", r"\\\1", " ".join(history.split())),
         kind=CHAT_MODEL if tokenizer.special.chat_template else BASE_MODEL,
         parameters=count(model.shape.parameters),
         end=end_of_text_name(tokenizer),
         hash=tokenizer.hash[:12],
-        code=HAS_CODE * (model.shape.arch not in FAMILIES),
+        code=HAS_CODE * _has_code(model.shape),
     )
+
+
+def _has_code(shape: Shape) -> bool:
+    return not shape.pretrained and shape.arch not in FAMILIES
 
 
 def _stop_ids(tokenizer: Tokenizer) -> set[int]:

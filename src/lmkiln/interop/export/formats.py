@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import cast
 
 import torch
 
@@ -20,7 +19,6 @@ from lmkiln.interop.export.quantizing import Cost, quantizing_cost, rounded_copy
 from lmkiln.interop.export.tokenizer import require_tokenizer
 from lmkiln.model.protocol import Model
 from lmkiln.model.store import load_model
-from lmkiln.model.transformer import Transformer
 
 VERSION = 1
 WRITERS: dict[Format, Callable[..., None]] = {
@@ -66,7 +64,7 @@ def write_format(
 ) -> Cost | None:
     """Write one format of the model in `source`. Returns the cost of quantizing, on the text."""
     if name == "peft":
-        write_peft(cast(Transformer, model), tokenizer, history, folder, source)
+        write_peft(model, tokenizer, history, folder, source)
         return None
     if quantization == "none":
         WRITERS[name](model, tokenizer, history, folder)

@@ -31,7 +31,7 @@ class ChatObjective:
         order = RowOrder(rows, job.train.batch_tokens // context, job.train.seed)
         self.order: RowOrder | ReplayOrder = order
         if job.post and replay_share(previous := Path(job.post.previous)):
-            self.order = ReplayOrder(order, previous, packed=self.shape.traits.takes_masks)
+            self.order = ReplayOrder(order, previous, packed=self.shape.traits.packs)
         self.val_tokens = len(self.held_out)
 
     def epochs(self, steps: int) -> dict[str, float]:

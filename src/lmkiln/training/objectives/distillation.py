@@ -42,13 +42,14 @@ class Distillation:
     def __init__(self, folder: Path, weight: float, tokenizer: Tokenizer, usual: TokenLoss) -> None:
         self.folder, self.weight, self.usual = folder, weight, usual
         self.vocab_size = tokenizer.vocab_size
-        self.teacher: Transformer | None = None
+        self.teacher: Model | None = None
 
     def __call__(self, model: Model, passed: Pass, execution: Execution) -> Tensor:
         inputs, dtype = passed.inputs, execution.dtype
         if (teacher := self.teacher) is None:
             teacher = frozen_model(self.folder, dtype, inputs.device, packed=model.shape.packed)
-            teacher.lengthen(model.shape.context)
+            if isinstance(teacher, Transformer):
+                teacher.lengthen(model.shape.context)
         with torch.no_grad():
             hidden, self.teacher = teacher(inputs, Execution(dtype)), teacher
 
