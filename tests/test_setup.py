@@ -52,8 +52,7 @@ def make(uv, tmp_path):
 
 def test_each_target_installs_what_it_needs_and_only_once(make):
     assert make("run")[1].endswith("-e .[s3]")
-    assert make("gpu-check")[1].endswith("-e .[gpu-check,s3]")
-    assert ".[dev,gpu-check," in make("setup")[1]
+    assert ".[dev,mlx,s3," in make("setup")[1]
     for target in ("run", "gpu-check", "setup"):
         done, installed = make(target)
         assert (done.returncode, installed) == (0, "")

@@ -99,6 +99,14 @@ def write_versioned(path: Path, version: int, content: Mapping[str, object]) -> 
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """Read another program's settings. A file that does not exist has none."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise LmkilnError(f"{path} is damaged: {error}.") from None
+
+
 def read_versioned(
     path: Path, version: int, migrations: Mapping[int, Migration] | None = None
 ) -> dict[str, Any]:

@@ -16,10 +16,10 @@ from lmkiln.errors import LmkilnError
 from lmkiln.interop.hf_config import shape_of
 from lmkiln.interop.hf_weights import hf_weights
 from lmkiln.model.custom import agree
-from lmkiln.model.pretrained import Hooks, PretrainedModel
+from lmkiln.model.pretrained import Hooks, PretrainedModel, empty_network
 from lmkiln.model.protocol import Model
 from lmkiln.model.shape import Pretrained, Shape
-from lmkiln.model.store import fill
+from lmkiln.model.store import distinct_tensors, fill
 from lmkiln.model.transformer import Transformer
 from lmkiln.pretrained import using_transformers
 
@@ -100,11 +100,13 @@ def _probed(shape: Shape, network: Any, ids: Tensor, wanted: Tensor, name: str) 
         row = torch.cat((ids.flip(1)[:, :half], ~ids[:, :1], ids[:, 1:half]), dim=1)
         return torch.as_tensor(Hooks(network, packed=True)(row)[:, half:])
 
-    head, table = network.get_output_embeddings(), network.get_input_embeddings()
-    names = {weight: key for key, weight in network.named_parameters()}
+    with torch.device("meta"):
+        grown = empty_network(shape.model_copy(update={"vocab_size": shape.vocab_size + 1}))
+    head, sizes = network.get_output_embeddings(), grown.state_dict()
+    tables = {key: x for key, x in distinct_tensors(network).items() if x.shape != sizes[key].shape}
     own = Pretrained(
         config=shape.pretrained.config,
-        tables=[*{names[x]: None for x in (*head.parameters(), table.weight)}],
+        tables=sorted(tables, key=lambda key: not tables[key].is_set_to(head.weight)),
         has_plain_head=getattr(head, "bias", None) is None and _gives(through_head, wanted, 1e-4),
         packs=_gives(after_another, wanted[:, :half], 1e-3),
     )

@@ -1,7 +1,6 @@
 """Open a model by its folder or its name on the hub, and store one that a run starts from."""
 
 import glob
-import json
 import re
 import shutil
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from lmkiln.data.tokenizer.folder import TOKENIZER_FILES, folder_tokenizer
 from lmkiln.data.tokenizer.sources import existing_tokenizer
 from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError
-from lmkiln.files import replacing_folder, sha256, write_versioned
+from lmkiln.files import read_json, replacing_folder, sha256, write_versioned
 from lmkiln.interop import peft
 from lmkiln.interop.hf_config import shape_of
 from lmkiln.model.config import OPTIONAL_KEYS, model_keys
@@ -43,9 +42,9 @@ def model_files(folder: Path) -> dict[str, Path]:
 
 def _with_weights(folder: Path) -> tuple[str, ...]:
     """Name all of a model's files, given the small ones. Shards that no index names are stale."""
-    config, index = (_json(folder / name) for name in ("config.json", INDEX))
+    config, index = (read_json(folder / name) for name in ("config.json", INDEX))
     if (named := str(config.get("transformers_weights") or WEIGHTS)).endswith(".json"):
-        index = _json(folder / named)
+        index = read_json(folder / named)
     names = sorted({named, *map(str, dict(index.get("weight_map", {})).values())})
     if outside := [x for x in names if Path(x).is_absolute() or ".." in Path(x).parts]:
         raise LmkilnError(f"{folder} names the weights {outside[0]}, which are not within it.")
@@ -63,7 +62,7 @@ def model_shape(name: str, base: Path = Path()) -> Shape:
         raise LmkilnError(f"{name} is not a model: {_why_not(folder, name)}")
     from lmkiln.interop.hf_folder import read_config  # it imports torch
 
-    config = read_config(folder, name, _json(folder / "config.json"))
+    config = read_config(folder, name, read_json(folder / "config.json"))
     with using_transformers(f"The config.json of {name} describes no model"):
         return shape_of(config)
 
@@ -145,13 +144,6 @@ def _why_not(folder: Path, name: str) -> str:
         return f"there is no such folder. If it is on the hub, write hf:{name}."
     fault = "it has no config.json" if folder.is_dir() else "there is no such folder"
     return f"{fault}. Name a model's folder, such as artifacts/model, or hf:ORG/NAME."
-
-
-def _json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise LmkilnError(f"{path} is damaged: {error}.") from None
 
 
 def values_from(name: str, context: int, root: Path) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 """A folder of PEFT's: LoRA adapters, with the name of the model that they adapt."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from lmkiln.errors import LmkilnError
+from lmkiln.files import read_json
 from lmkiln.model.shape import Shape
 
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
@@ -23,10 +23,7 @@ def is_adapter(folder: Path) -> bool:
 
 
 def _config(folder: Path) -> dict[str, Any]:
-    try:
-        config = dict(json.loads((folder / CONFIG).read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise LmkilnError(f"{folder / CONFIG} is damaged: {error}.") from None
+    config = read_json(folder / CONFIG)
     refused = [key for key in VARIANTS if config.get(key)]
     refused += ["peft_type"] * (config.get("peft_type") != "LORA")
     refused += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in PLAIN_STARTS)

@@ -5,6 +5,7 @@ that never changed after the first release; code_hashes.json has those.
 """
 
 import json
+import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -58,6 +59,11 @@ OMITTED: dict[str, Settings] = {
 }
 # A new model of these had its context as its rotary base.
 FITTED_ROTARY = ("lfm2", "modern", "speedrun", "speedrun2")
+# The files of a starting model that those releases did not list.
+UNREAD = re.compile(
+    r"(generation_config|special_tokens_map|added_tokens|model\.safetensors\.index)\.json"
+    r"|spiece\.model|additional_chat_templates/.*"
+)
 OMITTED_IN_MIX = {"subset": "auto", "split": "train", "revision": "main", "val_source": "none"}
 
 # The first release lacked eight stages, and f1ca3a4 the last four. f1ca3a4 gave a stage this recipe
@@ -126,6 +132,8 @@ def _settings(stage: str, texts: Mapping[str, str]) -> Settings:
         return {"data": dict.fromkeys((x for x in data if x in OMITTED["data"]), True)}
     if stage in UNUSED_FILES and not settings:
         return {"data": {}}
+    if stage == "base":
+        settings["files"] = {k: x for k, x in settings["files"].items() if not UNREAD.fullmatch(k)}
     if stage == "conversations":
         settings.pop("data", None)
     if stage == "chat":

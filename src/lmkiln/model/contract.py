@@ -55,7 +55,11 @@ def small_random_model(shape: Shape, least_layers: int = 1) -> tuple[Model, Tens
         model.train(not is_random(model))  # no two devices draw the same dropout masks
         model.adds_auxiliary = False  # it may depend on the micro-batch
     elif shape.pretrained:
-        (model := PretrainedModel(shape.with_layers(min(2, shape.layers)))).initialise(0)
+        try:
+            (model := PretrainedModel(shape.with_layers(min(2, shape.layers)))).initialise(0)
+            model(_tokens(model, 8))
+        except (IndexError, ValueError):  # its code needs all of its layers
+            (model := PretrainedModel(shape)).initialise(0)
         disturb(model)
     else:
         shape = shape.with_layers(max(shape.representative_layers, least_layers))

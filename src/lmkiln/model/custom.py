@@ -63,7 +63,7 @@ class CustomModel(nn.Module):
             self.wrap(plugin.load()(plugin.config(model_keys(shape) | tokens)), shape)
         self.settings = model_keys(shape) | tokens | {"custom": plugin.custom}  # of its `config`
 
-    def wrap(self, module: Any, shape: Shape) -> None:
+    def wrap(self, module: Any, shape: Shape, with_layers: nn.Module | None = None) -> None:
         super().__init__()
         self.module = module
         if not isinstance(self.module, nn.Module) or not self.trained_weights():
@@ -79,7 +79,7 @@ class CustomModel(nn.Module):
         if self.chunked and not hasattr(self.module, "head_weight"):
             raise LmkilnError(f"{shape.arch} has hidden_states, which needs head_weight too.")
         # The units of sharding and recomputation. A plain list, or they would be registered twice.
-        layers = block_list(self.module).children()
+        layers = block_list(with_layers or self.module).children()
         self.blocks = [layer for layer in layers if type(layer).forward != nn.Module.forward]
         self.shape, self.windows, self._recomputing = shape, shape.windows(), False
         self.adds_auxiliary = not shape.ragged  # such a loss is a mean over tokens

@@ -22,6 +22,7 @@ from lmkiln.model.shape import Counts, Shape
 from lmkiln.model.transformer import unpack
 from lmkiln.pretrained import using_transformers
 
+CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 PREFIX = "module.network."  # of the weights' names in training. Stored, they have transformers'
 
 
@@ -62,7 +63,7 @@ class Hooks(nn.Module):
         self.logit_softcap = getattr(text, "final_logit_softcapping", None)
         self.scale = (getattr(text, "logit_scale", 1) or 1) / getattr(text, "logits_scaling", 1)
         self.last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
-        self.cache_name = "cache_params" if "cache_params" in takes else "past_key_values"
+        self.cache_name = next((name for name in CACHE_NAMES if name in takes), CACHE_NAMES[0])
 
     def train(self, mode: bool = True) -> "Hooks":
         self.training = mode
@@ -99,7 +100,7 @@ class PretrainedModel(CustomModel):
         network = empty_network(shape) if network is None else network
         with seeded(seed):
             _take_over(network, shape)
-        self.wrap(Hooks(network, packed=bool(shape.packed)), shape)
+        self.wrap(Hooks(network, packed=bool(shape.packed)), shape, _text_model(network))
         self.projections = [x for x in network.modules() if isinstance(x, Projection)]
 
     @property
@@ -170,18 +171,23 @@ def empty_network(shape: Shape) -> Any:
             )
         network.tie_weights()
     if shape.layers < getattr(config.get_text_config(), "num_hidden_layers", 0):
-        del block_list(network)[shape.layers :]  # for a quick check of a plan
+        del block_list(_text_model(network))[shape.layers :]  # for a quick check of a plan
     return network
+
+
+def _text_model(network: Any) -> Any:
+    """Return the part that reads text, if the model also reads images or sound."""
+    return network if network.config.get_text_config() is network.config else network.get_decoder()
 
 
 def _take_over(network: Any, shape: Shape) -> None:
     """Put in our projections, and freeze what is not to be trained."""
     assert shape.pretrained
     head, table = network.get_output_embeddings(), network.get_input_embeddings()
-    in_blocks = set(block_list(network).modules())
-    if shape.lora_rank or network.config.get_text_config() is not network.config:
+    in_blocks = set(block_list(_text_model(network)).modules())
+    if shape.lora_rank or _text_model(network) is not network:
         network.requires_grad_(False)  # text never reaches a vision tower, and decay would erode it
-        network.get_decoder().requires_grad_(not shape.lora_rank)
+        _text_model(network).requires_grad_(not shape.lora_rank)
         for module in (head, table):
             module.requires_grad_(shape.trains_tables)
     replaced: dict[nn.Module, Projection] = {}  # some models use one in several places

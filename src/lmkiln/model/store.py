@@ -83,10 +83,15 @@ def stored_weights(model: Model) -> Weights:
     """Return views of the model's tensors, cut to the real vocabulary, without any adapters."""
     if model.shape.is_custom:
         return dict(model.network.state_dict())
-    every = dict(model.network.named_parameters(remove_duplicate=False))
-    tied = every.keys() - dict(model.network.named_parameters()).keys()
-    own = model.network.state_dict().items()
-    return _unpadded(model.shape, {k: x for k, x in own if ".lora_" not in k and k not in tied})
+    own = distinct_tensors(model.network).items()
+    return _unpadded(model.shape, {name: x for name, x in own if ".lora_" not in name})
+
+
+def distinct_tensors(module: nn.Module) -> Weights:
+    """Return a module's `state_dict`, in which a tied weight has only its first name."""
+    every = dict(module.named_parameters(remove_duplicate=False))
+    repeated = every.keys() - dict(module.named_parameters()).keys()
+    return {name: x for name, x in module.state_dict().items() if name not in repeated}
 
 
 def _unpadded(shape: Shape, weights: Mapping[str, Tensor]) -> Weights:

@@ -14,6 +14,7 @@ from lmkiln.console import say, warn
 from lmkiln.data.shards.format import stored_lengths
 from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.nodes import nodes_from_environment
+from lmkiln.errors import LmkilnError
 from lmkiln.files import md5, sha256, write_versioned
 from lmkiln.hardware.probe import probe
 from lmkiln.interop.export.tokenizer import require_tokenizer
@@ -93,7 +94,9 @@ class Inputs(NamedTuple):
 
 def train_resumably(job: Job, inputs: Inputs, recipe: Recipe, launch: Launch) -> None:
     """Train, from wherever this recipe has got to on this machine or in shared storage."""
-    require_tokenizer(launch.export.formats, load_tokenizer(Path(job.tokenizer)))
+    require_tokenizer(launch.export.formats, tokenizer := load_tokenizer(Path(job.tokenizer)))
+    if problem := launch.export.problem((shape := job.shape(tokenizer)).arch, shape=shape):
+        raise LmkilnError(problem)  # params.yaml need not state a starting model's shape
     if plugins := recipe.plugins():
         opened.inherit(inputs.stage)
     root, code = paths.home(), recipe.code | opened.dependencies(recipe.stage, recipe.opened)

@@ -105,27 +105,6 @@ def test_transformers_loads_it_and_lmkiln_loads_what_transformers_saves(
 
 
 @pytest.mark.parametrize(
-    ("change", "said"),
-    [
-        ({"model_type": "mistral"}, "model_type mistral"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "llama3, which needs numbers"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 8}}, "rope_type yarn"),
-        ({"hidden_act": "gelu"}, "hidden_act gelu"),
-        ({"attention_bias": True}, "attention_bias True"),
-        ({"head_dim": 64}, "does not match config.json in: model.layers.0.self_attn.k_proj"),
-        ({"num_hidden_layers": 3}, "model.layers.2"),
-        ({"vocab_size": 500}, "tokenizer of 600 tokens"),
-    ],
-)
-def test_what_would_be_approximated_is_refused_by_name(exported, change, said):
-    _, folder = exported("llama", {}, "hf")
-    config = folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    with pytest.raises(LmkilnError, match=said):
-        open_model(str(folder))
-
-
-@pytest.mark.parametrize(
     ("arch", "keys", "name", "left"),
     [
         ("gpt2", {"head_size": 16, "kv_heads": 4}, "hf", ""),

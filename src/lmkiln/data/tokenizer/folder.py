@@ -8,7 +8,7 @@ from lmkiln.data.config import GPT2_VOCAB_SIZE
 from lmkiln.data.tokenizer.sources import GPT2_FILES, from_definition, from_gpt2_files
 from lmkiln.data.tokenizer.tokenizers import SpecialTokens, Tokenizer
 from lmkiln.errors import LmkilnError
-from lmkiln.files import sha256
+from lmkiln.files import read_json, sha256
 from lmkiln.pretrained import using_transformers
 
 TOKENIZER_FILES = (
@@ -17,6 +17,7 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 # Settings of generation_config.json that change a greedy reply, and the values that do nothing.
 DECODING = {
     **dict.fromkeys(("repetition_penalty", "num_beams", "guidance_scale"), 1),
@@ -32,7 +33,12 @@ def folder_tokenizer(folder: Path, context: int) -> Tokenizer:
     with using_transformers(f"transformers cannot read the tokenizer of {folder}") as library:
         if not any((folder / name).exists() for name in VOCABULARIES):  # or it makes an empty one
             raise LmkilnError(f"{folder} has no tokenizer.json. save_pretrained adds it.")
-        theirs = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # For some families, AutoTokenizer would override even a folder that asks for its own file.
+        is_plain = (
+            read_json(folder / "tokenizer_config.json").get("tokenizer_class") in PLAIN_CLASSES
+        )
+        loader = library.PreTrainedTokenizerFast if is_plain else library.AutoTokenizer
+        theirs = loader.from_pretrained(folder, trust_remote_code=False)
         if not hasattr(theirs, "backend_tokenizer"):
             raise LmkilnError(f"{folder} has a {type(theirs).__name__}, with no tokenizer.json.")
         definition = _definition(folder / "tokenizer.json", theirs.backend_tokenizer)

@@ -134,6 +134,7 @@ def write_settings(
     shape, special, names = model.shape, tokenizer.special, token_names(tokenizer)
     ids = {f"{role}_id": tokenizer.special_ids[names[role]] for role in ROLES[:3]}
     stops = list(dict.fromkeys((ids["eos_token_id"], *sorted(_stop_ids(tokenizer)))))
+    takes_list = not shape.pretrained or isinstance(config.get("eos_token_id"), list)
     config |= {key: ids[key] for key in ("bos_token_id", "eos_token_id")}
     config |= {"pad_token_id": ids["pad_token_id"]} if "pad_token" in special.names else {}
     context, has_code = shape.context, _has_code(shape)
@@ -142,7 +143,7 @@ def write_settings(
     if shape.arch in KEYS:
         config[KEYS[shape.arch]["context"]] = context
     others = [name for name in tokenizer.special_ids if name not in names.values()]
-    if set(stops[1:]) - {tokenizer.end_of_text}:  # naming only the first would lose these
+    if takes_list and set(stops[1:]) - {tokenizer.end_of_text}:  # the first alone would lose these
         config["eos_token_id"] = stops
     generation = {"eos_token_id": stops if stops[1:] else stops[0], "max_length": context}
     generation |= {key: x for key, x in special.unapplied.items() if key in DECODING}
