@@ -23,10 +23,10 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repositories = {}  # name -> {path: bytes}
+        self.repositories = {}  # data sets and models to fetch: name -> {path: bytes}
         self.cards, self.tokens = {}, {}  # by name; a repository with a token is private
         self.fault = lambda path, start, end: None  # or "cut", "ignore", "flip" or a status
-        self.refuse = lambda path: None  # or a status and headers, for any request
+        self.refuse = lambda path: None  # or "stall", or a status and headers, for any request
         self.models, self.private, self.large = {}, {}, {}  # uploads by name; large files by hash
         self.revisions = []  # that were asked about
         self.served = []  # (path, start, end) of each body sent
@@ -58,7 +58,14 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
         with suppress(OSError):
-            self.wfile.write(body)
+            self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    def refused(self):
+        if (refusal := self.server.refuse(self.path)) == "stall":
+            self.rfile.read()  # until the client hangs up
+        elif refusal:
+            self.reply(refusal[0], **refusal[1])
+        return bool(refusal)
 
     def do_PUT(self):
         content = self.rfile.read(int(self.headers["Content-Length"]))
@@ -68,6 +75,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         """The steps of an upload: make the repository, ask how to send each file, send, commit."""
         hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        if self.refused():
+            return None
         if self.headers["Authorization"] != f"Bearer {WRITE_TOKEN}":
             return self.reply(403)
         asked, *rest = map(json.loads, body.splitlines())
@@ -100,22 +109,19 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, address = self.server, urlsplit(self.path)
-        if (model := address.path.removeprefix("/api/models/")) != address.path:
-            info = {"id": model, "private": hub.private.get(model)}
-            self.reply(200 if model in hub.models else 404, json.dumps(info).encode())
+        if self.refused():
             return
-        route = (
-            r"/(api/datasets|datasets|cdn)/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+))?/?(.*)"
-        )
+        if (model := address.path.removeprefix("/api/models/")) in hub.models:
+            self.reply(200, json.dumps({"id": model, "private": hub.private[model]}).encode())
+            return
+        route = r"(?:/(api/\w+|datasets|cdn))?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+))?"
         area, name, action, revision, path = (
-            part and unquote(part) for part in re.fullmatch(route, address.path).groups()
+            part and unquote(part) for part in re.fullmatch(route + "/?(.*)", address.path).groups()
         )
         token = hub.tokens.get(name) if area != "cdn" else None
         converted = revision in (CONVERSION, CONVERTED_COMMIT)
         stored = f"{name}@parquet" if converted else name  # as `repositories` has it
-        if refusal := hub.refuse(self.path):
-            self.reply(refusal[0], **refusal[1])
-        elif name not in hub.repositories or (
+        if name not in hub.repositories or (
             token and self.headers["Authorization"] != f"Bearer {token}"
         ):
             self.reply(401, X_Error_Code="RepoNotFound")
@@ -125,6 +131,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(404, X_Error_Code="RevisionNotFound")
         elif area == "cdn":
             self.send_file(path, hub.repositories[name][path])
+        elif area is None:
+            self.send_model_file(hub.repositories[name].get(path))
         elif action == "resolve":
             self.reply(302, Location=f"{hub.url}/cdn/{stored}/{quote(path)}?signature=secret")
         elif action == "tree":
@@ -134,6 +142,14 @@ class Handler(BaseHTTPRequestHandler):
             commit = CONVERTED_COMMIT if converted else COMMIT
             info = {"id": name, "sha": commit, "cardData": hub.cards.get(name)}
             self.reply(200, json.dumps(info).encode())
+
+    do_HEAD = do_GET
+
+    def send_model_file(self, content):
+        if content is None:
+            self.reply(404, X_Error_Code="EntryNotFound")
+        else:
+            self.reply(200, content, X_Repo_Commit=COMMIT, ETag=hashlib.sha256(content).hexdigest())
 
     def send_page(self, name, folder, address):
         start, entries = int(parse_qs(address.query).get("cursor", [0])[0]), []

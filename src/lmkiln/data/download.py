@@ -36,6 +36,7 @@ from lmkiln.plugins.plugin import Plugin, require_plugin
 # shards in the last two.
 DISK_PER_BYTE = 3 * 0.35 + 2 * 0.45
 OFFLINE = "With no network, `lmkiln preset demo` needs no download."
+LOCAL_COPY = "If you have a copy, give its path as data.source, or as a source in data.mix."
 
 Hashes = dict[str, str]
 Manifest = dict[str, Any]
@@ -216,7 +217,7 @@ class _Download:
         from lmkiln.data.hub import failures, listing, reading, transfer  # slow to import
 
         config, downloads = self.config, self.downloads
-        with failures.hub_errors(repository, OFFLINE):
+        with failures.hub_errors(repository, OFFLINE, local=LOCAL_COPY):
             files = listing.list_files(config, repository)
             available = text_bytes({file.path: file.size for file in files})
             held = sum(path.stat().st_size for path in (downloads / repository).rglob("*"))

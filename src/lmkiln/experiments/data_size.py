@@ -17,7 +17,7 @@ from lmkiln.data.corpus.layout import SHARD_FORMAT, format_of
 from lmkiln.data.corpus.local import Files, by_split, find_files
 from lmkiln.data.corpus.splits import VAL_BYTES_PER_TOKEN, take, wanted_bytes
 from lmkiln.data.corpus.tally import Tally
-from lmkiln.data.download import OFFLINE, text_bytes
+from lmkiln.data.download import LOCAL_COPY, OFFLINE, text_bytes
 from lmkiln.data.formats.archives import unpacked
 from lmkiln.data.formats.documents import read_files
 from lmkiln.data.hub.failures import hub_errors
@@ -77,7 +77,7 @@ def available_bytes(data: SourceConfig, root: Path) -> float:
     if data.known_subset:
         return data.known_subset[1]
     if data.repository:
-        with hub_errors(data.repository, OFFLINE):
+        with hub_errors(data.repository, OFFLINE, local=LOCAL_COPY):
             return text_bytes({file.path: file.size for file in list_files(data, data.repository)})
     if not data.is_local:
         return demo.TEXT_BYTES

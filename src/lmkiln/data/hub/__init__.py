@@ -1,1 +1,1 @@
-"""Data sets on the Hugging Face hub, fetched only as far as they are read."""
+"""The Hugging Face hub: models, and data sets that are fetched only as far as they are read."""

@@ -1,6 +1,5 @@
 """Retry the hub's temporary failures, and explain the permanent ones."""
 
-import logging
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 from tenacity import RetryCallState, Retrying, wait_exponential
 
 from lmkiln.console import duration, say
+from lmkiln.data.hub.client import set_up_client
 from lmkiln.data.task_items import REVISIONS
 from lmkiln.errors import LmkilnError, Transient
 
@@ -21,15 +21,22 @@ TRIES = 4
 PATIENT_TRIES = 9  # for a busy hub or a broken connection: a minute, unless the hub asks for more
 LONGEST_WAIT = 600  # seconds; the hub counts requests in windows of 300
 BUSY = (408, 429, 500, 502, 503, 504)
+# The hub was reached, and then stalled or hung up. Named, as the client's HTTP library varies.
+DROPPED = ("ReadTimeout", "WriteTimeout", "ReadError", "WriteError", "RemoteProtocolError")
+DROPPED_SECONDS = 120  # in all; an attempt may hold several retries of the client's own
 
 
 def with_retries(call: Callable[[], T], *, connected: bool = False) -> T:
     """Call the hub until it succeeds, and announce each wait.
 
-    A network error is retried only if an earlier call has `connected`.
+    A failure to connect is retried only if an earlier call has `connected`.
     """
+    set_up_client()
 
     def gives_up(state: RetryCallState) -> bool:
+        if not connected and _dropped(_error(state)):
+            waited = state.seconds_since_start or 0
+            return state.attempt_number >= TRIES or waited >= DROPPED_SECONDS
         return state.attempt_number >= _tries(_error(state), connected)
 
     return Retrying(stop=gives_up, wait=_wait, before_sleep=_announce_retry, reraise=True)(call)
@@ -55,7 +62,7 @@ def _announce_retry(state: RetryCallState) -> None:
 
 
 def _tries(error: BaseException, connected: bool) -> int:
-    if isinstance(error, LmkilnError):
+    if isinstance(error, LmkilnError) or withdrawal(error):
         return 1
     if (response := _response(error)) is None:
         is_network = type(error).__module__.startswith(("httpx", "httpcore"))
@@ -65,39 +72,57 @@ def _tries(error: BaseException, connected: bool) -> int:
     return PATIENT_TRIES if response.status_code in BUSY else 1
 
 
-def _response(error: BaseException | None) -> Any:
-    """Return the HTTP response behind an error. The client wraps some in errors of its cache."""
-    while error is not None and getattr(error, "response", None) is None:
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and those behind it. The client wraps some in errors of its cache."""
+    while error is not None:
+        yield error
         error = error.__cause__
-    return getattr(error, "response", None)
+
+
+def _response(error: BaseException) -> Any:
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return next((response for response in responses if response is not None), None)
+
+
+def _dropped(error: BaseException) -> BaseException | None:
+    return next((cause for cause in _causes(error) if type(cause).__name__ in DROPPED), None)
+
+
+def withdrawal(error: BaseException) -> str | None:
+    """Say how the hub has taken a repository down, if that is the error. No token would help."""
+    if (response := _response(error)) is None:
+        return None
+    if response.status_code == 451:
+        return f"withdrawn for legal reasons ({_cause(error)})"
+    if "resource is disabled" in response.headers.get("X-Error-Message", ""):
+        return f"disabled ({_cause(error)})"
+    return None
 
 
 def _cause(error: BaseException) -> str:
     if (response := _response(error)) is not None:
         message = response.headers.get("X-Error-Message") or response.reason_phrase
         return f"{response.status_code}: {message}"
+    error = _dropped(error) or error
     line = str(error).strip().partition("\n")[0].partition("?")[0]  # a signed address is a secret
     return f"{type(error).__name__}: {line}"
 
 
-def _announce_wait(record: logging.LogRecord) -> bool:
-    """Show the client's own waits. The rest of its log repeats the error that it raises."""
-    if wait := re.search(r"(?:Retrying in|Waiting) ([\d.]+)s", record.getMessage()):
-        say(f"The hub is busy or out of reach. Trying again in {duration(float(wait[1]))}.")
-    return False
-
-
 @contextmanager
-def hub_errors(repository: str, remedy: str, section: str = "data") -> Iterator[None]:
-    """Turn the errors of the hub's client into messages that say what to do."""
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    (retries := logging.getLogger("huggingface_hub.utils._http")).setLevel(logging.WARNING)
-    retries.addFilter(_announce_wait)
+def hub_errors(
+    repository: str, remedy: str, section: str = "data", *, local: str = ""
+) -> Iterator[None]:
+    """Turn the errors of the hub's client into messages that say what to do.
+
+    `remedy` is how to do without the hub. `local` is how to name a copy, if `remedy` does not say.
+    """
     try:
         yield
     except LmkilnError:
         raise
     except Exception as error:
+        if how := withdrawal(error):
+            raise LmkilnError(f"On the hub, {repository} is {how}. {local or remedy}") from None
         response = _response(error)
         if refusal := _refusal(error, response, repository, remedy, section):
             raise LmkilnError(refusal) from None

@@ -19,7 +19,6 @@ from lmkiln.data.corpus.layout import DATA_FORMATS, format_of, not_text
 from lmkiln.data.hub.failures import with_retries
 from lmkiln.errors import LmkilnError, suggest
 
-TIMEOUT = 30  # seconds without a byte
 CONVERSION = "refs/convert/parquet"
 
 _CONVERTED = re.compile(
@@ -66,7 +65,7 @@ def list_files(
 def _tree(repository: str, revision: str, folder: str = "") -> tuple[dict[str, HubFile], Any]:
     """Return a revision's files by path, and its card."""
     api, files = HfApi(), {}
-    info = with_retries(lambda: api.dataset_info(repository, revision=revision, timeout=TIMEOUT))
+    info = with_retries(lambda: api.dataset_info(repository, revision=revision))
     assert info.sha is not None
     tree = partial(api.list_repo_tree, recursive=True, revision=info.sha, repo_type="dataset")
     for entry in with_retries(lambda: list(tree(repository, folder or None))):

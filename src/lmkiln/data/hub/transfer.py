@@ -15,7 +15,7 @@ from lmkiln.data.config import SourceConfig
 from lmkiln.data.corpus.layout import RECORD_FORMATS
 from lmkiln.data.formats.records import require_column
 from lmkiln.data.hub.failures import TRIES, hub_errors, with_retries
-from lmkiln.data.hub.listing import TIMEOUT, HubFile, list_files
+from lmkiln.data.hub.listing import HubFile, list_files
 from lmkiln.files import replacing, write_bytes
 
 PART_BYTES = 2**24
@@ -35,7 +35,7 @@ def fetch_range(file: HubFile, start: int, end: int) -> bytes:
     headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
     headers |= build_hf_headers()
     for attempt in range(1, TRIES + 1):
-        with get_session().stream("GET", url, headers=headers, timeout=TIMEOUT) as response:
+        with get_session().stream("GET", url, headers=headers) as response:
             if response.is_error:
                 response.read()  # the client's error quotes the body
             hf_raise_for_status(response)
