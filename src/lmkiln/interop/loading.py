@@ -120,14 +120,9 @@ def _whole(name: str, base: Path) -> Path:
 def locate(name: str, base: Path, patterns: tuple[str, ...]) -> Path:
     if not name.startswith("hf:"):
         return base / Path(name).expanduser()
-    from huggingface_hub import snapshot_download
+    from lmkiln.data.hub.models import fetch_model  # slow to import
 
-    from lmkiln.data.hub.failures import hub_errors, with_retries
-
-    with hub_errors(name[3:], "A folder on this machine needs no network."):
-        return Path(
-            with_retries(lambda: snapshot_download(name[3:], allow_patterns=list(patterns)))
-        )
+    return fetch_model(name[3:], patterns)
 
 
 def _why_not(folder: Path, name: str) -> str:

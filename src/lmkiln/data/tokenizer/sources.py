@@ -5,7 +5,6 @@ import codecs
 import io
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
@@ -187,14 +186,9 @@ def from_gpt2_files(paths: list[Path]) -> BpeTokenizer:
 
 
 def _fetch(repository: str, name: str) -> Path | None:
-    from huggingface_hub import hf_hub_download  # slow to import, and seldom needed
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from lmkiln.data.hub.models import fetch_tokenizer_file  # slow to import, and seldom needed
 
-    from lmkiln.data.hub.failures import hub_errors, with_retries
-
-    with hub_errors(repository, OFFLINE), suppress(RemoteEntryNotFoundError):
-        return Path(with_retries(lambda: hf_hub_download(repository, name)))
-    return None
+    return fetch_tokenizer_file(repository, name, OFFLINE)
 
 
 def _from_sentencepiece(path: Path) -> SentencePieceTokenizer:

@@ -6,6 +6,7 @@ from huggingface_hub import CommitOperationAdd, HfApi, constants, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from lmkiln.data.hub.failures import with_retries, withdrawal
 from lmkiln.errors import LmkilnError
 
 
@@ -25,12 +26,19 @@ def upload(folder: Path, repository: str, *, public: bool) -> str:
     An existing repository keeps its other files, and is never made more or less visible.
     """
     api = HfApi()
-    try:
+
+    def attempt() -> bool:
         api.create_repo(repository, private=not public, exist_ok=True)
         if (is_public := not api.model_info(repository).private) == public:
             files = [CommitOperationAdd(path.name, path) for path in sorted(folder.iterdir())]
             api.create_commit(repository, files, commit_message="Upload a model made with lmkiln")
+        return is_public
+
+    try:
+        is_public = with_retries(attempt)
     except Exception as error:  # the client and its HTTP library share no base class
+        if how := withdrawal(error):
+            raise LmkilnError(f"On the hub, {repository} is {how}. Choose another name.") from None
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
         if status in (401, 403):
             raise LmkilnError(
