@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from lmkiln.drive import discard
 from lmkiln.errors import LmkilnError
 
 
@@ -39,6 +40,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 
 def _remove(path: Path) -> None:
+    discard(path)
     if path.is_dir():
         shutil.rmtree(path)
     else:

@@ -17,6 +17,7 @@ from pydantic import Field
 
 from lmkiln.config import Config, Count, NonNegative, Positive
 from lmkiln.console import warn
+from lmkiln.drive import LEAST_CHECKPOINTS, discard, is_on_drive
 from lmkiln.errors import LmkilnError
 from lmkiln.files import hold_lock, read_versioned, sha256, write_versioned
 
@@ -58,7 +59,12 @@ def staging(run: Path) -> Iterator[Path]:
     try:
         yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        _delete(folder)
+
+
+def _delete(folder: Path) -> None:
+    discard(folder)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def seal(folder: Path, step: int) -> Path:
@@ -114,7 +120,7 @@ def newest_sound(run: Path) -> Path | None:
             check(folder, folder.name)
         except Damaged as error:
             warn(f"The checkpoint of step {step_of(folder.name):,} is not used: {error}.")
-            shutil.rmtree(aside := folder.with_name(f"damaged-{folder.name}"), ignore_errors=True)
+            _delete(aside := folder.with_name(f"damaged-{folder.name}"))
             folder.rename(aside)
         else:
             return folder
@@ -155,6 +161,8 @@ def _being_uploaded(run: Path) -> set[str]:
 def prune(run: Path, keep: int) -> None:
     """Remove all but the newest `keep` checkpoints and any being uploaded. 0 removes them all."""
     in_use = _being_uploaded(run)
+    if keep and is_on_drive(run):
+        keep = max(keep, LEAST_CHECKPOINTS)
     for folder in checkpoints(run)[keep:]:
         if keep and folder.name in in_use:
             continue
@@ -162,7 +170,17 @@ def prune(run: Path, keep: int) -> None:
             folder.rename(bin_ / folder.name)
 
 
+def spare_one(run: Path) -> None:
+    """On Drive, send a checkpoint of a run that is about to be removed to the bin whole.
+
+    What replaces the run may not have been uploaded yet, and nor may its newest checkpoint.
+    """
+    whole = [folder for folder in checkpoints(run) if (folder / MANIFEST).exists()]
+    if whole and is_on_drive(run):
+        shutil.rmtree(whole[:LEAST_CHECKPOINTS][-1], ignore_errors=True)
+
+
 def clear_partial(run: Path) -> None:
     """Remove what killed writers left. Call it only while holding the run's writer lock."""
     for folder in run.glob(".partial-*"):
-        shutil.rmtree(folder, ignore_errors=True)
+        _delete(folder)

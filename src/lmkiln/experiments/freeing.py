@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from lmkiln.drive import discard
 from lmkiln.experiments import journal, records
 from lmkiln.experiments.comparison import rankings
 from lmkiln.experiments.records import Run
@@ -68,6 +69,7 @@ def plan_freeing(store: Store, keep: int, *, shared: bool) -> Freeing:
 
 def free(store: Store, freeing: Freeing) -> None:
     for path in freeing.here:
+        discard(path)
         path.unlink(missing_ok=True)
     for run in freeing.freed:
         kept = store.root / paths.KEPT / run.name

@@ -32,7 +32,7 @@ SHIPPED = Path(__file__).with_name("shipped.json")
 PLUMBING = (
     *("api", "cli", "scheduling", "experiments", "runner", "migrations", "storage", "recipe"),
     *("pipeline.jobs", "pipeline.recipes", "pipeline.stage", "workspace", "checkpoint", "plugins"),
-    *("stage", "console", "errors", "files", "processes"),
+    *("stage", "console", "drive", "errors", "files", "processes"),
 )
 PLANNING = ("hardware", "tuning")  # only the plan depends on this code
 # In other processes, so no import shows it.

@@ -58,7 +58,7 @@ def publish_stage(root: Path, remote: Remote, cache: Path, graph: Graph, stage: 
             results.publish(remote, path)
     if stage in training_stages(graph):
         for run in runs.finished_runs(root):
-            mirror.remove_run(remote, run.name)
+            mirror.remove_replaced_run(remote, run.name)
             runs.remove_run(run)
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from lmkiln.drive import discard
 from lmkiln.workspace.dvc_internals import progress_callback
 
 OBJECT_STORES = ("s3", "gs", "azure", "oss")
@@ -119,12 +120,16 @@ def _copy(source: Path, partial: Path, target: Path, on_progress: Callable[[], N
             while chunk := reader.read(CHUNK_BYTES):
                 writer.write(chunk)
                 on_progress()
+        discard(target)  # a large file is sent again only if it is damaged
         partial.replace(target)
     finally:
+        discard(partial)
         partial.unlink(missing_ok=True)
 
 
 def remove_file(fs: Any, path: str) -> None:
+    if fs.protocol == "local":
+        discard(Path(path))
     with suppress(FileNotFoundError):
         fs.fs.rm(path)
     fs.fs.invalidate_cache()
@@ -135,6 +140,8 @@ def remove_file(fs: Any, path: str) -> None:
 def remove_tree(fs: Any, top: str) -> None:
     """Remove a folder if it is there, and check that its files are gone."""
     before = set(list_files(fs, top))
+    if fs.protocol == "local":
+        discard(Path(top))
     with suppress(FileNotFoundError):
         # dvc-azure turns off the expansion of a folder into its blobs, and so deletes nothing.
         paths = fs.fs.expand_path(top, recursive=True) if fs.protocol == "azure" else top

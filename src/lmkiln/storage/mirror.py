@@ -18,6 +18,7 @@ from pathlib import Path
 
 from lmkiln.checkpoint import folder
 from lmkiln.console import duration, say, warn
+from lmkiln.drive import LEAST_CHECKPOINTS, is_on_drive
 from lmkiln.errors import LmkilnError
 from lmkiln.processes import run_child, start_child
 from lmkiln.signals import stop_signals
@@ -77,6 +78,13 @@ def remove_run(remote: Remote, name: str) -> None:
         remote.remove(f"{prefix}/{name}")
 
 
+def remove_replaced_run(remote: Remote, name: str) -> None:
+    """Remove a run whose result, or whose copy under another name, has just been stored."""
+    if remote.folder:
+        folder.spare_one(remote.folder / PREFIX / name)
+    remove_run(remote, name)
+
+
 def upload(remote: Remote, checkpoint: Path) -> None:
     """Send a checkpoint, leaving out the files that an interrupted attempt has already sent."""
     target = f"{PREFIX}/{checkpoint.parent.name}/{checkpoint.name}"
@@ -126,7 +134,7 @@ def fetch(remote: Remote, run: Path, former: str = "", *, adopt: bool) -> None:
             break
     if former in stored and (newest := folder.newest_sound(run)):
         upload(remote, newest)
-        remove_run(remote, former)
+        remove_replaced_run(remote, former)
 
 
 def other_code_message(place: str, step: int) -> str:
@@ -196,7 +204,8 @@ class Uploader:
         return {*stored, checkpoint.name}
 
     def _remove_old(self, remote: Remote, stored: set[str]) -> None:
-        kept = sorted(self.begun & stored)[-self.keep :]
+        least = LEAST_CHECKPOINTS if remote.folder and is_on_drive(remote.folder) else 1
+        kept = sorted(self.begun & stored)[-max(self.keep, least) :]
         try:
             for name in self.begun - set(kept):
                 remote.remove(f"{PREFIX}/{self.run.name}/{name}")

@@ -15,10 +15,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from lmkiln.checkpoint.folder import checkpoints, prune, step_of
+from lmkiln.checkpoint.folder import checkpoints, prune, spare_one, step_of
 from lmkiln.checkpoint.progress import OUTLINE, SAVE_NOW, Progress
 from lmkiln.checkpoint.unfinished import ABOUT, ABOUT_VERSION, Unfinished, read_run, runs_in
 from lmkiln.console import say
+from lmkiln.drive import discard
 from lmkiln.errors import LmkilnError
 from lmkiln.files import digest, hold_lock, read_versioned, write_versioned
 from lmkiln.processes import identity
@@ -65,6 +66,7 @@ def locked(run: Path) -> IO[bytes]:
 
 def remove_run(run: Path) -> None:
     with locked(run):
+        discard(run)
         shutil.rmtree(run)
 
 
@@ -87,6 +89,7 @@ def finished_runs(root: Path) -> list[Path]:
 
 def remove_finished(root: Path) -> None:
     for run in finished_runs(root):
+        spare_one(run)
         if has_remote(home(root)):  # the name stays, for the push that removes the run's mirror
             prune(run, keep=0)
         else:

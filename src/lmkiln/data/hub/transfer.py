@@ -16,6 +16,7 @@ from lmkiln.data.corpus.layout import RECORD_FORMATS
 from lmkiln.data.formats.records import require_column
 from lmkiln.data.hub.failures import TRIES, hub_errors, with_retries
 from lmkiln.data.hub.listing import HubFile, list_files
+from lmkiln.drive import discard
 from lmkiln.files import replacing, write_bytes
 
 PART_BYTES = 2**24
@@ -91,6 +92,7 @@ def fetch_whole(file: HubFile, downloads: Path) -> Path:
             raise Corrupt(f"{file.path} never arrives with the hash that the hub lists")
     with replacing(target) as new, new.open("wb") as whole:
         whole.writelines(path.read_bytes() for path in parts.values())
+    discard(folder)
     shutil.rmtree(folder, ignore_errors=True)
     return target
 
