@@ -33,7 +33,7 @@ def discard(path: Path) -> None:
         with suppress(OSError):
             found = file.lstat()
             if stat.S_ISREG(found.st_mode) and found.st_size >= LARGE_BYTES and found.st_nlink == 1:
-                # Renamed first: no new reader finds it, and a kill leaves no empty file in its name.
+                # Renamed first: no new reader finds it, and a kill never leaves it empty.
                 aside = file.rename(file.with_name(f".{uuid.uuid4().hex}.tmp"))
                 try:
                     if not _is_in_use(aside.resolve()):

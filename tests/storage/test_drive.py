@@ -80,7 +80,8 @@ def test_the_mirror_keeps_two_checkpoints_and_bins_only_one_at_the_end(remote, b
 def test_a_replaced_failed_or_removed_upload_takes_no_room(remote, binned, tmp_path):
     for byte in (1, 2):
         remote.put(source := write(tmp_path / "object", byte), "files/a")
-    assert (stored := remote.folder / "files/a").read_bytes()[0] == 2
+    stored = remote.folder / "files/a"
+    assert stored.read_bytes()[0] == 2
     stored.chmod(0o444)
     remote.remove_file("files/a")
     with pytest.raises(ZeroDivisionError):
