@@ -6,6 +6,7 @@ The set-up uses it before anything is installed, so it needs only the standard l
 
 from __future__ import annotations
 
+import os
 import platform
 import shutil
 import subprocess
@@ -61,7 +62,10 @@ def constraints_file(found: list[Gpu], processor: str = PROCESSOR) -> str:
 
 def remedy(gpu: Gpu, torch_cuda: str | None, processor: str = PROCESSOR) -> str:
     """Say what to do about a GPU that the driver sees and torch cannot use."""
-    if gpu.capability is not None and gpu.capability < CUDA_12_CAPABILITY:
+    is_old = gpu.capability is not None and gpu.capability < CUDA_12_CAPABILITY
+    if is_old and "KAGGLE_KERNEL_RUN_TYPE" in os.environ:
+        advice = "In Kaggle, choose the T4: Settings > Accelerator > GPU T4 x2."
+    elif is_old:
         advice = "A GPU older than the V100 needs torch's CUDA 12.6 build: see docs/install.md."
     elif processor != "x86_64" and not gpu.reaches(CUDA_13_DRIVER, CUDA_13_CAPABILITY):
         advice = f"On {processor} it needs driver {CUDA_13_DRIVER} or later, and a T4 or newer."

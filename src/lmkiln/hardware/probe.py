@@ -70,6 +70,19 @@ def forget_probe() -> None:
     cache_path(discover()).unlink(missing_ok=True)
 
 
+def require_usable_gpus(device: str) -> None:
+    """Refuse to choose a recipe for the CPU only because torch cannot use this machine's GPU."""
+    if device != "auto" or known_probe():  # which never has problems
+        return
+    from lmkiln.hardware.discovery import discover
+
+    if (machine := discover()).problems and not machine.accelerators:
+        raise LmkilnError(
+            f"{' '.join(machine.problems)} To size a model for the CPU anyway, first use "
+            "`lmkiln set hardware.device=cpu`."
+        )
+
+
 def is_current(path: Path) -> bool:
     """Return whether a file holds what the probe stage would write there."""
     with suppress(LmkilnError):
