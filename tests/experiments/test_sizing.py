@@ -5,12 +5,15 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 
 from lmkiln.cli.main import main
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments.run_time import Pace, RunTime, run_time
 from lmkiln.experiments.sizing import Sizer, batch_for, usual_tokens
+from lmkiln.hardware import discovery, nvidia
 from lmkiln.hardware.plan import Plan
+from lmkiln.hardware.probe import require_usable_gpus
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.params_file import load_params, with_values
 from lmkiln.runner.workspaces import create_workspace
@@ -185,3 +188,21 @@ def test_the_vocabulary_and_context_are_chosen_unless_the_user_has_set_them(tmp_
     text = (root / "params.yaml").read_text()
     (root / "params.yaml").write_text(text.replace("vocab_size: 16384", "vocab_size: 5000"))
     assert sized(16) == (5000, 256)
+
+
+@pytest.mark.parametrize(
+    ("variable", "advice"), [("KAGGLE_KERNEL_RUN_TYPE", "choose the T4"), ("OTHER", "CUDA 12.6")]
+)
+def test_no_model_is_sized_for_the_cpu_beside_a_gpu_that_torch_cannot_use(
+    variable, advice, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv(variable, "Interactive")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr(nvidia, "gpus", lambda: [nvidia.Gpu("Tesla P100-PCIE-16GB", "580.1", 60)])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(discovery, "measure", lambda _: pytest.fail("it goes on to the CPU"))
+    create_workspace(root := tmp_path / "w", "demo")
+    monkeypatch.chdir(root)
+    assert main(["size", "--time", "30m"]) == 2
+    assert re.search(f"P100.*{advice}.*hardware.device=cpu", capsys.readouterr().err)
+    require_usable_gpus("cpu")

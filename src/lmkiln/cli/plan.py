@@ -17,7 +17,7 @@ from lmkiln.experiments.scaling_law import stored_fit
 from lmkiln.experiments.sizing import MOST_LAYERS, Size, Sizer, text_keys
 from lmkiln.hardware.gpus import Gpu, find_gpu
 from lmkiln.hardware.plan import HardwareConfig
-from lmkiln.hardware.probe import probe
+from lmkiln.hardware.probe import probe, require_usable_gpus
 from lmkiln.recipe.params import Params
 from lmkiln.recipe.params_file import load_params, recipe_values, set_params, with_values
 from lmkiln.recipe.sized import remember, unset_keys
@@ -174,6 +174,8 @@ def size(
     root = find_workspace()
     params, tunings = load_params(root), dict[str, Tuning]()
     present, pins = forecast.planned_workload(params, root), params.hardware
+    if not known:
+        require_usable_gpus(pins.device)
 
     def timed(workload: Workload) -> Trial:
         if known:
