@@ -132,7 +132,7 @@ class Handler(BaseHTTPRequestHandler):
         elif area == "cdn":
             self.send_file(path, hub.repositories[name][path])
         elif area is None:
-            self.send_model_file(hub.repositories[name].get(path))
+            self.send_model_file(path, hub.repositories[name].get(path))
         elif action == "resolve":
             self.reply(302, Location=f"{hub.url}/cdn/{stored}/{quote(path)}?signature=secret")
         elif action == "tree":
@@ -145,11 +145,14 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def send_model_file(self, content):
+    def send_model_file(self, path, content):
         if content is None:
             self.reply(404, X_Error_Code="EntryNotFound")
         else:
-            self.reply(200, content, X_Repo_Commit=COMMIT, ETag=hashlib.sha256(content).hexdigest())
+            about = {"X_Repo_Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}
+            cut = self.command == "GET" and self.server.fault(path, 0, len(content)) == "cut"
+            self.close_connection = cut
+            self.reply(200, content[:-1] if cut else content, len(content), **about)
 
     def send_page(self, name, folder, address):
         start, entries = int(parse_qs(address.query).get("cursor", [0])[0]), []

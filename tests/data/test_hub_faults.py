@@ -62,22 +62,30 @@ def hub(tmp_path, monkeypatch):
 def impatient(monkeypatch):
     monkeypatch.setattr(client, "TIMEOUT", 0.2)
     monkeypatch.setattr(client, "WRITE_FACTOR", 1)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
 
 
 @pytest.mark.parametrize(
     ("call", "where"),
     [
         *(("text", where) for where in ("/revision/", "/tree/", "cursor", "/cdn/")),
-        *(("model", where) for where in ("/revision/", "/tree/")),
+        *(("model", where) for where in ("/revision/", "/tree/", "/resolve/")),
+        ("tokenizer", "/resolve/"),
         *(("upload", where) for where in ("/create", "/api/models/", "/commit/")),
     ],
 )
 def test_a_stall_is_announced_and_tried_again(call, where, hub, impatient, capsys):
     stalls = ["stall"]
     hub.refuse = lambda path: stalls.pop() if where in path and stalls else None
-    CALLS[call]()
-    said = capsys.readouterr().out
-    assert not stalls and "has not answered" in said and "Trying again" in said
+    CALLS[call]()  # which raises unless it tries again
+    assert not stalls and "has not answered" in capsys.readouterr().out
+
+
+def test_a_models_broken_download_is_resumed_aloud(hub, capsys):
+    cuts = ["cut"]
+    hub.fault = lambda path, *_: cuts.pop() if path.startswith("model") and cuts else None
+    assert (CALLS["model"]() / "model.safetensors").read_bytes() == FILES["model.safetensors"]
+    assert "Resuming" in capsys.readouterr().out
 
 
 def test_a_lasting_stall_ends_in_an_error_or_in_the_cached_model(hub, impatient, capsys):

@@ -5,12 +5,12 @@ import re
 from functools import cache
 from typing import Any
 
-from huggingface_hub import set_client_factory
+from huggingface_hub import constants, set_client_factory
 from huggingface_hub.utils import _http
 
 from lmkiln.console import duration, say
 
-TIMEOUT = 30.0  # seconds without a byte
+TIMEOUT = max(30, constants.HF_HUB_DOWNLOAD_TIMEOUT)  # seconds without a byte
 WRITE_FACTOR = 4  # the hub checks a commit before it answers
 
 

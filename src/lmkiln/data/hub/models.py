@@ -63,7 +63,7 @@ def _shown(title: str) -> Iterator[Any]:
 
     class Bar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
             if options.get("unit") == "B":
                 bars.append(self)
 
