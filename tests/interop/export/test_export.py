@@ -117,10 +117,10 @@ def test_a_head_size_that_the_target_cannot_hold_is_refused(exported, arch, keys
         exported(arch, keys, name)
 
 
-def test_ollamas_way_with_combining_marks_is_told_of_for_lfm2(exported, capsys):
-    for arch in ("llama", "lfm2"):
-        exported(arch, {}, "gguf")
-        assert ("Ollama" in capsys.readouterr().out) == (arch == "lfm2")
+def test_a_tokenizer_that_every_runtime_reads_rightly_gets_no_warning_for_lfm2(exported, capsys):
+    for name in ("gguf", "mlx"):
+        exported("lfm2", {}, name)
+    assert "warning" not in capsys.readouterr().out
 
 
 def test_an_lfm2_that_llama_cpp_would_abort_on_is_refused(exported):

@@ -10,6 +10,7 @@ from lmkiln.console import detail, say, size, table
 from lmkiln.data.tokenizer.tokenizers import Tokenizer, load_tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.files import replacing_folder, write_versioned
+from lmkiln.interop.export.auto_tokenizer import check_folder
 from lmkiln.interop.export.config import ExportConfig, Format, Quantization
 from lmkiln.interop.export.folders import write_hf, write_mlx
 from lmkiln.interop.export.gguf_file import NAMES, write_gguf
@@ -63,15 +64,19 @@ def write_format(
     text: str | None = None,
 ) -> Cost | None:
     """Write one format of the model in `source`. Returns the cost of quantizing, on the text."""
+    cost = None
     if name == "peft":
         write_peft(model, tokenizer, history, folder, source)
-        return None
-    if quantization == "none":
+    elif quantization == "none":
         WRITERS[name](model, tokenizer, history, folder)
-        return None
-    after = rounded_copy(model, NAMES[model.shape.arch] if name == "gguf" else None, quantization)
-    WRITERS[name](model, tokenizer, history, folder, quantization)
-    return quantizing_cost(model, after, tokenizer, text)
+    else:
+        names = NAMES[model.shape.arch] if name == "gguf" else None
+        after = rounded_copy(model, names, quantization)
+        WRITERS[name](model, tokenizer, history, folder, quantization)
+        cost = quantizing_cost(model, after, tokenizer, text)
+    if name in ("hf", "mlx", "peft"):  # the other writers check their own tokenizers
+        check_folder(tokenizer, folder)
+    return cost
 
 
 def show_files(folder: Path, shown_as: Path, quantization: Quantization, cost: Cost | None) -> None:

@@ -1,26 +1,22 @@
 """One GGUF file for llama.cpp, and a Modelfile for Ollama."""
 
 from pathlib import Path
-from unicodedata import category
 
 import gguf
 import torch
 from torch import Tensor
 
 from lmkiln.console import warn
-from lmkiln.data.tokenizer.template import token_names
-from lmkiln.data.tokenizer.tokenizers import Tokenizer
+from lmkiln.data.tokenizer.chatml import with_source
+from lmkiln.data.tokenizer.template import ChatTemplate, Message
+from lmkiln.data.tokenizer.tokenizers import TURN_END, JsonTokenizer, Tokenizer
 from lmkiln.files import write_text
 from lmkiln.interop.export.config import Quantization
-from lmkiln.interop.export.modelfile import adds_begin, modelfile
+from lmkiln.interop.export.differences import Comparison, Runtime
+from lmkiln.interop.export.gguf_tokenizer import add_tokenizer
+from lmkiln.interop.export.llama_cpp import LlamaCpp
+from lmkiln.interop.export.modelfile import modelfile
 from lmkiln.interop.export.quantizing import quantized, tensor_kind
-from lmkiln.interop.export.tokenizer import (
-    BYTES,
-    UNMERGED,
-    gguf_splitter,
-    scored_pieces,
-    tokenizer_json,
-)
 from lmkiln.interop.hf_weights import renamed
 from lmkiln.model.architectures import TAPS
 from lmkiln.model.transformer import Transformer
@@ -59,7 +55,6 @@ def write_gguf(
 ) -> None:
     shape, architecture = model.shape, model.architecture
     context = shape.full_context(tokenizer.special.max_length)
-    write_text(folder / "Modelfile", modelfile(tokenizer, context))
     writer = gguf.GGUFWriter(folder / "model.gguf", shape.arch)
     writer.add_name(f"lmkiln {shape.arch}")
     writer.add_description(history)
@@ -85,12 +80,11 @@ def write_gguf(
         if shape.head_dim:
             writer.add_key_length(shape.head_dim)
             writer.add_value_length(shape.head_dim)
-    _add_tokenizer(writer, tokenizer, shape.vocab_size)
-    if shape.arch == "lfm2" and _has_marked_words(tokenizer):
-        warn(
-            "Ollama cuts an lfm2 model's prompts at every combining mark, whatever the file says, "
-            "and this tokenizer does not. llama.cpp is exact, as is Ollama with model.arch=llama."
-        )
+    add_tokenizer(writer, tokenizer, shape.vocab_size)
+    written = LlamaCpp({key: x.value for key, x in writer.kv_data[0].items()})
+    as_written = with_source(tokenizer, written.template) if written.template else tokenizer
+    write_text(folder / "Modelfile", modelfile(as_written, context, written.added))
+    _check(tokenizer, written, ChatTemplate(as_written))
     for name, weight in gguf_weights(model).items():
         kind = tensor_kind(name, weight, quantization)
         writer.add_tensor(name, quantized(name, weight, kind), raw_dtype=kind)
@@ -110,44 +104,21 @@ def gguf_weights(model: Transformer) -> dict[str, Tensor]:
     return weights
 
 
-def _has_marked_words(tokenizer: Tokenizer) -> bool:
-    """Return whether over 1% of the tokens have a combining mark after a letter, as in Hindi."""
-    texts = (tokenizer.decode([n]) for n in range(tokenizer.vocab_size))
-    kinds = ("".join(category(character)[0] for character in text) for text in texts)
-    return sum("LM" in kind for kind in kinds) > tokenizer.vocab_size / 100
+def _check(tokenizer: Tokenizer, written: LlamaCpp, template: ChatTemplate) -> None:
+    def prompt(talk: list[Message]) -> list[int]:
+        return written.encode_chat(template.render(talk, reply=True))
+
+    comparison, ends, stops = Comparison(tokenizer), written.ends, ChatTemplate(tokenizer).stop_ids
+    if not written.template and not isinstance(tokenizer, JsonTokenizer):
+        ends = ends - ({tokenizer.special_ids.get(TURN_END)} - stops)  # reserved, and never seen
+    runtime = Runtime("llama.cpp", written.encode, written.decode, prompt)
+    for said in (comparison.of_tokens(runtime), comparison.of_ends(runtime.name, ends)):
+        if said:
+            warn(said)
+    if shown := [n for n in sorted(stops & ends) if written.decode([n])]:
+        warn(f"llama-server stops at {comparison.listed(shown)}, but leaves that in its reply.")
 
 
 def _interleaved(weight: Tensor, head_size: int) -> Tensor:
     """Reorder rows for llama.cpp's rotary, which pairs neighbouring channels and not halves."""
     return weight.view(-1, 2, head_size // 2, weight.size(1)).transpose(1, 2).flatten(0, 2)
-
-
-def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, vocab_size: int) -> None:
-    definition, kinds = tokenizer_json(tokenizer), gguf.TokenType
-    known = {n: (text, kinds.NORMAL) for text, n in definition["model"]["vocab"].items()}
-    for token in definition["added_tokens"]:
-        kind = kinds.CONTROL if token["special"] else kinds.USER_DEFINED
-        known[token["id"]] = (token["content"], kind)
-    if pieces := scored_pieces(definition):
-        own = dict.fromkeys(BYTES, kinds.BYTE)
-        own[definition["model"].get("unk_token")] = kinds.UNKNOWN
-        known = {n: (text, own.get(text, kind)) for n, (text, kind) in known.items()}
-        writer.add_tokenizer_model("llama")
-        writer.add_token_scores(pieces.scores + [UNMERGED] * (vocab_size - len(pieces.scores)))
-        writer.add_add_space_prefix(pieces.leading_space)
-    else:
-        merges = [x if isinstance(x, str) else " ".join(x) for x in definition["model"]["merges"]]
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(gguf_splitter(definition))
-        # llama.cpp refuses a file without merges. This one names no token, so it never applies.
-        writer.add_token_merges(merges or ["<> <>"])
-    tokens = [known.get(n, (f"[unused {n}]", kinds.UNUSED)) for n in range(vocab_size)]
-    writer.add_token_list([text for text, _ in tokens])
-    writer.add_token_types([kind for _, kind in tokens])
-    ids = {role: tokenizer.special_ids[name] for role, name in token_names(tokenizer).items()}
-    writer.add_bos_token_id(ids["bos_token"])
-    writer.add_eos_token_id(ids["eos_token"])
-    writer.add_pad_token_id(ids["pad_token"])
-    writer.add_add_bos_token(adds_begin(tokenizer))
-    if tokenizer.special.chat_template:
-        writer.add_chat_template(tokenizer.special.chat_template)

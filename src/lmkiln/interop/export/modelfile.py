@@ -1,7 +1,7 @@
 """Ollama's Modelfile, with the chat template in Go's syntax."""
 
-import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 
 from lmkiln.console import warn
@@ -9,6 +9,7 @@ from lmkiln.data.tokenizer.chatml import CALL, CALL_END, RESULT, RESULT_END
 from lmkiln.data.tokenizer.template import ChatTemplate, Message, Tools, token_names
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.errors import LmkilnError
+from lmkiln.interop.export.gguf_tokenizer import adds_begin
 
 LARGEST_CONTEXT = 8192  # Ollama sets memory aside for all of it
 SLOT = "\ufdd3"  # where a message's text goes; no template has this character
@@ -37,28 +38,34 @@ GO_RESULT = (
 )
 
 
-def modelfile(tokenizer: Tokenizer, context: int) -> str:
+def modelfile(tokenizer: Tokenizer, context: int, added: Mapping[int, str]) -> str:
+    """Return the Modelfile. `added` is the text of the GGUF's special and added tokens, by id."""
     lines = ["FROM ./model.gguf", f"PARAMETER num_ctx {min(context, LARGEST_CONTEXT)}"]
-    if not tokenizer.special.chat_template:  # a base model continues what is typed
-        return "\n".join([*lines, 'TEMPLATE """{{ .Prompt }}"""', ""])
     template = ChatTemplate(tokenizer)
-    if source := go_template(template):
+    if not tokenizer.special.chat_template:  # a base model continues what is typed
+        lines.append('TEMPLATE """{{ .Prompt }}"""')
+    elif source := go_template(template):
         lines.append(f'TEMPLATE """{source}"""')
     else:
         warn(
             "The chat template is more than a wrapper for each role, so the Modelfile has no "
             "TEMPLATE. Ollama takes one of its own if it knows the model. llama.cpp is exact."
         )
-    stops = (name for name, n in tokenizer.special_ids.items() if n in template.stop_ids)
-    return "\n".join([*lines, *(f"PARAMETER stop {json.dumps(x)}" for x in stops), ""])
+    # The GGUF names the end tokens. An ordinary one's text would also match within other tokens.
+    stops = filter(None, (_quoted(added[n]) for n in sorted(template.stop_ids) if n in added))
+    return "\n".join([*lines, *(f"PARAMETER stop {x}" for x in stops), ""])
 
 
-def adds_begin(tokenizer: Tokenizer) -> bool:
-    """Return whether a runtime should add the beginning token. A template may leave it out."""
-    if not tokenizer.begin:
-        return False
-    prompt = ChatTemplate(tokenizer).prompt([Message(role=USER, content="a")])
-    return prompt[:1] == tokenizer.begin
+def _quoted(text: str) -> str | None:
+    """Quote a value, if it can be written. A Modelfile has no escapes."""
+    if any(map(_is_dropped, text)) or re.search(r'"""\s*[\r\n]', text):
+        return None
+    return f'"""{text}"""' if '"' in text else f'"{text}"'
+
+
+def _is_dropped(character: str) -> bool:
+    """Return whether Ollama skips a character as it reads a Modelfile."""
+    return not character.isprintable() and character not in "\t\r\n"
 
 
 def go_template(template: ChatTemplate) -> str | None:
@@ -117,5 +124,7 @@ def _if(condition: str, then: str, otherwise: str = "") -> str:
 
 
 def _literal(text: str) -> str:
-    """Escape what would open one of Go's actions, or end the Modelfile's quotation."""
-    return re.sub(r'["{]', lambda found: f'{{{{ "\\x{ord(found[0]):x}" }}}}', text)
+    """Escape what would open one of Go's actions, end the Modelfile's quotation, or be lost."""
+    return "".join(
+        f'{{{{ "\\U{ord(x):08x}" }}}}' if x in '"{' or _is_dropped(x) else x for x in text
+    )

@@ -69,7 +69,11 @@ def scored_pieces(definition: dict[str, Any]) -> Pieces | None:
     joined = ["".join(x.split(" ") if isinstance(x, str) else x) for x in model["merges"]]
     scores = {text: -float(rank) for rank, text in reversed(list(enumerate(joined)))}
     by_id = {n: text for text, n in model["vocab"].items()}
-    by_id |= {token["id"]: token["content"] for token in definition["added_tokens"]}
+    for token in definition["added_tokens"]:
+        text = token["content"]
+        if steps and token["normalized"] and not token["special"] and token["id"] not in by_id:
+            text = SPACE * leading_space + text.replace(" ", SPACE)  # as it is found and decoded
+        by_id[token["id"]] = text
     texts = [by_id.get(n, f"[unused {n}]") for n in range(max(by_id) + 1)]
     return Pieces(texts, [scores.get(text, UNMERGED) for text in texts], leading_space)
 
