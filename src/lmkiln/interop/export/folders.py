@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmkiln.console import count, warn
+from lmkiln.console import count
 from lmkiln.data.tokenizer.folder import DECODING
 from lmkiln.data.tokenizer.template import ChatTemplate, token_names
 from lmkiln.data.tokenizer.tokenizers import ROLES, Tokenizer
 from lmkiln.files import to_json, write_text
 from lmkiln.interop.export.config import Quantization
 from lmkiln.interop.export.remote_code import write_code
-from lmkiln.interop.export.tokenizer import end_of_text_name, splits_as_qwen, tokenizer_json
+from lmkiln.interop.export.tokenizer import end_of_text_name, tokenizer_json
 from lmkiln.interop.export.tying import tied
 from lmkiln.interop.hf_config import FAMILIES, KEYS, config_of
 from lmkiln.interop.hf_weights import hf_weights, renamed
@@ -77,11 +77,6 @@ def write_hf(
     if quantization == "f16":
         halved = {name: x.half() for name, x in weights.items() if x.is_floating_point()}
         config["dtype"], weights = "float16", weights | halved
-    if model.shape.arch == "qwen2" and not splits_as_qwen(tokenizer_json(tokenizer)):
-        warn(
-            "AutoTokenizer splits a qwen2 model's text in Qwen's way, whatever its files say, and "
-            "this tokenizer does not. Load it with PreTrainedTokenizerFast."
-        )
     write_settings(model, config, tokenizer, history, "transformers", folder)
     if weights:
         save_weights(weights, folder / "model.safetensors")

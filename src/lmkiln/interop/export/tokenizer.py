@@ -173,11 +173,6 @@ def end_of_text_name(tokenizer: Tokenizer) -> str:
     return str(tokenizer.setting.get("end_of_text", END_OF_TEXT))
 
 
-def splits_as_qwen(definition: dict[str, Any]) -> bool:
-    steps = (definition.get("pre_tokenizer") or {}).get("pretokenizers", [])
-    return _split_by(SPLITTERS["qwen2"]) in steps
-
-
 def gguf_splitter(definition: dict[str, Any]) -> str:
     """Return llama.cpp's name for the tokenizer's way of splitting text, or refuse."""
     splitter = definition.get("pre_tokenizer") or {}
