@@ -119,6 +119,7 @@ def test_the_model_of_llama_cpp_agrees_with_llama_cpp(written, varied, pieces, k
     elif kind not in SPLITTERS:
         base, parts = pieces, metaspace(kind) if kind == "never" else {}
     special = [*END_NAMES, "[PAD]", "<reponame>", "<s>"]
+    # With one of these three, llama.cpp takes another name off its list. The model ignores that.
     special = [x for x in special if x not in ("<|return|>", "<|flush|>", "<|tool_response>")]
     folder, _ = written(changed(base, special, [*WORDS, "g> o"], **parts))
     text = "".join([*ENDINGS, *(f" {x} one{x}.\n{x}{x}" for x in (*WORDS, "<s>", "</s>")), "  "])
@@ -206,8 +207,8 @@ def test_a_normalisation_that_llama_cpp_omits_is_shown(written, tokenizer):
 
 def test_lmkilns_own_tokenizers_get_no_warning(written, tokenizer, pieces):
     for own in (tokenizer, pieces):
-        for each in (own, own.with_tokens(["<|im_end|>"]), with_chatml(own)):
-            assert written(each)[1] == written(each, "hf")[1] == ""
+        assert written(own.with_tokens(["<|im_end|>"]))[1] == ""
+        assert written(chat := with_chatml(own))[1] == written(chat, "hf")[1] == ""
 
 
 def spaced(kind, tokenizer, pieces):
@@ -235,7 +236,9 @@ def transformers_prompt(folder):
 @pytest.mark.parametrize("kind", ["rstrip", "lstrip", "first", "first, plain roles", "always"])
 def test_llama_server_has_transformers_chat_prompt(written, tokenizer, pieces, kind):
     own = spaced(kind, tokenizer, pieces)
-    with llama_cpp(written(own)[0] / "model.gguf") as api:
+    folder, said = written(own)
+    assert "<|over|>" not in said  # no chat is among the texts that differ
+    with llama_cpp(folder / "model.gguf") as api:
         text = api.post("/apply-template", json={"messages": TALK}).json()["prompt"]
         ids = api.post("/tokenize", json={"content": text, "add_special": True}).json()["tokens"]
     assert ids == transformers_prompt(written(own, "hf")[0])

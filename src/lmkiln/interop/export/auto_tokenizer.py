@@ -1,22 +1,22 @@
 """Check a folder's tokenizer as transformers loads it. mlx-lm and PEFT use that one too."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lmkiln.console import warn
 from lmkiln.data.tokenizer.template import TODAY, Message
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
+from lmkiln.errors import LmkilnError
 from lmkiln.interop.export.differences import Comparison, Runtime
+from lmkiln.pretrained import using_transformers
 
 
 def check_folder(tokenizer: Tokenizer, folder: Path) -> None:
-    with _quiet_transformers() as transformers:
-        try:
+    try:
+        with using_transformers("transformers cannot use the exported tokenizer") as transformers:
             said = _differences(transformers, Comparison(tokenizer), folder)
-        except Exception as error:  # the tokenizers library raises the bare class
-            said = f"transformers cannot use the exported tokenizer: {error}"
+    except LmkilnError as error:  # the weights may still be of use
+        said = str(error)
     if said:
         warn(said)
 
@@ -39,15 +39,3 @@ def _runtime(transformers: Any, loader: str, folder: Path) -> Runtime:
         return list(theirs.apply_chat_template(talk, return_dict=False, **options))
 
     return Runtime(loader, theirs.encode, theirs.decode, prompt)
-
-
-@contextmanager
-def _quiet_transformers() -> Iterator[Any]:
-    import transformers  # it takes a second
-
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield transformers
-    finally:
-        transformers.logging.set_verbosity(level)
