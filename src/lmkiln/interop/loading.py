@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from lmkiln.model.protocol import Model
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-CONFIGS = ("config.json", peft.CONFIG)
+CONFIGS = ("config.json", peft.CONFIG, peft.WEIGHTS)  # from which the shape is read
 SMALL_FILES = (*CONFIGS, *TOKENIZER_FILES, INDEX)
 VERSION = 1  # of origin.json
 
@@ -48,12 +48,15 @@ def _with_weights(folder: Path) -> tuple[str, ...]:
     names = sorted({named, *map(str, dict(index.get("weight_map", {})).values())})
     if outside := [x for x in names if Path(x).is_absolute() or ".." in Path(x).parts]:
         raise LmkilnError(f"{folder} names the weights {outside[0]}, which are not within it.")
-    return (SMALL_FILES[0], *map(glob.escape, names), *SMALL_FILES[1:], peft.WEIGHTS)
+    return (SMALL_FILES[0], *map(glob.escape, names), *SMALL_FILES[1:])
 
 
 def model_shape(name: str, base: Path = Path()) -> Shape:
     """Read a model's shape, without fetching its weights."""
-    folder = locate(name, base, (*CONFIGS, INFO_FILE, peft.WEIGHTS))
+    return _shape(locate(name, base, (*CONFIGS, INFO_FILE)), name)
+
+
+def _shape(folder: Path, name: str) -> Shape:
     if peft.is_adapter(folder):
         return peft.adapted_shape(folder, model_shape(peft.base_name(folder)))
     if (folder / INFO_FILE).exists():
@@ -68,9 +71,13 @@ def model_shape(name: str, base: Path = Path()) -> Shape:
 
 
 def model_tokenizer(name: str, base: Path = Path()) -> Tokenizer:
-    if ((folder := locate(name, base, SMALL_FILES)) / INFO_FILE).exists():
+    folder = locate(name, base, SMALL_FILES)
+    return _tokenizer(folder, _shape(folder, name).context)
+
+
+def _tokenizer(folder: Path, context: int) -> Tokenizer:
+    if (folder / INFO_FILE).exists():
         return load_tokenizer(folder)
-    context = model_shape(name, base).context
     if not peft.is_adapter(folder):
         return folder_tokenizer(folder, context)
     of_base = model_tokenizer(peft.base_name(folder))
@@ -85,7 +92,8 @@ def open_model(
     name: str, base: Path = Path(), trust_code: bool = False
 ) -> tuple["Model", Tokenizer]:
     """Load a model on the CPU, with its tokenizer. `base` is where a relative path starts."""
-    shape, tokenizer = model_shape(name, base), model_tokenizer(name, base)
+    shape = _shape(folder := locate(name, base, SMALL_FILES), name)
+    tokenizer = _tokenizer(folder, shape.context)
     if tokenizer.vocab_size > shape.vocab_size:
         raise LmkilnError(
             f"{name} has a tokenizer of {tokenizer.vocab_size:,} tokens, and weights for only "
@@ -96,7 +104,7 @@ def open_model(
     from lmkiln.interop.hf_folder import model_of, read_network
     from lmkiln.model.store import load_model
 
-    if ((folder := _whole(name, base)) / INFO_FILE).exists():
+    if ((folder := locate(name, base, (*_with_weights(folder), "code/*.py"))) / INFO_FILE).exists():
         return load_model(folder, tokenizer.hash, torch.device("cpu"), trust_code), tokenizer
     whole = _whole(peft.base_name(folder), base) if peft.is_adapter(folder) else folder
     if (whole / INFO_FILE).exists():
@@ -114,7 +122,7 @@ def open_model(
 
 
 def _whole(name: str, base: Path) -> Path:
-    return locate(name, base, (*_with_weights(locate(name, base, SMALL_FILES)), "code/*.py"))
+    return locate(name, base, _with_weights(locate(name, base, SMALL_FILES)))
 
 
 def locate(name: str, base: Path, patterns: tuple[str, ...]) -> Path:

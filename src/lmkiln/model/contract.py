@@ -70,6 +70,9 @@ def small_random_model(shape: Shape, least_layers: int = 1) -> tuple[Model, Tens
         for weight in model.parameters():
             scale = weight.size(-1) ** -0.5 if weight.ndim == 2 else 0.1
             weight.data.add_(torch.randn(weight.shape, generator=generator), alpha=scale)
+    for name, weight in model.named_parameters() if shape.lora_rank else ():
+        if name.endswith(".lora_out"):  # adapters that outweigh their matrices magnify rounding
+            weight.data.mul_(0.1)
     tokens = torch.randint(shape.vocab_size, (2, shape.context + 1), generator=generator)
     if shape.end_of_text is not None:
         tokens[:, shape.context // 3] = shape.end_of_text

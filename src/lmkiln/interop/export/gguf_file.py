@@ -55,6 +55,7 @@ def write_gguf(
 ) -> None:
     shape, architecture = model.shape, model.architecture
     context = shape.full_context(tokenizer.special.max_length)
+    context = min(context, shape.window or context)  # llama.cpp's Llama has no sliding window
     writer = gguf.GGUFWriter(folder / "model.gguf", shape.arch)
     writer.add_name(f"lmkiln {shape.arch}")
     writer.add_description(history)
