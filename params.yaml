@@ -36,7 +36,7 @@ tokenizer:
 
 model:
   arch: lfm2              # lfm2 | speedrun3 | modern | gpt2 | llama | qwen2 | qwen3 | speedrun
-                          # | speedrun2 | FILE.py:NAME
+                          # | speedrun2 | FILE.py:NAME | transformers (for other families in init)
   init: scratch           # the starting weights: scratch | hf:ORG/NAME | a model folder
   lora_rank: 0            # above 0, only adapters of this rank are trained; it needs init
   layers: 2               # transformer blocks

@@ -52,7 +52,7 @@ def fastest(*works: Callable[[], int]) -> list[float]:
 
 
 def beside_transformers(name: str, precision: Any, tokens: int) -> Iterator[list[str]]:
-    ours = lmkiln.load(f"hf:{name}", precision=precision)
+    ours = lmkiln.load(name if Path(name).is_dir() else f"hf:{name}", precision=precision)
     peer: Any = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[precision])
     peer.to(ours.module.device)
     tokenizer: Any = AutoTokenizer.from_pretrained(name, padding_side="left")

@@ -12,8 +12,9 @@ from lmkiln.errors import LmkilnError
 from lmkiln.inference.completion import Completion, Settings
 from lmkiln.inference.decoding import Decoder
 from lmkiln.inference.sampling import Sampling
+from lmkiln.interop.export.folders import write_hf
 from lmkiln.interop.loading import model_files, model_tokenizer, open_model
-from tests.helpers import assistant, user
+from tests.helpers import assistant, random_model, user
 from tests.interop.published import edit, publish
 
 IDS = torch.arange(3, 33)[None]
@@ -172,3 +173,16 @@ def test_files_that_are_missing_damaged_or_unused_are_named(pieces, tmp_path, ca
         damage()
         with pytest.raises(LmkilnError, match=said):
             open_model(str(tmp_path))
+
+
+def test_a_step_of_splitting_that_transformers_drops_is_kept(tokenizer, tmp_path):
+    """As SmolLM2's folder has it. The file's text is kept too, and so the tokenizer's hash."""
+    write_hf(random_model("llama", 600), tokenizer, "", tmp_path)
+    last = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    steps = [{"type": "Digits", "individual_digits": True}, last]
+    model = json.loads((file := tmp_path / "tokenizer.json").read_text())["model"]
+    splitter = {"type": "Sequence", "pretokenizers": steps}
+    decoder = last | {"add_prefix_space": True}
+    edit(file, pre_tokenizer=splitter, decoder=decoder, model=model | {"ignore_merges": False})
+    edit(tmp_path / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    assert model_tokenizer(str(tmp_path)).definition == file.read_text()

@@ -10,9 +10,12 @@ from lmkiln.cli.main import main
 from lmkiln.data.chat.stored import read_split
 from lmkiln.data.config import TokenizerConfig
 from lmkiln.data.tokenizer.template import ChatTemplate
+from lmkiln.hardware.plan import Plan
 from lmkiln.interop.loading import open_model, store_base
 from lmkiln.training.loop import train
 from lmkiln.training.post_config import ChatConfig, DpoConfig, GrpoConfig
+from lmkiln.tuning.verify import reference_results, verify
+from lmkiln.tuning.workload import Workload
 from tests.distributed.layouts import on_ranks
 from tests.helpers import conversations, read_log
 from tests.interop.published import publish
@@ -128,3 +131,12 @@ def test_two_processes_give_the_losses_of_one(new_job, tmp_path):
         assert next(losses) == pytest.approx(next(losses), abs=1e-3)
         models = [open_model(str(x / "artifacts/train/model"))[0] for x in (found, wanted)]
         torch.testing.assert_close(*(x.logits(x(IDS)) for x in models), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3"])
+def test_the_check_of_a_plan_passes_adapters_in_bf16(family, pieces, tmp_path):
+    publish(tmp_path, pieces, family)
+    shape = open_model(str(tmp_path))[0].shape.model_copy(update={"context": 64, "lora_rank": 4})
+    workload = Workload(shape=shape, optimizer="adamw", batch_tokens=256, steps=9)
+    plan = Plan(precision="bf16", attention="flash" if shape.is_built_in else "own")
+    assert 0 < verify(workload, plan, CPU, reference_results(workload)) < 0.04

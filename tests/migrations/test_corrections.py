@@ -1,5 +1,6 @@
 """Which results of f1ca3a4 are made again, since a fault that it had could reach them."""
 
+import json
 import shutil
 
 import pytest
@@ -9,7 +10,9 @@ from lmkiln.migrations.recipes import released_recipes
 from lmkiln.migrations.results import fault_of
 from lmkiln.pipeline.recipes import recipe_texts
 from lmkiln.recipe.params_file import load_params
+from lmkiln.runner.editing import change_params
 from tests.helpers import Workspace, conversations, write_lines, write_texts
+from tests.interop.published import publish
 
 
 @pytest.mark.parametrize(
@@ -36,6 +39,19 @@ def test_an_upgrade_checks_the_results_that_the_faults_could_reach(keys, stages,
     texts = recipe_texts(load_params(root), root)
     faulty = {x for x in texts if any(old.fault for old in released_recipes(x, texts)[:1])}
     assert faulty == {*stages, "sample"}
+
+
+def test_files_of_a_starting_model_that_no_release_listed_keep_its_results(pieces, tmp_path):
+    root = Workspace.create(tmp_path / "w").root
+    publish(root / "theirs", pieces)
+    change_params(root, {"model.init": "theirs"})
+    texts = recipe_texts(load_params(root), root)
+    (old,) = released_recipes("base", texts)
+    assert "generation_config.json" in texts["base"]
+    assert list(json.loads(old.text)["settings"]["files"]) == [
+        *("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
+        "chat_template.jinja",
+    ]
 
 
 def test_a_machine_that_lacks_the_files_keeps_the_result(tmp_path):

@@ -11,7 +11,17 @@ from lmkiln.pipeline.recipes import recipe_texts
 from lmkiln.recipe.params import claims_of
 from lmkiln.recipe.params_file import load_params
 from lmkiln.runner.editing import change_params
-from tests.helpers import Workspace, live_steps, random_model, read_log, stored, wait_until
+from tests.helpers import (
+    Workspace,
+    conversations,
+    live_steps,
+    random_model,
+    read_log,
+    stored,
+    wait_until,
+    write_lines,
+)
+from tests.interop.published import publish
 
 
 @pytest.fixture
@@ -48,6 +58,31 @@ def test_the_starting_weights_are_part_of_the_recipe(workspace, tokenizer):
     before = recipe_texts(params, workspace.root)["base"]
     stored(random_model("llama", 600, kv_heads=2), tokenizer, workspace.root / "models/first")
     assert recipe_texts(params, workspace.root)["base"] != before
+
+
+@pytest.mark.slow
+def test_a_family_that_is_not_built_in_goes_through_every_stage(tmp_path, pieces):
+    from transformers import AutoModelForCausalLM
+
+    root = (workspace := Workspace.create(tmp_path / "w")).root
+    publish(root / "gemma", pieces, "gemma3", chats=False)
+    write_lines(root / "chats.jsonl", conversations(40))
+    change_params(root, {"model.init": "gemma", "model.context": 64, "model.lora_rank": 2})
+    for values, said in (
+        ({"export.formats": ["gguf"]}, "gguf, which model.arch transformers"),
+        ({"model.init": "scratch"}, "runs the model that model.init names"),
+    ):
+        with pytest.raises(LmkilnError, match=said):
+            change_params(root, values)
+    workspace.set("chat.source=chats.jsonl", "chat.held_out=2", "sample.prompts=[We]")
+    workspace.lmkiln("run")
+    scores, trained = (workspace.read(f"{x}/metrics.json") for x in ("eval", "train"))
+    assert scores["val_loss"] == pytest.approx(trained["val_loss"], abs=1e-4)
+    assert read_log(root)[-1]["loss"] < read_log(root)[0]["loss"]
+    model, ids = open_model("artifacts/chat/model", root)[0], torch.arange(570, 602)[None]
+    peer = AutoModelForCausalLM.from_pretrained(root / "artifacts/export/hf")
+    assert type(peer).__name__ == "Gemma3ForCausalLM"
+    torch.testing.assert_close(peer(ids).logits, model.logits(model(ids)), atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from lmkiln.cli.main import main
 from lmkiln.cli.model import _model_name
 from lmkiln.inference.decoding import Decoder
 from lmkiln.inference.sampling import Sampling
+from lmkiln.interop.loading import open_model
 from lmkiln.serving import engine
 from lmkiln.serving.app import create_app, listen
 from tests.helpers import (
@@ -29,6 +30,7 @@ from tests.helpers import (
     user,
     wait_until,
 )
+from tests.interop.published import publish
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # completions
 HEADERS = {"Authorization": "Bearer key"}
@@ -338,3 +340,16 @@ def test_the_command_serves_on_loopback_and_stops(model, tokenizer, tmp_path):
         finally:
             process.terminate()
         assert "Traceback" not in process.stdout.read()
+
+
+def test_a_model_on_transformers_code_gives_its_replies_to_several_clients(pieces, tmp_path):
+    peer, theirs = publish(tmp_path, pieces, "gemma3", vocab_size=602)
+    talks = [[user("We the people " * n)] for n in (1, 6, 3)]
+    with served(Decoder(*open_model(str(tmp_path)))) as client, ThreadPoolExecutor() as pool:
+        options = {"model": "m", "temperature": 0, "max_tokens": 12}
+        asked = [pool.submit(client.chat.completions.create, messages=x, **options) for x in talks]
+        replies = [x.result().choices[0].message.content for x in asked]
+    for talk, reply in zip(talks, replies, strict=True):
+        prompt = theirs.apply_chat_template(talk, add_generation_prompt=True, return_tensors="pt")
+        ids = peer.generate(**prompt, max_new_tokens=12)[0, prompt.input_ids.size(1) :]
+        assert reply.strip() == theirs.decode(ids).strip() != ""

@@ -31,7 +31,7 @@ from tests.helpers import assistant, random_model, user
 from tests.interop.export.runtimes import GREEDY, llama_cpp, needs_llama_cpp, needs_ollama, ollama
 
 TALK = [{"role": "system", "content": "Be brief."}, user("Who?"), assistant("We."), user("Why?")]
-WORDS = ["Section 5A", "Münchhausen", "<tag>"]
+WORDS = ["Route 66B", "Schrödinger", "<tag>"]
 TURNS = (
     "{%% for m in messages %%}{{ '<|' + m.role + '|>\\n' + m.content + %s + '\\n' }}{%% endfor %%}"
     "{%% if add_generation_prompt %%}{{ '<|assistant|>\\n' }}{%% endif %%}"
@@ -175,16 +175,16 @@ def test_a_model_for_code_keeps_its_separators_and_is_told_that_they_end(written
 @needs_llama_cpp
 def test_added_words_keep_their_spaces_and_the_other_ids_are_shown(written, pieces):
     own = changed(pieces, words=WORDS)
-    start, *rest = own.encode("a Section 5A of Münchhausen and <tag> the")
+    start, *rest = own.encode("a Route 66B of Schrödinger and <tag> the")
     folder, said = written(own, model=reciting(own, [start, *rest, own.end_of_text]))
     with llama_cpp(folder / "model.gguf") as api:
         ask = {"prompt": "a", "temperature": 0, "n_predict": 20}
         reply = api.post("/completion", json=ask).json()["content"]
-    assert reply == " Section 5A of Münchhausen and <tag> the"
+    assert reply == " Route 66B of Schrödinger and <tag> the"
     text, *rows = said.splitlines()[1:4]
-    assert text == "  'Say Section 5A one'"
+    assert text == "  'Say Route 66B one'"
     shown = [[int(n) for n in re.findall(r"(\d+) '", row)] for row in rows]
-    text = "Say Section 5A one"
+    text = "Say Route 66B one"
     assert shown == [own.begin + own.encode(text), llama_tokenize(folder, text)[0]]
     assert "llama2.c does not tokenize" in written(own, "llama2c")[1]
 

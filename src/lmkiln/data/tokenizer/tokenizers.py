@@ -24,7 +24,7 @@ END_OF_TEXT = "<|endoftext|>"
 TURN_END = "<|im_end|>"
 CHAT_TOKENS = ("<|im_start|>", TURN_END)  # ChatML's
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")  # as transformers names them
-VERSION = 3
+VERSION = 4  # which only added `SpecialTokens.unapplied`
 # Trained tokenizers split text in one of two published ways, which inference runtimes know.
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 # DeepSeek-V3's keeps combining marks with their letters, where GPT-2's cuts Hindi at every vowel.
