@@ -1,9 +1,12 @@
 """The door to transformers, whose own code settles what another model's folder means."""
 
+import json
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from lmkiln.errors import LmkilnError
@@ -26,6 +29,23 @@ def using_transformers(failure: str) -> Iterator[Any]:
         except Exception as error:  # its errors have no base class in common
             reason = " ".join(str(error).partition("\n\n")[0].split())[:300]
             raise LmkilnError(f"{failure}: {type(error).__name__}: {reason}") from None
+
+
+@contextmanager
+def as_utf8(folder: Path) -> Iterator[Path]:
+    """Yield the folder, or a view of it if an editor has saved JSON with a byte order mark."""
+    contents = {x: x.read_bytes() for x in folder.glob("*.json") if x.is_file()}
+    forms = {file: json.detect_encoding(content) for file, content in contents.items()}
+    if set(forms.values()) <= {"utf-8"}:  # all that transformers reads
+        yield folder
+        return
+    with TemporaryDirectory(prefix="lmkiln-") as view:
+        for file in folder.iterdir():
+            if file in forms:
+                Path(view, file.name).write_bytes(contents[file].decode(forms[file]).encode())
+            else:
+                Path(view, file.name).symlink_to(file.absolute())
+        yield Path(view)
 
 
 def _without_bar(make: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

@@ -186,3 +186,14 @@ def test_a_step_of_splitting_that_transformers_drops_is_kept(tokenizer, tmp_path
     edit(file, pre_tokenizer=splitter, decoder=decoder, model=model | {"ignore_merges": False})
     edit(tmp_path / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     assert model_tokenizer(str(tmp_path)).definition == file.read_text()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_settings_that_an_editor_has_saved_mean_the_same(encoding, pieces, tmp_path):
+    publish(tmp_path, pieces)
+    model, tokenizer = open_model(str(tmp_path))
+    for file in tmp_path.glob("*.json"):
+        file.write_text(file.read_text(encoding="utf-8"), encoding=encoding)
+    again, its_tokenizer = open_model(str(tmp_path))
+    assert again(IDS).equal(model(IDS))
+    assert (its_tokenizer.hash, its_tokenizer.special) == (tokenizer.hash, tokenizer.special)

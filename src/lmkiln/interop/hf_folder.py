@@ -21,7 +21,7 @@ from lmkiln.model.protocol import Model
 from lmkiln.model.shape import Pretrained, Shape
 from lmkiln.model.store import distinct_tensors, fill
 from lmkiln.model.transformer import Transformer
-from lmkiln.pretrained import using_transformers
+from lmkiln.pretrained import as_utf8, using_transformers
 
 PROBE = 12  # tokens
 
@@ -39,7 +39,8 @@ def read_config(folder: Path, name: str, stated: dict[str, Any]) -> Any:
                 f"{name} has model_type {kind}, which transformers {library.__version__} lacks. "
                 + remedy
             )
-        config = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with as_utf8(folder) as view:
+            config = library.AutoConfig.from_pretrained(view, trust_remote_code=False)
         if type(config) not in library.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
             raise LmkilnError(f"{name} has model_type {kind}, which is no causal language model.")
     return config
@@ -49,8 +50,8 @@ def read_network(folder: Path, name: str) -> Any:
     """Load transformers' model in fp32. No weight may be left at a random value."""
     options = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    with using_transformers(f"transformers cannot load {name}") as library:
-        network, found = library.AutoModelForCausalLM.from_pretrained(folder, **options)
+    with using_transformers(f"transformers cannot load {name}") as library, as_utf8(folder) as view:
+        network, found = library.AutoModelForCausalLM.from_pretrained(view, **options)
     if wrong := sorted({*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}):
         raise LmkilnError(f"{name} does not match its config.json in: {', '.join(wrong[:9])}.")
     if unused := sorted(found["unexpected_keys"]):

@@ -9,7 +9,7 @@ from lmkiln.data.tokenizer.sources import GPT2_FILES, from_definition, from_gpt2
 from lmkiln.data.tokenizer.tokenizers import SpecialTokens, Tokenizer
 from lmkiln.errors import LmkilnError
 from lmkiln.files import read_json, sha256
-from lmkiln.pretrained import using_transformers
+from lmkiln.pretrained import as_utf8, using_transformers
 
 TOKENIZER_FILES = (
     *("tokenizer*", "vocab.json", "merges.txt", "chat_template.jinja", "spiece.model"),
@@ -30,7 +30,10 @@ DECODING = {
 
 def folder_tokenizer(folder: Path, context: int) -> Tokenizer:
     """Load it, for a model of that context. GPT-2's has one hash, whichever model brings it."""
-    with using_transformers(f"transformers cannot read the tokenizer of {folder}") as library:
+    with (
+        using_transformers(f"transformers cannot read the tokenizer of {folder}") as library,
+        as_utf8(folder) as view,
+    ):
         if not any((folder / name).exists() for name in VOCABULARIES):  # or it makes an empty one
             raise LmkilnError(f"{folder} has no tokenizer.json. save_pretrained adds it.")
         # For some families, AutoTokenizer would override even a folder that asks for its own file.
@@ -38,12 +41,12 @@ def folder_tokenizer(folder: Path, context: int) -> Tokenizer:
             read_json(folder / "tokenizer_config.json").get("tokenizer_class") in PLAIN_CLASSES
         )
         loader = library.PreTrainedTokenizerFast if is_plain else library.AutoTokenizer
-        theirs = loader.from_pretrained(folder, trust_remote_code=False)
+        theirs = loader.from_pretrained(view, trust_remote_code=False)
         if not hasattr(theirs, "backend_tokenizer"):
             raise LmkilnError(f"{folder} has a {type(theirs).__name__}, with no tokenizer.json.")
-        definition = _definition(folder / "tokenizer.json", theirs.backend_tokenizer)
+        definition = _definition(view / "tokenizer.json", theirs.backend_tokenizer)
         tokenizer: Tokenizer = from_definition(definition, theirs.eos_token, folder)
-        special = _special_tokens(folder, theirs, tokenizer, _generation(folder, library), context)
+        special = _special_tokens(folder, theirs, tokenizer, _generation(view, library), context)
     gpt2, parts = [folder / name for name in GPT2_FILES], json.loads(definition)
     if (
         all(path.exists() and sha256(path) == GPT2_FILES[path.name] for path in gpt2)
@@ -59,7 +62,7 @@ def _definition(file: Path, backend: Any) -> str:
     """Return transformers' tokenizer.json. The file's own text is kept if it means the same."""
     if not file.exists():
         return str(backend.to_str())
-    text = file.read_text(encoding="utf-8-sig")
+    text = file.read_text(encoding="utf-8")
     own, theirs = (json.loads(x.to_str()) for x in (type(backend).from_str(text), backend))
     # Its class for GPT-2 drops any step before the last, such as the splitting of digits that
     # SmolLM2 was trained with. That one departure from the file is not followed.
