@@ -10,7 +10,7 @@ UV = $(or $(shell command -v uv),.tools/bin/uv)
 INSTALL = PYTHONPATH=src $(PYTHON) -S -m lmkiln.installer.install \
 	--uv "$(UV)" --venv "$(VENV)" --constraints "$(CONSTRAINTS)"
 
-.PHONY: setup run test test-all test-long test-core lint bench gpu-check docker-check constraints hashes docs uv programs
+.PHONY: setup run test test-all test-long test-core test-compiled lint bench gpu-check docker-check constraints hashes docs uv programs
 
 setup: uv
 	@$(INSTALL) dev mlx s3 tensorboard wandb
@@ -40,6 +40,7 @@ test-all: test programs
 # More ways of interrupting whole runs, for which CI has no time. Run them before a release.
 test-long: setup programs
 	$(WITH_PROGRAMS) "$(BIN)/pytest" -n 2 -m long
+	$(MAKE) test-compiled VENV=.venv-cuda12 CONSTRAINTS=constraints-cuda12.txt
 
 # An S3 server, llama.cpp and Ollama, for the tests. With no conda to fetch them, those tests are skipped.
 CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
@@ -52,7 +53,11 @@ programs: # Ollama is kept apart: it crashes on llama.cpp's build of ggml.
 # What touches torch, without DVC. test-all runs it on the oldest torch that is supported.
 test-core: setup
 	"$(BIN)/pytest" -n 2 -m "not slow" tests/distributed tests/inference tests/kernels tests/model tests/optim tests/training tests/tuning
-	"$(BIN)/pytest" tests/training/test_launch.py -k FSDP2
+	"$(BIN)/pytest" -n 2 tests/training/test_launch.py tests/distributed/test_steps.py -k "FSDP2 or aot_eager"
+
+# The layouts under the real compiler. test-long runs it on the oldest torch.
+test-compiled: setup
+	"$(BIN)/pytest" tests/distributed/test_steps.py -k "inductor or coalesced"
 
 lint: setup
 	"$(BIN)/ruff" check .

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -154,3 +155,31 @@ def test_no_layout_takes_the_coalesced_collectives_that_corrupt_gloos_heap(compi
         for numbers, names in on_ranks(4, [work])[0]:
             assert numbers == pytest.approx(wanted, rel=1e-4), layout
             assert "c10d::allreduce_" in names and not [x for x in names if "coalesced" in x]
+
+
+# With several micro-batches, so that a pipeline has some in flight at once.
+COMPILED = [
+    ("pipeline", "gpt2", {"micro_batch": 1}),
+    ("pipeline", "modern", {"recompute": True}),
+    ("tensor", "modern", {}),
+    ("FSDP2", "modern", {}),
+]
+
+
+def compiled_step(backend, arch, plan, rank):
+    with patch("torch.compile", partial(torch.compile, backend=backend)):
+        return step(arch, {}, plan.but(compile=True), rank)
+
+
+@pytest.mark.slow
+@pytest.mark.long  # but `make test-core` runs the first, on the oldest torch
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_layouts_take_the_step_of_one_process(backend):
+    """`aot_eager` traces and differentiates as Inductor does, and spares it minutes of C++."""
+    works = [partial(compiled_step, backend, arch, plan_of(x, own)) for x, arch, own in COMPILED]
+    for case, ((numbers, found), _) in zip(COMPILED, on_ranks(2, works), strict=True):
+        wanted, tensors = step(case[1], {}, Plan(micro_batch=7), Rank(torch.device("cpu")))
+        assert numbers == pytest.approx(wanted, rel=1e-4), case
+        for name, values in tensors.items():
+            error = abs(found[name] - values).mean() / max(abs(values).mean(), 1e-7)
+            assert error < 1e-3, (case, name)

@@ -5,7 +5,7 @@ that to the step's sum. Within `prepared`, a weight is cast once, and the backwa
 straight into its fp32 `.grad`, inside the compiled graph. Outside it, these are plain PyTorch.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -64,6 +64,17 @@ def prepared(weights: Sequence[Tensor], casts: Mapping[Tensor, Tensor]) -> Itera
         for weight in weights:
             vars(weight).pop("cast", None)
             vars(weight).pop("grad_sum", None)
+
+
+def renew_sums(weights: Iterable[Tensor]) -> None:
+    """Give each gradient sum a new version counter, before a forward pass that overlaps another.
+
+    In torch 2.10, a compiled graph checks the version of `ctx.total` as that of any saved tensor.
+    So one micro-batch's backward pass, which adds to the sum, would invalidate the next one's.
+    """
+    for weight in weights:
+        if (total := grad_sum(weight)) is not None:
+            vars(weight)["grad_sum"] = total.data
 
 
 def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:

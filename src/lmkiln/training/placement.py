@@ -19,7 +19,7 @@ from lmkiln.errors import LmkilnError
 from lmkiln.hardware.machine import Link
 from lmkiln.hardware.plan import Plan
 from lmkiln.hardware.process import DTYPES, measure_link
-from lmkiln.kernels.weights import UsedRows, gradient_holder
+from lmkiln.kernels.weights import UsedRows, gradient_holder, renew_sums
 from lmkiln.model.layers import HEAD
 from lmkiln.model.pretrained import PretrainedModel
 from lmkiln.model.protocol import Criterion, Execution, MicroBatch, Model
@@ -138,10 +138,11 @@ def pipeline_of(
     """Return what runs a placed model's stage."""
     from lmkiln.distributed.layouts.pipeline import Pipeline
 
-    part = cast("Part", model)
+    part, weights = cast("Part", model), list(model.parameters())
 
     def run(stream: Tensor, batch: MicroBatch) -> Tensor:
         heartbeat()
+        renew_sums(weights)
         return part.run_stage(stream, batch, execution, criterion)
 
     return Pipeline(
