@@ -80,6 +80,14 @@ def page():
         yield page
 
 
+@pytest.fixture
+def hosts(tmp_path_factory):
+    from tests.distributed.hosts import two_hosts
+
+    with two_hosts(tmp_path_factory.mktemp("hosts")) as both:
+        yield both
+
+
 @pytest.fixture(autouse=True)
 def _seeded_on_one_thread():
     """On tensors this small, threads only wait for each other, and long on a busy machine."""

@@ -89,11 +89,27 @@ def wait_until(condition, what, seconds=180, every=0.02):
     return result
 
 
-class Workspace:
-    """A real workspace, driven through the real commands."""
+def require_success(processes, seconds=400):
+    """Wait for processes that depend on each other. If one fails, end the others."""
 
-    def __init__(self, root, **variables):
-        self.root, self.variables = root, variables
+    def are_over():
+        codes = [process.poll() for process in processes]
+        return any(codes) or None not in codes
+
+    try:
+        wait_until(are_over, "the processes to end", seconds)
+        assert [process.returncode for process in processes] == [0] * len(processes)
+    finally:
+        for process in processes:
+            process.terminate()
+            process.wait()
+
+
+class Workspace:
+    """A real workspace, driven through the real commands, here or on a `host` of the test's."""
+
+    def __init__(self, root, host=None, **variables):
+        self.root, self.host, self.variables = root, host, variables
 
     @classmethod
     def create(cls, root, *assignments, **variables):
@@ -111,8 +127,9 @@ class Workspace:
         # lmkiln must work unactivated; plain dvc needs this environment's python on PATH.
         variables = os.environ | self.variables | (environment() if program == "dvc" else {})
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
+        within = self.host.within(self.root) if self.host else ()
         return subprocess.Popen(
-            [shutil.which(program, path=environment()["PATH"]), *arguments],
+            [*within, shutil.which(program, path=environment()["PATH"]), *arguments],
             cwd=self.root,
             env=variables,
             **options,

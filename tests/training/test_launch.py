@@ -1,7 +1,6 @@
 """A plan never changes the mathematics: shown through real launches."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +18,8 @@ from lmkiln.processes import is_alive
 from lmkiln.training.job import MultiNodePlan
 from lmkiln.training.launch import launch
 from lmkiln.training.loop import train
-from tests.helpers import free_port, read_log, wait_until
+from tests.distributed.hosts import IPV6, NAMES
+from tests.helpers import read_log, require_success, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,6 @@ def test_a_ranks_refusal_arrives_without_a_traceback(new_job, capfd):
     assert capfd.readouterr().err == ""
 
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 LAUNCHER = """
 import sys
 from lmkiln.training.job import Job
@@ -70,8 +69,9 @@ launch(Job.model_validate_json(sys.argv[1]))
 
 
 @pytest.mark.slow
-def test_two_nodes_choose_a_layout_and_follow_one_process(reference, new_job):
-    (root, first), (_, second), port = new_job(), new_job(), free_port()
+@pytest.mark.parametrize("address", [IPV6[0], pytest.param(NAMES[0], marks=pytest.mark.long)])
+def test_two_nodes_choose_a_layout_and_follow_one_process(address, reference, new_job, hosts):
+    (root, first), (_, second) = new_job(), new_job()
     layouts = [({}, 100), ({"pipeline_parallel": 2, "micro_batch": 4}, 1)]  # and their seconds
     offers = [
         MultiNodePlan(plan=first.plan.but(**keys), seconds=seconds, bytes_sent=1, messages=1)
@@ -79,13 +79,11 @@ def test_two_nodes_choose_a_layout_and_follow_one_process(reference, new_job):
     ]
     launchers = []
     for index, job in enumerate((first, second)):
-        nodes = Nodes(count=2, index=index, address="127.0.0.1", port=port)
+        nodes = Nodes(count=2, index=index, address=address)
         job = job.model_copy(update={"nodes": nodes, "spreads": offers})
         command = [sys.executable, "-c", LAUNCHER, job.model_dump_json()]
-        launchers.append(
-            subprocess.Popen(command, env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK})
-        )
-    assert [launcher.wait() for launcher in launchers] == [0, 0]
+        launchers.append(subprocess.Popen([*hosts[index].within(), *command]))
+    require_success(launchers)
     (used,) = json.loads((root / "artifacts/train/plans.json").read_text())["plans"]
     assert (used["nodes"], used["pipeline_parallel"]) == (2, 2)
     losses = [row["loss"] for row in read_log(root)]

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from lmkiln.config import Config
 from lmkiln.console import duration, say
+from lmkiln.distributed import network
 from lmkiln.errors import LmkilnError
 
 POLL_SECONDS = 0.1
@@ -33,10 +34,22 @@ class Nodes(Config):
     port: int = 29500
 
 
+class Meeting(NamedTuple):
+    attempt: int  # node 0's
+    interface: str | None = None  # of this node, on which the others can reach it
+
+
+def node_count() -> int:
+    """Return NNODES, which is all that a forecast needs."""
+    if not (text := os.environ.get("NNODES") or "1").strip().isdecimal() or not int(text):
+        raise LmkilnError(f"NNODES is {text!r}, and should be a number, 1 or more.")
+    return int(text)
+
+
 def nodes_from_environment() -> Nodes:
-    given = {key: os.environ[name] for key, name in VARIABLES.items() if os.environ.get(name)}
-    if given.get("count", "1") == "1":
+    if node_count() == 1:
         return Nodes()
+    given = {key: os.environ[name] for key, name in VARIABLES.items() if os.environ.get(name)}
     try:
         nodes = Nodes.model_validate(given, strict=False)
     except ValidationError as error:
@@ -47,11 +60,12 @@ def nodes_from_environment() -> Nodes:
             f"NNODES is {nodes.count}, so set NODE_RANK to this node's number, counted from 0, "
             "and MASTER_ADDR to the address of node 0."
         )
-    return nodes
+    network.require_named_interfaces()
+    return nodes.model_copy(update={"address": nodes.address.strip("[]")})  # as IPv6 is in URLs
 
 
-def meet(nodes: Nodes, attempt: int, give_up: Callable[[], bool]) -> int | None:
-    """Wait until every node is ready. Returns node 0's attempt, or None if `give_up` came first.
+def meet(nodes: Nodes, attempt: int, give_up: Callable[[], bool]) -> Meeting | None:
+    """Wait until every node is ready. Returns None if `give_up` came first.
 
     One node may still be downloading when the others are ready. If they waited in torchrun, that
     would count as a hang, and their restarts would take them to different ports.
@@ -77,7 +91,7 @@ def _store(address: str, port: int, **options: Any) -> Any:
     return dist.TCPStore(address, port, timeout=STORE_TIMEOUT, **options)  # type: ignore[attr-defined]
 
 
-def _host(nodes: Nodes, attempt: int, keep_waiting: Callable[[str], bool]) -> int | None:
+def _host(nodes: Nodes, attempt: int, keep_waiting: Callable[[str], bool]) -> Meeting | None:
     """Serve a store until the others have reported in it. It then frees the port for torchrun."""
     listener = _listen(nodes).detach()  # by itself, the store would listen on every interface
     store = _store("127.0.0.1", nodes.port, is_master=True, master_listen_fd=listener)
@@ -89,10 +103,13 @@ def _host(nodes: Nodes, attempt: int, keep_waiting: Callable[[str], bool]) -> in
                 return None
             absent = [index for index in others if not store.delete_key(index)]
             _require_same_count(store, nodes)
+        # Not the route to MASTER_ADDR: here, that name may resolve to loopback.
+        own = network.address_towards(store.get(f"{index} address").decode() for index in others)
+        store.set("0 address", own)
         store.set("attempt", str(attempt))
         with suppress(RuntimeError):  # a node has just left: torchrun will miss it, and restart
             store.wait([f"{index} started" for index in others])
-        return attempt
+        return Meeting(attempt, network.interface_with(own))
     finally:
         del store  # it has no close(), and torch's import keeps this frame alive
 
@@ -119,18 +136,22 @@ def _listen(nodes: Nodes) -> socket.socket:
         raise LmkilnError(f"Cannot listen on MASTER_PORT ({nodes.port}): {reason}.") from None
 
 
-def _join(nodes: Nodes, keep_waiting: Callable[[str], bool]) -> int | None:
+def _join(nodes: Nodes, keep_waiting: Callable[[str], bool]) -> Meeting | None:
     while keep_waiting("node 0"):
         with suppress(OSError, RuntimeError):  # node 0 is not up yet, or has left
             # The store would log a stack trace for each connection that fails.
-            socket.create_connection((nodes.address, nodes.port), 5).close()
+            with socket.create_connection((nodes.address, nodes.port), 5) as connection:
+                own = connection.getsockname()[0]
             store = _store(nodes.address, nodes.port)
+            store.set(f"{nodes.index} address", own)
             while not store.check(["attempt"]):
                 _require_same_count(store, nodes)
                 store.set(str(nodes.index), "ready")
                 if not keep_waiting("the other nodes"):
                     return None
             attempt = int(store.get("attempt"))
+            if network.is_loopback(own):  # on node 0's machine, which a third node may not be
+                own = store.get("0 address").decode()
             store.set(f"{nodes.index} started", "")
-            return attempt
+            return Meeting(attempt, network.interface_with(own))
     return None

@@ -17,7 +17,8 @@ from pathlib import Path
 
 import lmkiln
 from lmkiln.console import warn
-from lmkiln.distributed.nodes import meet
+from lmkiln.distributed.network import INTERFACE_VARIABLE
+from lmkiln.distributed.nodes import Meeting, meet
 from lmkiln.errors import LmkilnError, Stopped, Transient
 from lmkiln.hardware.host import cores
 from lmkiln.processes import kill_tree, start_child
@@ -65,10 +66,10 @@ def library_copy() -> Iterator[Path]:
         yield Path(folder)
 
 
-def _wait_for_nodes(job: Job, attempt: int, signals: list[int]) -> int | None:
-    """Return node 0's attempt, or None if a node stays away. The first wait has no limit."""
+def _wait_for_nodes(job: Job, attempt: int, signals: list[int]) -> Meeting | None:
+    """Return what the nodes agree on, or None if a node stays away. The first wait has no limit."""
     if job.nodes.count == 1:
-        return attempt
+        return Meeting(attempt)
     # The others may take all of hang_seconds to notice a failure.
     deadline = time.monotonic() + (2 * job.checkpoint.hang_seconds if attempt else math.inf)
     agreed = meet(job.nodes, attempt, lambda: bool(signals) or time.monotonic() > deadline)
@@ -78,7 +79,7 @@ def _wait_for_nodes(job: Job, attempt: int, signals: list[int]) -> int | None:
 
 
 def _attempt(
-    job: Job, attempt: int, control: Control, signals: list[int], library: Path | None
+    job: Job, meeting: Meeting, control: Control, signals: list[int], library: Path | None
 ) -> str | None:
     """Start the ranks once. Returns how it failed, if a restart may help."""
     control.job.write_text(job.model_dump_json(), encoding="utf-8")
@@ -93,6 +94,8 @@ def _attempt(
         environment["LOCAL_RANK"] = "0"
     elif job.nodes.count == 1:
         environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    if meeting.interface and not os.environ.get(INTERFACE_VARIABLE):
+        environment[INTERFACE_VARIABLE] = meeting.interface
     if library:
         folders = (str(library), os.environ.get("PYTHONPATH"))
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
@@ -100,7 +103,7 @@ def _attempt(
     errors = control.folder / "stderr"
     with errors.open("wb") as stderr:
         child = start_child(
-            _command(job, attempt, control),
+            _command(job, meeting.attempt, control),
             environment,
             ignoring=(signal.SIGINT, signal.SIGHUP, signal.SIGUSR1),
             stderr=stderr,
