@@ -68,6 +68,13 @@ launch(Job.model_validate_json(sys.argv[1]))
 """
 
 
+def two_launchers(hosts, jobs, *variables, address=NAMES[0], **changes):
+    for index, (host, job) in enumerate(zip(hosts, jobs, strict=True)):
+        nodes = Nodes(count=2, index=index, address=address)
+        text = job.model_copy(update={"nodes": nodes} | changes).model_dump_json()
+        yield subprocess.Popen([*host.within(), *variables, sys.executable, "-c", LAUNCHER, text])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("address", [IPV6[0], pytest.param(NAMES[0], marks=pytest.mark.long)])
 def test_two_nodes_choose_a_layout_and_follow_one_process(address, reference, new_job, hosts):
@@ -77,17 +84,32 @@ def test_two_nodes_choose_a_layout_and_follow_one_process(address, reference, ne
         MultiNodePlan(plan=first.plan.but(**keys), seconds=seconds, bytes_sent=1, messages=1)
         for keys, seconds in layouts
     ]
-    launchers = []
-    for index, job in enumerate((first, second)):
-        nodes = Nodes(count=2, index=index, address=address)
-        job = job.model_copy(update={"nodes": nodes, "spreads": offers})
-        command = [sys.executable, "-c", LAUNCHER, job.model_dump_json()]
-        launchers.append(subprocess.Popen([*hosts[index].within(), *command]))
-    require_success(launchers)
+    require_success([*two_launchers(hosts, (first, second), address=address, spreads=offers)])
     (used,) = json.loads((root / "artifacts/train/plans.json").read_text())["plans"]
     assert (used["nodes"], used["pipeline_parallel"]) == (2, 2)
     losses = [row["loss"] for row in read_log(root)]
     assert losses == pytest.approx([row["loss"] for row in reference], abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_an_untried_layout_that_cannot_be_compiled_runs_uncompiled(new_job, hosts, tmp_path):
+    (root, first), (_, second) = new_job(), new_job()
+    plan = first.plan.but(pipeline_parallel=2, micro_batch=4, compile=True)
+    offers = [MultiNodePlan(plan=plan, seconds=1, bytes_sent=1, messages=1)]
+    broken = ("CXX=false", f"TORCHINDUCTOR_CACHE_DIR={tmp_path}")
+    require_success([*two_launchers(hosts, (first, second), *broken, spreads=offers)])
+    (used,) = json.loads((root / "artifacts/train/plans.json").read_text())["plans"]
+    assert (used["pipeline_parallel"], used["compile"]) == (2, False)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_users_own_interface_wins(new_job, hosts, capfd):
+    jobs, once = (new_job()[1], new_job()[1]), CheckpointConfig(restarts=0, hang_seconds=45)
+    launchers = [*two_launchers(hosts, jobs, "GLOO_SOCKET_IFNAME=eth0", checkpoint=once)]
+    assert [launcher.wait() for launcher in launchers] == [1, 1]  # since that one leads nowhere
+    assert "[10.2." in capfd.readouterr().err
 
 
 @pytest.mark.slow

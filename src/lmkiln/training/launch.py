@@ -47,12 +47,25 @@ def launch(
                     return
                 if control.out_of_memory.exists() and job.nodes.count == 1:
                     job = job.model_copy(update={"plan": job.plan.with_less_memory() or job.plan})
+                took_no_step = agreed and not control.stepping.exists()
             if attempt < job.checkpoint.restarts:
                 warn(f"Training {failure}. Restarting from the last checkpoint.")
+                job = _without_untried_compiling(job) if took_no_step else job
     raise Transient(
         f"Training {failure}, and checkpoint.restarts ({job.checkpoint.restarts}) is used up. "
         "Its checkpoints are kept: the same command resumes."
     )
+
+
+def _without_untried_compiling(job: Job) -> Job:
+    """A layout that divides the model between nodes had no trial, and may fail if compiled."""
+    offers = [
+        x.model_copy(update={"plan": x.plan.but(compile=False)}) if x.plan.divides_model else x
+        for x in job.spreads
+    ]
+    if offers != job.spreads:
+        warn("No step was taken, so a layout that divides the model will not be compiled again.")
+    return job.model_copy(update={"spreads": offers})
 
 
 @contextmanager
