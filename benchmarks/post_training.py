@@ -32,7 +32,7 @@ from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.distributed.ranks import Rank
 from lmkiln.evaluation.tasks import score_task
 from lmkiln.hardware.isolation import run_isolated
-from lmkiln.hardware.plan import HardwareConfig, Plan
+from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.hardware.probe import probe
 from lmkiln.hardware.process import process_peak_bytes
 from lmkiln.inference.completion import Settings, reply, texts_of
@@ -40,13 +40,12 @@ from lmkiln.inference.decoding import Decoder
 from lmkiln.inference.sampling import Sampling
 from lmkiln.interop.loading import open_model
 from lmkiln.model.store import save_config, save_model, starting_model
-from lmkiln.pipeline.post_training import post_job
+from lmkiln.pipeline.post_training import Choice, post_job
 from lmkiln.plugins.plugin import Plugin
 from lmkiln.training.job import Job
 from lmkiln.training.objectives.objective import objective_of
 from lmkiln.training.post_config import DpoConfig, GrpoConfig
 from lmkiln.training.step import Trainer
-from lmkiln.tuning.trial import Trial
 from lmkiln.tuning.tune import tune
 from lmkiln.tuning.workload import Workload
 
@@ -152,8 +151,8 @@ def prepared(config: Config, file: Path, precision: str, root: Path) -> Job:
     tokenizer.save(start)
     pins = HardwareConfig.model_validate({"precision": precision, "compile": False, "processes": 1})
 
-    def choose(workload: Workload) -> tuple[Plan, list[Trial]]:
-        return tune(workload, pins, probe()).require_plan(), []
+    def choose(workload: Workload) -> Choice:
+        return Choice(tune(workload, pins, probe()).require_plan())
 
     job = post_job(config, root / "records", start, root / "in", root, choose, published=True)
     reward = Plugin(entry="r.py:reward", files={"r.py": REWARD.encode()})

@@ -17,7 +17,17 @@ from lmkiln.recipe.code import LIBRARY
 from lmkiln.storage import mirror
 from lmkiln.storage.remote import Remote
 from lmkiln.workspace.dvc import environment
-from tests.helpers import Workspace, family, free_port, live_steps, read_log, wait_until
+from tests.helpers import (
+    Workspace,
+    conversations,
+    family,
+    free_port,
+    live_steps,
+    read_log,
+    wait_until,
+    write_lines,
+)
+from tests.pipeline.test_nodes import log_of, nodes_like, plan_of
 
 STEPS = 600
 LMKILN = shutil.which("lmkiln", path=environment()["PATH"])
@@ -44,9 +54,9 @@ def undisturbed(prepared, tmp_path_factory):
 
 
 @contextmanager
-def training(workspace, *arguments, past=0, command=("lmkiln",)):
+def training(workspace, *arguments, past=0, command=("lmkiln",), stage="train"):
     """A command that has trained beyond step `past`, and its processes. None may outlive it."""
-    with workspace.start(*command, "run", "train", *arguments) as process:
+    with workspace.start(*command, "run", stage, *arguments) as process:
         try:
             wait_until(
                 lambda: process.poll() is not None or live_steps(workspace.root) > past + 5, "steps"
@@ -235,42 +245,43 @@ def test_an_experiment_in_a_passing_copy_resumes(prepared, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("late", [0, pytest.param(45, marks=pytest.mark.long)])
-def test_two_nodes_wait_for_each_other_and_survive_a_dead_rank(
-    late, prepared, undisturbed, tmp_path
+def test_two_nodes_wait_for_each_other_survive_a_dead_rank_and_tune_together(
+    late, prepared, undisturbed, hosts, tmp_path
 ):
-    meeting = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    first, second = (
-        copy_of(prepared, tmp_path / rank, NODE_RANK=rank, GLOO_SOCKET_IFNAME="lo", **meeting)
-        for rank in "01"
-    )
+    write_lines(tmp_path / "talk.jsonl", ({"messages": turns} for turns in conversations(60)))
+    workspace = copy_of(prepared, tmp_path / "w")
+    workspace.set(f"chat.source={tmp_path / 'talk.jsonl'}")
+    workspace.lmkiln("remote", str(tmp_path / "storage"))
     if late:
-        for node in (first, second):
-            node.set(f"checkpoint.hang_seconds={late - 5}")
-    with second.start("lmkiln", "run", "train") as helper:
+        workspace.set(f"checkpoint.hang_seconds={late - 5}")
+    first, second = nodes_like(workspace, hosts)
+    with second.start("lmkiln", "run", "chat") as helper:
         try:
-            assert any("Waiting for node 0 at 127.0.0.1" in line for line in helper.stdout)
+            assert any("Waiting for node 0 at first" in line for line in helper.stdout)
             time.sleep(late)
-            with training(first, past=50) as (process, _):
+            with training(first, past=50, stage="chat") as (process, _):
                 family(helper)[WORKER][0].kill()
             assert process.returncode == 0, process.output
             assert helper.wait(120) == 0
         finally:
             helper.terminate()
     assert first.read("train/metrics.json")["resumed_from_step"] > 0
-    assert first.read("train/plans.json")["plans"][0]["nodes"] == 2
-    assert not (second.root / "artifacts/model").exists()
+    assert [plan_of(first, stage)["nodes"] for stage in ("train", "chat")] == [2, 2]
+    assert not (second.root / "artifacts/chat/model").exists()
     losses = ([row["loss"] for row in read_log(w.root)[:100]] for w in (first, undisturbed))
     assert next(losses) == pytest.approx(next(losses), abs=1e-3)
+
+    together = [row["loss"] for row in log_of(first, "chat")]
+    Workspace(first.root).lmkiln("rerun", "chat")
+    assert plan_of(first, "chat")["nodes"] == 1
+    assert [row["loss"] for row in log_of(first, "chat")] == pytest.approx(together, abs=1e-3)
 
 
 @pytest.mark.slow
 @pytest.mark.long
 def test_two_nodes_are_the_stages_of_a_pipeline(prepared, undisturbed, tmp_path):
     meeting = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    first, second = (
-        copy_of(prepared, tmp_path / rank, NODE_RANK=rank, GLOO_SOCKET_IFNAME="lo", **meeting)
-        for rank in "01"
-    )
+    first, second = (copy_of(prepared, tmp_path / rank, NODE_RANK=rank, **meeting) for rank in "01")
     for node in (first, second):
         node.set("hardware.pipeline_parallel=2", "hardware.processes=1")
     with second.start("lmkiln", "run", "train") as helper:

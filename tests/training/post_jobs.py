@@ -4,7 +4,7 @@ import json
 
 from lmkiln.data.chat.splits import prepare_records
 from lmkiln.hardware.plan import Plan
-from lmkiln.pipeline.post_training import post_job
+from lmkiln.pipeline.post_training import Choice, post_job
 from lmkiln.plugins.plugin import Plugin
 from tests.helpers import conversations, write_lines
 
@@ -41,7 +41,7 @@ def job_on(root, previous, kind, records, plan=None, *, published=False, reward=
         root / "artifacts/train",
     )
     folders = root / "records", previous, root / "inputs", out
-    job = post_job(config, *folders, lambda _: (plan, []), published=published)
+    job = post_job(config, *folders, lambda _: Choice(plan), published=published)
     return job.model_copy(
         update={"plugins": plugin("r.py:reward", reward) if config.section == "grpo" else {}}
     )

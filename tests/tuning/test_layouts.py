@@ -11,7 +11,13 @@ from lmkiln.hardware.plan import HardwareConfig, Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.training.config import TrainConfig
 from lmkiln.tuning.estimate import predict_memory, predict_traffic
-from lmkiln.tuning.layouts import multi_node_plans, predict_layouts, why_first, with_fewer_layers
+from lmkiln.tuning.layouts import (
+    most_processes,
+    multi_node_plans,
+    predict_layouts,
+    why_first,
+    with_fewer_layers,
+)
 from lmkiln.tuning.options import options_for
 from lmkiln.tuning.search import Search, first_guesses
 from lmkiln.tuning.trial import Trial
@@ -168,3 +174,17 @@ def test_a_pinned_mesh_is_checked_timed_and_recorded(here, tmp_path):
     assert 0 < trial.error < 1e-4 and read_tuning(path) == tuning
     assert trial.memory_bytes == pytest.approx(stored["layouts"][0]["memory_bytes"], rel=0.25)
     assert here.links["cpu"].bytes_per_second > 0 < here.links["cpu"].latency_seconds
+
+
+@pytest.mark.parametrize(
+    ("sequences", "pins", "nodes", "wanted"),
+    [
+        (8, {}, 1, (1, 8)),
+        (8, {}, 3, (3, 2)),
+        (2, {}, 4, (2, 1)),
+        (1, {"pipeline_parallel": 2, "tensor_parallel": 2}, 2, (2, 2)),
+        (2, {"pipeline_parallel": 2}, 3, (2, 2)),  # three nodes would each be a whole pipeline
+    ],
+)
+def test_a_small_step_limits_the_nodes_and_their_processes(sequences, pins, nodes, wanted):
+    assert most_processes(sequences, HardwareConfig(**pins), nodes) == wanted

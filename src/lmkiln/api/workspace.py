@@ -87,7 +87,7 @@ class Workspace:
         root = ready_workspace(stage, self._root)
         with exclusive(root), setting_variable(ADOPT_VARIABLE, "1") if adopt else nullcontext():
             if nodes_from_environment().index:
-                Executor(root).assist()
+                Executor(root).assist(stage)
                 return None
             experiment = Experiment(root, stage, display=choose_display(root, verbose=verbose))
             if not has_remote(root):  # then no download is saved by leaving an output out

@@ -79,7 +79,7 @@ def rerun(stage: str, verbose: bool) -> None:
         if stage == maker_of(experiment.graph, paths.PROBE):  # or else it keeps its measurements
             forget_probe()
         if nodes_from_environment().index:
-            Executor(root).assist(again=True)
+            Executor(root).assist(stage, again=True)
         else:
             for name in named_stages(experiment.graph, stage):
                 experiment.rerun(name)

@@ -4,12 +4,15 @@ it finds the result, or else fetches the inputs and has DVC run the stage; then 
 `dvc repro --pull` would download every stage's outputs, raw text too, and dies on an outage.
 """
 
+import math
+import time
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from lmkiln.console import EVENTS_VARIABLE, detail, say, warn
+from lmkiln.console import EVENTS_VARIABLE, detail, duration, say, warn
+from lmkiln.distributed.nodes import REMIND_SECONDS, node_count
 from lmkiln.errors import LmkilnError, StageFailed, Transient
 from lmkiln.files import text_md5
 from lmkiln.hardware import probe
@@ -30,6 +33,7 @@ from lmkiln.workspace.graph import (
     leading_to,
     machine_stages,
     maker_of,
+    named_stages,
     needed_outputs,
     read_graph,
     training_stages,
@@ -37,6 +41,7 @@ from lmkiln.workspace.graph import (
 )
 
 METRICS = (paths.TRAIN_METRICS, paths.EVAL_METRICS)  # a run's record needs them
+POLL_SECONDS, OUTAGE_POLL_SECONDS = 1, 15  # of a node that waits for shared storage
 
 
 def _unused_stages(params: Params) -> set[str]:
@@ -80,6 +85,8 @@ class Executor:
         self._status: tuple[dict[str, lockfile.Entry], dict[str, list[Any]]] | None = None
         self._unpushed: list[str] = []
         params = load_params(root)
+        idle = _unused_stages(params) | ({self.training} if params.keeps_init else set())
+        self._trainers = self._costly - idle  # those that take steps
         self._try("look for results", partial(fetch_recipes, params, root))
         rekey_lock(root, texts := recipes.recipe_texts(params, root))
         if display:
@@ -137,14 +144,63 @@ class Executor:
         self._record(stage)
         self.finish()
 
-    def assist(self, *, again: bool = False) -> None:
-        """Train as a node other than the first, which keeps no outputs."""
-        known, spec = self.known_results(self.training), self.graph[self.training]
-        if again or not known or self._is_lost(self.training, known[-1], spec.outs):
-            self._prepare(self.training)
-            variables = dvc.environment() | {runs.RERUN_VARIABLE: str(len(known) if again else 0)}
-            if code := run_child(["sh", "-c", spec.command], variables, self.root):
-                raise StageFailed(code)
+    def assist(self, target: str | None, *, again: bool = False) -> None:
+        """Help with all training up to `target`, as a node other than the first.
+
+        It keeps no outputs, so it fetches each model that a later stage tunes from the remote.
+        """
+        targets = named_stages(self.graph, target) if target else list(self.graph)
+        for stage in filter(self._takes_all_nodes, leading_to(self.graph, targets)):
+            for earlier in leading_to(self.graph, upstream(self.graph, stage)):
+                if earlier in self._costly:
+                    self._wait(f"node 0 to push {earlier}", partial(self._has_result, earlier))
+            is_rerun = again and stage in targets
+            if is_rerun or not self._has_result(stage):
+                self._prepare(stage)
+                number = len(self.known_results(stage)) if is_rerun else 0
+                variables = dvc.environment() | {runs.RERUN_VARIABLE: str(number)}
+                if code := run_child(["sh", "-c", self.graph[stage].command], variables, self.root):
+                    raise StageFailed(code)
+        self.finish()
+
+    def _takes_all_nodes(self, stage: str) -> bool:
+        """Return whether a stage trains, and every node can get what it starts from."""
+        if stage not in self._trainers or stage == self.training:
+            return stage in self._trainers
+        models = self._costly.intersection(leading_to(self.graph, [stage]))
+        return self.shared and all(map(self._is_keyed, models))
+
+    def _has_result(self, stage: str) -> bool:
+        known = self.known_results(stage)
+        return bool(known) and not self._is_lost(stage, known[-1], self.graph[stage].outs)
+
+    def _offer_to_nodes(self, stage: str) -> dict[str, str]:
+        """Give the other nodes the model to tune, or return variables that leave them out."""
+        if stage not in self._trainers or stage == self.training or node_count() == 1:
+            return {}
+        if not self._takes_all_nodes(stage):
+            why = "only DVC can tell whether its models are up to date, given the edits to dvc.yaml"
+            if not self.shared:
+                why = "the others fetch the model from a remote. `lmkiln remote URL` sets one"
+            warn(f"Only node 0 runs {stage}: {why}.")
+            return {"NNODES": "1"}
+
+        def is_pushed() -> bool:
+            self._try("push", self._push)
+            return not self._unpushed
+
+        self._wait("shared storage, from which the other nodes fetch the model", is_pushed)
+        return {}
+
+    def _wait(self, what: str, is_done: Callable[[], bool]) -> None:
+        started, said_at = time.monotonic(), -math.inf
+        while not is_done():
+            if (now := time.monotonic()) - said_at >= REMIND_SECONDS:
+                said_at = now
+                say(f"Waiting for {what}; {duration(now - started)} so far.")
+            self._tick()
+            time.sleep(OUTAGE_POLL_SECONDS if self._offline else POLL_SECONDS)
+            self._offline = False
 
     def settle(self, stage: str) -> None:
         """Make the stage's lock entry current, running it only if no machine has."""
@@ -163,13 +219,11 @@ class Executor:
         for earlier in upstream(self.graph, stage):
             if earlier not in self.local:
                 self.settle(earlier)
+        if not self._is_keyed(stage):
+            return []
         lock, spec = lockfile.read_lock(self.root), self.graph[stage]
         texts = written_recipes(self.root)
         written = {str(paths.recipe_path(name)): text_md5(text) for name, text in texts.items()}
-        declared = {out for other in self.graph.values() for out in other.outs} | written.keys()
-        keyed = spec.restorable and spec.deps and set(spec.deps) <= declared
-        if spec.always_runs or spec.params_files or not keyed:
-            return []  # it reads files of the user's, for instance, so only DVC can judge it
         made = lockfile.output_hashes(lock) | written
         inputs = {path: made.get(path, "") for path in spec.deps}
 
@@ -184,11 +238,19 @@ class Executor:
             known.append(entry)
         return known
 
+    def _is_keyed(self, stage: str) -> bool:
+        """Only DVC can judge a stage that is not: one that reads the user's files, for instance."""
+        declared = {out for other in self.graph.values() for out in other.outs}
+        declared |= {str(paths.recipe_path(name)) for name in written_recipes(self.root)}
+        if (spec := self.graph[stage]).always_runs or spec.params_files:
+            return False
+        return bool(spec.restorable and spec.deps and set(spec.deps) <= declared)
+
     def _execute(self, stage: str, *flags: str, variables: dict[str, str] | None = None) -> None:
         if not self.may_run:
             raise LmkilnError(f"{stage} has no result for this recipe. `lmkiln run` makes one.")
         self._prepare(stage)
-        self._repro(stage, *flags, variables=variables)
+        self._repro(stage, *flags, variables=(variables or {}) | self._offer_to_nodes(stage))
         for later in self.graph:  # what was settled from its earlier outputs is no longer
             if later != stage and stage in leading_to(self.graph, [later]):
                 self._settled.discard(later)

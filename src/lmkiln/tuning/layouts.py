@@ -198,6 +198,13 @@ def within_node(pins: HardwareConfig, nodes: int) -> HardwareConfig:
     return pins.model_copy(update={"pipeline_parallel": stages})
 
 
+def most_processes(sequences: int, pins: HardwareConfig, nodes: int) -> tuple[int, int]:
+    """Return how many of the nodes a step has sequences for, and how many processes on each."""
+    while not (shares := sequences * stages_across(pins, nodes) // nodes):
+        nodes -= 1
+    return nodes, shares * math.prod(within_node(pins, nodes).pinned_layout)
+
+
 def with_fewer_layers(workload: Workload, parts: int) -> Workload:
     """Return a model as large as a node's share of the layers, to try kernels on."""
     shape = workload.shape.with_layers(-(-workload.shape.layers // parts))
