@@ -21,6 +21,13 @@ def test_doctor_and_plan_measure_without_downloading(tmp_path):
     assert not (workspace.root / "artifacts").exists()
     assert "trying" in output and "trying" not in workspace.lmkiln("run", "tune")
 
+    workspace.variables["NNODES"] = "2"
+    output = workspace.lmkiln("plan")
+    assert "A prediction for 2 nodes" in output and "trying" in output
+    workspace.variables |= {"NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
+    assert "trying" not in workspace.lmkiln("rerun", "tune")
+    assert workspace.read("plan.json")["spreads"]
+
 
 def hide(folder, *modules):
     for module in modules:

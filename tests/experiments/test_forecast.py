@@ -6,7 +6,8 @@ import pytest
 
 from lmkiln.cli.main import main
 from lmkiln.errors import LmkilnError
-from lmkiln.experiments.forecast import predicted_range, predicted_trial, prediction_notes
+from lmkiln.experiments.forecast import predicted_range, prediction_notes
+from lmkiln.experiments.node_forecast import middle, predicted_speeds
 from lmkiln.hardware.gpus import FP32_UTILISATION, GPT2_FLOPS, GPUS, HALF_UTILISATION, Gpu
 from lmkiln.hardware.plan import HardwareConfig
 from lmkiln.model.config import ModelConfig
@@ -27,7 +28,7 @@ def speeds(gpu, count=1, workload=None, **pins):
 
 
 def notes(gpu, workload, **pins):
-    plan = predicted_trial(workload, HardwareConfig(**pins), GPUS[gpu], 1).plan
+    plan = predicted_range(workload, HardwareConfig(**pins), GPUS[gpu], 1)[0].plan
     return " ".join(prediction_notes(workload, plan, GPUS[gpu]))
 
 
@@ -107,10 +108,10 @@ def test_notes_say_what_is_derived_and_what_is_unlike_the_published_runs():
 def test_a_gpu_from_a_data_sheet_alone_gets_the_span_of_the_others():
     gpu = Gpu("L40S", 46_068, 89, 101_376, 362)
     slow, fast = predicted_range(gpt2(), HardwareConfig(), gpu, 1)
-    middle = predicted_trial(gpt2(), HardwareConfig(), gpu, 1)
-    assert slow.tokens_per_second < middle.tokens_per_second < fast.tokens_per_second
+    between = middle((slow, fast))
+    assert slow.tokens_per_second < between.tokens_per_second < fast.tokens_per_second
     assert fast.tokens_per_second / slow.tokens_per_second == pytest.approx(3.5)
-    assert "other GPUs" in prediction_notes(gpt2(), middle.plan, gpu)[0]
+    assert "other GPUs" in prediction_notes(gpt2(), between.plan, gpu)[0]
 
 
 def test_a_recipe_pinned_to_the_cpu_is_not_given_a_gpus_speed():
@@ -149,3 +150,29 @@ def test_the_command_shows_the_layout_and_why(tmp_path, monkeypatch, capsys):
     deep = said("model.layers=48", "model.kv_heads=2")
     assert re.search(r"The layout is .*pipeline stages.*: the whole model does not fit", deep)
     assert "left out: model.kv_heads (2) does not divide by 4" in deep
+
+
+def test_more_nodes_are_faster_but_never_by_more_than_their_number():
+    one, four = (predicted_speeds(gpt2(), HardwareConfig(), GPUS["a100"], 2, n) for n in (1, 4))
+    for alone, together in zip(one, four, strict=True):
+        assert together.plan.processes == 8
+        assert 1 < together.tokens_per_second / alone.tokens_per_second < 4
+
+
+def test_the_commands_count_the_nodes(tmp_path, monkeypatch, capsys):
+    create_workspace(tmp_path / "w", "fineweb-1b")
+    monkeypatch.chdir(tmp_path / "w")
+
+    def said(nodes, *words, code=0):
+        monkeypatch.setenv("NNODES", nodes)
+        assert main([*words, "--for", "rtx4090"]) == code
+        return "".join(capsys.readouterr())
+
+    sized = (said(n, "size", "--time", "10h", "--dry-run") for n in "14")
+    one, four = (int(re.search(r"model\.layers +(\d+)", text)[1]) for text in sized)
+    assert one < four
+    assert main(["set", "model.layers=48"]) == 0
+    assert "does not fit" in said("1", "plan", code=2)
+    output = said("4", "plan")
+    assert "for 4 nodes of 1 x RTX 4090" in output and "pipeline stages" in output
+    assert "NNODES is 'four'" in said("four", "plan", code=2)

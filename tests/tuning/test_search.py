@@ -3,7 +3,7 @@
 import pytest
 
 from lmkiln.errors import LmkilnError
-from lmkiln.experiments.forecast import predicted_trial
+from lmkiln.experiments.forecast import predicted_range
 from lmkiln.hardware.gpus import GPUS
 from lmkiln.hardware.machine import AllReduce, Device
 from lmkiln.hardware.plan import HardwareConfig
@@ -289,5 +289,5 @@ def test_the_all_reduce_check_decides_how_gpus_talk():
 def test_the_speedrun_preset_is_predicted_to_fit_24_and_16_gb(gpu):
     params = validate(read_yaml(template_folder() / "presets/speedrun-124m.yaml"), "the preset")
     workload = workload_of(params.model, params.train, 50_257)
-    plan = predicted_trial(workload, HardwareConfig(), GPUS[gpu], 1).plan
+    plan = predicted_range(workload, HardwareConfig(), GPUS[gpu], 1)[0].plan
     assert not plan.recompute and plan.attention == "flex-small"

@@ -6,12 +6,21 @@ import shutil
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from lmkiln.console import count, duration, say, table, warn
 from lmkiln.console import size as in_bytes
+from lmkiln.distributed.nodes import node_count
 from lmkiln.errors import LmkilnError
 from lmkiln.experiments import forecast
 from lmkiln.experiments.data_size import source_tokens
+from lmkiln.experiments.node_forecast import (
+    LINK_NOTE,
+    Speeds,
+    measured_speeds,
+    middle,
+    predicted_speeds,
+)
 from lmkiln.experiments.run_time import RunTime, run_time
 from lmkiln.experiments.scaling_law import stored_fit
 from lmkiln.experiments.sizing import MOST_LAYERS, Size, Sizer, text_keys
@@ -23,7 +32,7 @@ from lmkiln.recipe.params_file import load_params, recipe_values, set_params, wi
 from lmkiln.recipe.sized import remember, unset_keys
 from lmkiln.runner.workspaces import find_workspace
 from lmkiln.training.epochs import length_notes, source_draws, source_epochs
-from lmkiln.tuning.layouts import USUAL_SHARE, Prediction, layout_rows, why_first
+from lmkiln.tuning.layouts import USUAL_SHARE, Prediction, layout_rows, why_first, within_node
 from lmkiln.tuning.options import options_for
 from lmkiln.tuning.trial import Trial, measure
 from lmkiln.tuning.tune import Tuning, stored_tuning, tune
@@ -36,9 +45,18 @@ UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 PART = r"(\d+(?:\.\d+)?) ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?) ?"
 
 
+class Machines(NamedTuple):
+    """What a forecast is for."""
+
+    gpu: Gpu | None  # or else this machine
+    gpus: int  # in each node
+    nodes: int
+    price: float | None  # of them all, for an hour
+
+
 def plan(gpu: str | None, gpus: int, price: float | None) -> None:
     """Forecast the workspace's run: measured on this machine, or predicted for `gpu`."""
-    known = _named_gpu(gpu, gpus, price)
+    known, nodes = _named_gpu(gpu, gpus, price), node_count()
     root = find_workspace()
     params = load_params(root)
     if params.keeps_init:
@@ -48,10 +66,12 @@ def plan(gpu: str | None, gpus: int, price: float | None) -> None:
     lengths = source_tokens(params, workload.shape.vocab_size, root)
     fitted = params.train.resolved(params.model).fitted(lengths, params.model.context)
     workload = workload.model_copy(update={"steps": len(fitted.segments[-1])})
-    basis = known or _measured_trial(workload, params.hardware, root)
-    device = basis.plan.device if isinstance(basis, Trial) else None
-    run = run_time(params, root, lengths, workload, device)
-    _show_forecast(params, root, workload, lengths, run, basis, gpus, price)
+    if known:
+        ends = predicted_speeds(workload, params.hardware, known, gpus, nodes)
+    else:
+        ends = measured_speeds(workload, _tuning(workload, params.hardware, root, nodes), nodes)
+    run = run_time(params, root, lengths, workload, None if known else ends[0].plan.device)
+    _show_forecast(params, root, workload, lengths, run, ends, Machines(known, gpus, nodes, price))
 
 
 def _named_gpu(gpu: str | None, gpus: int, price: float | None) -> Gpu | None:
@@ -69,25 +89,26 @@ def _show_forecast(
     workload: Workload,
     lengths: Mapping[str, float],
     run: RunTime,
-    basis: Trial | Gpu,
-    gpus: int,
-    price: float | None,
+    trials: Speeds,
+    machines: Machines,
 ) -> None:
     """Print what the run will take, from a trial on this machine or from a GPU's description."""
-    needs = forecast.storage(params.data, workload, root)
-    if isinstance(basis, Trial):
-        slow, fast, notes = basis, basis, []
-        say("\nMeasured on this machine:")
+    (slow, fast), (gpu, gpus, nodes, price) = trials, machines
+    needs, notes = forecast.storage(params.data, workload, root), [LINK_NOTE] * (nodes > 1)
+    if gpu:
+        notes += forecast.prediction_notes(workload, slow.plan, gpu)
+        each = f"{nodes} nodes of " * (nodes > 1)
+        say(f"A prediction for {each}{gpus} x {gpu.name}. Nothing here was measured:")
+    elif nodes > 1:
+        say(f"\nA prediction for {nodes} nodes like this machine, which was measured alone:")
     else:
-        slow, fast = forecast.predicted_range(workload, params.hardware, basis, gpus)
-        notes = forecast.prediction_notes(workload, slow.plan, basis)
-        say(f"A prediction for {gpus} x {basis.name}. Nothing here was measured:")
+        say("\nMeasured on this machine:")
 
     ends = [run.parts(workload, trial) for trial in (fast, slow)]
     seconds = [sum(parts.values()) for parts in ends]
     spans = {name: _span(duration(parts[name]) for parts in ends) for name in ends[0]}
     speeds = (t.tokens_per_second or 0 for t in (slow, fast))
-    speed = _span(count(n) if isinstance(basis, Gpu) else f"{n:,.0f}" for n in speeds)
+    speed = _span(count(n) if gpu or nodes > 1 else f"{n:,.0f}" for n in speeds)
     memory = f"{in_bytes(slow.memory_bytes or 0)} of tensors"
     if slow.process_memory_bytes:
         memory += f", {in_bytes(slow.process_memory_bytes)} in all"
@@ -101,6 +122,7 @@ def _show_forecast(
             ("run", f"{count(workload.tokens)} tokens in {workload.steps:,} steps{after}"),
             *_epochs(params, lengths),
             ("plan", str(slow.plan)),
+            *[("  on a fast link", str(fast.plan))] * (fast.plan != slow.plan),
             ("time", f"{_span(map(duration, seconds))}, for the whole of `lmkiln run`"),
             ("  training", f"{spans.pop('training')}, at {speed} tokens/s"),
             *((f"  {name}", span) for name, span in spans.items() if span != duration(0)),
@@ -110,8 +132,8 @@ def _show_forecast(
             ("disk", in_bytes(needs.disk_bytes)),
         ]
     )
-    if isinstance(basis, Gpu) and slow.plan.processes > 1:
-        _show_layouts(forecast.predicted_layouts(workload, params.hardware, basis, gpus), basis)
+    if gpu and nodes == 1 and slow.plan.processes > 1:
+        _show_layouts(forecast.predicted_layouts(workload, params.hardware, gpu, gpus), gpu)
     if run.task_tokens is None:
         notes.append("eval.tasks are not included until `lmkiln run tasks` has fetched them.")
     notes += [f"The {stage} stage is not included." for stage in params.post_training]
@@ -121,7 +143,7 @@ def _show_forecast(
     settings = params.train.resolved(params.model)
     for note in length_notes(settings, lengths, params.model, params.data.weights):
         warn(note)
-    if isinstance(basis, Trial) and (free := shutil.disk_usage(root).free) < needs.disk_bytes:
+    if not gpu and (free := shutil.disk_usage(root).free) < needs.disk_bytes:
         warn(f"This disk has only {in_bytes(free)} free.")
 
 
@@ -145,12 +167,12 @@ def _epochs(params: Params, lengths: Mapping[str, float]) -> list[tuple[str, str
     ]
 
 
-def _measured_trial(workload: Workload, pins: HardwareConfig, root: Path) -> Trial:
-    """Return the fastest trial on this machine, tuning first if no trials are stored."""
+def _tuning(workload: Workload, pins: HardwareConfig, root: Path, nodes: int) -> Tuning:
+    """Return this machine's trials, making them if none are stored."""
     work = (workload, pins, probe())
-    if (tuning := stored_tuning(root / paths.PLAN, *work)) is None:
-        (tuning := tune(*work)).write(root / paths.PLANNED)
-    return tuning.chosen_trial()
+    if (tuning := stored_tuning(root / paths.PLAN, *work, nodes)) is None:
+        (tuning := tune(*work, nodes=nodes)).write(root / paths.PLANNED)
+    return tuning
 
 
 def _span(ends: Iterable[str]) -> str:
@@ -171,36 +193,40 @@ def size(
     known, seconds = _named_gpu(gpu, gpus, price), _seconds(time, cost, price)
     if layers is not None and not 1 <= layers <= MOST_LAYERS:
         raise LmkilnError(f"--layers is {layers}, and should be from 1 to {MOST_LAYERS}.")
-    root = find_workspace()
+    root, nodes = find_workspace(), node_count()
     params, tunings = load_params(root), dict[str, Tuning]()
     present, pins = forecast.planned_workload(params, root), params.hardware
     if not known:
         require_usable_gpus(pins.device)
 
-    def timed(workload: Workload) -> Trial:
+    def speeds(workload: Workload) -> Speeds:
         if known:
-            return forecast.predicted_trial(workload, pins, known, gpus)
-        say(f"\nTiming {workload.shape.layers} layers of width {workload.shape.width}.")
-        tuning = tune(workload, pins, probe(), partial(measure, timing=TIMING_SECONDS))
-        tunings[workload.shape.model_dump_json()] = tuning
-        return tuning.chosen_trial()
+            return predicted_speeds(workload, pins, known, gpus, nodes)
+        return measured_speeds(workload, tunings[workload.shape.model_dump_json()], nodes)
 
-    options = options_for(present, pins, known.machine(gpus) if known else probe().machine)
+    def timed(workload: Workload) -> Trial:
+        if not known:
+            say(f"\nTiming {workload.shape.layers} layers of width {workload.shape.width}.")
+            tuning = tune(workload, pins, probe(), partial(measure, timing=TIMING_SECONDS), nodes)
+            tunings[workload.shape.model_dump_json()] = tuning
+        return middle(speeds(workload))
+
+    machine = known.machine(gpus) if known else probe().machine
+    options = options_for(present, within_node(pins, nodes), machine)
     device = options.base.device
     devices = gpus if known else len(probe().machine.devices(device))
     if known:
-        flops = gpus * known.half_flops[0]
+        flops = nodes * gpus * known.half_flops[0]
     else:
-        flops = USUAL_SHARE * probe().matmul_ceiling(device, options.precision[0], devices)
+        flops = nodes * USUAL_SHARE * probe().matmul_ceiling(device, options.precision[0], devices)
     fit = stored_fit(params, root)
 
     def sizer_for(params: Params) -> Sizer:
         workload = forecast.planned_workload(params, root)
         lengths = source_tokens(params, workload.shape.vocab_size, root)
         run = run_time(params, root, lengths, workload, None if known else device)
-        return Sizer(
-            params, workload, lengths, timed, run, devices * LEAST_BATCH[device], *fit or ()
-        )
+        least_batch = nodes * devices * LEAST_BATCH[device]
+        return Sizer(params, workload, lengths, timed, run, least_batch, *fit or ())
 
     sizer, text = sizer_for(params), dict[str, object]()
     if keys := [] if fit else _free_keys(params, root):  # a fit holds only for its own
@@ -226,7 +252,8 @@ def size(
     ]
     say()
     table(changes)
-    _show_forecast(sized, root, choice.workload, lengths, run, known or choice.trial, gpus, price)
+    machines = Machines(known, gpus, nodes, price)
+    _show_forecast(sized, root, choice.workload, lengths, run, speeds(choice.workload), machines)
     for limit in choice.limits:
         say(limit)
     if dry_run:
@@ -235,7 +262,7 @@ def size(
     set_params(root, {key: values[key] for key, *_ in changes})
     remember(root, text)
     if tuning := tunings.get(choice.workload.shape.model_dump_json()):
-        tuning.serving(choice.workload, pins).write(root / paths.PLANNED)
+        tuning.serving(choice.workload, pins, nodes).write(root / paths.PLANNED)
     say("\nparams.yaml now has these values. `lmkiln run` trains it.")
 
 

@@ -1,6 +1,5 @@
 """What a recipe will take, before anything is downloaded."""
 
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -79,18 +78,11 @@ def training_seconds(
     return workload.tokens / trial.tokens_per_second + validated / trial.val_tokens_per_second
 
 
-def predicted_trial(workload: Workload, pins: HardwareConfig, gpu: Gpu, count: int) -> Trial:
-    """Predict the likeliest plan on such GPUs, at the middle of its range of speeds."""
-    slow, fast = predicted_range(workload, pins, gpu, count)
-    assert slow.tokens_per_second and fast.tokens_per_second
-    return _at_speed(slow, math.sqrt(slow.tokens_per_second * fast.tokens_per_second))
-
-
 def predicted_range(
     workload: Workload, pins: HardwareConfig, gpu: Gpu, count: int
 ) -> tuple[Trial, Trial]:
     """Predict the likeliest plan on such GPUs, at its slowest and at its fastest."""
-    options = _options(workload, pins, gpu, count)
+    options = gpu_options(workload, pins, gpu, count)
     plan = predicted_layouts(workload, pins, gpu, count)[0].plan
     assert plan is not None
     memory = predict_memory(workload, plan)
@@ -105,11 +97,11 @@ def predicted_layouts(
     workload: Workload, pins: HardwareConfig, gpu: Gpu, count: int
 ) -> list[Prediction]:
     """Predict every layout of the likeliest kernels, the likeliest first."""
-    options = _options(workload, pins, gpu, count)
+    options = gpu_options(workload, pins, gpu, count)
     return predict_layouts(next(first_guesses(workload, options)), workload, options)
 
 
-def _options(workload: Workload, pins: HardwareConfig, gpu: Gpu, count: int) -> Options:
+def gpu_options(workload: Workload, pins: HardwareConfig, gpu: Gpu, count: int) -> Options:
     if pins.device not in ("auto", "cuda"):
         raise LmkilnError(f"hardware.device is {pins.device}. To plan for a GPU, set it to auto.")
     options = options_for(workload, pins, gpu.machine(count), None, gpu.peak_flops, link=gpu.link)

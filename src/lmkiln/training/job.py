@@ -8,6 +8,7 @@ from lmkiln.config import Config
 from lmkiln.data.shards.format import stored_lengths
 from lmkiln.data.tokenizer.tokenizers import Tokenizer
 from lmkiln.distributed.nodes import Nodes
+from lmkiln.hardware.machine import Link
 from lmkiln.hardware.plan import Plan
 from lmkiln.model.config import ModelConfig
 from lmkiln.model.shape import Shape, base_shape
@@ -37,6 +38,12 @@ class MultiNodePlan(Config):
     seconds: float  # without the traffic between the nodes
     bytes_sent: float  # between the nodes, by the busiest rank
     messages: float
+
+    def step_seconds(self, link: Link) -> float:
+        return self.seconds + link.seconds(self.bytes_sent, self.messages)
+
+    def cost(self, link: Link) -> float:
+        return self.plan.penalised(self.step_seconds(link))
 
 
 class Job(Config):

@@ -82,7 +82,7 @@ def _fastest_layout(offers: Sequence[MultiNodePlan], rank: Rank) -> Plan:
     chosen = common[0]
     if len(common) > 1:
         link = Link(**rank.gather(measure_link(rank).model_dump())[0])
-        chosen = min(common, key=lambda name: max(_cost(x[name], link) for x in by_rank))
+        chosen = min(common, key=lambda name: max(x[name].cost(link) for x in by_rank))
         if rank.leads:
             say(f"The link between the nodes has {link}, so the layout is {chosen}.")
     plans = [theirs[chosen].plan for theirs in by_rank]
@@ -90,10 +90,6 @@ def _fastest_layout(offers: Sequence[MultiNodePlan], rank: Rank) -> Plan:
         return plan
     micro_batch, recompute = min(p.micro_batch for p in plans), any(p.recompute for p in plans)
     return plan.but(micro_batch=micro_batch, recompute=recompute)
-
-
-def _cost(offer: MultiNodePlan, link: Link) -> float:
-    return offer.plan.penalised(offer.seconds + link.seconds(offer.bytes_sent, offer.messages))
 
 
 def place(

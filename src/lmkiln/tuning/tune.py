@@ -57,9 +57,9 @@ class Tuning(Config):
         plan = self.require_plan()
         return next(trial for trial in self.trials if trial.plan == plan)
 
-    def serving(self, workload: Workload, pins: HardwareConfig) -> "Tuning":
+    def serving(self, workload: Workload, pins: HardwareConfig, nodes: int) -> "Tuning":
         """Return it for reuse with a workload that differs only in its number of steps."""
-        return self.model_copy(update={"request": request_hash(workload, pins)})
+        return self.model_copy(update={"request": request_hash(workload, pins, nodes)})
 
     def write(self, path: Path) -> None:
         """Write the tuning, with the plan's fields at the top level, where people look for them."""
@@ -121,11 +121,14 @@ def _tune_as_node(
     offers = multi_node_plans(workload, pins, options, nodes, tried, tuning.chosen_trial())
     if offers or (tried, own_pins) == (workload, pins):
         return tuning.model_copy(update={"spreads": offers})
-    problem = (
+    return tuning.model_copy(update={"plan": None, "problem": no_layout_fits(nodes)})
+
+
+def no_layout_fits(nodes: int) -> str:
+    return (
         f"No layout of {nodes} such nodes is predicted to fit. Add nodes, set any pinned hardware "
         "key to auto, or lower model.width, model.layers or model.context."
     )
-    return tuning.model_copy(update={"plan": None, "problem": problem})
 
 
 def _measured_options(workload: Workload, pins: HardwareConfig, probe: Probe) -> Options:
