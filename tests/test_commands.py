@@ -21,11 +21,14 @@ def test_doctor_and_plan_measure_without_downloading(tmp_path):
     assert not (workspace.root / "artifacts").exists()
     assert "trying" in output and "trying" not in workspace.lmkiln("run", "tune")
 
-    workspace.variables["NNODES"] = "2"
+
+@pytest.mark.long
+def test_a_run_on_several_nodes_takes_over_the_trials_of_their_plan(tmp_path):
+    workspace = Workspace.create(tmp_path / "w", NNODES="2")
     output = workspace.lmkiln("plan")
     assert "A prediction for 2 nodes" in output and "trying" in output
     workspace.variables |= {"NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
-    assert "trying" not in workspace.lmkiln("rerun", "tune")
+    assert "trying" not in workspace.lmkiln("run", "tune")
     assert workspace.read("plan.json")["spreads"]
 
 

@@ -6,6 +6,7 @@ As on Debian, each resolves its own name to 127.0.1.1. Its first interface leads
 import shutil
 import subprocess
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +24,10 @@ class Host:
     def within(self, folder="/"):
         """The words that run a command on this host."""
         return (*self.entering, *UNSHARE[1:], "env", f"--chdir={folder}")
+
+    def bytes_received(self, interface):
+        table = Path(f"/proc/{self.pid}/net/dev").read_text()
+        return int(table.partition(f"{interface}:")[2].split()[0])
 
     def shell(self, *lines):
         subprocess.run([*self.within(), "sh", "-ec", "\n".join(lines)], check=True)

@@ -76,15 +76,23 @@ def two_launchers(hosts, jobs, *variables, address=NAMES[0], **changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("address", [IPV6[0], pytest.param(NAMES[0], marks=pytest.mark.long)])
-def test_two_nodes_choose_a_layout_and_follow_one_process(address, reference, new_job, hosts):
+@pytest.mark.parametrize(
+    ("address", "variables"),
+    [(IPV6[0], []), pytest.param(NAMES[0], ["GLOO_SOCKET_IFNAME=eth6"], marks=pytest.mark.long)],
+    ids=["IPv6", "the user's own interface"],
+)
+def test_two_nodes_choose_a_layout_and_follow_one_process(
+    address, variables, reference, new_job, hosts
+):
     (root, first), (_, second) = new_job(), new_job()
     layouts = [({}, 100), ({"pipeline_parallel": 2, "micro_batch": 4}, 1)]  # and their seconds
     offers = [
         MultiNodePlan(plan=first.plan.but(**keys), seconds=seconds, bytes_sent=1, messages=1)
         for keys, seconds in layouts
     ]
-    require_success([*two_launchers(hosts, (first, second), address=address, spreads=offers)])
+    jobs = first, second
+    require_success([*two_launchers(hosts, jobs, *variables, address=address, spreads=offers)])
+    assert hosts[0].bytes_received("eth6") > 10 * hosts[0].bytes_received("eth4")
     (used,) = json.loads((root / "artifacts/train/plans.json").read_text())["plans"]
     assert (used["nodes"], used["pipeline_parallel"]) == (2, 2)
     losses = [row["loss"] for row in read_log(root)]
@@ -101,15 +109,6 @@ def test_an_untried_layout_that_cannot_be_compiled_runs_uncompiled(new_job, host
     require_success([*two_launchers(hosts, (first, second), *broken, spreads=offers)])
     (used,) = json.loads((root / "artifacts/train/plans.json").read_text())["plans"]
     assert (used["pipeline_parallel"], used["compile"]) == (2, False)
-
-
-@pytest.mark.slow
-@pytest.mark.long
-def test_the_users_own_interface_wins(new_job, hosts, capfd):
-    jobs, once = (new_job()[1], new_job()[1]), CheckpointConfig(restarts=0, hang_seconds=45)
-    launchers = [*two_launchers(hosts, jobs, "GLOO_SOCKET_IFNAME=eth0", checkpoint=once)]
-    assert [launcher.wait() for launcher in launchers] == [1, 1]  # since that one leads nowhere
-    assert "[10.2." in capfd.readouterr().err
 
 
 @pytest.mark.slow
