@@ -21,9 +21,9 @@ class Host:
         self.pid = pid
         self.entering = ("nsenter", f"--target={pid}", "--preserve-credentials", "--user")
 
-    def within(self, folder="/"):
+    def within(self, folder=None):
         """The words that run a command on this host."""
-        return (*self.entering, *UNSHARE[1:], "env", f"--chdir={folder}")
+        return (*self.entering, *UNSHARE[1:], "env", f"--chdir={folder or Path.cwd()}")
 
     def bytes_received(self, interface):
         table = Path(f"/proc/{self.pid}/net/dev").read_text()
