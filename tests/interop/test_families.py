@@ -15,7 +15,7 @@ from lmkiln.inference.decoding import Decoder
 from lmkiln.inference.sampling import Sampling
 from lmkiln.interop.loading import open_model, store_base
 from lmkiln.model.config import ModelConfig
-from lmkiln.model.custom_cache import TokenCache
+from lmkiln.model.pretrained_cache import KeyValueCache, StateCache
 from lmkiln.training.results import write_untrained
 from tests.interop.published import BUILT_IN, OTHERS, TEMPLATE, publish
 
@@ -47,7 +47,9 @@ def test_logits_and_greedy_replies_are_those_of_transformers_in_and_out(family, 
     for generation in asked:
         generation.sampling = Sampling(temperature=0)
     (decoder := Decoder(model, tokenizer)).run(asked)
-    assert not isinstance(decoder.scheduler.rows.cache, TokenCache)
+    if family in OTHERS:
+        kind = StateCache if family == "mamba" else KeyValueCache
+        assert isinstance(decoder.scheduler.rows.cache, kind)
     unused = {"suppress_tokens": [*range(tokenizer.vocab_size, 640)], "eos_token_id": None}
     for x in asked:
         reply = peer.generate(ids[:, : len(x.prompt)], max_new_tokens=x.max_tokens, **unused)

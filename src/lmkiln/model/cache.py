@@ -51,14 +51,14 @@ def new_cache(model: Model, context: int, execution: Execution = PLAIN) -> Cache
 
 @torch.no_grad()
 def _decodes_rightly(kind: type[KeyValueCache | StateCache], model: PretrainedModel) -> bool:
-    """Try a cache on two rows of unequal length, one of which is read in two parts."""
+    """Try a cache on two rows of unequal length, each of which is read in two parts."""
     ids = torch.arange(20, device=model.device).view(2, 10) * 37 % model.shape.vocab_size
     rows, (long, short) = torch.arange(2, device=model.device), ids.tolist()
     with suppress(LmkilnError), using_transformers("The cache fails"):
         (cache := kind(model, PLAIN)).resize(2, 10)
         cache.prefill([Prompt(0, long[:4], known=0), Prompt(1, short[:3], known=0)])
-        cache.prefill([Prompt(0, long[:8], known=4)])
-        for positions in rows.new_tensor([[8, 3], [9, 4]]):
+        cache.prefill([Prompt(0, long[:8], known=4), Prompt(1, short[:6], known=3)])
+        for positions in rows.new_tensor([[8, 6], [9, 7]]):
             logits = cache.decode(ids[rows, positions], positions, 10)
         return agree(logits, model.logits(model(ids)[rows, positions]))
     return False

@@ -11,6 +11,8 @@ from lmkiln.model.custom_cache import OwnCache
 from lmkiln.model.pretrained import PretrainedModel
 from lmkiln.model.protocol import Execution, Prompt
 
+PREFILL_TOKENS = 2048  # in one pass, unless a single prompt has more
+
 
 class KeyValueCache:
     """For a model that keeps only attention's keys and values. It decodes all rows together.
@@ -21,7 +23,7 @@ class KeyValueCache:
     def __init__(self, model: PretrainedModel, execution: Execution) -> None:
         self.model, self.execution = model, execution
         self.running: Any = None  # transformers' cache for the next step, if the rows go on
-        self.next_positions: list[int] = []
+        self.ends: list[int] = []  # the lengths of its rows
         self.stored: list[Tensor] = []  # each layer's keys and values, [rows, length, heads, size]
         first = torch.zeros(1, 1, dtype=torch.long, device=model.device)
         _, tensors = self._run(first, self._cache_of([]))
@@ -39,25 +41,38 @@ class KeyValueCache:
             x[targets, :length] = x[sources, :length]
 
     def prefill(self, prompts: Sequence[Prompt]) -> None:
-        for row, tokens, known in prompts:
-            if new := tokens[known:]:
-                past = self._cache_of([x[row : row + 1, :known] for x in self.stored if known])
-                _, tensors = self._run(torch.tensor([new], device=self.model.device), past)
-                for x, found in zip(self.stored, tensors, strict=True):
-                    x[row, known : len(tokens)] = found[0, :, known:].transpose(0, 1)
-        self.running = None
+        """Read the prompts in batches of like length. The shorter ones read some tokens again."""
+        self.running, device = None, self.model.device
+        left = sorted(prompts, key=lambda x: x.known - len(x.tokens))
+        while left and (width := len(left[0].tokens) - left[0].known):
+            count = max(1, PREFILL_TOKENS // width)
+            batch = [x for x in left[:count] if 2 * (len(x.tokens) - x.known) > width]
+            tokens = torch.tensor([([0] * width + x.tokens)[-width:] for x in batch], device=device)
+            rows = torch.tensor([x.row for x in batch], device=device)
+            self._append(rows, tokens, [len(x.tokens) for x in batch])
+            self.running, left = None, left[len(batch) :]
 
     def decode(self, tokens: Tensor, positions: Tensor, length: int) -> Tensor:
-        rows, wanted = torch.arange(len(tokens), device=tokens.device), positions.tolist()
-        places = positions[:, None] + torch.arange(-max(wanted), 1, device=tokens.device)
-        if self.running is None or wanted != self.next_positions:
-            before = rows[:, None], places[:, :-1].clamp(min=0)
-            self.running = self._cache_of([x[before] for x in self.stored if max(wanted)])
-        inputs = {"attention_mask": (places >= 0).long(), "position_ids": positions[:, None]}
-        logits, tensors = self._run(tokens[:, None], self.running, **inputs)
+        if (starts := positions.tolist()) != self.ends:
+            self.running = None
+        rows = torch.arange(len(tokens), device=tokens.device)
+        return self._append(rows, tokens[:, None], [start + 1 for start in starts])
+
+    def _append(self, rows: Tensor, tokens: Tensor, ends: list[int]) -> Tensor:
+        """Read tokens [rows, width] that end at those lengths. Returns the last one's logits."""
+        width, self.ends = tokens.size(1), ends
+        # Each row's positions, which are negative where it is padded.
+        places = rows.new_tensor(ends)[:, None] + torch.arange(-max(ends), 0, device=rows.device)
+        before, new = places[:, :-width].clamp(min=0), places[:, -width:]
+        if self.running is None:
+            past = [x[rows[:, None], before] for x in self.stored if before.size(1)]
+            self.running = self._cache_of(past)
+        inputs = {"attention_mask": (places >= 0).long(), "position_ids": new.clamp(min=0)}
+        logits, tensors = self._run(tokens, self.running, **inputs)
+        row, column = (new >= 0).nonzero(as_tuple=True)
+        target, source = (rows[row], new[row, column]), column - width
         for x, found in zip(self.stored, tensors, strict=True):
-            x[rows, positions] = found[:, :, -1]
-        self.next_positions = [position + 1 for position in wanted]
+            x[target] = found[row, :, source]
         return logits[:, -1].float()
 
     def _cache_of(self, tensors: list[Tensor]) -> Any:
