@@ -11,6 +11,9 @@ from typing import Any
 
 from lmkiln.errors import LmkilnError
 
+# For building a model. Its folder may bring no code, nor name a kernel that the hub would supply.
+OWN_CODE = {"trust_remote_code": False, "attn_implementation": None, "experts_implementation": None}
+
 
 @contextmanager
 def using_transformers(failure: str) -> Iterator[Any]:

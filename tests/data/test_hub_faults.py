@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from huggingface_hub import constants
 
 from lmkiln import console
@@ -16,8 +17,9 @@ from lmkiln.data.hub.transfer import fetch_records
 from lmkiln.data.tokenizer.sources import _fetch
 from lmkiln.errors import LmkilnError, Transient
 from lmkiln.interop.export.upload import upload
-from lmkiln.interop.loading import locate
+from lmkiln.interop.loading import locate, open_model
 from tests.data.hub import WRITE_TOKEN, Hub, point_at
+from tests.interop import published
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -130,3 +132,14 @@ def test_a_models_progress_goes_to_the_display_and_a_cached_one_has_none(hub, mo
         lines.clear()
         CALLS["model"]()
     assert not lines and capfd.readouterr() == ("", "")
+
+
+def test_only_the_shards_that_the_index_names_are_fetched(hub, pieces, tmp_path):
+    peer, _ = published.publish(folder := tmp_path / "theirs", pieces, "olmo2")
+    peer.save_pretrained(folder, max_shard_size="300KB")
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+    hub.repositories[NAME] = {file.name: file.read_bytes() for file in folder.iterdir()}
+    model, ids = open_model(f"hf:{NAME}")[0], torch.arange(20)[None]
+    torch.testing.assert_close(model.logits(model(ids)), peer(ids).logits, rtol=0, atol=1e-4)
+    fetched = {file.name for file in (tmp_path / "cache").rglob("*.safetensors")}
+    assert len(fetched) > 1 and "model-00001-of-00001.safetensors" not in fetched

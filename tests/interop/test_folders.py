@@ -197,3 +197,23 @@ def test_settings_that_an_editor_has_saved_mean_the_same(encoding, pieces, tmp_p
     again, its_tokenizer = open_model(str(tmp_path))
     assert again(IDS).equal(model(IDS))
     assert (its_tokenizer.hash, its_tokenizer.special) == (tokenizer.hash, tokenizer.special)
+
+
+def test_a_folder_names_no_code_or_kernel_that_is_run_or_exported(pieces, tmp_path):
+    peer, _ = publish(folder := tmp_path / "model", pieces, "phi3")
+    (folder / "own.py").write_text("raise SystemExit")
+    code = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit(folder / "config.json", auto_map=code, attn_implementation="flash_attention_2")
+    edit(folder / "generation_config.json", temperature=0.6)  # transformers would not save that
+    model, _ = open_model(str(folder))
+    torch.testing.assert_close(model.logits(model(IDS)), peer(IDS).logits, rtol=0, atol=1e-4)
+    assert main(["export", str(folder), "--format", "hf", "--out", str(tmp_path / "out")]) == 0
+    assert "auto_map" not in (tmp_path / "out/config.json").read_text()
+
+
+def test_a_gguf_has_no_window_so_its_context_ends_at_mistrals(pieces, tmp_path):
+    from gguf import GGUFReader
+
+    publish(folder := tmp_path / "model", pieces, "mistral")
+    assert main(["export", str(folder), "--format", "gguf", "--out", str(tmp_path / "out")]) == 0
+    assert GGUFReader(tmp_path / "out/model.gguf").fields["llama.context_length"].contents() == 8

@@ -1,5 +1,6 @@
 """Tuning the models that run on transformers' code, and taking the result back to it."""
 
+import shutil
 from functools import partial
 
 import pytest
@@ -10,15 +11,17 @@ from lmkiln.cli.main import main
 from lmkiln.data.chat.stored import read_split
 from lmkiln.data.config import TokenizerConfig
 from lmkiln.data.tokenizer.template import ChatTemplate
+from lmkiln.data.tokenizer.tokenizers import load_tokenizer
 from lmkiln.hardware.plan import Plan
-from lmkiln.interop.loading import open_model, store_base
+from lmkiln.interop.loading import open_model, store_base, store_teacher
 from lmkiln.training.loop import train
+from lmkiln.training.objectives.distillation import USUAL, Distillation
 from lmkiln.training.post_config import ChatConfig, DpoConfig, GrpoConfig
 from lmkiln.tuning.verify import reference_results, verify
 from lmkiln.tuning.workload import Workload
 from tests.distributed.layouts import on_ranks
-from tests.helpers import conversations, read_log
-from tests.interop.published import publish
+from tests.helpers import conversations, random_model, read_log
+from tests.interop.published import edit, publish
 from tests.training.post_jobs import job_on, metrics_of, outcome, pairs, prompts
 from tests.training.test_resume import CPU, advance
 
@@ -140,3 +143,18 @@ def test_the_check_of_a_plan_passes_adapters_in_bf16(family, pieces, tmp_path):
     workload = Workload(shape=shape, optimizer="adamw", batch_tokens=256, steps=9)
     plan = Plan(precision="bf16", attention="flash" if shape.is_built_in else "own")
     assert 0 < verify(workload, plan, CPU, reference_results(workload)) < 0.04
+
+
+def test_it_teaches_as_a_built_in_model_with_its_logits_does(pieces, tmp_path):
+    publish(tmp_path / "llama", pieces)
+    granite = shutil.copytree(tmp_path / "llama", tmp_path / "granite")
+    edit(granite / "config.json", model_type="granite", attention_multiplier=16**-0.5)
+    student, losses = random_model("llama", 602), []
+    student.shape = student.shape.model_copy(update={"packed": True})
+    (packed := IDS.clone())[0, [0, 12]] = ~IDS[0, [0, 12]]
+    for name in ("llama", "granite"):
+        store_teacher("chat.teacher", name, tmp_path, folder := tmp_path / f"{name} stored")
+        criterion = Distillation(folder, 1.0, load_tokenizer(folder), USUAL)
+        losses.append(student.loss(packed, IDS, criterion=criterion).item())
+    assert criterion.teacher.shape.pretrained
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)

@@ -21,7 +21,7 @@ from lmkiln.model.protocol import Model
 from lmkiln.model.shape import Pretrained, Shape
 from lmkiln.model.store import distinct_tensors, fill
 from lmkiln.model.transformer import Transformer
-from lmkiln.pretrained import as_utf8, using_transformers
+from lmkiln.pretrained import OWN_CODE, as_utf8, using_transformers
 
 PROBE = 12  # tokens
 
@@ -48,7 +48,7 @@ def read_config(folder: Path, name: str, stated: dict[str, Any]) -> Any:
 
 def read_network(folder: Path, name: str) -> Any:
     """Load transformers' model in fp32. No weight may be left at a random value."""
-    options = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
+    options = {"dtype": torch.float32, "use_safetensors": True, **OWN_CODE}
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     with using_transformers(f"transformers cannot load {name}") as library, as_utf8(folder) as view:
         network, found = library.AutoModelForCausalLM.from_pretrained(view, **options)

@@ -45,7 +45,9 @@ def _with_weights(folder: Path) -> tuple[str, ...]:
     config, index = (read_json(folder / name) for name in ("config.json", INDEX))
     if (named := str(config.get("transformers_weights") or WEIGHTS)).endswith(".json"):
         index = read_json(folder / named)
-    names = sorted({named, *map(str, dict(index.get("weight_map", {})).values())})
+    if not isinstance(shards := index.get("weight_map", {}), dict):
+        raise LmkilnError(f"The index of {folder} is damaged: its weight_map is no object.")
+    names = sorted({named, *map(str, shards.values())})
     if outside := [x for x in names if Path(x).is_absolute() or ".." in Path(x).parts]:
         raise LmkilnError(f"{folder} names the weights {outside[0]}, which are not within it.")
     return (SMALL_FILES[0], *map(glob.escape, names), *SMALL_FILES[1:])

@@ -20,7 +20,7 @@ from lmkiln.model.layers import ADAPTER, LORA_SCALE, Matmul
 from lmkiln.model.protocol import Execution
 from lmkiln.model.shape import Counts, Shape
 from lmkiln.model.transformer import unpack
-from lmkiln.pretrained import using_transformers
+from lmkiln.pretrained import OWN_CODE, using_transformers
 
 CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 PREFIX = "module.network."  # of the weights' names in training. Stored, they have transformers'
@@ -167,7 +167,7 @@ def empty_network(shape: Shape) -> Any:
         config.get_text_config().vocab_size = shape.vocab_size
         with no_init_weights():
             network = library.AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, trust_remote_code=False
+                config, dtype=torch.float32, **OWN_CODE
             )
         network.tie_weights()
     if shape.layers < getattr(config.get_text_config(), "num_hidden_layers", 0):

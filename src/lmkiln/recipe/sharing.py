@@ -74,7 +74,9 @@ def _hashes_at(path: Path) -> set[str]:
 
     if path.is_file():
         return {sha256(path)}
-    listings = [model_files(path)]
+    listings = []
+    with suppress(LmkilnError):  # its config.json is not a model's
+        listings.append(model_files(path))
     with suppress(LmkilnError):  # it holds no text, or no conversations
         if files := find_files(str(path), Path()):
             listings += [files, used_files(files)]

@@ -1,6 +1,5 @@
 """Folders for transformers and for mlx-lm."""
 
-import json
 import re
 import shutil
 from pathlib import Path
@@ -13,7 +12,7 @@ from lmkiln.console import count
 from lmkiln.data.tokenizer.folder import DECODING
 from lmkiln.data.tokenizer.template import ChatTemplate, token_names
 from lmkiln.data.tokenizer.tokenizers import ROLES, Tokenizer
-from lmkiln.files import to_json, write_text
+from lmkiln.files import read_json, to_json, write_text
 from lmkiln.interop.export.config import Quantization
 from lmkiln.interop.export.remote_code import write_code
 from lmkiln.interop.export.tokenizer import end_of_text_name, tokenizer_json
@@ -88,11 +87,12 @@ def _save_pretrained(model: PretrainedModel, quantization: Quantization, folder:
     weights = {
         k: x.to(dtype) if x.is_floating_point() else x for k, x in model.their_weights().items()
     }
-    with using_transformers("transformers cannot save the model"):
+    with using_transformers("transformers cannot save the model") as library:
+        model.network.generation_config = library.GenerationConfig()  # ours takes its place
         model.network.save_pretrained(folder, state_dict=weights)
     for file in folder.glob("*.safetensors"):  # safetensors leaves it readable by its owner alone
         shutil.copymode(folder / "config.json", file)
-    return json.loads((folder / "config.json").read_bytes())
+    return {key: x for key, x in read_json(folder / "config.json").items() if key != "auto_map"}
 
 
 def write_mlx(model: Transformer, tokenizer: Tokenizer, history: str, folder: Path) -> None:
