@@ -161,5 +161,5 @@ def test_an_end_of_turn_is_taught_anew_only_if_the_model_takes_it_for_an_unused_
     start = stored(model, chatml, tmp_path / "start")
     job = job_on(tmp_path / "a", start, ChatConfig, records, published=True, lora_rank=2)
     head = mapped_weights(tmp_path / "a/inputs")["head"]
-    assert look_alikes({"head": model.head.data[:602]}, 601) == [1, 2, 600]
+    assert look_alikes(model.shape, {"head": model.head.data[:602]}, 601) == [1, 2, 600]
     assert bool(job.shape(chatml).tuned_tables) == head[601].equal(head[599]) == (not lead)
