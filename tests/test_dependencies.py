@@ -28,7 +28,7 @@ for package in (lmkiln, stages, flows):
         if find_spec("triton") or "triton" not in module.name:
             print(importlib.import_module(module.name).__name__)
 """
-# safetensors 0.4.0 imports, and writes a checkpoint, but cannot read a scalar back from it.
+# A version that imports may still fail to read a scalar back from a checkpoint.
 RESUME = """
 import pathlib, torch
 from lmkiln.checkpoint.folder import newest_sound

@@ -173,7 +173,7 @@ def test_what_is_spilled_lies_in_a_nameless_file_and_takes_no_memory(tmp_path):
     ("name", "victim", "number"),
     [
         ("pipeline", 1, signal.SIGKILL),
-        ("tensor", 0, signal.SIGSTOP),
+        pytest.param("tensor", 0, signal.SIGSTOP, marks=pytest.mark.long),
     ],
 )
 def test_a_rank_that_dies_or_hangs_is_restarted_under_torchrun(name, victim, number, new_job):

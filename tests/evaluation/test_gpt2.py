@@ -42,6 +42,7 @@ def test_its_lambada(real_data, gpt2):
     assert (scores["acc"], scores["perplexity"]) == pytest.approx((74 / 200, 35.736), abs=1e-3)
 
 
+@pytest.mark.long
 def test_its_hellaswag(real_data, gpt2):
     task = load_task("hellaswag", "hellaswag_val_harness_subset.jsonl.gz", real_data, real_data)
     scores = score_task(*gpt2, "hellaswag", task.first(100))

@@ -77,6 +77,7 @@ def test_each_stage_starts_from_the_one_before_and_all_follow_the_last(tmp_path,
     assert stale_stages(first).keys() == {"dpo", "prompts", "grpo", *LAST}
 
 
+@pytest.mark.long
 def test_teachers_and_a_loss_of_ones_own(tmp_path):
     workspace = chatting(tmp_path / "w", "tokenizer.chat_tokens=true")
     workspace.lmkiln("run", "chat")

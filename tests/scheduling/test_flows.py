@@ -201,6 +201,7 @@ def test_a_waiting_run_says_which_run_it_waits_for_and_how_far_that_is(served, p
     served.workspace.lmkiln("clean", "--all")
 
 
+@pytest.mark.long
 def test_the_menu_pauses_resumes_and_cancels_training(served, page):
     root = served.workspace.root
     run = served.start(overrides={"train.tokens": "256M"}, target="train")

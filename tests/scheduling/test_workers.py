@@ -92,6 +92,7 @@ def sweeping(served, folder, values):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_sweep_on_two_workers_resumes_the_point_of_one_that_is_killed(served, tmp_path):
     with sweeping(served, tmp_path, "train.tokens=5120,384000") as (sweep, victim, survivor):
         for process in [victim.process, *descendants(victim.process)]:
