@@ -217,3 +217,11 @@ def test_a_gguf_has_no_window_so_its_context_ends_at_mistrals(pieces, tmp_path):
     publish(folder := tmp_path / "model", pieces, "mistral")
     assert main(["export", str(folder), "--format", "gguf", "--out", str(tmp_path / "out")]) == 0
     assert GGUFReader(tmp_path / "out/model.gguf").fields["llama.context_length"].contents() == 8
+
+
+def test_a_longrope_model_keeps_the_context_in_which_its_positions_are_fixed(pieces, tmp_path):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    publish(tmp_path, pieces, "phi3", rope_parameters=rope, original_max_position_embeddings=30)
+    model = assert_as_transformers(tmp_path)
+    assert Decoder(model, model_tokenizer(str(tmp_path))).context == 30

@@ -19,7 +19,7 @@ from lmkiln.recipe import sized
 from lmkiln.recipe.params_file import dotted, parse_assignments
 from lmkiln.runner.display import choose_display
 from lmkiln.runner.editing import change_params
-from lmkiln.runner.executor import Executor
+from lmkiln.runner.other_nodes import assist
 from lmkiln.runner.workspaces import create_workspace, find_workspace, ready_workspace
 from lmkiln.storage.runs import ADOPT_VARIABLE
 from lmkiln.training.verdict import stage_verdicts
@@ -87,7 +87,7 @@ class Workspace:
         root = ready_workspace(stage, self._root)
         with exclusive(root), setting_variable(ADOPT_VARIABLE, "1") if adopt else nullcontext():
             if nodes_from_environment().index:
-                Executor(root).assist(stage)
+                assist(root, stage)
                 return None
             experiment = Experiment(root, stage, display=choose_display(root, verbose=verbose))
             if not has_remote(root):  # then no download is saved by leaving an output out

@@ -23,7 +23,7 @@ from lmkiln.model.shape import tuned_folders
 from lmkiln.recipe.params_file import load_params, set_params
 from lmkiln.report.summary import before_and_after, headline, replies_of
 from lmkiln.runner.display import choose_display
-from lmkiln.runner.executor import Executor
+from lmkiln.runner.other_nodes import assist
 from lmkiln.runner.sharing import fetch_recipes
 from lmkiln.runner.status import stale_reasons
 from lmkiln.runner.workspaces import find_workspace, ready_workspace
@@ -79,7 +79,7 @@ def rerun(stage: str, verbose: bool) -> None:
         if stage == maker_of(experiment.graph, paths.PROBE):  # or else it keeps its measurements
             forget_probe()
         if nodes_from_environment().index:
-            Executor(root).assist(stage, again=True)
+            assist(root, stage, again=True)
         else:
             for name in named_stages(experiment.graph, stage):
                 experiment.rerun(name)

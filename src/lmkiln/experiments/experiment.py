@@ -146,7 +146,7 @@ class Experiment:
         with self._shown:
             (executor := self._started()).finish()
         runs.remove_finished(self.root)
-        return journal.record(executor.store, self.params_text, self.stages, note)
+        return journal.record(executor.link.store, self.params_text, self.stages, note)
 
 
 @contextmanager

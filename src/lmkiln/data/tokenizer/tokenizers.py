@@ -52,7 +52,7 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 # Byte-level vocabularies are written with a visible character for every byte.
 _INVISIBLE = [*range(33), *range(127, 161), 173]
 BYTE_CHARACTERS = {byte: chr(256 + n) for n, byte in enumerate(_INVISIBLE)}
-_BYTE_OF = {BYTE_CHARACTERS.get(byte, chr(byte)): byte for byte in range(256)}
+BYTE_OF = {BYTE_CHARACTERS.get(byte, chr(byte)): byte for byte in range(256)}
 Encoded = NDArray[np.uint32]
 
 
@@ -262,8 +262,8 @@ class JsonTokenizer(Tokenizer):
         name = self._backend.id_to_token(token) or ""
         if '"ByteFallback"' in self._decoders and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
-        if '"ByteLevel"' in self._decoders and set(name) <= _BYTE_OF.keys():
-            return bytes(_BYTE_OF[character] for character in name)
+        if '"ByteLevel"' in self._decoders and set(name) <= BYTE_OF.keys():
+            return bytes(BYTE_OF[character] for character in name)
         if suffix := getattr(self._backend.decoder, "suffix", None):  # it marks a word's end
             return name.replace(suffix, " ").encode()
         return super()._bytes_within(token)

@@ -11,7 +11,7 @@ from typing import Any
 from gguf import TokenType
 from tokenizers import Regex, pre_tokenizers
 
-from lmkiln.data.tokenizer.tokenizers import BYTE_CHARACTERS, GPT2_PATTERN
+from lmkiln.data.tokenizer.tokenizers import BYTE_OF, GPT2_PATTERN
 from lmkiln.interop.export.tokenizer import BYTES, SPACE, SPLITTERS
 
 # llama.cpp ends a reply at a token with one of these names, whatever the file says.
@@ -33,7 +33,6 @@ _INFILL_NAMES = {
 }
 _PASSES = {name: [pattern] for name, pattern in SPLITTERS.items()}
 _PASSES |= {"gpt-2": [GPT2_PATTERN], "smollm": [r"\p{N}", GPT2_PATTERN]}
-_BYTE_OF = {BYTE_CHARACTERS.get(byte, chr(byte)): byte for byte in range(256)}
 
 
 def infill_roles(ids: Mapping[str, int]) -> dict[str, int]:
@@ -125,4 +124,4 @@ class LlamaCpp:
             return b""
         if self._keys["model"] == "llama":
             return text.replace(SPACE, " ").encode()
-        return bytes(_BYTE_OF.get(character, ord("?")) for character in text)
+        return bytes(BYTE_OF.get(character, ord("?")) for character in text)
